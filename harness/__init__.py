@@ -1,0 +1,6 @@
+"""Runs an unedited training script on many ranks, and logs it."""
+
+from pkgutil import extend_path
+
+# Keeps a user's own folder of this name importable.
+__path__ = extend_path(__path__, __name__)

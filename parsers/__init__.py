@@ -1,0 +1,6 @@
+"""Bytes in, typed events out. No files and no clock."""
+
+from pkgutil import extend_path
+
+# Keeps a user's own folder of this name importable.
+__path__ = extend_path(__path__, __name__)

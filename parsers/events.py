@@ -1,0 +1,186 @@
+"""What a log can say, whatever its format. Parsers make these events and `dmon` folds them into a run."""
+
+from typing import Literal, Protocol, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+
+# The columns that every row of readings opens with. A time or a line that the log does not give is NaN.
+STEP, TIME, LINE = 0, 1, 2
+FIRST_VALUE = 3
+
+# Larger than any job yet run, and small enough that a damaged rank number cannot exhaust memory.
+MAX_RANKS = 1 << 20
+
+StepUnit: TypeAlias = Literal["step", "epoch", "reading"]
+Outcome: TypeAlias = Literal["finished", "failed", "stopped"]
+
+
+class Readings(Struct, frozen=True):
+    """Numbers as columns: each row holds step, Unix time, line number, then one value for each name.
+
+    A row has a value for every name, so NaN among the values is a NaN that the job really logged.
+    Within an attempt, the last row for a step and a name wins. See `parsers.names` for the names
+    that have a meaning.
+    """
+
+    rank: int | None
+    names: tuple[str, ...]
+    rows: Floats
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    """What a log says of the whole job. A field that is set replaces the earlier value."""
+
+    format: str | None = None
+    world_size: int | None = None
+    total_steps: int | None = None
+    job_id: str | None = None
+    # What the STEP column counts. With "reading", the log has no counter and rows are only numbered.
+    step_unit: StepUnit | None = None
+    started: float | None = None
+    outcome: Outcome | None = None
+    vram_total_bytes: float | None = None
+
+
+class Greeting(Struct, frozen=True):
+    """A text log shows that a rank exists, and perhaps where."""
+
+    rank: int
+    host: str | None = None
+
+
+class Resumed(Struct, frozen=True):
+    """A text log starts a new attempt, which replaces earlier readings from its first step on."""
+
+    line: int | None = None
+
+
+class Reread(Struct, frozen=True):
+    """The parser learned something that changes earlier lines: forget all, rewind it and feed it again."""
+
+
+class Damaged(Struct, frozen=True):
+    """Records of a structured log that could not be read."""
+
+    count: int
+
+
+class Notice(Struct, frozen=True):
+    """Something that the person should know about how the log was read, such as a limit that it passed."""
+
+    text: str
+
+
+class Record(Struct, tag_field="event", kw_only=True):
+    """One line of the harness's format. The fields are those of docs/log-format.md."""
+
+    time: float
+    # Not part of the format: the parser fills it in, for evidence.
+    line: int = 0
+
+
+class Start(Record, tag="start", kw_only=True):
+    v: int
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    attempt: int | None = None
+    local_rank: int | None = None
+    dp_rank: int | None = None
+    device: str | None = None
+    gpu_uuid: str | None = None
+    launcher: str | None = None
+    job_id: str | int | None = None
+    argv: list[str] | None = None
+    total_steps: int | None = None
+
+
+class Info(Record, tag="info", kw_only=True):
+    """What a rank learns only once its script runs."""
+
+    total_steps: int | None = None
+    dp_rank: int | None = None
+    # False where the harness cannot tell which ranks share a batch.
+    dp_known: bool | None = None
+    device: str | None = None
+    gpu_uuid: str | None = None
+
+
+class Gpu(Record, tag="gpu", kw_only=True):
+    index: int
+    host: str | None = None
+    uuid: str | None = None
+    name: str | None = None
+    used_bytes: float | None = None
+    total_bytes: float | None = None
+    util_pct: float | None = None
+    temp_c: float | None = None
+    power_w: float | None = None
+    ecc_errors: float | None = None
+    throttle: list[str] | None = None
+
+
+class Beat(Record, tag="beat", kw_only=True):
+    step: int
+    phase: str | None = None
+    collectives: int | None = None
+    stack: str | None = None
+    out_bytes: int | None = None
+
+
+class Checkpoint(Record, tag="checkpoint", kw_only=True):
+    step: int
+    path: str
+
+
+class Error(Struct, frozen=True):
+    type: str = ""
+    message: str = ""
+    traceback: str = ""
+
+
+class End(Record, tag="end", kw_only=True):
+    status: Outcome
+    exit_code: int | None = None
+    error: Error | None = None
+
+
+class Launch(Record, tag="launch", kw_only=True):
+    v: int
+    host: str
+    pid: int
+    pid_started: float | None = None
+
+
+class Exit(Record, tag="exit", kw_only=True):
+    rank: int
+    exit_code: int | None = None
+    signal: str | int | None = None
+    attempt: int | None = None
+    # True where the launcher itself ended the rank, which makes it a victim.
+    by_launcher: bool | None = None
+
+
+Event: TypeAlias = Readings | Facts | Greeting | Resumed | Reread | Damaged | Notice | Record
+
+
+class Unreadable(Exception):
+    """The log cannot be read at all. The message says why, and reads on from the file's name."""
+
+
+class Parser(Protocol):
+    """Reads one file. How its bytes are split into chunks never changes the result."""
+
+    def feed(self, data: bytes) -> list[Event]:
+        """The events of the lines that `data` completes. A half-written line waits for its rest."""
+
+    def finish(self) -> list[Event]:
+        """The events of what still waits, when no more bytes will be read."""
+
+    def rewind(self) -> None:
+        """Expect the same file again from its first byte, keeping what was learned about its format."""

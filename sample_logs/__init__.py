@@ -1,0 +1,6 @@
+"""Runs recorded from the example, for `dmon demo` and the tests."""
+
+from pkgutil import extend_path
+
+# Keeps a user's own folder of this name importable.
+__path__ = extend_path(__path__, __name__)

@@ -1,0 +1,6 @@
+"""All that a person sees: the `dmon` command, text reports and the Textual app."""
+
+from pkgutil import extend_path
+
+# Keeps a user's own folder of this name importable.
+__path__ = extend_path(__path__, __name__)
