@@ -1,0 +1,72 @@
+"""What one rank knows. The launching side makes it, and the training side reports through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from harness.log import Log
+from harness.options import Options
+from harness.placement import Placement
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+Phase = Literal[
+    "startup", "data", "forward", "backward", "sync", "optimizer", "eval", "checkpoint", "compile"
+]
+
+
+@dataclass(slots=True)
+class Progress:
+    """Written by the training thread with plain assignments, and read by the heartbeat."""
+
+    # Optimizer steps done in the whole run. It starts at the last step that earlier attempts logged.
+    step: int = 0
+    # True once `harness.resume` or `harness.log(step=)` has set the step, which no guess may then replace.
+    step_is_told: bool = False
+    steps_this_attempt: int = 0
+    phase: Phase = "startup"
+    # Goes up with each batch fetched and each forward call, which tells a long evaluation from a hang.
+    work: int = 0
+
+
+@dataclass
+class Context:
+    options: Options
+    placement: Placement
+    run_dir: Path
+    attempt: int
+    log: Log
+    open_store: Callable[[], Store]
+    progress: Progress = field(default_factory=Progress)
+    # Called on the training thread after each step's record is queued.
+    on_step_end: list[Callable[[], None]] = field(default_factory=list)
+    # Called on the training thread when the script asks for its next training batch. The step before
+    # is then whole, scheduler and counters included, so this is where `harness.resume` saves.
+    on_next_batch: list[Callable[[], None]] = field(default_factory=list)
+    # Parts of the harness with a state of their own that `harness.resume` keeps for each rank, such as
+    # the place in the data. Each has state_dict() and load_state_dict().
+    resumable: dict[str, Any] = field(default_factory=dict)
+    # The harness's own process groups, whose collectives the heartbeat counts beside torch's known ones.
+    groups: list[Any] = field(default_factory=list)
+
+    @cached_property
+    def store(self) -> Store:
+        """Shared by all ranks, and empty at the start of each attempt. For the training thread."""
+        return self.open_store()
+
+    def end_step(self, **fields: object) -> None:
+        """Count one optimizer step and log it, with the fields of the `step` record."""
+        self.progress.step += 1
+        self.progress.steps_this_attempt += 1
+        self.log.write("step", step=self.progress.step, **fields)
+        for callback in self.on_step_end:
+            callback()
+
+
+# This process's context: None under plain `python`, and in a loader's worker.
+current: Context | None = None
