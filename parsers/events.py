@@ -131,6 +131,8 @@ class Beat(Record, tag="beat", kw_only=True):
     collectives: int | None = None
     stack: str | None = None
     out_bytes: int | None = None
+    # Whether the rank has done work since its last beat, though no step may have ended.
+    moving: bool | None = None
 
 
 class Checkpoint(Record, tag="checkpoint", kw_only=True):
@@ -148,6 +150,7 @@ class End(Record, tag="end", kw_only=True):
     status: Outcome
     exit_code: int | None = None
     error: Error | None = None
+    signal: str | int | None = None
 
 
 class Launch(Record, tag="launch", kw_only=True):

@@ -1,0 +1,1 @@
+"""Finds the runs under some paths, and the files of each."""

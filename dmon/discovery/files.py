@@ -1,0 +1,41 @@
+"""What discovery hands to the model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+# "log" gives readings. "output" is a rank's captured output in a harness run, which only adds to what the
+# harness logged. "evidence" gives no readings, and is only searched for the cause of a failure.
+Role: TypeAlias = Literal["log", "output", "evidence"]
+
+
+@dataclass(frozen=True)
+class RunFile:
+    path: Path
+    role: Role = "log"
+    # The rank that the file's name gives, to which its unmarked lines belong.
+    rank: int | None = None
+    # The attempt that the file begins with, where each attempt has files of its own.
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    """The files that may be one run. They are none if they turn out to say nothing about training."""
+
+    # The run's folder or first file. It must stay the same while the run gains files.
+    path: Path
+    name: str
+    # Where two files give a reading for the same step, the later one in this order wins.
+    files: tuple[RunFile, ...]
+    # The newest modification time among the files.
+    modified: float
+    job_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    # The most recently modified first.
+    runs: tuple[RunFiles, ...]
+    files_seen: int
+    notices: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Judges a run: its state, its alerts and the cause of its death."""

@@ -1,0 +1,131 @@
+"""One attempt of a run: its ranks' tables, and curves that are pooled only from where they changed."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from dmon.model import curve
+from dmon.model.curve import Curve, Summary
+from dmon.reading.columns import Columns
+from dmon.reading.life import Life
+from dmon.reading.table import ANY_READING, Table, last_for_each_step
+from parsers import names
+from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Exit, Floats
+
+
+class Attempt:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.lives: dict[int, Life] = {}
+        # What the launcher saw of each rank's end, and the file that says so.
+        self.exits: dict[int, tuple[Exit, str]] = {}
+        self.tables: dict[int, list[Table]] = {}
+        # Each rank's loss over the rows that `reduce` has taken from its tables.
+        self.reduced_loss: dict[int, Summary] = {}
+        self._holders: dict[str, dict[int, list[Table]]] = {}
+        self._pools: dict[str, Columns] = {}
+        self._stale_from: dict[str, float] = {}
+        self._reduced: dict[str, Curve] = {}
+
+    def index(self, tables: list[Table], printed: list[Table]) -> None:
+        """`printed` tables only add metrics: their steps do not count as the run's progress."""
+        holders: defaultdict[str, defaultdict[int, list[Table]]] = defaultdict(lambda: defaultdict(list))
+        for table in tables:
+            for name in table.column_of:
+                holders[name][table.rank].append(table)
+        for table in printed:
+            for name in table.names:
+                holders[name][table.rank].append(table)
+                self._stale_from[name] = -math.inf
+        self._holders = {name: dict(ranks) for name, ranks in holders.items()}
+        self.tables = self._holders.get(ANY_READING, {})
+
+    def changed_from(self, step: float) -> None:
+        for name in self._pools:
+            self._stale_from[name] = min(step, self._stale_from.get(name, step))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._holders)
+
+    def holders(self, name: str) -> dict[int, list[Table]]:
+        return self._holders.get(name, {})
+
+    def curve(self, name: str) -> Curve:
+        holders = self.holders(name)
+        if not holders:
+            return curve.EMPTY
+        if len(holders) == 1 and name not in self._reduced:
+            ((table, *others),) = holders.values()
+            if not others and not table.clock_offset:
+                values = table.values(name, 0, len(table))
+                return curve.single(table.data[STEP], table.data[TIME], values, table.rank)
+        if name not in self._pools:
+            self._pools[name], self._stale_from[name] = Columns(curve.WIDTH), -math.inf
+        pool = self._pools[name]
+        if (step := self._stale_from.pop(name, None)) is not None:
+            entries = curve.of_ranks({rank: _merged(tables, name, step) for rank, tables in holders.items()})
+            reduced = self._reduced.get(name, curve.EMPTY)
+            entries = curve.joined([reduced[int(reduced.step.searchsorted(step)) :], entries])
+            pool.replace_from(int(pool.data[STEP].searchsorted(step)), curve.pooled(entries))
+        return Curve(*pool.data)
+
+    def rank_curve(self, rank: int, name: str) -> Curve:
+        if not (tables := self.holders(name).get(rank)):
+            return curve.EMPTY
+        block = _merged(tables, name, -math.inf)
+        return curve.single(block[STEP], block[TIME], block[FIRST_VALUE], rank)
+
+    def source_of(self, rank: int, name: str, step: float) -> tuple[str, int | None, float] | None:
+        """The file, the line and the value of one reading."""
+        for table in reversed(self.holders(name).get(rank, [])):
+            row = table.first_row_from(step)
+            if row < len(table) and table.data[STEP, row] == step:
+                line = table.data[LINE, row]
+                value = float(table.values(name, row, row + 1)[0])
+                return table.path, None if math.isnan(line) else int(line), value
+        return None
+
+    def reduce(self, ranks: list[int], keep_rows: int) -> None:
+        """Pool all but the newest rows of these ranks for good, and free them."""
+        cuts = {}
+        for rank in ranks:
+            longest = max(self.tables[rank], key=len)
+            if len(longest) > keep_rows:
+                cuts[rank] = float(longest.data[STEP, -keep_rows])
+        for name, holders in self._holders.items():
+            old = {
+                rank: _merged([t for t in holders[rank] if t in self.tables[rank]], name, -math.inf, cut)
+                for rank, cut in cuts.items()
+                if rank in holders
+            }
+            entries = curve.joined([self._reduced.get(name, curve.EMPTY), curve.of_ranks(old)])
+            if len(entries):
+                self._reduced[name] = Curve(*curve.pooled(entries))
+            if name == names.LOSS:
+                for rank, block in old.items():
+                    if summary := Summary.of(block[FIRST_VALUE]):
+                        before = self.reduced_loss.get(rank)
+                        self.reduced_loss[rank] = before.then(summary) if before else summary
+        for rank, cut in cuts.items():
+            for table in self.tables[rank]:
+                table.keep(table.data[:, table.first_row_from(cut) :])
+
+
+def _merged(tables: list[Table], name: str, from_step: float, before_step: float = math.inf) -> Floats:
+    """One rank's series. Of two readings for a step, the later file's wins, and then the later line's."""
+    blocks = []
+    for table in tables:
+        start = table.first_row_from(from_step)
+        end = len(table) if before_step == math.inf else table.first_row_from(before_step)
+        if start < end:
+            blocks.append((table.path, table.series(name, start, end)))
+    if len(blocks) < 2:
+        return blocks[0][1] if blocks else np.empty((FIRST_VALUE + 1, 0))
+    order_of = {path: order for order, path in enumerate(dict.fromkeys(path for path, _ in blocks))}
+    block = np.concatenate([each for _, each in blocks], axis=1)
+    if (block[STEP, 1:] > block[STEP, :-1]).all():
+        return block
+    files = np.repeat([order_of[path] for path, _ in blocks], [each.shape[1] for _, each in blocks])
+    return last_for_each_step(block[:, np.lexsort((block[LINE], files))])

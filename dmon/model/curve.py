@@ -1,0 +1,124 @@
+"""A reading over steps, pooled over the ranks that report it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from parsers.events import FIRST_VALUE, STEP, TIME, Floats
+
+# A curve's columns, after STEP and TIME.
+MEAN, LOW, HIGH, COUNT, LOW_RANK, HIGH_RANK = range(2, 8)
+WIDTH = 8
+
+
+@dataclass(frozen=True)
+class Summary:
+    points: int
+    first: float
+    last: float
+    min: float
+    max: float
+
+    @staticmethod
+    def of(values: Floats) -> "Summary | None":
+        if not len(values):
+            return None
+        extremes = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+        return Summary(len(values), float(values[0]), float(values[-1]), *extremes)
+
+    def then(self, later: "Summary | None") -> "Summary":
+        if later is None:
+            return self
+        extremes = float(np.fmin(self.min, later.min)), float(np.fmax(self.max, later.max))
+        return Summary(self.points + later.points, self.first, later.last, *extremes)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One entry for each step. Its time is when the first rank reported it, or NaN."""
+
+    step: Floats
+    time: Floats
+    mean: Floats
+    low: Floats
+    high: Floats
+    # How many ranks reported, and which gave the lowest and the highest value.
+    count: Floats
+    low_rank: Floats
+    high_rank: Floats
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Curve":
+        return Curve(*(column[rows] for column in self.columns))
+
+    @property
+    def columns(self) -> tuple[Floats, ...]:
+        return self.step, self.time, self.mean, self.low, self.high, self.count, self.low_rank, self.high_rank
+
+    @property
+    def last(self) -> float | None:
+        return float(self.mean[-1]) if len(self) else None
+
+    @property
+    def timed(self) -> bool:
+        return len(self) > 0 and bool(np.isfinite(self.time[0]) and np.isfinite(self.time[-1]))
+
+    def before(self, step: float) -> "Curve":
+        return self[: int(self.step.searchsorted(step))]
+
+    def until(self, step: float, time: float) -> "Curve":
+        count = int(self.step.searchsorted(step, "right"))
+        if time != np.inf and self.timed:
+            count = min(count, int(self.time.searchsorted(time, "right")))
+        return self if count == len(self) else self[:count]
+
+    def scaled(self, factor: float) -> "Curve":
+        """The mean times a factor. The ranks' spread says nothing of such a total, so it is dropped."""
+        return single(self.step, self.time, self.mean * factor)
+
+
+EMPTY = Curve(*np.empty((WIDTH, 0)))
+
+
+def single(step: Floats, time: Floats, values: Floats, rank: int = 0) -> Curve:
+    """One rank's curve, which copies nothing."""
+    ones, ranks = np.broadcast_to(1.0, step.shape), np.broadcast_to(float(rank), step.shape)
+    return Curve(step, time, values, values, values, ones, ranks, ranks)
+
+
+def joined(curves: list[Curve]) -> Curve:
+    curves = [curve for curve in curves if len(curve)]
+    if len(curves) < 2:
+        return curves[0] if curves else EMPTY
+    return Curve(*map(np.concatenate, zip(*(curve.columns for curve in curves), strict=True)))
+
+
+def of_ranks(series: dict[int, Floats]) -> Curve:
+    """The ranks' series, as `Table.series` gives them, one after another and not yet pooled."""
+    if not series:
+        return EMPTY
+    block = np.concatenate(list(series.values()), axis=1)
+    ranks = np.repeat(np.array(list(series), dtype=np.float64), [each.shape[1] for each in series.values()])
+    values = block[FIRST_VALUE]
+    return Curve(block[STEP], block[TIME], values, values, values, np.ones(len(ranks)), ranks, ranks)
+
+
+def pooled(entries: Curve) -> Floats:
+    """The columns of a curve in which the entries that share a step have become one."""
+    steps = np.unique(entries.step)
+    place = steps.searchsorted(entries.step)
+    block = np.empty((WIDTH, len(steps)))
+    block[STEP], block[TIME], block[LOW], block[HIGH] = steps, np.inf, np.inf, -np.inf
+    block[LOW_RANK:] = np.nan
+    with np.errstate(invalid="ignore", over="ignore"):
+        np.minimum.at(block[TIME], place, entries.time)
+        block[COUNT] = np.bincount(place, entries.count, len(steps))
+        block[MEAN] = np.bincount(place, entries.mean * entries.count, len(steps)) / block[COUNT]
+        np.minimum.at(block[LOW], place, entries.low)
+        np.maximum.at(block[HIGH], place, entries.high)
+    lowest, highest = entries.low == block[LOW][place], entries.high == block[HIGH][place]
+    block[LOW_RANK][place[lowest]] = entries.low_rank[lowest]
+    block[HIGH_RANK][place[highest]] = entries.high_rank[highest]
+    return block

@@ -1,0 +1,1 @@
+"""From bytes on disk to what each file has said."""

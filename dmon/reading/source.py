@@ -1,0 +1,124 @@
+"""One file of a run: follows it, parses what is new, and keeps what it said."""
+
+import math
+
+import numpy as np
+
+from dmon.discovery.files import RunFile
+from dmon.reading.columns import Columns
+from dmon.reading.follow import Rewritten, open_log
+from dmon.reading.history import History
+from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.events import Event, Parser, Reread, Unreadable
+
+# A quiet file is polled after this share of its silence, within these bounds in seconds.
+POLL_SHARE, SOONEST_POLL_S, LATEST_POLL_S = 0.05, 0.2, 5.0
+# After this long no more of a half-written last line is coming, so it is taken as it is.
+ABANDONED_S = 600
+# Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
+MAX_SKEW_S = 3600
+
+
+class Source:
+    def __init__(self, spec: RunFile, options: ReadOptions, follow: bool) -> None:
+        self.spec = spec
+        self._options, self._follow = options, follow
+        # Why the file cannot be read, or read further, as the rest of a sentence that names it.
+        self.problem: str | None = None
+        # When the file last grew, on this host's clock.
+        self.heard = -math.inf
+        self.next_poll = -math.inf
+        self._start_over(None)
+
+    @property
+    def unread_bytes(self) -> int:
+        return 0 if self._refused else max(self.file.size - self.file.offset, 0)
+
+    def poll(self, now: float) -> bool:
+        """Read one chunk, or conclude that there is none. Returns whether anything changed."""
+        before = self.problem
+        try:
+            changed = self._read(now)
+        except Rewritten:
+            self._start_over(None)
+            return True
+        except OSError as error:
+            self.problem, changed = f"cannot be read: {error.strerror}.", False
+            self.caught_up, self.file.size = True, self.file.offset
+        except Unreadable as error:
+            self.problem, changed = str(error), True
+            self.caught_up = self._refused = True
+        if self.caught_up:
+            quiet = now - self.heard
+            self.next_poll = now + min(max(quiet * POLL_SHARE, SOONEST_POLL_S), LATEST_POLL_S)
+        return changed or self.problem != before
+
+    def _start_over(self, parser: Parser | None) -> None:
+        self.file = open_log(self.spec.path)
+        self.history = History(str(self.spec.path), self.spec.rank, self.spec.attempt)
+        # For a rank's captured output: the offset after each line, which places that line in time.
+        self.line_ends = Columns(1)
+        self.caught_up = False
+        self.next_poll = -math.inf
+        self._parser = parser
+        self._head = b""
+        self._refused = self._finished = False
+        self._first_read = True
+
+    def _read(self, now: float) -> bool:
+        offset = self.file.offset
+        data = self.file.read()
+        if self._refused:
+            # Only a rewrite can help such a file, so its new bytes are passed over.
+            self.caught_up = True
+            return False
+        self.problem = None
+        if data and self._finished:
+            raise Rewritten
+        self.caught_up = not data or self.file.offset >= self.file.size
+        if data and self.spec.role == "output":
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + (offset + 1.0)
+            self.line_ends.append(ends[np.newaxis])
+        history = self.history
+        if data:
+            self._take(data, last=False)
+        if self.history is not history:
+            return True
+        if self._first_read:
+            self.heard = self._last_written(now)
+        elif data:
+            self.heard = now
+        if not self.caught_up:
+            return True
+        first, self._first_read = self._first_read, False
+        if not self._finished and (not self._follow or (first and now - self.heard > ABANDONED_S)):
+            self._finished = True
+            self._take(b"", last=True)
+        return first or bool(data)
+
+    def _take(self, data: bytes, last: bool) -> None:
+        if self.spec.role == "evidence":
+            return
+        if self._parser is None:
+            data = self._head = self._head + data
+            if not data or not (last or len(data) >= HEAD_BYTES or b"\n" in data or b"\r" in data):
+                return
+            name = self.spec.path.name.removesuffix(".gz")
+            self._parser, self._head = choose_parser(name, data[:HEAD_BYTES], self._options), b""
+            if self._parser is None:
+                raise Unreadable("is not a text file.")
+        events: list[Event] = self._parser.feed(data) if data else []
+        if last:
+            events += self._parser.finish()
+        if Reread in map(type, events):
+            self._parser.rewind()
+            self._start_over(self._parser)
+        else:
+            self.history.fold(events)
+
+    def _last_written(self, now: float) -> float:
+        """The later of the file's time and its records', since either clock may be behind this host's."""
+        modified, recorded = self.file.modified, self.history.last_time
+        if self.history.lives and recorded < modified - MAX_SKEW_S:
+            return recorded
+        return min(max(modified, recorded) if self.history.lives else modified, now)

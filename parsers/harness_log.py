@@ -1,0 +1,264 @@
+"""The project's own format: one JSON record a line. docs/log-format.md defines it."""
+
+import re
+import sys
+from collections import defaultdict
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from parsers import names
+from parsers.events import (
+    FIRST_VALUE,
+    LINE,
+    MAX_RANKS,
+    Beat,
+    Checkpoint,
+    Damaged,
+    End,
+    Event,
+    Exit,
+    Facts,
+    Floats,
+    Gpu,
+    Info,
+    Launch,
+    Readings,
+    Start,
+    Unreadable,
+)
+
+FORMAT = "harness"
+VERSION = 1
+# Far above any traceback, and small enough that a file with no newline cannot fill memory.
+MAX_RECORD_BYTES = 8 << 20
+# Past this, float64 no longer holds every whole number.
+MAX_STEP = 1 << 53
+# The year 9999, after which a time cannot be shown as a date.
+MAX_TIME = 253_400_000_000
+
+# Stands for a field that is left out, since NaN is a value that jobs really log.
+_ABSENT = -sys.float_info.max
+_FIELDS = (
+    names.LOSS,
+    names.LR,
+    names.GRAD_NORM,
+    names.TOKENS,
+    names.SAMPLES,
+    names.STEP_S,
+    names.DATA_S,
+    names.WAIT_S,
+    names.VRAM_BYTES,
+    names.RAM_BYTES,
+)
+# The step is taken twice: its second copy keeps the place of the line number.
+_ROW_FIELDS = ("step", "time", "step", *_FIELDS)
+_row_of = attrgetter(*_ROW_FIELDS)
+
+
+class _Step(msgspec.Struct, tag_field="event", tag="step", gc=False):
+    time: float
+    step: float
+    loss: float | None = _ABSENT
+    lr: float | None = _ABSENT
+    grad_norm: float | None = _ABSENT
+    tokens: float | None = _ABSENT
+    samples: float | None = _ABSENT
+    step_s: float | None = _ABSENT
+    data_s: float | None = _ABSENT
+    wait_s: float | None = _ABSENT
+    vram_bytes: float | None = _ABSENT
+    ram_bytes: float | None = _ABSENT
+    metrics: dict[str, float | None] | None = None
+
+
+class _Metrics(msgspec.Struct, tag_field="event", tag="metrics", gc=False):
+    time: float
+    step: float
+    metrics: dict[str, float | None]
+
+
+class _AnyRecord(msgspec.Struct):
+    event: str
+    v: int | None = None
+
+
+_KNOWN = (_Step, _Metrics, Start, Info, Gpu, Beat, Checkpoint, End, Launch, Exit)
+_KNOWN_EVENTS = {kind.__struct_config__.tag for kind in _KNOWN}
+# Lax decoding is what reads the strings "nan", "inf" and "-inf" as numbers.
+_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
+    _Step | _Metrics | Start | Info | Gpu | Beat | Checkpoint | End | Launch | Exit, strict=False
+)
+_any_decoder = msgspec.json.Decoder(_AnyRecord)
+_UNDECODABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
+
+_OPENING = re.compile(rb'"event"\s*:\s*"(?:start|launch)"')
+_VERSIONED = re.compile(rb'"v"\s*:\s*\d')
+_GPU = re.compile(rb'"event"\s*:\s*"gpu"')
+_STEP = re.compile(rb'"event"\s*:\s*"(?:step|beat)"')
+_TIMED = re.compile(rb'"time"\s*:\s*\d')
+_OWN_FIELD = re.compile(rb'"(?:step_s|data_s|wait_s|out_bytes|vram_bytes|ram_bytes)"\s*:')
+
+
+def claims(head: bytes) -> bool:
+    """Other programs also write `"event": "step"`, so a record must show more than that."""
+    return any(
+        line.lstrip(b"\xef\xbb\xbf\0 ").startswith(b"{")
+        and (
+            (_OPENING.search(line) and _VERSIONED.search(line))
+            or (_GPU.search(line) and _TIMED.search(line) and b'"index"' in line)
+            or (_STEP.search(line) and _TIMED.search(line) and _OWN_FIELD.search(line))
+        )
+        for line in head.splitlines()
+    )
+
+
+class HarnessParser:
+    def __init__(self) -> None:
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._rest = b""
+        self._lines = 0
+
+    def feed(self, data: bytes) -> list[Event]:
+        whole, newline, rest = (self._rest + data).rpartition(b"\n")
+        # What is cut from an overlong line leaves it damaged, and it is counted when it ends.
+        self._rest = rest if len(rest) <= MAX_RECORD_BYTES else b"!"
+        return self._read(whole) if newline else []
+
+    def finish(self) -> list[Event]:
+        """A last record that is whole counts. A torn one may be in mid-write, so it is no damage."""
+        rest, self._rest = self._rest, b""
+        return self._read(rest) if _decode_line(rest) else []
+
+    def _read(self, data: bytes) -> list[Event]:
+        events: list[Event] = [] if self._lines else [Facts(format=FORMAT)]
+        first_line, count = self._lines + 1, data.count(b"\n") + 1
+        self._lines += count
+        try:
+            records = _decoder.decode_lines(data)
+        except _UNDECODABLE:
+            records = []
+        if len(records) != count:
+            records = [_decode_line(line) for line in data.split(b"\n")]
+        batch = _Batch(events)
+        batch.take(records, first_line)
+        return events
+
+
+class _Batch:
+    """Turns decoded lines into events, with the readings of one attempt gathered into few tables."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+        self._steps: list[_Step] = []
+        self._step_lines: list[int] = []
+        self._metrics: defaultdict[tuple[str, ...], list[tuple[float | None, ...]]] = defaultdict(list)
+        self._damaged = 0
+
+    def take(self, records: list[Any], first_line: int) -> None:
+        add_step, add_line = self._steps.append, self._step_lines.append
+        for line, record in enumerate(records, first_line):
+            if type(record) is _Step:
+                add_step(record)
+                add_line(line)
+                if record.metrics:
+                    self._take_metrics(record, line)
+            elif type(record) is _Metrics:
+                self._take_metrics(record, line)
+            elif record is None or (record and not _is_sound(record)):
+                self._damaged += 1
+            elif record:
+                if type(record) is Start:
+                    self._flush()
+                record.line = line
+                self._events.append(record)
+        self._flush()
+        if self._damaged:
+            self._events.append(Damaged(self._damaged))
+
+    def _take_metrics(self, record: _Step | _Metrics, line: int) -> None:
+        metrics = record.metrics or {}
+        if None in metrics.values():
+            metrics = {name: value for name, value in metrics.items() if value is not None}
+        if not _in_range(record.step, record.time):
+            self._damaged += type(record) is _Metrics
+        elif metrics:
+            self._metrics[tuple(metrics)].append((record.step, record.time, line, *metrics.values()))
+
+    def _flush(self) -> None:
+        if self._steps:
+            self._flush_steps()
+        for metric_names, rows in self._metrics.items():
+            self._events.append(Readings(None, metric_names, np.array(rows, dtype=np.float64)))
+        self._steps.clear()
+        self._step_lines.clear()
+        self._metrics.clear()
+
+    def _flush_steps(self) -> None:
+        steps, width = self._steps, len(_ROW_FIELDS)
+        cells = chain.from_iterable(map(_row_of, steps))
+        rows = np.fromiter(cells, np.float64, len(steps) * width).reshape(-1, width)
+        rows[:, LINE] = self._step_lines
+        # NumPy reads null as NaN, but null is no reading.
+        for row, column in zip(*np.isnan(rows).nonzero(), strict=True):
+            if getattr(steps[row], _ROW_FIELDS[column]) is None:
+                rows[row, column] = _ABSENT
+        if not (sound := _in_range(rows[:, 0], rows[:, 1])).all():
+            self._damaged += int((~sound).sum())
+            rows = rows[sound]
+        self._events.extend(_by_fields_present(rows))
+
+
+def _by_fields_present(rows: Floats) -> list[Readings]:
+    patterns = (rows != _ABSENT) @ (1 << np.arange(rows.shape[1]))
+    readings = []
+    for pattern in dict.fromkeys(patterns.tolist()):
+        columns = [column for column in range(rows.shape[1]) if pattern >> column & 1]
+        present = tuple(_ROW_FIELDS[column] for column in columns[FIRST_VALUE:])
+        readings.append(Readings(None, present, rows[patterns == pattern][:, columns]))
+    return readings
+
+
+def _in_range(step: Any, time: Any) -> Any:
+    """Takes numbers or arrays."""
+    return (step >= 0) & (step < MAX_STEP) & (time >= 0) & (time < MAX_TIME)
+
+
+def _is_sound(record: Any) -> bool:
+    if isinstance(record, Start | Launch):
+        _check_version(record.v)
+    if isinstance(record, Start) and not 0 < record.world_size <= MAX_RANKS:
+        return False
+    return bool(
+        _in_range(getattr(record, "step", 0), record.time) and 0 <= getattr(record, "rank", 0) < MAX_RANKS
+    )
+
+
+def _check_version(version: int) -> None:
+    if version > VERSION:
+        raise Unreadable(f"is in log format {version}, and this dmon reads format {VERSION}. Upgrade dmon.")
+
+
+def _decode_line(line: bytes) -> Any:
+    """The line's record; False for a blank line or an event of a later release; None for damage."""
+    text = line.decode("utf-8-sig", "replace").strip("\0 \t\r")
+    if not text:
+        return False
+    if len(line) > MAX_RECORD_BYTES:
+        return None
+    try:
+        return _decoder.decode(text)
+    except _UNDECODABLE:
+        pass
+    try:
+        record = _any_decoder.decode(text)
+    except _UNDECODABLE:
+        return None
+    if record.event in ("start", "launch"):
+        _check_version(record.v or 0)
+    return None if record.event in _KNOWN_EVENTS else False
