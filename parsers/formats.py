@@ -1,0 +1,161 @@
+"""The named text formats. Each states only what the general reader cannot know from a line."""
+
+import re
+from dataclasses import dataclass, field
+
+from parsers import names
+from parsers.vocabulary import Meaning
+
+GENERAL = "text"
+
+_MB, _GB, _MIB, _GIB = 1e6, 1e9, 2.0**20, 2.0**30
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    # Finds the format's lines, in any letter case. It must treat all digits alike. Named groups, if it
+    # has any, are the line's numbers, as with `--pattern`.
+    signature: str
+    # Lines that the tests read, and some of the last readings that they must give.
+    sample: str
+    gives: dict[str, float]
+    # By a number's name, in the spelling of `vocabulary.key_of`.
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+    # The counter counts samples, so it only orders the readings.
+    counts_samples: bool = False
+
+
+def _vram(unit: float) -> Meaning:
+    return Meaning(names.VRAM_BYTES, unit, grade=9)
+
+
+_STEP_SECONDS = Meaning(names.STEP_S, grade=9)
+
+FORMATS = (
+    Format(
+        "picotron",
+        r"Step: +\d+ *\| Loss: .{1,20}\| Global batch size:",
+        "[rank 2] Step: 7     | Loss: 6.5000 | Global batch size:   4.10K | Tokens/s:  12.00K"
+        " | Tokens/s/GPU:   3.00K | Tokens:  28.67K | MFU:  9.10% | Memory usage:   2.50GB",
+        {"loss": 6.5, "tokens_per_s": 12e3, "tokens_per_s_per_device": 3e3, "vram_bytes": 2.5e9},
+        {"tokens": Meaning("tokens_seen")},
+    ),
+    Format(
+        "composer",
+        r"\[batch=\d+/\d+\]:|Train (?:memory|loss/train)/",
+        "[batch=4/90]:\n\t Train memory/current_allocated_mem: 1.5000\n\t Train loss/train/total: 3.2500",
+        {"loss": 3.25, "vram_bytes": 1.5e9},
+        {"memory/current_allocated_mem": _vram(_GB), "memory/allocated_mem": _vram(_GB)},
+    ),
+    Format(
+        "deepspeed",
+        r"RunningAvgSamplesPerSec=|step=\d+, skipped=\d",
+        "epoch=0/micro_step=8/global_step=4, RunningAvgSamplesPerSec=31.5, CurrSamplesPerSec=30.5,"
+        " MemAllocated=2.0GB, MaxMemAllocated=3.0GB",
+        {"samples_per_s": 30.5, "vram_bytes": 2 * _GIB},
+        {"memallocated": _vram(_GIB)},
+    ),
+    Format(
+        "gpt-neox",
+        r"samples/sec: .{1,20}\| iteration +\d+/",
+        " samples/sec: 9.500 | iteration       20/     400 | elapsed time per iteration (ms): 250.0"
+        " | lm_loss: 7.500000E+00 |",
+        {"loss": 7.5, "samples_per_s": 9.5, "step_s": 0.25},
+    ),
+    Format(
+        "megatron",
+        r"iteration +\d+/ *\d+ \| consumed samples|memory \(MB\) \| allocated:",
+        " iteration        3/     100 | consumed samples:   96 | lm loss: 9.250000E+00 | loss scale: 1.0 |\n"
+        "[Rank 0] (after 3 iterations) memory (MB) | allocated: 512.0 | max allocated: 900.0",
+        {"loss": 9.25, "vram_bytes": 512 * _MIB},
+        {"allocated": _vram(_MIB)},
+    ),
+    Format(
+        "torchtitan",
+        r"step: +\d+ +loss: .{1,60}memory: .{1,40}\b[tw]ps: ",
+        "step: 30  loss:  5.1250  grad_norm:  1.5000  memory: 10.00GiB(12.50%)  tps: 4,200  mfu: 31.00%",
+        {"loss": 5.125, "tokens_per_s_per_device": 4200, "vram_bytes": 10 * _GIB},
+        {"tps": Meaning(names.TOKENS_PER_S_PER_DEVICE), "wps": Meaning(names.TOKENS_PER_S_PER_DEVICE)},
+    ),
+    Format(
+        "nanotron",
+        r"iteration: \d+ / \d+ \| consumed_tokens:",
+        "iteration: 5 / 50 | consumed_tokens: 41K | tokens_per_sec: 8.2K | tokens_per_sec_per_gpu: 4.1K"
+        " | lm_loss: 8.75 | cuda_memory_allocated: 1.5G",
+        {"loss": 8.75, "tokens_per_s": 8200, "tokens_per_s_per_device": 4100, "vram_bytes": 1.5e9},
+        {"cuda_memory_allocated": _vram(1)},
+    ),
+    Format(
+        "olmo",
+        r"\[step=\d+/\d+[,\]]|System/Peak GPU Memory",
+        "[step=2/500]\n    train/CrossEntropyLoss=9.500\n    System/Peak GPU Memory (MB)=12,000",
+        {"loss": 9.5, "vram_bytes": 12e9},
+        {"system/peak_gpu_memory": _vram(_MB)},
+    ),
+    Format(
+        "llm.c",
+        r"step +\d+/\d+ \| loss .{1,30}z\)\|",
+        "step    9/700 | loss 7.250000 (-1.10z)| norm 1.2000 (+0.20z)| lr 1.00e-04 | 500.00 ms | 40.0% bf16 MFU"
+        " | 65536 tok/s",
+        {"loss": 7.25, "tokens_per_s": 65536, "step_s": 0.5},
+    ),
+    Format(
+        "build-nanogpt",
+        r"^(?P<step>\d+) (?:train (?P<loss>\d+\.\d+|nan)|val (?P<eval_loss>\d+\.\d+|nan))$",
+        "0 val 10.9500\n0 train 10.955000\n1 train 10.900000",
+        {"loss": 10.9, "eval_loss": 10.95},
+    ),
+    Format(
+        "mmengine",
+        r"(?:Iter|Epoch)(?:\(train\))? +(?:\[\d+\])?\[ *\d+/\d+\]\s.{0,200}data_time: ",
+        "Iter(train) [ 50/800]  lr: 1.0000e-02  eta: 0:03:00  time: 0.2500  data_time: 0.0100  memory: 2048"
+        "  loss: 0.7500",
+        {"loss": 0.75, "vram_bytes": 2048 * _MIB, "step_s": 0.25},
+        {"memory": _vram(_MIB), "time": _STEP_SECONDS},
+    ),
+    Format(
+        "detectron2",
+        r"iter: \d+ +total_loss: .{0,2000}max_mem: \d+M",
+        "eta: 0:10:00  iter: 19  total_loss: 1.75  loss_cls: 0.5  time: 0.5000  lr: 0.0002  max_mem: 3000M",
+        {"loss": 1.75, "vram_bytes": 3000 * _MIB},
+        {"max_mem": _vram(_MIB / _MB), "time": _STEP_SECONDS},
+    ),
+    Format(
+        "metriclogger",
+        r"\] +eta: .{1,4000}time: [\d.]+ +data: ",
+        "Epoch: [2]  [ 10/500]  eta: 0:04:00  loss: 1.5000 (1.7500)  time: 0.5000  data: 0.0010  max mem: 4096",
+        {"loss": 1.5, "vram_bytes": 4096 * _MIB, "step_s": 0.5},
+        {"max_mem": _vram(_MIB), "time": _STEP_SECONDS},
+    ),
+    Format(
+        "mnist",
+        r"Train Epoch: \d+ \[ *\d+/\d+ \( *\d+%\)\]",
+        "Train Epoch: 1 [0/1280 (0%)]\tLoss: 2.250000\nTrain Epoch: 1 [640/1280 (50%)]\tLoss: 1.125000",
+        {"loss": 1.125},
+        counts_samples=True,
+    ),
+    Format(
+        "fairseq",
+        r"train_inner.{0,2000}num_updates",
+        "train_inner | epoch 002:     40 / 60 loss=6.5, wps=2000.5, ups=4, num_updates=100, lr=0.0001",
+        {"loss": 6.5, "tokens_per_s": 2000.5, "step_s": 0.25},
+        {"ups": Meaning(names.STEP_S, inverse=True)},
+    ),
+    Format(
+        "hf-trainer",
+        r"\{'loss': .{0,4000}'epoch': ",
+        "{'loss': '2.5', 'grad_norm': '0.75', 'learning_rate': '0.001', 'epoch': '1'}",
+        {"loss": 2.5, "lr": 0.001, "epoch": 1},
+    ),
+)
+
+_SIGNATURES = [(each, re.compile(each.signature, re.IGNORECASE)) for each in FORMATS]
+
+
+def find_format(text: str) -> tuple[Format, re.Match[str]] | None:
+    """The first format that claims a line."""
+    for each, signature in _SIGNATURES:
+        if found := signature.search(text):
+            return each, found
+    return None

@@ -1,0 +1,89 @@
+"""What launchers and loggers put in front of a line: who printed it."""
+
+import re
+from dataclasses import dataclass
+
+Span = tuple[int, int]
+
+_LAUNCHER = re.compile(
+    r"""
+    (?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z\ (?:std(?:out|err)\ [FP]\ )?      # kubectl and docker, with --timestamps
+      |\[?\d{4}-\d\d-\d\d[T\ ][\d:.,]{8,18}\]?\ (?=\ {0,6}\d{1,7}:\ |\[\d{1,10},\d{1,7}\]<))?
+    (?:\[pod/(?P<pod>[\w.-]{1,100})/[\w.-]{1,64}\]\ )?
+    (?:\[(?:[\w.@-]{1,60}|\d{1,10}),(?P<mpi>\d{1,7})\]\ ?<std(?:out|err|diag)>:\ ?
+      |\ {0,6}(?P<srun>\d{1,7}):(?:\ |$)
+      |\[(?P<mpich>\d{1,4})\](?:[\ \t]|$)
+      |(?!(?:epoch|step|iter|loss|train|val|test|eval|top|acc|fold|layer|stage|phase|rank|gpu\d:|batch))
+       (?P<host>[a-z][a-z.-]{0,30}\d[a-z\d.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):\ )?
+    (?:\[(?P<role>default|rank|trainer|worker)(?P<tee>\d{1,7})\]:)?
+    (?:\[rank(?P<rank>\d{1,7})\]:)?
+    (?:\([\w\ ,.-]{1,60}pid=\d{1,8}[^()]{0,60}\)\ )?                     # Ray and SkyPilot
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_RANK_TAG = re.compile(
+    r"""
+    (?:[\[(|,<]\ {0,2}|^\ {0,8}|\ -\ |\]\ )
+    (?:(?:global[_\ ]?)?(?:rank|rk)|(?P<device>gpu|cuda|device|local[_\ ]?rank|worker|proc(?:ess)?|r))
+    [\ :=_\#-]{0,3}(?P<number>\d{1,7})(?:\ ?(?:/|of)\ ?(?P<world>\d{1,7}))?
+    (?:\ {0,2}(?:[\])|,>]|:(?!\d)|-\ )|\ (?=epoch|step|iter|loss|train|batch|\[))
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Where a launcher's marks lie in a line. The program's own text begins at `end`."""
+
+    end: int
+    # srun's task or MPI's rank. Where the task is torchrun, it stands for a node.
+    task: Span | None = None
+    # True where the task is a bare number, which a program may also print for its step.
+    bare: bool = False
+    # torchrun's tag, which counts within a node.
+    local_rank: Span | None = None
+    # The global rank, which torch puts before tracebacks and warnings.
+    rank: Span | None = None
+    host: Span | None = None
+
+
+@dataclass(frozen=True)
+class RankTag:
+    """A program's own mark, such as `[rank 3]` or `[GPU 1]`."""
+
+    span: Span
+    number: Span
+    # True where the number may count within a node.
+    local: bool
+    world: Span | None
+
+
+def launcher_prefix(line: str) -> Prefix:
+    """The marks of srun, MPI, pdsh, kubectl and torchrun at the start of a clean line."""
+    found = _LAUNCHER.match(line)
+    if not found or not found.end():
+        return Prefix(0)
+
+    def span(*groups: str) -> Span | None:
+        return next((found.span(group) for group in groups if found[group]), None)
+
+    return Prefix(
+        end=found.end(),
+        task=span("mpi", "srun", "mpich"),
+        bare=bool(found["srun"] or found["mpich"]),
+        local_rank=span("tee"),
+        rank=span("rank"),
+        host=span("host", "pod"),
+    )
+
+
+def rank_tag(text: str) -> RankTag | None:
+    """The first mark in a program's text that says which rank printed it; a global rank before a device."""
+    tags = [
+        RankTag(
+            tag.span(), tag.span("number"), bool(tag["device"]), tag.span("world") if tag["world"] else None
+        )
+        for tag in _RANK_TAG.finditer(text, 0, 300)
+    ]
+    return min(tags, key=lambda tag: tag.local, default=None)

@@ -1,0 +1,183 @@
+"""Scalars from TensorBoard's event files.
+
+The records of one tag differ only in time, step and value. So one record of each kind is decoded, and
+NumPy takes the numbers of all the others from the same places.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from parsers import names
+from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Facts, Floats, Notice, Readings, Reread
+from parsers.tfrecords import HEADER_BYTES, RecordSplitter, Scalar, find_scalars
+from parsers.vocabulary import MAX_METRICS, TOO_MANY_METRICS, Meaning, key_of, meaning_of, plain_name
+
+_Bytes = NDArray[np.uint8]
+_Indices = NDArray[np.int64]
+
+_TIME_KEY, _STEP_KEY = 0x09, 0x10
+# Seven bytes of a varint hold any step below 2^49; a longer one is negative or nonsense.
+_MAX_STEP_BYTES = 7
+# Lightning's placeholder, and the Trainer's closing averages over the whole run.
+_NOT_SERIES = {
+    "hp_metric",
+    "train/train_loss",
+    "train/train_samples_per_second",
+    "train/train_steps_per_second",
+}
+# Composer's tags, whose unit is not written.
+_KNOWN_TAGS = {"memory/current_allocated_mem": Meaning(names.VRAM_BYTES, 1e9, grade=9)}
+# Tags that plot a series against something other than the step.
+_OTHER_AXIS = ("_vs_samples", "_vs_tokens")
+
+
+class TensorBoardParser:
+    def __init__(self) -> None:
+        # For each name with a meaning, the grade and the tag that holds it.
+        self._holders: dict[str, tuple[int, str]] = {}
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._splitter = RecordSplitter()
+        self._meanings: dict[str, Meaning | None] = {}
+        self._announced = False
+
+    def finish(self) -> list[Event]:
+        return []
+
+    def feed(self, data: bytes) -> list[Event]:
+        buffer, starts = self._splitter.feed(data)
+        found = self._read(buffer, np.array(starts, dtype=np.int64)) if starts else {}
+        new = [tag for tag in found if tag not in self._meanings]
+        was_full = len(self._meanings) > MAX_METRICS
+        if self._name(new):
+            return [Reread()]
+        events: list[Event] = []
+        for tag, rows in found.items():
+            if meaning := self._meanings.get(tag):
+                with np.errstate(all="ignore"):
+                    values = rows[:, FIRST_VALUE] * meaning.scale
+                    rows[:, FIRST_VALUE] = 1 / values if meaning.inverse else values
+                events.append(Readings(None, (meaning.name,), rows))
+        if events and not self._announced:
+            self._announced = True
+            events.append(Facts(format="tensorboard", step_unit="step"))
+        if len(self._meanings) > MAX_METRICS and not was_full:
+            events.append(Notice(TOO_MANY_METRICS))
+        if self._splitter.damaged:
+            events.append(Damaged(self._splitter.damaged))
+            self._splitter.damaged = 0
+        return events
+
+    def _name(self, tags: list[str]) -> bool:
+        """Give new tags their names. True if one takes a meaning from a tag whose readings are already out."""
+        meanings = {tag: _KNOWN_TAGS.get(tag) or _meaning(tag) for tag in tags}
+        for tag, meaning in meanings.items():
+            if meaning and meaning.name != plain_name(meaning.name):
+                grade, holder = self._holders.setdefault(meaning.name, (meaning.grade, tag))
+                if meaning.grade > grade:
+                    self._holders[meaning.name] = meaning.grade, tag
+                    if holder in self._meanings:
+                        return True
+        for tag, meaning in meanings.items():
+            holds = meaning and self._holders.get(meaning.name, (0, ""))[1] == tag
+            if holds or not meaning:
+                self._meanings[tag] = meaning
+            elif len(self._meanings) <= MAX_METRICS:
+                self._meanings[tag] = Meaning(plain_name(tag)) if len(self._meanings) < MAX_METRICS else None
+        return False
+
+    def _read(self, buffer: bytes, starts: _Indices) -> dict[str, Floats]:
+        """The rows of each tag, tags and rows in the order of the file."""
+        data = np.frombuffer(buffer + bytes(32), np.uint8)
+        begins = starts + HEADER_BYTES
+        ends = begins + _gather(data, starts, 4).view("<u4")[:, 0]
+        timed = data[begins] == _TIME_KEY
+        times = np.where(timed, _gather(data, begins + 1, 8).view("<f8")[:, 0], np.nan)
+        steps, rests = _read_steps(data, begins + 9 * timed)
+        lengths = np.where(np.isnan(steps), 0, ends - rests)
+        parts: dict[str, list[Floats]] = defaultdict(list)
+        for members in _groups(lengths):
+            if lengths[members[0]] <= 0:
+                continue
+            bodies = _gather(data, rests[members], int(lengths[members[0]]))
+            for scalars, alike in self._kinds(bodies):
+                records = members[alike]
+                for order, (tag, offset, size) in enumerate(scalars):
+                    with np.errstate(invalid="ignore"):
+                        values = (
+                            bodies[alike, offset : offset + size].view(f"<f{size}")[:, 0].astype(np.float64)
+                        )
+                    position = records + order / len(scalars)
+                    parts[tag].append(np.column_stack((steps[records], times[records], position, values)))
+        found = {tag: np.concatenate(pieces) for tag, pieces in parts.items()}
+        found = {tag: rows[np.argsort(rows[:, LINE], kind="stable")] for tag, rows in found.items()}
+        found = dict(sorted(found.items(), key=lambda item: item[1][0, LINE]))
+        for rows in found.values():
+            rows[:, LINE] = np.nan
+        return found
+
+    def _kinds(self, bodies: _Bytes) -> Iterator[tuple[list[Scalar], _Indices]]:
+        """Sort records of one length into those that are the same but for their values."""
+        waiting = [np.arange(len(bodies))]
+        while waiting:
+            members = waiting.pop()
+            try:
+                scalars = find_scalars(bodies[members[0]].tobytes())
+            except ValueError:
+                scalars, damaged = [], True
+            else:
+                damaged = False
+            frames = np.zeros((len(members), -(-bodies.shape[1] // 8) * 8), np.uint8)
+            frames[:, : bodies.shape[1]] = bodies[members]
+            for _, offset, size in scalars:
+                frames[:, offset : offset + size] = 0
+            words = frames.view(np.uint64)
+            same = (words == words[0]).all(axis=1)
+            self._splitter.damaged += int(same.sum()) * damaged
+            yield scalars, members[same]
+            if not same.all():
+                others = words[~same]
+                # Only a shortcut: records that share a hash are still compared in their turn.
+                hashes = others @ (
+                    np.arange(1, 2 * others.shape[1], 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+                )
+                rest = members[~same]
+                waiting += [rest[group] for group in _groups(hashes.view(np.int64))]
+
+
+def _meaning(tag: str) -> Meaning | None:
+    key = key_of(tag)
+    if key in _NOT_SERIES or key.endswith(_OTHER_AXIS):
+        return None
+    return meaning_of(key)
+
+
+def _gather(data: _Bytes, starts: _Indices, length: int) -> _Bytes:
+    return sliding_window_view(data, length)[starts]
+
+
+def _groups(keys: _Indices) -> list[_Indices]:
+    """The positions of each distinct key, rising."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+def _read_steps(data: _Bytes, positions: _Indices) -> tuple[Floats, _Indices]:
+    """Each record's step, which protobuf leaves out when it is 0, and where the rest of the record begins."""
+    going = data[positions] == _STEP_KEY
+    positions = positions + going
+    steps = np.zeros(len(positions))
+    for place in range(_MAX_STEP_BYTES):
+        if not going.any():
+            break
+        byte = data[positions]
+        steps += (byte & 0x7F) * going * 128.0**place
+        positions += going
+        going &= byte >= 0x80
+    steps[going] = np.nan
+    return steps, positions

@@ -1,0 +1,109 @@
+"""Gives each number of a line the name and the scale under which it is kept."""
+
+import re
+from dataclasses import dataclass, replace
+
+from parsers import names
+from parsers.formats import Format
+from parsers.prefixes import Span
+from parsers.text.fields import Field
+from parsers.vocabulary import (
+    BYTES_IN,
+    EVAL_WORDS,
+    PLAIN,
+    USUAL,
+    Meaning,
+    evaluation_grade,
+    is_evaluation,
+    meaning_of,
+    plain_name,
+)
+
+# A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
+_PHASE = re.compile(
+    rf"(?<![\w/.=-])(?:(?P<eval>{EVAL_WORDS})|train|training)(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
+    re.IGNORECASE,
+)
+# After these words a loss is a repeat of one printed elsewhere.
+_RETELLING = re.compile(
+    r"\b(?:best|saved?|saving|resum\w+|loaded|restored|improved?|improvement|decreased|increased|reached"
+    r"|stopping|lowest|previous|spike|detected|expected)\b(?![_ ]?\w{0,12}['\"]?\s?[:=]\s?[-\d.]+[ ,|])",
+    re.IGNORECASE,
+)
+_LEADING_TRAIN = re.compile(r"^train_(?=\w+[/-])")
+_NOT_METRICS = {"rank", "local_rank", "global_rank", "world_size", "line", "port", "eta", "of", "to", "at"}
+# Without a unit, a memory figure of this many digits can only be bytes.
+_BYTES_DIGITS = 8
+
+
+@dataclass(frozen=True)
+class Column:
+    """One reading of a line."""
+
+    span: Span
+    meaning: Meaning
+    # The name that it is kept under when another number has the better claim to its meaning.
+    own_name: str
+
+
+def in_evaluation(text: str, position: int) -> str:
+    """The word that puts a place in a line into evaluation, or nothing."""
+    phases = list(_PHASE.finditer(text, 0, min(position, 4096)))
+    return (phases[-1]["eval"] or "").lower() if phases else ""
+
+
+def name_columns(text: str, fields: list[Field], named: Format | None) -> list[Column]:
+    """The readings of a line, each name once."""
+    phases = [(found.start(), (found["eval"] or "").lower()) for found in _PHASE.finditer(text, 0, 4096)]
+    retold = _RETELLING.search(text)
+    columns = []
+    for field in fields:
+        if field.key in _NOT_METRICS:
+            continue
+        phase = next((word for start, word in reversed(phases) if start < field.span[0]), "")
+        column = _column(field, "" if re.search("train", field.key) else phase, named)
+        is_loss = column.meaning.name in (names.LOSS, names.EVAL_LOSS)
+        if not (is_loss and retold and retold.start() < field.span[0]):
+            columns.append(column)
+    best: dict[str, Column] = {}
+    for column in columns:
+        rival = best.setdefault(column.meaning.name, column)
+        if column.meaning.grade > rival.meaning.grade:
+            best[column.meaning.name] = column
+    for column in columns:
+        if best[column.meaning.name] is not column:
+            best.setdefault(column.own_name, demoted(column))
+    return list(best.values())
+
+
+def demoted(column: Column) -> Column:
+    """The column as a plain metric under its own name."""
+    return replace(column, meaning=replace(column.meaning, name=column.own_name, grade=0))
+
+
+def _column(field: Field, phase: str, named: Format | None) -> Column:
+    key = _LEADING_TRAIN.sub("", field.key)
+    unit, multiple = field.unit, field.multiple
+    if (
+        not unit
+        and "mem" in key
+        and (multiple > 1 or (field.whole and field.span[1] - field.span[0] >= _BYTES_DIGITS))
+    ):
+        unit = "b"
+    meaning = (named.meanings.get(key) if named else None) or meaning_of(key, unit)
+    span = field.span
+    if meaning.name == names.LOSS and (field.total or multiple != 1) and field.whole:
+        meaning = Meaning(plain_name(key))
+    if phase and not is_evaluation(key):
+        key = f"{phase}_{key}"
+        if meaning.name == names.LOSS:
+            grade = PLAIN if meaning.grade == USUAL else meaning.grade
+            meaning = Meaning(names.EVAL_LOSS, grade=evaluation_grade(phase, grade))
+        else:
+            meaning = Meaning(plain_name(key))
+    if meaning.name == names.EVAL_LOSS and field.average:
+        # Of `Loss: 0.9 (0.7)` on a batch, the running mean is the evaluation's result.
+        span = field.average
+    if meaning.name == plain_name(key) and unit in BYTES_IN and unit != "b":
+        meaning = Meaning(f"{key}_{unit}")
+    return Column(span, replace(meaning, scale=meaning.scale * multiple), plain_name(key))

@@ -1,0 +1,162 @@
+"""Remembers the analysis of a line by its shape: the line with every digit made 0.
+
+Nearly all lines of a log share a few shapes, so nearly all are read by slicing at known places.
+"""
+
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from operator import itemgetter
+
+from parsers import names
+from parsers.prefixes import Span, launcher_prefix
+from parsers.text.layout import Dialect, Layout, analyse, analyse_match
+from parsers.timestamps import unix_time
+
+TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
+# Bounds the memory that a log of ever new lines can take.
+_MAX_REMEMBERED_BYTES = 4 << 20
+
+_LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
+_MPI_TAG = re.compile(rb"\[0+,0+\]<std(?:out|err)>:")
+_AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
+_MAY_MATTER = re.compile(
+    rb"0|nan|inf|loss|step|epoch|iter|train|val|test|resum|load|restor|requeue|^\W*$|[{}]"
+)
+
+Getter = Callable[[bytes], tuple[bytes, ...]]
+
+
+def _getter(slices: list[slice]) -> Getter:
+    if len(slices) == 1:
+        only = slices[0]
+        return lambda line: (line[only],)
+    return itemgetter(*slices) if slices else lambda line: ()
+
+
+class Plan:
+    """A layout, fitted to the lines of one exact shape."""
+
+    def __init__(self, layout: Layout, place: Callable[[Span], slice] = lambda span: slice(*span)) -> None:
+        self.layout = layout
+        at = {name: place(span) for name, span in layout.spans.items()}
+        self.count, self.total = at.get("count"), at.get("total")
+        self.epoch, self.epochs = at.get("epoch"), at.get("epochs")
+        self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
+        self.host = at.get("host")
+        self.marked = bool(self.rank or self.task or self.local_rank)
+        self.statements = {name: place(span) for name, span in layout.statements.items()}
+        self.cells = _getter([place(column.span) for column in layout.columns])
+        self.loss = layout.column(names.LOSS)
+        self.evaluation = layout.column(names.EVAL_LOSS)
+        self._unix_time = at.get("unix_time")
+        stamp = layout.stamp
+        self._stamp = (
+            _getter([place(stamp.minute), place(stamp.second), place(stamp.zone)]) if stamp else None
+        )
+        # Set where the shape alone does not settle the names, and the plan is one of several.
+        self.names = (
+            _getter([place(span) for span in layout.numbered_names]) if layout.numbered_names else None
+        )
+        # Set where two prints share the line: the prefix's end, and the start of the second print.
+        self.seam: tuple[int, int] | None = None
+
+    def time(self, line: bytes) -> float:
+        if self._stamp:
+            return unix_time(*self._stamp(line))
+        return float(line[self._unix_time].replace(b",", b".")) if self._unix_time else math.nan
+
+
+_NOTHING = Plan(Layout())
+
+
+class Shapes:
+    """The plans for the lines of one dialect."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        # By shape; only those that need no second look. The reader looks here first.
+        self.plans: dict[bytes, Plan] = {}
+        self._others: dict[object, Plan] = {}
+        self._layouts: dict[object, Layout] = {}
+        self._bytes = 0
+
+    def plan(self, line: bytes, shape: bytes) -> Plan:
+        """The plan for a line whose shape is not in `plans`."""
+        plan = self._others.get(shape)
+        if plan is None:
+            self._make_room(len(shape))
+            plan = self._fit(line, shape, None)
+            (self._others if plan.names else self.plans)[shape] = plan
+        if plan.names is None:
+            return plan
+        numbered = plan.names(line)
+        if (shape, numbered) not in self._others:
+            self._make_room(len(shape))
+            self._others[shape, numbered] = self._fit(line, shape, numbered)
+        return self._others[shape, numbered]
+
+    def plan_of_match(self, line: bytes, shape: bytes, groups: tuple[tuple[str, Span], ...]) -> Plan:
+        """The plan for a line that one of the user's patterns matched."""
+        if (groups, shape) not in self._others:
+            self._make_room(len(shape))
+            self._others[groups, shape] = Plan(
+                analyse_match(line.decode("latin-1"), dict(groups), self.dialect)
+            )
+        return self._others[groups, shape]
+
+    def _make_room(self, size: int) -> None:
+        self._bytes += size + 200
+        if self._bytes > _MAX_REMEMBERED_BYTES:
+            self._bytes = 0
+            for remembered in (self.plans, self._others, self._layouts):
+                remembered.clear()
+
+    def _fit(self, line: bytes, shape: bytes, numbered: tuple[bytes, ...] | None) -> Plan:
+        if not _MAY_MATTER.search(shape.lower()):
+            return _NOTHING
+        if not self.dialect.json_lines and (seam := _find_seam(shape)):
+            plan = Plan(Layout())
+            plan.seam = seam
+            return plan
+        # Floats printed in full vary in length, so the analysis is shared by the line with one decimal to each.
+        pieces, cuts, shifts, position = [], [], [0], 0
+        for decimals in _LATER_DECIMALS.finditer(shape):
+            start, end = decimals.span()
+            if shape[end : end + 1] != b".":
+                pieces.append(line[position:start])
+                cuts.append(start - shifts[-1])
+                shifts.append(shifts[-1] + end - start)
+                position = end
+        short = b"".join(pieces) + line[position:]
+        key = (short.translate(TO_SHAPE), numbered)
+        if key not in self._layouts:
+            self._layouts[key] = analyse(short.decode("latin-1"), self.dialect)
+
+        def place(span: Span) -> slice:
+            start, end = span
+            return slice(start + shifts[bisect_right(cuts, start)], end + shifts[bisect_right(cuts, end)])
+
+        return Plan(self._layouts[key], place)
+
+
+def _find_seam(shape: bytes) -> tuple[int, int] | None:
+    """Where a second print begins in a line: processes that share a stream write a text and its newline apart."""
+    if tag := _MPI_TAG.search(shape, 1):
+        if not shape[: tag.start()].strip(b"0-:.,TZ[] "):
+            tag = _MPI_TAG.search(shape, tag.end())
+        if tag:
+            return 0, tag.start()
+    if b"/" not in shape and shape.lower().count(b"loss") < 2:
+        return None
+    start = launcher_prefix(shape[:200].decode("latin-1")).end
+    if bar := _AFTER_BAR.search(shape, start):
+        return start, bar.end()
+    for begin in (start, 0):
+        opening = shape[begin : shape.find(b"0", begin) + 1]
+        again = shape.find(opening, begin + len(opening)) if 3 <= len(opening) <= 40 else -1
+        glued = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("
+        if glued and b"loss" in shape[:again].lower() and b"loss" in shape[again:].lower():
+            return begin, again
+    return None

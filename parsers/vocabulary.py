@@ -1,0 +1,174 @@
+"""What the names that people give their numbers mean: losses, rates, memory and times."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from parsers import names
+
+# More series than anyone reads; per-layer statistics of a large model stay below it.
+MAX_METRICS = 2000
+TOO_MANY_METRICS = f"has more than {MAX_METRICS:,} metrics; the further ones are left out"
+
+BYTES_IN = {"b": 1.0, "bytes": 1.0} | {
+    letter + ending: float(base**power)
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024), ("i", 1024))
+}
+SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "msec": 1e-3} | dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0)
+
+# How sure a name is to be the loss that is being minimised.
+PLAIN, USUAL, COMPONENT, UNSPOKEN = 4, 3, 2, 1
+
+EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
+_EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
+_LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
+_UNSPOKEN_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|(?:language)?cross_?entropy)$")
+_NOT_A_LOSS = re.compile(
+    r"(?<![a-z])(?:scal(?:e|er|ing)|weights?|coeff?|coefficient|factor|lambda|alpha|beta|type|fn|func"
+    r"|packets?|pkt|stop|path|profit|net_loss_of|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
+    r"|count|ratio|rate|threshold|patience|num|prev|previous|delta|diff|change|grad|improvement|w|target)(?![a-z])"
+)
+_FILLER = {
+    "loss",
+    "losses",
+    "train",
+    "training",
+    "trn",
+    "tr",
+    "batch",
+    "step",
+    "iter",
+    "current",
+    "cur",
+    "curr",
+}
+_FILLER |= {
+    "reduced",
+    "metrics",
+    "global",
+    "minibatch",
+    "total",
+    "the",
+    "is",
+    "value",
+    "trainloss",
+    "totalloss",
+}
+_AVERAGED = {"avg", "average", "mean", "running", "smooth", "smoothed", "ema", "epoch"}
+_USUAL = {"lm", "ce", "crossentropyloss", "cross", "entropy", "nll", "mlm"}
+
+_PER_SECOND = r"(?:/|per|_)_?s(?:ec|econd|ecs)?(?![a-z])"
+_TOKEN_RATE = re.compile(
+    rf"(?:tok(?:en)?s?|words)_?(?:(?:/|per_?)(?:gpu|device)_?)?{_PER_SECOND}|(?<![a-z])(?:tps|wps|tgs)(?![a-z])"
+    r"|tok(?:en)?s?_throughput"
+)
+_SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?)_?{_PER_SECOND}|(?<![a-z])ips$")
+_PER_DEVICE = re.compile(r"gpu|device|rank|chip|tgs|local")
+_NOT_THE_RATE = re.compile(r"prompt|generat|prefill|decode|infer|runningavg|max|peak|effective|trainable")
+_STEP_TIME = re.compile(
+    r"(?:train[_/]|perf/|timing/)?(?:dt|step_avg|(?:step|iter|iteration|batch)_?(?:time|timing|duration)"
+    r"|(?:elapsed_)?time(?:_per_|/)(?:step|iter|iteration))(?:_in)?"
+)
+_STEP_RATE = re.compile(rf"(?:train_)?(?:it|iters?|steps?|batch(?:es)?){_PER_SECOND}")
+_TIME_PER_STEP = re.compile(r"(us|ms|s|sec|secs)(?:/|_per_)(?:it|iter|step|batch)")
+_MEMORY = re.compile(
+    r"vram|mem(?:ory)?(?![a-z])|mem(?:ory)?(?:alloc|used|usage|reserved)|^(?:max_)?allocated$"
+)
+_NOT_VRAM = re.compile(
+    r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|hd_|disk|swap|sys(?!tem/peak_gpu)|virtual|cache|limit"
+    r"|per_|active|retries|model|param|util|bandwidth|shared|pct|percent"
+)
+_LEARNING_RATE = re.compile(
+    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
+)
+_GRAD_NORM = re.compile(
+    r"(?:(?:train|optim|total|global)[_/]){0,2}(?:grad(?:ient)?_?norm|g_?norm|norm)|l2_norm/grad/global"
+)
+_RESERVED = {value for key, value in vars(names).items() if key.isupper()}
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """The reading that a printed number gives."""
+
+    name: str
+    scale: float = 1.0
+    # The number is steps a second, and the reading its reciprocal.
+    inverse: bool = False
+    # Of several numbers with the same meaning, the one with the highest grade keeps it.
+    grade: int = 0
+
+
+def key_of(name: str) -> str:
+    """A printed name in one spelling: lower case, with underscores between its words."""
+    return re.sub(r"[^a-z0-9/@.%+-]+", "_", name.lower()).strip("_./-")
+
+
+def is_evaluation(key: str) -> bool:
+    return bool(_EVAL.search(key))
+
+
+def plain_name(key: str) -> str:
+    """The name of a metric without a meaning, kept clear of the names that have one."""
+    return f"printed_{key}" if key in _RESERVED else key
+
+
+@lru_cache(maxsize=8192)
+def meaning_of(key: str, unit: str = "") -> Meaning:
+    """What a number means, by its name (see `key_of`) and its unit in lower case."""
+    stem, _, ending = key.rpartition("_")
+    if not unit and stem and (ending in SECONDS_IN or (len(ending) > 1 and ending in BYTES_IN)):
+        known = _measure(stem, ending)
+        if known and not stem.endswith("per"):
+            return known
+    if grade := _loss_grade(key, unit):
+        if is_evaluation(key):
+            return Meaning(names.EVAL_LOSS, grade=evaluation_grade(key, grade))
+        return Meaning(names.LOSS, grade=grade)
+    return (None if is_evaluation(key) else _measure(key, unit)) or Meaning(plain_name(key))
+
+
+def evaluation_grade(context: str, loss_grade: int) -> int:
+    """Validation goes before test, which a log that has both prints once at the end."""
+    return 2 * loss_grade + ("test" not in context)
+
+
+def _loss_grade(key: str, unit: str) -> int:
+    if unit or _NOT_A_LOSS.search(key):
+        return 0
+    if not _LOSS.search(key):
+        return UNSPOKEN if _UNSPOKEN_LOSS.search(key) else 0
+    words = set(re.findall(r"[a-z]+|\d+", _EVAL.sub("", key))) - _FILLER
+    if not words or (words <= _AVERAGED and is_evaluation(key)):
+        return PLAIN
+    return USUAL if words <= _AVERAGED | _USUAL else COMPONENT
+
+
+def _measure(key: str, unit: str) -> Meaning | None:
+    if unit == "%":
+        return None
+    both = f"{key}_{unit}" if unit else key
+    for pattern, whole, device in (
+        (_TOKEN_RATE, names.TOKENS_PER_S, names.TOKENS_PER_S_PER_DEVICE),
+        (_SAMPLE_RATE, names.SAMPLES_PER_S, names.SAMPLES_PER_S_PER_DEVICE),
+    ):
+        if (rate := pattern.search(both)) and not _NOT_THE_RATE.search(both):
+            thousands = re.search(r"(?<![a-z])k_?$", both[: rate.start()])
+            name = device if _PER_DEVICE.search(both) else whole
+            return Meaning(name, 1e3 if thousands else 1.0, grade=not re.search("avg|average|mean", key))
+    if per_step := _TIME_PER_STEP.fullmatch(unit or key):
+        return None if "data" in key else Meaning(names.STEP_S, SECONDS_IN[per_step[1]], grade=1)
+    if _STEP_RATE.fullmatch(unit or key):
+        return Meaning(names.STEP_S, inverse=True)
+    # A bare "time" in seconds is as often the time since the start.
+    if unit in SECONDS_IN and (_STEP_TIME.fullmatch(key) or (key in ("time", "ms") and unit == "ms")):
+        return Meaning(names.STEP_S, SECONDS_IN[unit], grade=2 if len(key) > 4 else 1)
+    if unit in BYTES_IN and _MEMORY.search(key) and not _NOT_VRAM.search(key):
+        grade = 3 - 2 * ("reserved" in key) - bool(re.search("max|peak", key))
+        return Meaning(names.VRAM_BYTES, BYTES_IN[unit], grade=grade)
+    if _LEARNING_RATE.fullmatch(key):
+        return Meaning(names.LR)
+    if _GRAD_NORM.fullmatch(key):
+        return Meaning(names.GRAD_NORM, grade=key != "norm")
+    return None
