@@ -24,6 +24,8 @@ class Format:
     meanings: dict[str, Meaning] = field(default_factory=dict)
     # The counter counts samples, so it only orders the readings.
     counts_samples: bool = False
+    # `Epoch 2/9` is the third of ten, so the 9 is no total.
+    epochs_from_zero: bool = False
 
 
 def _vram(unit: float) -> Meaning:
@@ -141,6 +143,13 @@ FORMATS = (
         "train_inner | epoch 002:     40 / 60 loss=6.5, wps=2000.5, ups=4, num_updates=100, lr=0.0001",
         {"loss": 6.5, "tokens_per_s": 2000.5, "step_s": 0.25},
         {"ups": Meaning(names.STEP_S, inverse=True)},
+    ),
+    Format(
+        "lightning",
+        r"Epoch \d.{1,400}\bv_num[=:]",
+        "Epoch 1/1 ━━━━━━━━━━ 8/8 0:00:02 • 0:00:00 4.00it/s v_num: 0 train_loss: 0.625",
+        {"loss": 0.625, "step_s": 0.25},
+        epochs_from_zero=True,
     ),
     Format(
         "hf-trainer",

@@ -26,7 +26,7 @@ _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
 _UNSPOKEN_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|(?:language)?cross_?entropy)$")
 _NOT_A_LOSS = re.compile(
     r"(?<![a-z])(?:scal(?:e|er|ing)|weights?|coeff?|coefficient|factor|lambda|alpha|beta|type|fn|func"
-    r"|packets?|pkt|stop|path|profit|net_loss_of|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
+    r"|packets?|pkt|stop|path|profit|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
     r"|count|ratio|rate|threshold|patience|num|prev|previous|delta|diff|change|grad|improvement|w|target)(?![a-z])"
 )
 _FILLER = {
@@ -102,7 +102,7 @@ class Meaning:
 
 def key_of(name: str) -> str:
     """A printed name in one spelling: lower case, with underscores between its words."""
-    return re.sub(r"[^a-z0-9/@.%+-]+", "_", name.lower()).strip("_./-")
+    return re.sub(r"\.?[^a-z0-9/@.%+-]+", "_", name.lower()).strip("_./-")
 
 
 def is_evaluation(key: str) -> bool:
@@ -111,6 +111,8 @@ def is_evaluation(key: str) -> bool:
 
 def plain_name(key: str) -> str:
     """The name of a metric without a meaning, kept clear of the names that have one."""
+    if key == names.LOSS:
+        return "other_loss"
     return f"printed_{key}" if key in _RESERVED else key
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from parsers.text.counters import Reach
 
 # Processes that share a stream print the same step within this time; a later repeat is another pass.
-_SAME_STEP_S = 60
+_SAME_STEP_S = 30
 # How many readings one such process is taken to lag behind another before any repeat has shown them.
 _LAG_READINGS = 2
 # More lines than this between two readings are a new launch's start-up.
@@ -81,12 +81,16 @@ class Axis:
         launched = self._context.launches != self._launches or self._context.gap > _START_UP_LINES
         next_epoch = epoch is not None and (self._epoch is None or epoch > self._epoch)
         if count > self._count and not (own and self.restarts and epoch != self._epoch):
-            self.runs_on |= next_epoch and self._epoch is not None and not self.restarts
+            if next_epoch and self._epoch is not None and not self.restarts:
+                self.runs_on |= own or self._reach is Reach.STEP
             self.stride = count - self._count
             self.attempt += resumed
             return None
         if count == self._count and not resumed and self._repeats(count, next_epoch, time):
             self._crowded |= not self._bar
+            if self._bar and count == 0:
+                # Lightning resets its bar before it gives it the next epoch's title.
+                self._epoch, self._offsets[epoch] = epoch, self.offset
             return self.step
         if next_epoch and not self.runs_on and (own or self.restarts or not resumed):
             self.attempt += resumed

@@ -30,6 +30,8 @@ _RETELLING = re.compile(
     r"|stopping|lowest|previous|spike|detected|expected)\b(?![_ ]?\w{0,12}['\"]?\s?[:=]\s?[-\d.]+[ ,|])",
     re.IGNORECASE,
 )
+# In `train loss 2.1, val loss 2.3, lr 0.01`, the last number is not the evaluation's.
+_OF_THE_WHOLE_LINE = re.compile(r"time|^lr$|learning|norm|tok|mem|elapsed|/s")
 _LEADING_TRAIN = re.compile(r"^train_(?=\w+[/-])")
 _NOT_METRICS = {"rank", "local_rank", "global_rank", "world_size", "line", "port", "eta", "of", "to", "at"}
 # Without a unit, a memory figure of this many digits can only be bytes.
@@ -61,9 +63,11 @@ def name_columns(text: str, fields: list[Field], named: Format | None) -> list[C
         if field.key in _NOT_METRICS:
             continue
         phase = next((word for start, word in reversed(phases) if start < field.span[0]), "")
-        column = _column(field, "" if re.search("train", field.key) else phase, named)
-        is_loss = column.meaning.name in (names.LOSS, names.EVAL_LOSS)
-        if not (is_loss and retold and retold.start() < field.span[0]):
+        trains = any(column.meaning.name == names.LOSS for column in columns)
+        if "train" in field.key or (trains and _OF_THE_WHOLE_LINE.search(field.key)):
+            phase = ""
+        column = _column(field, phase, named)
+        if not ("loss" in field.key and retold and retold.start() < field.span[0]):
             columns.append(column)
     best: dict[str, Column] = {}
     for column in columns:

@@ -93,7 +93,7 @@ class Curve:
 
     def step_beside(self, rank: int | None, plan: Plan, line: bytes) -> float:
         """The step of a line that is not of the curve: its own where that fits, or else the curve's latest."""
-        latest = self.steps.get(rank, self.step)
+        latest = self.steps.get(rank, self.steps.get(0, self.step))
         axis = self._axes.get(rank) or next(iter(self._axes.values()), None)
         if axis is None or axis.restarts:
             return latest

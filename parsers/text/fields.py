@@ -15,11 +15,11 @@ _MAX_NAME_WORDS = 6
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,6}(?!\d)|\d{1,320})"
 _DECIMAL = rf"[-+]?(?:{_WHOLE}(?:\.\d{{1,60}}|\.(?=e[-+]\d))?|\.\d{{1,60}})(?:e[-+]?\d{{1,3}})?"
-NUMBER = rf"(?:{_DECIMAL}|[-+]?(?:nan|inf(?:inity)?)(?=ms\b|[^a-z_]|$))"
+NUMBER = rf"(?:{_DECIMAL}|(?<!of\ )(?<!or\ )[-+]?(?:nan|inf(?:inity)?)(?=ms\b|[^a-z_]|$))"
 _RATE = (
     r"(?:tok(?:en)?s?|words|samples?|examples?|images?|imgs?|seqs?|it|iters?|steps?|batch(?:es)?)"
     r"(?:\ ?/\ ?|\ per\ )s(?:ec|econd)?(?:(?:/|\ per\ )(?:gpu|device))?|tps"
-    r"|(?:us|ms|s|secs?)/(?:it|iter|step|batch)"
+    r"|(?:us|ms|s|secs?)/(?:it|iter|step|batch|epoch)|/s(?:ec)?"
 )
 _FIELD = re.compile(
     rf"""
@@ -111,9 +111,8 @@ def scan(text: str) -> list[Field]:
         elif not field.total and (after := _NAME_AFTER.match(text, field.end)) and field.unit in ("", "%"):
             field = replace(field, key=key_of(after[1]), end=after.end())
         elif field.unit not in ("", "%", "it"):
-            field = replace(
-                field, key=key_of(field.unit) if "/" in field.unit or field.unit in ("ms", "tps") else ""
-            )
+            names_itself = field.unit.find("/") > 0 or field.unit in ("ms", "tps")
+            field = replace(field, key=key_of(field.unit) if names_itself else "")
         fields.append(field)
         position = field.end
     return fields

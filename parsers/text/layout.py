@@ -135,7 +135,9 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[Layout, str]:
     if tag := rank_tag(text.replace(GAP, "|")):
         if not tag.local or not (marks["task"] or marks["local_rank"] or marks["rank"]):
             marks["rank"] = tag.number
-        text = blank(text, (tag.span[0], tag.span[1] - (text[tag.span[1] - 1] == " ")))
+        text = blank(
+            text, (tag.span[0] + (text[tag.span[0]] == ","), tag.span[1] - (text[tag.span[1] - 1] == " "))
+        )
     layout.spans = {name: span for name, span in marks.items() if span}
     return layout, text
 
@@ -148,6 +150,8 @@ def _read_numbers(layout: Layout, text: str, fields: list[Field]) -> None:
         others, epoch = [*others, epoch], None
     layout.trainer_dict &= not counter
     _place_counters(layout, counter, epoch)
+    if layout.named and layout.named.epochs_from_zero:
+        layout.spans.pop("epochs", None)
     readings = []
     for each in others:
         if each.key in _UNIX_TIME_KEYS and _UNIX_TIME.fullmatch(text[slice(*each.span)].replace(",", ".")):
@@ -171,6 +175,7 @@ def _read_numbers(layout: Layout, text: str, fields: list[Field]) -> None:
     layout.only_pairs = (
         bool(readings)
         and all(each.tied or each.unit or not each.whole for each in readings)
+        and all(each.key or each.total or layout.reach is not None for each in fields)
         and len(_WORD.findall(loose)) <= _MAX_LOOSE_WORDS + sum(not each.name_span[0] for each in fields) * 3
     )
 

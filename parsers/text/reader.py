@@ -128,7 +128,8 @@ class Reader:
             self._in_record = self._evaluating
             self._headings.clear()
             return
-        rank = self._job.rank_of(plan, line) if plan.marked else self._record_rank if continues else None
+        inherits = continues and (layout.indented or self._record_rank in self._headings)
+        rank = self._job.rank_of(plan, line) if plan.marked else self._record_rank if inherits else None
         if layout.reach is not None:
             self._note_counters(rank, plan, line, index)
         if layout.columns and not self._try_as_curve(rank, plan, line, index, continues):
@@ -248,7 +249,7 @@ class Reader:
         if self._waiting:
             self._place_dict(index)
         self._waiting = rank, plan, line
-        if self._lessons.dicts_lag or not self._bar.may_be_stale():
+        if self._bar.redraws if self._lessons.dicts_lag else not self._bar.may_be_stale():
             self._place_dict(index)
 
     def _place_dict(self, index: int) -> None:

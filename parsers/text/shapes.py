@@ -148,6 +148,8 @@ def _find_seam(shape: bytes) -> tuple[int, int] | None:
             tag = _MPI_TAG.search(shape, tag.end())
         if tag:
             return 0, tag.start()
+    if (notice := shape.find(b"slurmstepd: ")) > 0 and b"loss" in shape[:notice].lower():
+        return 0, notice
     if b"/" not in shape and shape.lower().count(b"loss") < 2:
         return None
     start = launcher_prefix(shape[:200].decode("latin-1")).end

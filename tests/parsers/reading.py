@@ -1,6 +1,7 @@
 """Reads bytes with a parser and folds the events as the model does, into plain values to compare."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import msgspec
 
@@ -67,9 +68,7 @@ def read(data, name="job.log", cuts=(), **options):
     parser = choose_parser(name, data[:HEAD_BYTES], ReadOptions(**options))
     edges = [0, *sorted(cuts), len(data)]
     attempts, log = [[]], Log()
-    for event in (
-        events_of(parser, [data[a:b] for a, b in zip(edges, edges[1:], strict=False)]) if parser else []
-    ):
+    for event in events_of(parser, [data[a:b] for a, b in pairwise(edges)]) if parser else []:
         if isinstance(event, Readings):
             attempts[-1].append(event)
         elif isinstance(event, Resumed):
