@@ -23,6 +23,8 @@ class Attempt:
         self.tables: dict[int, list[Table]] = {}
         # Each rank's loss over the rows that `reduce` has taken from its tables.
         self.reduced_loss: dict[int, Summary] = {}
+        # The lowest step whose readings have changed since the alerts were last judged.
+        self.unjudged_from = -math.inf
         self._holders: dict[str, dict[int, list[Table]]] = {}
         self._pools: dict[str, Columns] = {}
         self._stale_from: dict[str, float] = {}
@@ -42,6 +44,7 @@ class Attempt:
         self.tables = self._holders.get(ANY_READING, {})
 
     def changed_from(self, step: float) -> None:
+        self.unjudged_from = min(step, self.unjudged_from)
         for name in self._pools:
             self._stale_from[name] = min(step, self._stale_from.get(name, step))
 

@@ -67,7 +67,11 @@ def _marks(lives: list[Life], spans: dict[int, tuple[float, float]]) -> Floats:
         if life is lives[-1]:
             # What follows the last heartbeat.
             ended = life.end.time + life.clock_offset if life.end else max([life.began, *times[-1:]])
-            offsets, steps, times = np.append(offsets, np.inf), np.append(steps, last), np.append(times, ended)
+            offsets, steps, times = (
+                np.append(offsets, np.inf),
+                np.append(steps, last),
+                np.append(times, ended),
+            )
         steps = np.maximum(steps, first - 1)
         before = np.append(first - 1, steps)[:-1]
         blocks.append(np.array([offsets, np.full(len(steps), life.attempt), before, steps, times]))

@@ -10,14 +10,16 @@ from dmon.discovery.files import RunFile, RunFiles
 from dmon.model import printed
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import Clocks
-from dmon.reading.gpu_track import GpuTrack
+from dmon.reading.gpu_track import GpuTrack, match_gpus
 from dmon.reading.history import History, stated
 from dmon.reading.life import Life
-from dmon.reading.source import Source
+from dmon.reading.source import Mode, Source
 from dmon.reading.table import ANY_READING, Table
 from parsers.choose import ReadOptions
 from parsers.events import Exit, Facts
 
+# Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
+QUIET_POLL_S_PER_FILE = 0.006
 # The memory that the ranks' own readings may take before the old ones are pooled for good.
 MEMORY_CEILING_BYTES = 512 << 20
 # What a rank then keeps at least: enough for its row of the table and its recent curve.
@@ -28,12 +30,14 @@ RANKS_REDUCED_AT_ONCE = 32
 
 class Run:
     def __init__(
-        self, files: RunFiles, options: ReadOptions, follow: bool, ceiling: int = MEMORY_CEILING_BYTES
+        self, files: RunFiles, options: ReadOptions, mode: Mode, ceiling: int = MEMORY_CEILING_BYTES
     ) -> None:
-        self._options, self._follow, self._ceiling = options, follow, ceiling
+        self._options, self._mode, self._ceiling = options, mode, ceiling
         self._sources: dict[RunFile, Source] = {}
         # Counts the times that earlier readings changed or went, after which nothing derived from them holds.
         self.generation = 0
+        # Counts every change.
+        self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
         self._forget()
@@ -57,7 +61,10 @@ class Run:
 
     @property
     def heard(self) -> float:
-        """When the job last wrote, on this host's clock. A GPU recorder that outlives the job does not count."""
+        """When the job last wrote, on this host's clock.
+
+        A GPU recorder that outlives the job does not count.
+        """
         sources = self._sources.values()
         own = [s.heard for s in sources if s.spec.role != "evidence" and not _only_gpus(s.history)]
         return max(own or [source.heard for source in sources], default=-math.inf)
@@ -73,6 +80,9 @@ class Run:
             return history.lives[-1].clock_offset
         return self.clocks.offset(history.launches[-1].host) if history.launches else 0.0
 
+    def gpu_of(self, rank: int) -> GpuTrack | None:
+        return self._gpu_of.get(rank)
+
     def set_files(self, files: RunFiles) -> None:
         self.files = files
         wanted = _worth_reading(files.files)
@@ -83,11 +93,11 @@ class Run:
         """Read what is new, for about this long at most. Returns whether anything changed."""
         deadline = time.monotonic() + budget_s
         changed = printed_changed = False
-        unweighed = 0
+        unweighed, longest_wait_s = 0, len(self._sources) * QUIET_POLL_S_PER_FILE
         for source in self._sources.values():
             while source.next_poll <= now and time.monotonic() < deadline:
                 offset = source.file.offset
-                if source.poll(now):
+                if source.poll(now, longest_wait_s):
                     changed = True
                     printed_changed |= source.spec.role == "output"
                 unweighed += max(source.file.offset - offset, 0)
@@ -101,7 +111,7 @@ class Run:
         return False
 
     def _open(self, spec: RunFile) -> Source:
-        return Source(spec, self._options, self._follow)
+        return Source(spec, self._options, self._mode)
 
     def _forget(self) -> None:
         self.generation += 1
@@ -109,6 +119,7 @@ class Run:
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
         self.gpus: list[GpuTrack] = []
+        self._gpu_of: dict[int, GpuTrack] = {}
         self.clocks = Clocks()
         self.reduced = False
         self._tables: list[Table] = []
@@ -116,6 +127,7 @@ class Run:
         self._seen: dict[RunFile, tuple[History, int]] = {}
 
     def _index(self, printed_changed: bool) -> None:
+        self.version += 1
         seen = {spec: (source.history, source.history.layout) for spec, source in self._sources.items()}
         if any(spec not in seen or seen[spec][0] is not old for spec, (old, _) in self._seen.items()):
             if self.reduced:
@@ -160,6 +172,7 @@ class Run:
             for record in history.exits:
                 self._attempt_of(record).exits[record.rank] = (record, history.path)
         self.gpus = [track for history in histories for track in history.gpus.values()]
+        self._gpu_of = match_gpus(self.gpus, lives)
         self.hosts = {}
         facts = {}
         for history in reversed(histories):
@@ -177,11 +190,15 @@ class Run:
 
     def _index_tables(self) -> None:
         for attempt in self.attempts:
-            own, adopted = ([t for t in ts if t.attempt == attempt.number] for ts in (self._tables, self._printed))
+            own, adopted = (
+                [t for t in ts if t.attempt == attempt.number] for ts in (self._tables, self._printed)
+            )
             attempt.index(own, adopted)
 
     def _attempt_of(self, record: Exit) -> Attempt:
-        """A launcher and its ranks share a clock, so an exit without an attempt ends the last start before it."""
+        """A launcher and its ranks share a clock, so an exit without an attempt ends the last start
+        before it.
+        """
         if record.attempt is not None:
             return next((each for each in self.attempts if each.number >= record.attempt), Attempt(-1))
         begun = [
@@ -204,14 +221,18 @@ class Run:
 
     def _add_printed(self) -> None:
         outputs = [s for s in self._sources.values() if s.spec.role == "output" and s.history.says_anything]
-        progress = {attempt.number: attempt.curve(ANY_READING) for attempt in self.attempts} if outputs else {}
+        progress = (
+            {attempt.number: attempt.curve(ANY_READING) for attempt in self.attempts} if outputs else {}
+        )
         spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
-        if not spans or any(table.path == output.history.path for table in self._tables[-1:] for output in outputs):
+        if not spans or any(
+            table.path == output.history.path for table in self._tables[-1:] for output in outputs
+        ):
             return
         logged = {name for history in self.histories for name in history.metric_names}
         lives: defaultdict[int | None, list[Life]] = defaultdict(list)
         for attempt in self.attempts:
-            for rank in {output.spec.rank for output in outputs} & attempt.lives.keys():
+            for rank in {output.spec.rank or 0 for output in outputs} & attempt.lives.keys():
                 lives[rank].append(attempt.lives[rank])
         before, self._printed = self._printed, []
         for output in (output for output in outputs if lives[output.spec.rank]):
@@ -241,7 +262,7 @@ class Run:
                 attempt.reduce(ranks[first : first + RANKS_REDUCED_AT_ONCE], keep)
 
     def _note_arrival(self, now: float) -> None:
-        if self._follow and self.caught_up and self.attempts and not self.attempts[-1].lives:
+        if self._mode == "follow" and self.caught_up and self.attempts and not self.attempts[-1].lives:
             progress = self.attempts[-1].curve(ANY_READING)
             if len(progress) and (not self.arrivals or progress.step[-1] != self.arrivals[-1][1]):
                 self.arrivals.append((min(self.heard, now), float(progress.step[-1])))

@@ -18,7 +18,7 @@ class Columns:
         self.data: Floats = self._store
 
     def __len__(self) -> int:
-        return self.data.shape[1]
+        return int(self.data.shape[1])
 
     def append(self, block: Floats) -> None:
         self.replace_from(len(self), block)

@@ -20,6 +20,10 @@ MAX_HOLES = 16
 MAX_GZIP_RATIO = 100
 MIN_GZIP_LIMIT = 64 << 20
 
+# A first look reads a file's opening, where the job introduces itself, and its last few hundred lines.
+FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
+
+_LINE_END = re.compile(rb"[\r\n]")
 _NULS = re.compile(rb"\0+")
 
 
@@ -28,11 +32,13 @@ class Rewritten(Exception):
 
 
 class PlainFile:
-    """Opens the file for each read: on NFS only `open` is sure to ask the server, and no descriptor is held."""
+    """Opens the file for each read: on NFS only `open` is sure to ask the server, and no descriptor
+    is held.
+    """
 
-    def __init__(self, path: Path, offset: int = 0) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.offset = offset
+        self.offset = 0
         self.size = 0
         self.modified = 0.0
         self._inode: int | None = None
@@ -114,8 +120,31 @@ class GzipFile:
         self.offset = self.size
 
 
-def open_log(path: Path) -> PlainFile | GzipFile:
-    return GzipFile(path) if path.suffix == ".gz" else PlainFile(path)
+class FileEnds(PlainFile):
+    """Only the first and the last lines of a large file, for a first look at it."""
+
+    def read(self) -> bytes:
+        if self.offset:
+            return b""
+        with os.fdopen(open_regular(self.path), "rb") as file:
+            status = os.fstat(file.fileno())
+            self.offset = self.size = status.st_size
+            self.modified = status.st_mtime
+            if self.size <= FIRST_BYTES + LAST_BYTES:
+                return file.read(self.size)
+            head = file.read(FIRST_BYTES)
+            # What is not made of lines cannot be entered in the middle.
+            if "tfevents" in self.path.name or self.path.suffix == ".json":
+                return head
+            file.seek(self.size - LAST_BYTES)
+            tail = _LINE_END.split(file.read(LAST_BYTES), maxsplit=1)[-1]
+            return head[: head.rfind(b"\n") + 1] + tail[: max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1]
+
+
+def open_log(path: Path, ends_only: bool = False) -> PlainFile | GzipFile:
+    if path.suffix == ".gz":
+        return GzipFile(path)
+    return FileEnds(path) if ends_only else PlainFile(path)
 
 
 def open_regular(path: Path) -> int:

@@ -2,11 +2,13 @@
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from dmon.reading.columns import Columns
+from dmon.reading.life import Life
 from parsers.events import Gpu
 
 GPU_TIME, USED, TOTAL, UTIL, TEMP, POWER, ECC, THROTTLE = range(8)
@@ -36,12 +38,16 @@ class GpuTrack(Columns):
         # The THROTTLE column indexes this list.
         self.throttles: list[tuple[str, ...]] = [()]
         self.clock_offset = 0.0
+        # The largest share of its memory that was ever in use.
+        self.fullest = 0.0
 
     def add(self, readings: list[Gpu]) -> None:
         rows = []
         for gpu in readings:
             if (reasons := tuple(gpu.throttle or ())) not in self.throttles:
                 self.throttles.append(reasons)
+            if gpu.used_bytes and gpu.total_bytes:
+                self.fullest = max(self.fullest, gpu.used_bytes / gpu.total_bytes)
             sensors = (gpu.used_bytes, gpu.total_bytes, gpu.util_pct, gpu.temp_c, gpu.power_w, gpu.ecc_errors)
             rows.append((gpu.time, *sensors, self.throttles.index(reasons)))
         self.append(np.array(rows, dtype=np.float64).T)
@@ -60,6 +66,26 @@ class GpuTrack(Columns):
         )
 
 
-def bare_uuid(uuid: str) -> str:
+def match_gpus(tracks: list[GpuTrack], lives: list[Life]) -> dict[int, GpuTrack]:
+    """Each rank's GPU in its last attempt: by UUID, or else the only one that its own log reads."""
+    by_uuid = {_bare_uuid(track.uuid): track for track in sorted(tracks, key=_is_own) if track.uuid}
+    own: defaultdict[tuple[int | None, str | None], list[GpuTrack]] = defaultdict(list)
+    for track in tracks:
+        own[track.rank, track.host].append(track)
+    matched = {}
+    for life in sorted(lives, key=lambda life: life.attempt):
+        logged = own[life.rank, life.host]
+        if life.info.gpu_uuid and (same := by_uuid.get(_bare_uuid(life.info.gpu_uuid))):
+            matched[life.rank] = same
+        elif len(logged) == 1 and not (life.info.gpu_uuid and logged[0].uuid):
+            matched[life.rank] = logged[0]
+    return matched
+
+
+def _is_own(track: GpuTrack) -> bool:
+    return track.rank is not None
+
+
+def _bare_uuid(uuid: str) -> str:
     """torch leaves out the `GPU-` that NVML puts in front."""
     return uuid.removeprefix("GPU-").removeprefix("MIG-")

@@ -1,6 +1,7 @@
 """One file of a run: follows it, parses what is new, and keeps what it said."""
 
 import math
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -11,8 +12,12 @@ from dmon.reading.history import History
 from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
 from parsers.events import Event, Parser, Reread, Unreadable
 
-# A quiet file is polled after this share of its silence, within these bounds in seconds.
-POLL_SHARE, SOONEST_POLL_S, LATEST_POLL_S = 0.05, 0.2, 5.0
+# "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
+# middle.
+Mode: TypeAlias = Literal["follow", "once", "ends"]
+
+# A quiet file is polled after this share of its silence, and no file sooner than after these seconds.
+POLL_SHARE, SOONEST_POLL_S = 0.05, 0.05
 # After this long no more of a half-written last line is coming, so it is taken as it is.
 ABANDONED_S = 600
 # Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
@@ -20,9 +25,9 @@ MAX_SKEW_S = 3600
 
 
 class Source:
-    def __init__(self, spec: RunFile, options: ReadOptions, follow: bool) -> None:
+    def __init__(self, spec: RunFile, options: ReadOptions, mode: Mode) -> None:
         self.spec = spec
-        self._options, self._follow = options, follow
+        self._options, self._mode = options, mode
         # Why the file cannot be read, or read further, as the rest of a sentence that names it.
         self.problem: str | None = None
         # When the file last grew, on this host's clock.
@@ -34,7 +39,7 @@ class Source:
     def unread_bytes(self) -> int:
         return 0 if self._refused else max(self.file.size - self.file.offset, 0)
 
-    def poll(self, now: float) -> bool:
+    def poll(self, now: float, longest_wait_s: float) -> bool:
         """Read one chunk, or conclude that there is none. Returns whether anything changed."""
         before = self.problem
         try:
@@ -50,11 +55,11 @@ class Source:
             self.caught_up = self._refused = True
         if self.caught_up:
             quiet = now - self.heard
-            self.next_poll = now + min(max(quiet * POLL_SHARE, SOONEST_POLL_S), LATEST_POLL_S)
+            self.next_poll = now + max(min(quiet * POLL_SHARE, longest_wait_s), SOONEST_POLL_S)
         return changed or self.problem != before
 
     def _start_over(self, parser: Parser | None) -> None:
-        self.file = open_log(self.spec.path)
+        self.file = open_log(self.spec.path, ends_only=self._mode == "ends")
         self.history = History(str(self.spec.path), self.spec.rank, self.spec.attempt)
         # For a rank's captured output: the offset after each line, which places that line in time.
         self.line_ends = Columns(1)
@@ -77,8 +82,8 @@ class Source:
             raise Rewritten
         self.caught_up = not data or self.file.offset >= self.file.size
         if data and self.spec.role == "output":
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + (offset + 1.0)
-            self.line_ends.append(ends[np.newaxis])
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + offset + 1
+            self.line_ends.append(ends[np.newaxis].astype(np.float64))
         history = self.history
         if data:
             self._take(data, last=False)
@@ -91,7 +96,7 @@ class Source:
         if not self.caught_up:
             return True
         first, self._first_read = self._first_read, False
-        if not self._finished and (not self._follow or (first and now - self.heard > ABANDONED_S)):
+        if not self._finished and (self._mode != "follow" or (first and now - self.heard > ABANDONED_S)):
             self._finished = True
             self._take(b"", last=True)
         return first or bool(data)

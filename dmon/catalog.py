@@ -1,0 +1,120 @@
+"""The runs that a command line asks for."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dmon import words
+from dmon.discovery.files import Found, RunFiles
+from dmon.discovery.find import discover
+from dmon.errors import Refusal
+from dmon.model.run import Run
+from dmon.observe import Observer
+from dmon.reading.source import Mode
+from parsers.choose import ReadOptions
+
+# A message lists this many runs by name.
+MAX_NAMES = 8
+
+
+@dataclass(frozen=True)
+class Query:
+    paths: tuple[Path, ...]
+    run: str | None = None
+    job: str | None = None
+    hang_after: float | None = None
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+    @property
+    def where(self) -> str:
+        return ", ".join(map(str, self.paths))
+
+
+def find(query: Query) -> Found:
+    """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
+    found = [discover(path) for path in query.paths]
+    runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
+    return Found(
+        tuple(sorted(runs.values(), key=lambda run: -run.modified)),
+        sum(each.files_seen for each in found),
+        tuple(notice for each in found for notice in each.notices),
+    )
+
+
+def open_run(files: RunFiles, query: Query, mode: Mode) -> Observer:
+    return Observer(Run(files, query.options, mode), query.hang_after)
+
+
+def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[Observer]:
+    """Each run, read whole, one at a time.
+
+    Refuses if there is none. What could not be read joins `notices`.
+    """
+    require_paths(query)
+    found = find(query)
+    problems: list[str] = []
+    some = False
+    for files in found.runs:
+        observer = open_run(files, query, "once")
+        observer.run.refresh(time.time())
+        if observer.run.exists:
+            some = True
+            yield observer
+        else:
+            problems += [
+                f"{source.spec.path} {source.problem}" for source in observer.run.sources if source.problem
+            ]
+    if not some:
+        raise Refusal(problems[0] if problems else nothing_found(query, found))
+    if notices is not None:
+        notices += [*found.notices, *problems[:MAX_NAMES]]
+
+
+def read_one_run(query: Query) -> Observer:
+    """For a command that must not guess among several runs."""
+    observers = read_runs(query)
+    first = next(observers)
+    if (second := next(observers, None)) is not None:
+        raise several_runs(query, [first.run.files.name, second.run.files.name])
+    return first
+
+
+def several_runs(query: Query, names: list[str]) -> Refusal:
+    listed = ", ".join(names[:MAX_NAMES])
+    return Refusal(
+        f"{query.where} holds several runs, such as {listed}. Pick one with --run NAME or --job ID."
+    )
+
+
+def require_paths(query: Query) -> None:
+    for path in query.paths:
+        try:
+            path.stat()
+        except FileNotFoundError:
+            raise Refusal(f"{path} does not exist.") from None
+        except OSError as error:
+            raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+        if not (path.is_file() or path.is_dir()):
+            raise Refusal(f"{path} is neither a file nor a folder. To read a pipe, pass it to `dmon -`.")
+
+
+def nothing_found(query: Query, found: Found) -> str:
+    if query.run or query.job:
+        wanted = f"run named {query.run}" if query.run else f"run of job {query.job}"
+        return f"{query.where} holds no {wanted}. `dmon status` without that option lists what is there."
+    if not found.files_seen:
+        return f"{query.where} holds no files."
+    what = (
+        "has no"
+        if query.paths[0].is_file()
+        else f"holds {words.counted(found.files_seen, 'file')}, none with"
+    )
+    return " ".join(
+        [f"{query.where} {what} training lines. Try --pattern; see docs/formats.md.", *found.notices]
+    )
+
+
+def _is_wanted(run: RunFiles, query: Query) -> bool:
+    named = query.run in (None, run.name, run.path.name, run.path.stem)
+    return named and query.job in (None, run.job_id)

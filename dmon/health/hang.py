@@ -1,0 +1,237 @@
+"""Tells from the heartbeats whether a job hangs, and which rank the others wait for."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+
+from dmon import words
+from dmon.health.findings import Diagnosis, Evidence, Verdict
+from dmon.model.cut import RECENT_STEPS, RECENT_TIME, Cut
+from dmon.model.pace import finite_median
+from dmon.reading.life import BEAT_STEP, BEAT_TIME, COLLECTIVES, MOVING, NOTE, OUT_BYTES, Heartbeat, Life
+from dmon.reading.table import ANY_READING
+from parsers import names
+
+# Longer than NFS hides a write, and a tenth of what NCCL waits before it says anything.
+HANG_FLOOR_S = 60.0
+# A job with slow steps hangs when one has taken this many times the usual.
+HANG_STEPS = 5
+# The format promises a heartbeat every 5 s, so this many seconds without one is three missed.
+STALE_S = 15.0
+# With a low --hang-after, a heartbeat is still not stale before this many of its own intervals have passed.
+STALE_BEATS = 2.5
+
+_FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d+),? in (?P<function>\S+)')
+_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+)[/\\]|^<")
+_WAITING = re.compile(
+    r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]|in (?:_engine_run_)?backward\b|"
+    r"in (?:all_?reduce|all_?gather\w*|reduce_scatter\w*|barrier|broadcast\w*)\b"
+)
+# Phases that take as long as they take, and in which a rank may work alone.
+_LONG_PHASES = {"eval": "evaluating", "checkpoint": "saving a checkpoint", "compile": "compiling"}
+
+
+@dataclass(frozen=True)
+class _Rank:
+    life: Life
+    beat: Heartbeat | None
+    # When its last record was written, and when it last got any work done, on the run's clock.
+    heard: float
+    moved: float
+    stale: bool
+
+    @property
+    def frames(self) -> list[re.Match[str]]:
+        """Outermost first."""
+        stack = (self.beat.stack if self.beat else None) or ""
+        frames = list(_FRAME.finditer(stack))
+        return frames[::-1] if "most recent call first" in stack else frames
+
+    @property
+    def place(self) -> str | None:
+        """The innermost frame of the user's own code, or else of any."""
+        frames = self.frames
+        if not frames:
+            return None
+        frame = next((each for each in reversed(frames) if not _LIBRARY.search(each["file"])), frames[-1])
+        where = f"{PurePath(frame['file']).name}:{frame['line']}"
+        return f"at {where}" if frame["function"] == "<module>" else f"in {frame['function']} ({where})"
+
+    @property
+    def in_collective(self) -> bool:
+        frames = self.frames
+        phase = self.beat.phase if self.beat else None
+        return phase == "sync" or bool(frames and _WAITING.search(frames[-1][0]))
+
+
+def threshold_s(cut: Cut, hang_after: float | None) -> float:
+    if hang_after is not None:
+        return hang_after
+    # The first step of an attempt includes its start-up, so it counts only while it is the only one.
+    durations = cut.attempt_curve(cut.attempt, names.STEP_S).mean
+    usual = finite_median((durations[1:] if len(durations) > 1 else durations)[-RECENT_STEPS:].tolist())
+    if usual is None:
+        progress = cut.attempt_curve(cut.attempt, ANY_READING)[-RECENT_STEPS:]
+        usual = finite_median(np.diff(progress.time).tolist())
+    return max(HANG_FLOOR_S, HANG_STEPS * (usual or 0.0))
+
+
+def judge_living(cut: Cut, living: list[Life], hang_after: float | None) -> Verdict:
+    """The state of a harness run whose ranks `living` have not ended."""
+    now, limit = cut.now or 0.0, threshold_s(cut, hang_after)
+    progress = cut.attempt_curve(cut.attempt, ANY_READING)
+    if len(progress) and now - progress.time[-1] < min(limit, STALE_S):
+        return Verdict("running")
+    since = float(progress.time[-1]) if len(progress) else -math.inf
+    ranks = [_observe(cut, life, since, limit) for life in living]
+    heard = max(rank.heard for rank in ranks)
+    if all(rank.stale for rank in ranks):
+        if now - heard < max(limit, STALE_S):
+            return Verdict("running" if len(progress) else "starting")
+        return Verdict("silent", remark=f"No rank has written a record for {words.duration(now - heard)}.")
+    if not len(progress):
+        return Verdict("starting", remark=_missing(cut))
+    # Measured between records, so that a log that is late to arrive cannot lengthen it.
+    stuck_s = heard - max(rank.moved for rank in ranks)
+    if stuck_s < limit or (cut.step == cut.total_steps and len(living) < len(cut.lives)):
+        return Verdict("running", remark=_busy(ranks, now - since))
+    return _hung(cut, ranks, stuck_s + now - heard)
+
+
+def _observe(cut: Cut, life: Life, since: float, limit: float) -> _Rank:
+    recent = cut.recent(life.rank).get(RECENT_TIME, [life.began])[-1]
+    stepped = max(recent, life.began)
+    beats = life.beats_until(cut.moment.time)
+    beats = beats[:, max(int(beats[BEAT_TIME].searchsorted(since - life.clock_offset)) - 2, 0) :]
+    beat = life.last_beat(cut.moment.time)
+    heard = max(stepped, beat.time if beat else stepped)
+    interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
+    stale = (cut.now or heard) - heard > max(min(STALE_S, limit / 2), min(STALE_BEATS * interval, STALE_S))
+    return _Rank(life, beat, heard, max(stepped, _last_movement(life, beats)), stale)
+
+
+def _last_movement(life: Life, beats: np.ndarray) -> float:
+    if beats.shape[1] < 2:
+        return -math.inf
+    change, later = np.diff(beats), beats[:, 1:]
+    moved = (later[MOVING] == 1) | (change[BEAT_STEP] != 0)
+    # Another program's heartbeats may not say whether it moves. Then any sign of life in a long phase counts.
+    if (unsaid := np.isnan(later[MOVING])).any():
+        phases = np.array([life.notes[int(note)][0] or "" for note in later[NOTE]])
+        signs = (change[NOTE] != 0) | (change[OUT_BYTES] > 0)
+        long = np.isin(phases, list(_LONG_PHASES))
+        moved |= unsaid & ((change[COLLECTIVES] > 0) | (long & signs) | (phases == "compile"))
+    times = later[BEAT_TIME, moved]
+    return float(times[-1]) + life.clock_offset if len(times) else -math.inf
+
+
+def _missing(cut: Cut) -> str | None:
+    absent = set(range(cut.world_size or 0)) - cut.lives.keys()
+    return f"Waiting for {words.ranks_phrase(absent)} to start." if absent else None
+
+
+def _busy(ranks: list[_Rank], since_s: float) -> str:
+    for phase, doing in _LONG_PHASES.items():
+        if busy := [rank.life.rank for rank in ranks if rank.beat and rank.beat.phase == phase]:
+            verb = "is" if len(busy) == 1 else "are"
+            return f"No step for {words.duration(since_s)}: {words.ranks_phrase(busy)} {verb} {doing}."
+    return f"No step for {words.duration(since_s)}."
+
+
+def _hung(cut: Cut, ranks: list[_Rank], stuck_s: float) -> Verdict:
+    opening = f"Hung for {words.duration(stuck_s)} at step {cut.step:,}"
+    gone = [life for life in cut.lives.values() if all(rank.life is not life for rank in ranks)]
+    culprits = [] if gone else _culprits(ranks)
+    at_fault = [life.rank for life in gone] or [rank.life.rank for rank in culprits]
+    waiting = [rank.life.rank for rank in ranks if rank.life.rank not in at_fault]
+    states = dict.fromkeys(waiting, "waiting" if at_fault else "hung")
+    states.update({rank.life.rank: "silent" if rank.stale else "hung" for rank in culprits})
+    hosts = {cut.host_of(rank) for rank in at_fault}
+    host = hosts.pop() if len(hosts) == 1 else None
+    one = len(at_fault) == 1
+    who = words.ranks_phrase(at_fault) + (f" ({host})" if host else "")
+    if gone:
+        what = f"{who} {'has' if one else 'have'} already ended"
+        advice = "Make every rank run the same number of steps and collectives."
+    elif culprits and culprits[0].stale:
+        silence = words.duration((cut.now or 0) - max(rank.heard for rank in culprits))
+        what = f"{who} {'has' if one else 'have'} sent no heartbeat for {silence}"
+        advice = (
+            f"Check whether {host or 'the host'} is up, and whether the process is stopped or "
+            "stuck in native "
+            f"code: py-spy dump --native --pid {culprits[0].life.start.pid}."
+        )
+    elif culprits:
+        what = f"{who} {'is' if one else 'are'} {_whereabouts(culprits[0])}"
+        advice = (
+            "Make every rank call the same collectives in the same order."
+            if culprits[0].in_collective
+            else "Find what that code waits for; the whole stack is in the evidence."
+        )
+    else:
+        what = _all_alike(ranks)
+        advice = "Read the stacks in the evidence; for a collective, check the network with NCCL_DEBUG=INFO."
+    if at_fault and waiting:
+        verb = "waits" if len(waiting) == 1 else "wait"
+        what += f"; {words.ranks_phrase(waiting)} {verb} for {'it' if one else 'them'}"
+    # A whole node that is silent is named by its first rank. Several ranks that are merely stuck are not.
+    named = one or (host is not None and bool(culprits) and culprits[0].stale)
+    evidence = _folded_stacks(culprits) + _folded_stacks([r for r in ranks if r.life.rank in set(waiting)])
+    diagnosis = Diagnosis(
+        "hang", at_fault[0] if named else None, host, f"{opening}: {what}.", advice, evidence
+    )
+    return Verdict("hung", diagnosis, states)
+
+
+def _culprits(ranks: list[_Rank]) -> list[_Rank]:
+    """A stale heartbeat first, then a rank outside any collective, the fewest collectives, the odd
+    one out.
+    """
+    if len(ranks) == 1:
+        return ranks
+    if stale := [rank for rank in ranks if rank.stale]:
+        return stale
+    outside = [rank for rank in ranks if not rank.in_collective]
+    counts = [rank.beat.collectives if rank.beat else None for rank in ranks]
+    fewest = min((count for count in counts if count is not None), default=None)
+    behind = [rank for rank, count in zip(ranks, counts, strict=True) if count == fewest]
+    # Under pipeline parallelism the counts differ by stage, so the stack breaks a tie among those behind.
+    for suspects in ([rank for rank in behind if not rank.in_collective], outside, behind):
+        if 0 < len(suspects) < len(ranks):
+            return suspects
+    groups: defaultdict[str, list[_Rank]] = defaultdict(list)
+    for rank in ranks:
+        groups[_whereabouts(rank)].append(rank)
+    smallest, *larger = sorted(groups.values(), key=len)
+    return smallest if larger and len(smallest) < len(larger[0]) else []
+
+
+def _whereabouts(rank: _Rank) -> str:
+    phase = rank.beat.phase if rank.beat else None
+    return rank.place or (f"in its {phase} phase" if phase else "making no progress")
+
+
+def _all_alike(ranks: list[_Rank]) -> str:
+    places = {_whereabouts(rank) for rank in ranks}
+    if len(places) == 1:
+        return f"all {len(ranks):,} ranks are {places.pop()}, so no one rank is to blame"
+    return "the ranks wait in different places, and the log cannot tell which is at fault"
+
+
+def _folded_stacks(ranks: list[_Rank]) -> tuple[Evidence, ...]:
+    groups: defaultdict[str, list[_Rank]] = defaultdict(list)
+    for rank in ranks:
+        stack = rank.beat.stack if rank.beat else None
+        groups["no heartbeat" if rank.stale else (stack or _whereabouts(rank)).rstrip()].append(rank)
+    return tuple(
+        Evidence(
+            group[0].life.path,
+            group[0].beat.line if group[0].beat else None,
+            f"{words.ranks_phrase(rank.life.rank for rank in group)}:\n{stack}",
+        )
+        for stack, group in groups.items()
+    )

@@ -1,0 +1,72 @@
+"""What the rules share: readings taken a block at a time, and stretches in which a condition holds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from dmon.model.curve import Curve
+from parsers.events import Floats
+
+# The median of this many readings sees through a pause for evaluation or a checkpoint.
+BLOCK = 10
+# No rule looks further back than this many readings. A multiple of every block size.
+LOOKBACK = 200
+
+
+def from_step(curve: Curve, step: float) -> Curve:
+    """The readings that a rule needs to judge those from this step on, in the same blocks as ever."""
+    row = int(curve.step.searchsorted(step))
+    return curve[max(row // LOOKBACK - 1, 0) * LOOKBACK :]
+
+
+def in_blocks(values: Floats, size: int = BLOCK) -> Floats:
+    return values[: len(values) // size * size].reshape(-1, size)
+
+
+def medians(rows: Floats) -> Floats:
+    """Of each row. NaN sorts last, so a few of them change nothing."""
+    middle: Floats = np.sort(rows, axis=1)[:, rows.shape[1] // 2]
+    return middle
+
+
+def windows_before(values: Floats, size: int) -> Floats:
+    """For each value, the `size` values before it. NaN stands for those before the first."""
+    return sliding_window_view(np.concatenate([np.full(size, np.nan), values]), size)[:-1]
+
+
+def quantiles(rows: Floats, share: float) -> Floats:
+    """Of each row's numbers; NaN for a row that has none."""
+    last = np.maximum((~np.isnan(rows)).sum(axis=1) - 1, 0)
+    picked: Floats = np.sort(rows, axis=1)[np.arange(len(rows)), np.rint(last * share).astype(np.intp)]
+    return picked
+
+
+def stretches(
+    holds: NDArray[np.bool_], least: int = 1, gap: int = 1
+) -> Iterator[tuple[int, int, int | None]]:
+    """Where a condition began, where it had held `least` times in a row, and where it passed.
+
+    It has passed once it fails `gap` times in a row, and until then the end is None.
+    """
+    edges = np.flatnonzero(np.diff(holds, prepend=False, append=False)).tolist()
+    began, ended = None, 0
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        if began is not None and start - ended >= gap:
+            yield began, began + least - 1, ended
+            began = None
+        if began is None and stop - start >= least:
+            began = start
+        ended = stop
+    if began is not None:
+        yield began, began + least - 1, ended if len(holds) - ended >= gap else None
+
+
+def step_at(curve: Curve, row: int | None) -> int | None:
+    return None if row is None or row >= len(curve) else int(curve.step[row])
+
+
+def on_steps(curve: Curve, steps: Floats) -> Curve:
+    """The curve's entries for these steps, or the next ones where it lacks some."""
+    return curve[np.minimum(curve.step.searchsorted(steps), len(curve) - 1)]

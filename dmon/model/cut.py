@@ -1,0 +1,150 @@
+"""A run as it stood at one moment. Everything that is shown or judged reads the run through this."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from dmon.model import curve
+from dmon.model.attempt import Attempt
+from dmon.model.curve import Curve, Summary
+from dmon.model.run import Run
+from dmon.model.timeline import LATEST, Moment
+from dmon.reading.life import Life
+from dmon.reading.table import ANY_READING
+from parsers import names
+from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, Exit
+
+# A rank's figures are taken over this many steps, so that one odd step does not move them.
+RECENT_STEPS = 10
+# How the newest rows of a rank name their own columns, apart from any metric.
+RECENT_STEP, RECENT_TIME = "\0step", "\0time"
+
+
+class Cut:
+    def __init__(self, run: Run, moment: Moment, wall_time: float) -> None:
+        self.run, self.moment = run, moment
+        self.is_latest = moment == LATEST
+        self.attempts = [attempt for attempt in run.attempts if attempt.number <= moment.attempt]
+        self.attempt = self.attempts[-1] if self.attempts else Attempt(0)
+        # How long nothing has been written, and the present on the run's clock, if it has one.
+        self.quiet_s = max(wall_time - run.heard, 0.0) if self.is_latest else 0.0
+        now = run.last_time + self.quiet_s if self.is_latest else moment.time
+        self.now = now if math.isfinite(now) else None
+        self._curves: dict[str, Curve] = {}
+        self._recent: dict[int, dict[str, list[float]]] = {}
+
+    @cached_property
+    def lives(self) -> dict[int, Life]:
+        """The ranks of the current attempt that have started under the harness."""
+        return {
+            rank: life for rank, life in sorted(self.attempt.lives.items()) if life.began <= self.moment.time
+        }
+
+    @cached_property
+    def exits(self) -> dict[int, Exit]:
+        return {
+            rank: record
+            for rank, (record, _) in self.attempt.exits.items()
+            if record.time + self.run.clocks.offset(self.host_of(rank)) <= self.moment.time
+        }
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        if self.lives:
+            known = self.run.hosts.keys() | self.exits.keys()
+            return sorted({rank for rank in known if rank < (self.world_size or 0)} | self.lives.keys())
+        seen = self.run.hosts.keys() | {rank for attempt in self.attempts for rank in attempt.tables}
+        return sorted(rank for rank in seen if rank < MAX_RANKS) or [0]
+
+    @cached_property
+    def world_size(self) -> int | None:
+        return (
+            max(life.start.world_size for life in self.lives.values())
+            if self.lives
+            else self.run.facts.world_size
+        )
+
+    @cached_property
+    def total_steps(self) -> int | None:
+        lives = (life for attempt in reversed(self.attempts) for life in attempt.lives.values())
+        total = next((life.info.total_steps for life in lives if life.info.total_steps), None)
+        total = total or self.run.facts.total_steps
+        # A total that the run has passed was not one.
+        return total if total and total >= (self.step or 0) else None
+
+    @property
+    def step(self) -> int | None:
+        progress = self.curve(ANY_READING)
+        return int(progress.step[-1]) if len(progress) else None
+
+    def host_of(self, rank: int) -> str | None:
+        life = self.attempt.lives.get(rank)
+        return life.host if life else self.run.hosts.get(rank)
+
+    def attempt_curve(self, attempt: Attempt, name: str) -> Curve:
+        return attempt.curve(name).until(self.moment.step_in(attempt), self.moment.time)
+
+    @cached_property
+    def replaced_from(self) -> list[float]:
+        """For each attempt, the step from which later ones have replaced its readings."""
+        # A resumed script often evaluates before it trains on, which must not replace the loss of that step.
+        name = names.LOSS if any(attempt.holders(names.LOSS) for attempt in self.attempts) else ANY_READING
+        limits = [math.inf]
+        for attempt in reversed(self.attempts[1:]):
+            limits.append(min([limits[-1], *self.attempt_curve(attempt, name).step[:1].tolist()]))
+        return limits[::-1]
+
+    def curve(self, name: str) -> Curve:
+        """A reading over the whole run, pooled over ranks."""
+        if name not in self._curves:
+            self._curves[name] = self._spliced(
+                [self.attempt_curve(attempt, name) for attempt in self.attempts]
+            )
+        return self._curves[name]
+
+    def rank_curve(self, rank: int, name: str) -> Curve:
+        parts = [
+            attempt.rank_curve(rank, name).until(self.moment.step_in(attempt), self.moment.time)
+            for attempt in self.attempts
+        ]
+        return self._spliced(parts)
+
+    def rank_loss(self, rank: int) -> Summary | None:
+        recent = Summary.of(self.rank_curve(rank, names.LOSS).mean)
+        if not any(rank in attempt.reduced_loss for attempt in self.attempts):
+            return recent
+        # What was pooled for good can be neither cut at a moment nor replaced in part.
+        whole = self.is_latest and len(self.attempts) == 1
+        return self.attempt.reduced_loss[rank].then(recent) if whole else None
+
+    def recent(self, rank: int) -> dict[str, list[float]]:
+        """A rank's newest readings by name, from the last attempt in which it has any."""
+        if rank not in self._recent:
+            self._recent[rank] = next(
+                filter(None, (self._recent_in(attempt, rank) for attempt in reversed(self.attempts))), {}
+            )
+        return self._recent[rank]
+
+    def _recent_in(self, attempt: Attempt, rank: int) -> dict[str, list[float]]:
+        step, time = self.moment.step_in(attempt), self.moment.time
+        blocks = []
+        for table in attempt.tables.get(rank, ()):
+            if end := table.rows_until(step, time):
+                columns = table.data[:, max(end - RECENT_STEPS, 0) : end].tolist()
+                blocks.append((columns[STEP][-1], columns[LINE][-1], table, columns))
+        recent: dict[str, list[float]] = {}
+        for _, _, table, columns in sorted(blocks, key=lambda block: block[:2]):
+            recent.update(zip(table.names, columns[FIRST_VALUE:], strict=True))
+            recent[RECENT_STEP] = columns[STEP]
+            recent[RECENT_TIME] = [columns[TIME][-1] + table.clock_offset]
+        return recent
+
+    def _spliced(self, parts: list[Curve]) -> Curve:
+        if len(parts) == 1:
+            return parts[0]
+        kept, later = [], np.inf
+        for part, limit in zip(reversed(parts), reversed(self.replaced_from), strict=False):
+            kept.append(part.before(min(limit, later)))
+            later = min([later, *kept[-1].step[:1].tolist()])
+        return curve.joined(kept[::-1])

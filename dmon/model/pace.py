@@ -1,0 +1,157 @@
+"""How fast a run goes: throughput, the time left, and how much of its time it kept."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmon.model import curve
+from dmon.model.curve import Curve
+from dmon.model.cut import RECENT_STEPS, Cut
+from dmon.reading.table import ANY_READING, OWN_SAMPLES_PER_S, OWN_TOKENS_PER_S
+from parsers import names
+
+# The ETA follows this many readings: enough to take in the pauses for evaluation and checkpoints.
+PACE_READINGS = 500
+
+
+@dataclass(frozen=True)
+class Work:
+    """The names under which one kind of work can be logged."""
+
+    unit: str
+    count: str
+    own_rate: str
+    job_rate: str
+    device_rate: str
+
+
+TOKENS = Work("tokens/s", names.TOKENS, OWN_TOKENS_PER_S, names.TOKENS_PER_S, names.TOKENS_PER_S_PER_DEVICE)
+SAMPLES = Work(
+    "samples/s", names.SAMPLES, OWN_SAMPLES_PER_S, names.SAMPLES_PER_S, names.SAMPLES_PER_S_PER_DEVICE
+)
+
+
+@dataclass(frozen=True)
+class Throughput:
+    unit: str
+    job: float | None
+    per_device: float | None
+    # The job's rate where that is known. Otherwise the unit says that it is one device's.
+    curve: Curve
+
+    @property
+    def latest(self) -> float | None:
+        """The figure that goes with the unit."""
+        known = self.per_device if self.job is None else self.job
+        return finite_median(self.curve.mean[-RECENT_STEPS:].tolist()) if known is None else known
+
+
+def throughput(cut: Cut, work: Work) -> Throughput | None:
+    world = cut.world_size
+    if len(printed := cut.curve(work.job_rate)):
+        job, device = printed.last, cut.curve(work.device_rate).last
+        if device is None and job is not None and world:
+            device = job / world
+        return Throughput(work.unit, job, device, printed.scaled(1))
+    if len(own := cut.curve(work.own_rate)):
+        # A median, since a step that includes an evaluation says nothing of the job's speed.
+        rate, groups = finite_median(own.mean[-RECENT_STEPS:].tolist()), batch_groups(cut, own)
+        if groups is None or rate is None:
+            return Throughput(f"{work.unit} per rank", None, None, own)
+        return Throughput(work.unit, rate * groups, rate * groups / (world or groups), own.scaled(groups))
+    if len(each := cut.curve(work.device_rate)):
+        if world and each.count.max() == world:
+            return Throughput(work.unit, each.mean[-1] * world, each.last, each.scaled(world))
+        return Throughput(f"{work.unit} per device", None, each.last, each)
+    return None
+
+
+def step_rate(cut: Cut) -> Throughput | None:
+    """For a job that counts neither tokens nor samples."""
+    durations, progress = cut.curve(names.STEP_S), cut.curve(ANY_READING)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if len(durations):
+            rates = curve.single(durations.step, durations.time, 1 / durations.mean)
+        elif progress.timed and len(progress) > 2 and cut.run.facts.step_unit in (None, "step"):
+            # Printed times are whole seconds, so fast steps are timed over several readings.
+            span = max(1, min(RECENT_STEPS, len(progress) // 4))
+            steps, times = progress.step, progress.time
+            values = (steps[span:] - steps[:-span]) / (times[span:] - times[:-span])
+            rates = curve.single(steps[span:], times[span:], values)
+        else:
+            return None
+    rates = rates[np.isfinite(rates.mean) & (rates.mean > 0)]
+    return (
+        Throughput("steps/s", finite_median(rates.mean[-RECENT_STEPS:].tolist()), None, rates)
+        if len(rates)
+        else None
+    )
+
+
+def rank_rate(recent: dict[str, list[float]], work: Work) -> float | None:
+    if work.count in recent and names.STEP_S in recent:
+        pairs = zip(reversed(recent[work.count]), reversed(recent[names.STEP_S]), strict=False)
+        return finite_median([count / seconds for count, seconds in pairs if seconds > 0])
+    return recent[work.device_rate][-1] if work.device_rate in recent else None
+
+
+def batch_groups(cut: Cut, own: Curve) -> int | None:
+    """How many different batches the ranks work on. Unknown while any rank's share is."""
+    for attempt in reversed(cut.attempts):
+        lives = attempt.lives.values()
+        if lives and attempt.tables:
+            if len(lives) < max(life.start.world_size for life in lives):
+                return None
+            if any(life.info.dp_known is False for life in lives):
+                return None
+            return len({life.rank if life.info.dp_rank is None else life.info.dp_rank for life in lives})
+    return cut.world_size if own.count.max() == cut.world_size else None
+
+
+def seconds_per_step(cut: Cut) -> float | None:
+    """The recent pace on the wall clock, pauses included."""
+    progress = cut.attempt_curve(cut.attempt, ANY_READING)[-PACE_READINGS:]
+    if len(progress) > 1 and progress.timed and progress.time[-1] > progress.time[0]:
+        return float((progress.time[-1] - progress.time[0]) / (progress.step[-1] - progress.step[0]))
+    if cut.run.facts.step_unit in (None, "step") and len(durations := cut.curve(names.STEP_S)):
+        return finite_median(durations.mean[-RECENT_STEPS:].tolist())
+    if cut.is_latest and len(arrivals := cut.run.arrivals) > 2:
+        (began, first), (ended, last) = arrivals[1], arrivals[-1]
+        return (ended - began) / (last - first) if last > first else None
+    return None
+
+
+def eta_s(cut: Cut) -> float | None:
+    step, total, pace = cut.step, cut.total_steps, seconds_per_step(cut)
+    return None if step is None or total is None or pace is None else (total - step) * pace
+
+
+def steps_lost(cut: Cut) -> list[int]:
+    """For each attempt, how many of its steps a later one did again."""
+    lost = []
+    for attempt, limit in zip(cut.attempts, cut.replaced_from, strict=False):
+        steps = cut.attempt_curve(attempt, ANY_READING).step
+        lost.append(int(steps[-1] - max(limit, steps[0]) + 1) if len(steps) and steps[-1] >= limit else 0)
+    return lost
+
+
+def goodput(cut: Cut, started: float | None, until: float | None) -> float | None:
+    """The share of the wall time that went into steps that were kept."""
+    kept_s = 0.0
+    for attempt, limit in zip(cut.attempts, cut.replaced_from, strict=False):
+        if not len(kept := cut.attempt_curve(attempt, ANY_READING).before(limit)):
+            continue
+        if not kept.timed:
+            return None
+        first = attempt.curve(names.STEP_S).until(kept.step[0], math.inf).mean
+        kept_s += float(kept.time[-1] - kept.time[0] + np.nansum(first))
+    if started is None or until is None or until <= started or not kept_s:
+        return None
+    return min(max(kept_s / (until - started), 0.0), 1.0)
+
+
+def finite_median(values: list[float]) -> float | None:
+    """For a handful of numbers, where NumPy's would cost ten times as much."""
+    values = sorted(filter(math.isfinite, values))
+    return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2 if values else None

@@ -1,0 +1,102 @@
+"""Moments of a run, and the line along which a replay moves through them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmon.model.attempt import Attempt
+from dmon.model.run import Run
+from dmon.reading.table import ANY_READING
+from parsers.events import TIME, Floats
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Cuts a run: earlier attempts count whole, and this one up to the step and the time."""
+
+    attempt: float = math.inf
+    step: float = math.inf
+    # On the run's clock. It stays infinite for a log without times.
+    time: float = math.inf
+
+    def step_in(self, attempt: Attempt) -> float:
+        return self.step if attempt.number == self.attempt else math.inf
+
+
+LATEST = Moment()
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Positions are Unix times where the log has them, and otherwise number its steps from 0."""
+
+    timed: bool
+    start: float
+    end: float
+    # For each attempt: its number, the position at which it begins, its steps, and their positions.
+    spans: tuple[tuple[int, float, Floats, Floats | None], ...]
+
+    @staticmethod
+    def of(run: Run) -> "Timeline":
+        curves = [(attempt, attempt.curve(ANY_READING)) for attempt in run.attempts]
+        timed = math.isfinite(run.last_time) and all(curve.timed for _, curve in curves if len(curve))
+        spans: list[tuple[int, float, Floats, Floats | None]] = []
+        count = 0
+        for attempt, curve in curves:
+            if not timed:
+                spans.append((attempt.number, count, curve.step, None))
+                count += len(curve)
+            elif times := [life.began for life in attempt.lives.values()] + curve.time[:1].tolist():
+                spans.append((attempt.number, min(times), curve.step, curve.time))
+        if not timed:
+            return Timeline(False, 0, max(count - 1, 0), tuple(spans))
+        start = min((begins for _, begins, _, _ in spans), default=run.last_time)
+        return Timeline(True, start, max(run.last_time, start), tuple(spans))
+
+    def moment(self, position: float) -> Moment:
+        if position >= self.end or not self.spans:
+            return LATEST
+        number, begins, steps, _ = self._span_at(position)
+        if self.timed:
+            return Moment(number, time=position)
+        return Moment(number, float(steps[min(int(position - begins), len(steps) - 1)]) if len(steps) else -1)
+
+    def position_of(self, step: float, attempt: float | None = None) -> float:
+        """Where a step was first reached in an attempt, by default the last one that ran it."""
+        spans = [span for span in self.spans if len(span[2]) and attempt in (None, span[0])]
+        if not spans:
+            return self.start
+        _, begins, steps, times = next((span for span in reversed(spans) if span[2][0] <= step), spans[0])
+        row = min(int(steps.searchsorted(step)), len(steps) - 1)
+        return begins + row if times is None else float(times[row])
+
+    def stepped(self, position: float, by: int) -> float:
+        """The position this many readings on or back, with all ranks' reports of that one in."""
+        if not self.timed:
+            return min(max(math.floor(position) + by, self.start), self.end)
+        times = np.concatenate([np.empty(0), *(times for *_, times in self.spans if times is not None)])
+        row = int(times.searchsorted(position, "right")) - 1 + by
+        if row < 0:
+            return self.start
+        return self.end if row + 1 >= len(times) else float(np.nextafter(times[row + 1], -np.inf))
+
+    def _span_at(self, position: float) -> tuple[int, float, Floats, Floats | None]:
+        return next((span for span in reversed(self.spans) if span[1] <= position), self.spans[0])
+
+
+def moment_at_step(run: Run, step: float) -> Moment:
+    """When the last rank had reported this step, in the attempt whose reading of it was kept."""
+    attempts = [(attempt, curve) for attempt in run.attempts if len(curve := attempt.curve(ANY_READING))]
+    if not attempts or step > attempts[-1][1].step[-1]:
+        return LATEST
+    attempt, curve = next((pair for pair in reversed(attempts) if pair[1].step[0] <= step), attempts[0])
+    if not curve.timed:
+        return Moment(attempt.number, step)
+    times = [life.began for life in attempt.lives.values()] + curve.until(step, math.inf).time[-1:].tolist()
+    for tables in attempt.tables.values():
+        for table in tables:
+            if table.timed and (rows := table.rows_until(step, math.inf)):
+                times.append(float(table.data[TIME, rows - 1]) + table.clock_offset)
+    # A hair later, so that taking a host's offset off again never drops the row itself.
+    return Moment(attempt.number, step, max(times, default=float(curve.time[0])) + 1e-6)

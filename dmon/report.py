@@ -1,0 +1,76 @@
+"""The JSON that `dmon status --json` and `dmon compare --json` print. docs/commands.md defines it."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+from dmon.health.findings import Alert
+from dmon.model.curve import Summary
+from dmon.model.cut import Cut
+from dmon.model.run import Run
+from dmon.model.timeline import Moment
+from dmon.snapshot import RankView, Snapshot
+
+VERSION = 1
+
+
+def run_report(run: Run, moment: Moment, snapshot: Snapshot) -> dict[str, Any]:
+    cut, tokens = Cut(run, moment, time.time()), snapshot.tokens
+    return {
+        "name": snapshot.name,
+        "path": str(snapshot.path),
+        "format": snapshot.format,
+        "state": snapshot.state,
+        "job_id": snapshot.job_id,
+        "world_size": snapshot.world_size,
+        "step": None if snapshot.step_unit == "reading" else snapshot.step,
+        "step_unit": snapshot.step_unit,
+        "total_steps": snapshot.total_steps,
+        "eta_s": snapshot.eta_s,
+        "quiet_s": snapshot.quiet_s,
+        "attempts": snapshot.attempts,
+        "steps_lost": snapshot.steps_lost,
+        "goodput": snapshot.goodput,
+        "loss": _summary(Summary.of(snapshot.loss.mean)),
+        "eval_loss": _summary(Summary.of(snapshot.eval_loss.mean)),
+        "tokens_per_s": tokens.job if tokens else None,
+        "tokens_per_s_per_device": tokens.per_device if tokens else None,
+        "ranks": [_rank(rank, cut, snapshot) for rank in snapshot.ranks],
+        "alerts": [alert_report(alert) for alert in snapshot.alerts],
+        "diagnosis": asdict(snapshot.diagnosis) if snapshot.diagnosis else None,
+        "bad_lines": snapshot.bad_lines,
+        "notices": snapshot.notices,
+    }
+
+
+def alert_report(alert: Alert) -> dict[str, Any]:
+    return {name: getattr(alert, name) for name in ("kind", "rank", "step", "end_step", "message")}
+
+
+def strict(value: Any) -> Any:
+    """The value with each number that JSON lacks spelled as the log format spells it."""
+    if isinstance(value, dict):
+        return {key: strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(each) for each in value]
+    return str(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _rank(rank: RankView, cut: Cut, snapshot: Snapshot) -> dict[str, Any]:
+    vram = rank.vram_bytes
+    return {
+        "rank": rank.rank,
+        "host": rank.host,
+        "state": rank.state,
+        "step": None if snapshot.step_unit == "reading" else rank.step,
+        "loss": _summary(cut.rank_loss(rank.rank)),
+        "tokens_per_s": rank.tokens_per_s,
+        "vram_bytes": round(vram) if vram is not None and math.isfinite(vram) else None,
+        "ram_bytes": rank.ram_bytes,
+        "gpu": asdict(rank.gpu) if rank.gpu else None,
+    }
+
+
+def _summary(summary: Summary | None) -> dict[str, Any] | None:
+    return asdict(summary) if summary else None

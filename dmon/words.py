@@ -1,0 +1,56 @@
+"""Ranks, durations and sizes as a sentence has them."""
+
+import math
+from collections.abc import Iterable
+from itertools import groupby
+
+# A list of ranks is cut after this many ranges, since nobody reads further.
+MAX_RANGES = 6
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    """`0-4, 6, 7`."""
+    ordered = sorted(ranks)
+    parts: list[tuple[str, int]] = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        parts += [(f"{run[0]}-{run[-1]}", len(run))] if len(run) > 2 else [(str(rank), 1) for rank in run]
+    more = sum(count for _, count in parts[MAX_RANGES:])
+    return ", ".join(text for text, _ in parts[:MAX_RANGES]) + (f" and {more:,} more" if more else "")
+
+
+def ranks_phrase(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2`."""
+    ranks = list(ranks)
+    return f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks)}"
+
+
+def rank_on_host(rank: int, host: str | None) -> str:
+    return f"rank {rank} ({host})" if host else f"rank {rank}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    whole = round(seconds)
+    if whole < 120:
+        return f"{whole} s"
+    if whole < 3600:
+        return f"{whole // 60} min"
+    if whole < 172_800:
+        return f"{whole // 3600}h {whole % 3600 // 60:02}m"
+    return f"{whole // 86_400:,}d {whole % 86_400 // 3600}h"
+
+
+def size(count: float) -> str:
+    return (
+        f"{count / 2**30:,.1f} GiB"
+        if count >= 2**30 or not math.isfinite(count)
+        else f"{count / 2**20:.0f} MiB"
+    )
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,88 @@
+"""The options that the commands share."""
+
+import argparse
+import atexit
+import math
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from dmon.catalog import Query
+from dmon.settings import read_options
+
+DEFAULT_PATH = "logs"
+
+
+def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="*" if several else "?",
+        metavar="PATH",
+        help=f"a log, a folder of logs, or - for standard input (default: {DEFAULT_PATH})",
+    )
+    parser.add_argument("--run", metavar="NAME", help="pick the run with this name")
+    parser.add_argument("--job", metavar="ID", help="pick the run of this Slurm job")
+    parser.add_argument(
+        "--hang-after",
+        metavar="S",
+        type=positive,
+        help="seconds without progress that count as a hang (default: from the run's pace, at least 60)",
+    )
+    parser.add_argument(
+        "--pattern",
+        metavar="REGEX",
+        action="append",
+        default=[],
+        help=r"read lines with this expression's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'",
+    )
+
+
+def add_look(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ascii", action="store_true", help="draw with ASCII characters only")
+    parser.add_argument("--light", action="store_true", help="colours for a light terminal")
+
+
+def query_of(options: argparse.Namespace, live: bool = False) -> Query:
+    """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
+    given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
+    paths = tuple(_spool_stdin(live) if path == "-" else Path(path) for path in dict.fromkeys(given))
+    return Query(paths, options.run, options.job, options.hang_after, read_options(paths, options.pattern))
+
+
+def positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return value
+
+
+def step_number(text: str) -> int:
+    """As dmon itself prints one, with or without commas."""
+    if not (digits := text.replace(",", "")).isdecimal() or len(digits) > 15:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step number")
+    return int(digits)
+
+
+def _spool_stdin(live: bool) -> Path:
+    """A file that holds what has come in, so that it can be scrolled and replayed like any log."""
+    folder = tempfile.mkdtemp(prefix="dmon-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder, "stdin")
+    # A copy of the descriptor, since the screen takes descriptor 0 for the keys.
+    source, spool = os.fdopen(os.dup(sys.stdin.fileno()), "rb", buffering=0), path.open("wb", buffering=0)
+
+    def copy() -> None:
+        with source, spool:
+            shutil.copyfileobj(source, spool)
+
+    if live:
+        threading.Thread(target=copy, name="stdin", daemon=True).start()
+    else:
+        copy()
+    return path

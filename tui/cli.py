@@ -1,0 +1,58 @@
+"""The `dmon` command: picks a subcommand and turns refusals into a sentence."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from dmon.errors import Refusal
+from tui.text import plain
+
+# Each is a module of tui.commands with `add_arguments`, `run` and `EXAMPLES`, imported only when it is used.
+COMMANDS = {
+    "status": "read once, print and exit",
+    "replay": "play a finished run back",
+    "demo": "replay a recorded run; needs neither torch nor a GPU",
+    "compare": "runs side by side, with speed-up and scaling efficiency",
+    "tail": "one rank's output, or all ranks' with shared lines folded",
+    "export": "every reading, as CSV or JSON lines",
+    "wait": "watch without a screen until the run ends or hangs",
+    "stop": "end the job behind a run",
+    "record": "log this node's GPUs, for a job that runs without the harness",
+    "formats": "show which format claimed a file, and how its lines were read",
+}
+USAGE_ERROR = 2
+INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> int:
+    # dmon multiplies no matrices, and on a login node OpenBLAS would start a thread for each of many cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    arguments = sys.argv[1:] if argv is None else argv
+    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    command = importlib.import_module(f"tui.commands.{name or 'watch'}")
+    listing = "".join(f"\n  {each:9}{job}" for each, job in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog=f"dmon {name}" if name else "dmon",
+        description=command.__doc__,
+        epilog=("" if name else f"commands (dmon COMMAND --help):{listing}\n\n")
+        + f"examples:{command.EXAMPLES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        code: int = command.run(options)
+        sys.stdout.flush()
+    except Refusal as refusal:
+        print(f"dmon: {plain(str(refusal))}", file=sys.stderr)
+        return USAGE_ERROR
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would try to flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return code
