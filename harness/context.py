@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from harness.log import Log
 from harness.options import Options
 from harness.placement import Placement
+from harness.records import Log
+from harness.signals import Signals
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 Phase = Literal[
     "startup", "data", "forward", "backward", "sync", "optimizer", "eval", "checkpoint", "compile"
 ]
+
+# How long a continued run's first record waits for `harness.log(step=)` to say which step it was.
+RENUMBER_S = 2.0
 
 
 @dataclass(slots=True)
@@ -41,6 +46,7 @@ class Context:
     run_dir: Path
     attempt: int
     log: Log
+    signals: Signals
     open_store: Callable[[], Store]
     progress: Progress = field(default_factory=Progress)
     # Called on the training thread after each step's record is queued.
@@ -53,6 +59,11 @@ class Context:
     resumable: dict[str, Any] = field(default_factory=dict)
     # The harness's own process groups, whose collectives the heartbeat counts beside torch's known ones.
     groups: list[Any] = field(default_factory=list)
+    gpu_uuid: str | None = None
+    # True once the script has returned or exited with 0.
+    clean_exit: bool = False
+    _first_step: int = 0
+    _step_settled: threading.Event = field(default_factory=threading.Event)
 
     @cached_property
     def store(self) -> Store:
@@ -61,11 +72,37 @@ class Context:
 
     def end_step(self, **fields: object) -> None:
         """Count one optimizer step and log it, with the fields of the `step` record."""
-        self.progress.step += 1
-        self.progress.steps_this_attempt += 1
-        self.log.write("step", step=self.progress.step, **fields)
+        progress = self.progress
+        progress.step += 1
+        progress.steps_this_attempt += 1
+        if progress.steps_this_attempt == 1 and not progress.step_is_told:
+            self._first_step = progress.step
+            self.log.write("step", step=self._settled_first_step, **fields)
+        else:
+            if progress.steps_this_attempt == 2:
+                self.settle_step()
+            self.log.write("step", step=progress.step, **fields)
         for callback in self.on_step_end:
             callback()
+
+    def tell_step(self, step: int) -> None:
+        """Take the script's word for the steps done. Once under way, the count never goes back."""
+        progress = self.progress
+        is_early = progress.steps_this_attempt <= 1 and not progress.step_is_told
+        # A difference of one is only a loop that counts from 0, or that logs before it steps.
+        if step > progress.step + 1 or (is_early and step < progress.step - 1):
+            progress.step, progress.step_is_told = step, True
+            if is_early:
+                self._first_step = max(step, 1)
+        if is_early and progress.steps_this_attempt:
+            self.settle_step()
+
+    def settle_step(self) -> None:
+        self._step_settled.set()
+
+    def _settled_first_step(self) -> int:
+        self._step_settled.wait(RENUMBER_S)
+        return self._first_step
 
 
 # This process's context: None under plain `python`, and in a loader's worker.
