@@ -23,7 +23,9 @@ PLAIN, USUAL, COMPONENT, UNSPOKEN = 4, 3, 2, 1
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
 _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
-_UNSPOKEN_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|(?:language)?cross_?entropy)$")
+_UNSPOKEN_LOSS = re.compile(
+    r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|(?:language)?cross_?entropy)$|^l_(?:pix|total|g_\w+)$"
+)
 _NOT_A_LOSS = re.compile(
     r"(?<![a-z])(?:scal(?:e|er|ing)|weights?|coeff?|coefficient|factor|lambda|alpha|beta|type|fn|func"
     r"|packets?|pkt|stop|path|profit|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
@@ -56,7 +58,7 @@ _FILLER |= {
     "totalloss",
 }
 _AVERAGED = {"avg", "average", "mean", "running", "smooth", "smoothed", "ema", "epoch"}
-_USUAL = {"lm", "ce", "crossentropyloss", "cross", "entropy", "nll", "mlm"}
+_USUAL = {"lm", "ce", "crossentropyloss", "crossentropy", "nll", "mlm", "pg", "policy", "actor"}
 
 _PER_SECOND = r"(?:/|per|_)_?s(?:ec|econd|ecs)?(?![a-z])"
 _TOKEN_RATE = re.compile(
@@ -77,7 +79,7 @@ _MEMORY = re.compile(
 )
 _NOT_VRAM = re.compile(
     r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|hd_|disk|swap|sys(?!tem/peak_gpu)|virtual|cache|limit"
-    r"|per_|active|retries|model|param|util|bandwidth|shared|pct|percent"
+    r"|per_|inactive|retries|model|param|util|bandwidth|shared|pct|percent"
 )
 _LEARNING_RATE = re.compile(
     r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
@@ -141,7 +143,7 @@ def _loss_grade(key: str, unit: str) -> int:
         return 0
     if not _LOSS.search(key):
         return UNSPOKEN if _UNSPOKEN_LOSS.search(key) else 0
-    words = set(re.findall(r"[a-z]+|\d+", _EVAL.sub("", key))) - _FILLER
+    words = set(re.findall(r"[a-z]+|\d+", _EVAL.sub("", key).replace("cross_entropy", "ce"))) - _FILLER
     if not words or (words <= _AVERAGED and is_evaluation(key)):
         return PLAIN
     return USUAL if words <= _AVERAGED | _USUAL else COMPONENT
@@ -167,7 +169,7 @@ def _measure(key: str, unit: str) -> Meaning | None:
     if unit in SECONDS_IN and (_STEP_TIME.fullmatch(key) or (key in ("time", "ms") and unit == "ms")):
         return Meaning(names.STEP_S, SECONDS_IN[unit], grade=2 if len(key) > 4 else 1)
     if unit in BYTES_IN and _MEMORY.search(key) and not _NOT_VRAM.search(key):
-        grade = 3 - 2 * ("reserved" in key) - bool(re.search("max|peak", key))
+        grade = 3 - 2 * ("reserved" in key) - bool(re.search("max|peak|active", key))
         return Meaning(names.VRAM_BYTES, BYTES_IN[unit], grade=grade)
     if _LEARNING_RATE.fullmatch(key):
         return Meaning(names.LR)

@@ -71,6 +71,14 @@ class Axis:
         self.step = step = self.offset + count
         return step
 
+    def step_on(self, count: float, time: float) -> bool:
+        """Advance within an epoch. False, with nothing changed, if the count needs `place`."""
+        if count <= self._count or not self.stride:
+            return False
+        self.stride, self._count, self._time = count - self._count, count, time
+        self.step = self.offset + count
+        return True
+
     def _turn(self, count: float, epoch: float | None, own: bool, time: float) -> float | None:
         """Handle all but a plain advance. Gives the step of a reading that repeats an earlier one."""
         if self._count == -math.inf:
@@ -86,7 +94,7 @@ class Axis:
             self.stride = count - self._count
             self.attempt += resumed
             return None
-        if count == self._count and not resumed and self._repeats(count, next_epoch, time):
+        if count == self._count and not resumed and self._repeats(count, next_epoch, own, time):
             self._crowded |= not self._bar
             if self._bar and count == 0:
                 # Lightning resets its bar before it gives it the next epoch's title.
@@ -98,8 +106,10 @@ class Axis:
             return None
         return self._go_back(count, epoch if own else self._epoch, resumed, launched)
 
-    def _repeats(self, count: float, next_epoch: bool, time: float) -> bool:
-        if self.runs_on or count > self._first_of_pass or (self._bar and count == 0):
+    def _repeats(self, count: float, next_epoch: bool, own: bool, time: float) -> bool:
+        # An epoch's heading may be printed before its predecessor's last line is drawn again.
+        at_the_end = count > self._first_of_pass and not (own and next_epoch)
+        if self.runs_on or at_the_end or (self._bar and count == 0):
             return True
         much_later = self._reach is Reach.BATCH and not self._bar and time - self._time > _SAME_STEP_S
         return not next_epoch and not much_later

@@ -24,7 +24,7 @@ _MEMORY_IN_USE = re.compile("alloc|usage|used|peak|reserved")
 # Enough for the longest first record, and a bound on a file that never has a step.
 _MAX_EARLY_LINES = 4096
 
-_Meanings = tuple[Meaning | None, ...]
+Meanings = tuple[Meaning | None, ...]
 
 
 class Beside:
@@ -32,7 +32,7 @@ class Beside:
         self._rows = rows
         # What was printed before the first step, and is kept with it: the lines of its record, and
         # the last evaluation and memory figure.
-        self.early: dict[object, tuple[int | None, _Meanings, tuple[bytes, ...], float]] = {}
+        self.early: dict[object, tuple[int | None, Meanings, tuple[bytes, ...], float]] = {}
         self._early_record: list[object] = []
         self._evaluation_grade = 0
         self._shown: dict[int | None, bytes] = {}
@@ -55,7 +55,7 @@ class Beside:
     ) -> None:
         """Keep what counts of a line that is not of the curve. `step` is NaN before the first step."""
         early = math.isnan(step)
-        meanings = _meanings(plan.layout, in_record, evaluating, early)
+        meanings = meanings_beside(plan.layout, in_record, evaluating, early)
         if any(meanings):
             if not early:
                 self._add(rank, meanings, plan.cells(line), (step, time, index), plan.layout.decimal_comma)
@@ -65,6 +65,15 @@ class Beside:
                     self._early_record.append((rank, meanings))
         if plan.evaluation:
             self.keep_evaluation(rank, plan, line, index, step, time)
+
+    def add(
+        self, rank: int | None, meanings: Meanings, plan: Plan, line: bytes, head: tuple[float, float, int]
+    ) -> None:
+        """Keep a line of the curve's record, whose meanings are settled."""
+        key = (rank, plan.layout, "record")
+        batch = self._rows.batches.get(key) or self._rows.open(key, rank, meanings, plan.layout.decimal_comma)
+        batch.heads += head
+        batch.cells += plan.cells(line)
 
     def keep_evaluation(
         self, rank: int | None, plan: Plan, line: bytes, index: int, step: float, time: float
@@ -105,7 +114,7 @@ class Beside:
     def _add(
         self,
         rank: int | None,
-        meanings: _Meanings,
+        meanings: Meanings,
         cells: tuple[bytes, ...],
         head: tuple[float, float, int],
         decimal_comma: bool,
@@ -117,7 +126,7 @@ class Beside:
 
 
 @lru_cache(maxsize=1024)
-def _meanings(layout: Layout, in_record: bool, evaluating: bool, early: bool) -> _Meanings:
+def meanings_beside(layout: Layout, in_record: bool, evaluating: bool, early: bool) -> Meanings:
     return tuple(_meaning(column, layout, in_record, evaluating, early) for column in layout.columns)
 
 
@@ -138,7 +147,9 @@ def _meaning(
         return meaning if in_use or (layout.only_pairs and not early) else None
     # A bar without a loss may count anything: files, shards, samples to generate.
     counted = layout.reach is not None and not (layout.bar and not layout.column(names.LOSS))
-    result = layout.only_pairs and (name in _RATES or is_evaluation(name) or name == names.LOSS)
+    result = (
+        layout.only_pairs and not evaluating and (name in _RATES or is_evaluation(name) or name == names.LOSS)
+    )
     if not (in_record or (not early and ((counted and (layout.only_pairs or layout.in_table)) or result))):
         return None
     if layout.bar and name == names.STEP_S:

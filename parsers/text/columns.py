@@ -21,7 +21,7 @@ from parsers.vocabulary import (
 
 # A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
 _PHASE = re.compile(
-    rf"(?<![\w/.=-])(?:(?P<eval>{EVAL_WORDS})|train|training)(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
+    rf"(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
     re.IGNORECASE,
 )
 # After these words a loss is a repeat of one printed elsewhere.

@@ -19,20 +19,20 @@ class Reach(IntEnum):
 
 _NOT_A_COUNTER = re.compile(
     r"(?:^|[_/.-])(?:per|max|min|total|warmup|every|best|micro|skipped|nan|of|num|n|save|log|logging|start|last|next"
-    r"|accum|accumulation|decay|time|timing|in|size|ms|s|sec|tokens|samples|loss|lr|resume|init|stop|end|first|data)[_/.-]\w+$"
+    r"|accum|accumulation|decay|time|timing|(?<!loss_)in|size|ms|s|sec|tokens|samples|loss|lr|resume|init|stop|end|first|data)[_/.-][a-z]+$"
 )
 _PHASE = rf"(?:^|[_/.-])(?:(?:train|training|{EVAL_WORDS})[_/])?"
 _NUMBERED = r"(?:_?(?:num|no|nr|number|id|count))?$"
 _KINDS = [
     (
         re.compile(
-            r"(?:^|[_/.-])(?:global_?(?:steps?|iter|iteration)|gstep|num_updates|opt(?:im|imizer)?_step)$|^total_(?:it|iter|step)$"
+            r"(?:^|[_/.-])(?:global_?(?:steps?|iter|iteration)|gstep|num_updates|opt(?:im|imizer)?_step)$|^total_(?:it|iter|step)$|^global_step/max"
         ),
         Reach.GLOBAL,
     ),
     (
         re.compile(
-            rf"{_PHASE}(?:batch|minibatch|b)(?:_?(?:idx|index))?{_NUMBERED}|(?:iter|iteration|step)_?(?:idx|index)$"
+            rf"{_PHASE}(?:batch|minibatch)(?:_?(?:idx|index))?{_NUMBERED}|(?:iter|iteration|step)_?(?:idx|index)$"
         ),
         Reach.BATCH,
     ),

@@ -6,6 +6,7 @@ from parsers.events import StepUnit
 from parsers.text.axis import Axis, Context
 from parsers.text.counters import Reach
 from parsers.text.job import MAX_COUNT, Job, number
+from parsers.text.layout import Layout
 from parsers.text.lessons import Election, Lessons, Relearned, Source
 from parsers.text.shapes import Plan
 
@@ -14,6 +15,8 @@ from parsers.text.shapes import Plan
 _USUAL_CROWDS = (1, 2, 4, 8)
 # Bare numbers in front of the losses that rise this often are steps: ranks would have come round again.
 _RISES_BY_ONE, _RISES_BY_MORE = 16, 2
+# Some line shapes for each rank of the largest job.
+_MAX_STEADY = 100_000
 
 
 class Curve:
@@ -26,10 +29,25 @@ class Curve:
         self.step = math.nan
         # A line other than a loss has carried a bare label, so labels are a launcher's.
         self.labels_are_ranks = False
+        # The lines that `step_on` may take. Whoever changes the context empties it.
+        self.steady: dict[tuple[Layout, tuple[bytes, ...]], tuple[int | None, Axis]] = {}
         self._labels: list[int] = []
         self._totals: object = None
         self._sample_numbers: dict[float, int] = {}
         self._in_epoch: dict[int | None, tuple[float, int]] = {}
+
+    def step_on(self, plan: Plan, line: bytes, time: float) -> tuple[int | None, float] | None:
+        """The rank and step of a line that is its rank's last but for a higher count, as most lines are."""
+        known = self.steady.get((plan.layout, plan.steady(line)))
+        if known is None:
+            return None
+        rank, axis = known
+        count = float(line[plan.count].replace(b",", b""))  # type: ignore[index]
+        if axis.offset + count > self._job.limit or count >= MAX_COUNT or not axis.step_on(count, time):
+            return None
+        self._election.readings += axis.step != self.step
+        self.steps[rank] = self.step = axis.step
+        return rank, axis.step
 
     def advance(self, rank: int | None, plan: Plan, line: bytes, time: float, line_number: int) -> float:
         """The step of the counter in this line."""
@@ -50,7 +68,13 @@ class Curve:
             position = axis.place(count, total, epoch, time)
             step = self._sample_numbers.setdefault(position, len(self._sample_numbers) + 1)
             return self._arrive(rank, axis, step, line_number)
-        return self.advance_count(rank, layout.reach, layout.bar, count, total, epoch, time, line_number)
+        totals = self._totals
+        step = self.advance_count(rank, layout.reach, layout.bar, count, total, epoch, time, line_number)
+        if totals != self._totals or len(self.steady) > _MAX_STEADY:
+            self.steady.clear()
+        elif rank in self._axes and self._axes[rank].step == step:
+            self.steady[layout, plan.steady(line)] = rank, self._axes[rank]
+        return step
 
     def advance_count(
         self,

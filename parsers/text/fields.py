@@ -19,7 +19,7 @@ NUMBER = rf"(?:{_DECIMAL}|(?<!of\ )(?<!or\ )[-+]?(?:nan|inf(?:inity)?)(?=ms\b|[^
 _RATE = (
     r"(?:tok(?:en)?s?|words|samples?|examples?|images?|imgs?|seqs?|it|iters?|steps?|batch(?:es)?)"
     r"(?:\ ?/\ ?|\ per\ )s(?:ec|econd)?(?:(?:/|\ per\ )(?:gpu|device))?|tps"
-    r"|(?:us|ms|s|secs?)/(?:it|iter|step|batch|epoch)|/s(?:ec)?"
+    r"|(?:us|ms|s|secs?)/(?:it|iter|step|batch|epoch)|/s(?:ec)?(?:/gpu)?"
 )
 _FIELD = re.compile(
     rf"""
@@ -55,6 +55,10 @@ _REVERSED_NAME = re.compile(
 )
 _NAME_AFTER = re.compile(r" ((?:[a-z]\w{0,20} ?){1,2})(?=[|,\])]|$)", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r" {0,12}[:=]| {1,12}[-+]?\d")
+# `Loss at step 100: 0.52`
+_LOSS_AT = re.compile(r"(\w*(?:loss|cost))_(?:at|after|for|in|of|on)_(?:step|iter|iteration|epoch|batch)$")
+# `| loss | 0.52 |`
+_BOXED_PAIR = re.compile(r"(\x1f*\|[^|]{1,80})\|( *[^| ]{1,40} *\| *)")
 _PHASE = re.compile(rf"train|training|{EVAL_WORDS}")
 
 
@@ -84,6 +88,8 @@ def blank(text: str, span: Span) -> str:
 
 def without_noise(text: str) -> str:
     """The text with gaps for whatever holds digits that are no reading: durations, paths, bars."""
+    if pair := _BOXED_PAIR.fullmatch(text):
+        text = f"{pair[1]}:{pair[2]}"
     return _NOISE.sub(lambda found: GAP * len(found[0]), text)
 
 
@@ -113,6 +119,10 @@ def scan(text: str) -> list[Field]:
         elif field.unit not in ("", "%", "it"):
             names_itself = field.unit.find("/") > 0 or field.unit in ("ms", "tps")
             field = replace(field, key=key_of(field.unit) if names_itself else "")
+        if fields and (loss := _LOSS_AT.match(fields[-1].key)) and field.key in ("", "is", "was"):
+            field = replace(field, key=loss[1], tied=True)
+        elif fields and field.key in ("val", "valid") and fields[-1].key == "loss_train":
+            field = replace(field, key="val_loss")
         fields.append(field)
         position = field.end
     return fields

@@ -8,7 +8,7 @@ import msgspec
 from parsers import names
 from parsers.formats import Format, find_format
 from parsers.prefixes import Span, launcher_prefix, rank_tag
-from parsers.text.columns import Column, in_evaluation, name_columns
+from parsers.text.columns import Column, demoted, in_evaluation, name_columns
 from parsers.text.counters import Counter, Reach, find_counters
 from parsers.text.fields import GAP, Field, blank, scan, without_noise
 from parsers.text.statements import read_statements
@@ -25,6 +25,7 @@ _CODE = re.compile(r"^\W*(?:def|if|for|assert|return|print\w*|import)\b[ (]|\+= 
 _TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 _UNIX_TIME_KEYS = {"time", "timestamp", "ts", "wall_time", "walltime", "created_at", "unix_time", "t"}
 _UNIX_TIME = re.compile(r"\d{10}(?:\.\d+)?")
+_RANK_KEY = re.compile(r"(?:\w*(?:\d|global|train|info)_)?rank")
 _WORD = re.compile(r"[A-Za-z]{2,}")
 # Beside its names and numbers, a line of a record has at most a logger's name and a few words.
 _MAX_LOOSE_WORDS = 3
@@ -156,14 +157,15 @@ def _read_numbers(layout: Layout, text: str, fields: list[Field]) -> None:
     for each in others:
         if each.key in _UNIX_TIME_KEYS and _UNIX_TIME.fullmatch(text[slice(*each.span)].replace(",", ".")):
             layout.spans["unix_time"] = each.span
-        elif each.key in ("rank", "global_rank") and each.whole:
+        elif each.whole and _RANK_KEY.fullmatch(each.key):
             layout.spans.setdefault("rank", each.span)
         else:
             readings.append(each)
     layout.columns = name_columns(text, readings, layout.named)
     loss = layout.column(names.LOSS)
     if loss and not counter and not epoch and not _stands_alone(loss, text):
-        layout.columns.remove(loss)
+        layout.columns[layout.columns.index(loss)] = demoted(loss)
+        loss = None
     first = counter.field if counter else epoch
     layout.evaluating = bool(in_evaluation(text, first.span[0] if first else len(text))) and not loss
     layout.evaluating |= bool(first and first.key.startswith(("val", "eval", "test")))
@@ -175,7 +177,11 @@ def _read_numbers(layout: Layout, text: str, fields: list[Field]) -> None:
     layout.only_pairs = (
         bool(readings)
         and all(each.tied or each.unit or not each.whole for each in readings)
-        and all(each.key or each.total or layout.reach is not None for each in fields)
+        and (layout.reach is not None or all(each.key or each.total for each in fields))
+        and (
+            layout.reach is not None
+            or 2 * sum(not each.name_span[1] for each in readings) <= len(readings) + 1
+        )
         and len(_WORD.findall(loose)) <= _MAX_LOOSE_WORDS + sum(not each.name_span[0] for each in fields) * 3
     )
 

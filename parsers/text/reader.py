@@ -9,7 +9,7 @@ from parsers.events import Damaged, Event, Resumed
 from parsers.formats import GENERAL
 from parsers.patterns import Patterns
 from parsers.text.axis import Context
-from parsers.text.beside import Beside
+from parsers.text.beside import Beside, Meanings, meanings_beside
 from parsers.text.counters import Reach
 from parsers.text.curve import Curve
 from parsers.text.job import Job, number
@@ -25,7 +25,8 @@ _SIGNS_OF_TRAINING = {names.EVAL_LOSS, names.LR, names.GRAD_NORM, names.TOKENS_P
 _SIGNS_OF_TRAINING |= {names.TOKENS_PER_S_PER_DEVICE, "train_time"}
 # No stream is shared by so many writers at once; a line with more seams is not a log's.
 _MAX_SEAMS = 64
-_MAX_TABLES = 16
+# These bound the memory that a log of ever new lines can take.
+_MAX_TABLES, _MAX_KNOWN_LAYOUTS = 16, 20_000
 _TRAINER_BAR = "bar"
 
 
@@ -51,6 +52,9 @@ class Reader:
         self._damaged = 0
         # Layouts known to be lines of the curve with a counter of their own.
         self._of_the_curve: set[Layout] = set()
+        # Layouts known to be lines of the curve's records; and the open record's rank, step and time.
+        self._of_the_record: dict[Layout, Meanings] = {}
+        self._record: tuple[int | None, float, float] | None = None
         # The line that opened the record being read, by rank, and whether its step is placed yet.
         self._headings: dict[int | None, tuple[Plan, bytes, bool]] = {}
         self._in_record = False
@@ -62,6 +66,9 @@ class Reader:
 
     def read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
         self._numbers = numbers or self._numbers[-1:]
+        if len(self._of_the_curve) + len(self._of_the_record) > _MAX_KNOWN_LAYOUTS:
+            self._of_the_curve.clear()
+            self._of_the_record.clear()
         shapes = b"\n".join(lines).translate(TO_SHAPE).split(b"\n")
         for index, line in enumerate(lines):
             if not line:
@@ -70,9 +77,10 @@ class Reader:
                 continue
             plan = self._shapes.plans.get(shapes[index]) or self._shapes.plan(line, shapes[index])
             if plan.layout in self._of_the_curve:
-                rank = self._job.rank_of(plan, line) if plan.marked else None
-                time = plan.time(line)
-                self._keep(rank, plan, line, index, self._advance(rank, plan, line, time, index), time)
+                self._read_curve(plan, line, index)
+            elif self._record and plan.layout in self._of_the_record and not self._is_anothers(plan, line):
+                rank, step, time = self._record
+                self._beside.add(rank, self._of_the_record[plan.layout], plan, line, (step, time, index))
             elif plan.seam:
                 self._read_apart(plan, line, index)
             else:
@@ -84,6 +92,22 @@ class Reader:
             events.append(Damaged(self._damaged))
             self._damaged = 0
         return events + self._job.flush()
+
+    def _read_curve(self, plan: Plan, line: bytes, index: int) -> None:
+        time = plan.time(line)
+        if placed := self._curve.step_on(plan, line, time):
+            rank, step = placed
+        else:
+            rank = self._job.rank_of(plan, line) if plan.marked else None
+            step = self._curve.advance(rank, plan, line, time, self._numbers[index])
+        if self._headings:
+            self._headings.clear()
+            self._record = None
+        self._keep(rank, plan, line, index, step, time)
+
+    def _is_anothers(self, plan: Plan, line: bytes) -> bool:
+        """Whether a line is of another rank than the record being read."""
+        return plan.marked and self._record is not None and self._job.rank_of(plan, line) != self._record[0]
 
     def _read_match(self, line: bytes, shape: bytes, index: int) -> bool:
         """Read a line by the user's patterns. True if that leaves nothing for the general reader."""
@@ -109,11 +133,12 @@ class Reader:
             plan = self._shapes.plan(line, line.translate(TO_SHAPE))
 
     def _read_line(self, plan: Plan, line: bytes, index: int) -> None:
-        layout = plan.layout
+        layout, self._record = plan.layout, None
         if layout.blank:
             self._bar.wipe()
             return
         if plan.statements:
+            self._curve.steady.clear()
             self._job.hear(plan, line, self._numbers[index], self._curve.step)
         if layout.header:
             self._begin_table(layout.header)
@@ -138,7 +163,9 @@ class Reader:
     def _note_counters(self, rank: int | None, plan: Plan, line: bytes, index: int) -> None:
         layout = plan.layout
         if plan.epoch and not plan.statements and not (layout.evaluating and plan.count):
-            self._context.epoch = number(line[plan.epoch])
+            if self._context.epoch != (epoch := number(line[plan.epoch])):
+                self._context.epoch = epoch
+                self._curve.steady.clear()
             if plan.epochs:
                 self._context.epochs = number(line[plan.epochs])
         self._in_record, self._record_rank = True, rank
@@ -178,9 +205,11 @@ class Reader:
         if not source.borrowed and source.counter:
             if plan.count and not plan.statements:
                 self._of_the_curve.add(layout)
-            step = self._advance(rank, plan, line, time, index)
-        elif heading:
+            self._read_curve(plan, line, index)
+            return True
+        if heading:
             step, time = self._place_heading(rank, index), heading[0].time(heading[1])
+            self._join_record(rank, plan, step, time, tuple(column.meaning for column in layout.columns))
         elif source.counter and self._context.epoch is not None:
             step = self._curve.advance_epoch(
                 rank, self._context.epoch, self._context.epochs, self._numbers[index]
@@ -231,12 +260,6 @@ class Reader:
             return Source(name, "epoch", True), Reach.EPOCH, None
         return Source(name, ""), None, None
 
-    def _advance(self, rank: int | None, plan: Plan, line: bytes, time: float, index: int) -> float:
-        step = self._curve.advance(rank, plan, line, time, self._numbers[index])
-        if self._headings:
-            self._headings.clear()
-        return step
-
     def _place_heading(self, rank: int | None, index: int) -> float:
         plan, line, placed = self._headings[rank]
         if not placed:
@@ -244,6 +267,14 @@ class Reader:
             self._curve.advance(rank, plan, line, plan.time(line), self._numbers[index])
             self._note_attempt(index)
         return self._curve.steps.get(rank, math.nan)
+
+    def _join_record(
+        self, rank: int | None, plan: Plan, step: float, time: float, meanings: Meanings
+    ) -> None:
+        if not math.isnan(step) and not self._evaluating:
+            self._record = rank, step, time
+            if not plan.statements and not plan.evaluation:
+                self._of_the_record[plan.layout] = meanings
 
     def _take_dict(self, rank: int | None, plan: Plan, line: bytes, index: int) -> None:
         if self._waiting:
@@ -293,8 +324,12 @@ class Reader:
         time = plan.time(line)
         if heading and source and source.borrowed and source.counter == heading[0].layout.counter_word:
             if not heading[0].layout.bar:
-                self._place_heading(rank, index)
-            time = heading[0].time(heading[1])
+                step = self._place_heading(rank, index)
+                time = heading[0].time(heading[1])
+                if not plan.loss:
+                    self._join_record(
+                        rank, plan, step, time, meanings_beside(plan.layout, True, False, False)
+                    )
         if self._waiting and plan.evaluation:
             self._place_dict(index)
         step = self._curve.step_beside(rank, plan, line)

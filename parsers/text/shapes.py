@@ -25,6 +25,8 @@ _MAY_MATTER = re.compile(
     rb"0|nan|inf|loss|step|epoch|iter|train|val|test|resum|load|restor|requeue|^\W*$|[{}]"
 )
 
+_STEADY_PARTS = ("rank", "task", "local_rank", "total", "epoch", "epochs")
+
 Getter = Callable[[bytes], tuple[bytes, ...]]
 
 
@@ -46,6 +48,8 @@ class Plan:
         self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
         self.host = at.get("host")
         self.marked = bool(self.rank or self.task or self.local_rank)
+        # What stays the same from one step to the next.
+        self.steady = _getter([at[name] for name in _STEADY_PARTS if name in at])
         self.statements = {name: place(span) for name, span in layout.statements.items()}
         self.cells = _getter([place(column.span) for column in layout.columns])
         self.loss = layout.column(names.LOSS)

@@ -65,6 +65,8 @@ def read_row(text: str, header: Header) -> tuple[list[Field], bool] | None:
         _DECIMAL_COMMA.fullmatch(cell) and (header.delimiter == ";" or not _GROUPED.fullmatch(cell))
         for cell in printed
     )
+    if spaced and not any(sign.isdigit() for sign in printed[0]) and _ANNOUNCES_TRAINING.match(columns[0]):
+        return None
     readable = text.replace(",", ".") if decimal_comma else text
     fields = []
     for column, span in zip(columns, cells, strict=True):
