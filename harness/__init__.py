@@ -9,5 +9,6 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 from harness.metrics import log
+from harness.resuming import resume
 
-__all__ = ["log"]
+__all__ = ["log", "resume"]

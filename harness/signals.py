@@ -22,7 +22,7 @@ class Signals:
     def __init__(self, tell: Callable[[Note], None]) -> None:
         self.received: signal.Signals | None = None
         self._tell = tell
-        self._deferred = False
+        self.is_deferred = False
         self._heard_at: dict[int, float] = {}
         self._handlers: dict[int, Any] = dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL)
         self._before_dying: Callable[[], None] = lambda: None
@@ -37,7 +37,7 @@ class Signals:
 
     def defer(self) -> None:
         """From now on only note a signal in `received`: the caller ends the process once it has saved."""
-        self._deferred = True
+        self.is_deferred = True
         self._tell(Note.RESUMES)
 
     def _signal(self, number: int, handler: Any) -> Any:
@@ -58,12 +58,12 @@ class Signals:
         else:
             is_echo, self._heard_at[number] = False, now
         handler = self._handlers[number]
-        if is_echo or (handler == signal.SIG_IGN and not self._deferred):
+        if is_echo or (handler == signal.SIG_IGN and not self.is_deferred):
             return
         self.received = signal.Signals(number)
         if callable(handler):
             handler(number, frame)
-        elif not self._deferred:
+        elif not self.is_deferred:
             self._before_dying()
             die_of(number)
 
@@ -71,7 +71,7 @@ class Signals:
         handlers, self._handlers = self._handlers, {}
         for number, handler in handlers.items():
             _set_handler(number, handler)
-        if self._deferred and handlers:
+        if self.is_deferred and handlers:
             # A loader's worker that died of Slurm's signal would take the rank down before it has saved.
             _set_handler(signal.SIGUSR1, signal.SIG_IGN)
             if sys.platform == "linux":
