@@ -28,6 +28,7 @@ class Options:
     name: str | None = None
     observe: bool = False
     split_batch: bool = False
+    ranks_per_batch: int | None = None
     seed: int | None = None
     total_steps: int | None = None
     log_every: int = 1
@@ -86,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("training").add_argument
     add("--observe", action="store_true", help="log only; change nothing in the script's behaviour")
     add("--split-batch", action="store_true", help="the script's batch size is the global one")
+    add("--ranks-per-batch", type=_count, metavar="N", help="each N neighbouring ranks share one batch")
     add("--seed", type=_index, metavar="N", help="the seed that all ranks start from")
 
     add = parser.add_argument_group("surviving").add_argument
