@@ -1,28 +1,218 @@
 """Groups the files under a path into runs."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from dmon.discovery.files import Found, RunFile, RunFiles
+from dmon.discovery.groups import Group, Member
+from dmon.discovery.naming import read_name
+from dmon.discovery.nodes import join_nodes, rank_by_greeting
+from dmon.discovery.peek import is_evidence_name, peek, read_ends, reads_as_training
+from dmon.discovery.walk import Entry, entry_at, walk
+from parsers.events import MAX_RANKS
 
-_RANK_FILE = re.compile(r"rank(\d{1,6})\.(jsonl|out)")
+# A large sweep has some hundred runs. Past this, the oldest are left out.
+MAX_RUNS = 2000
+# Files whose name does not say that they are logs are looked into, the newest first, up to this many.
+MAX_PEEKS = 2000
+# Such a file is read through on a mere hint only below this size.
+_SMALL_BYTES = 1 << 20
+# Among this few files, even those named as logs are looked into, in case one is a kernel's.
+_FEW_FILES = 64
+
+_HARNESS_FILE = re.compile(
+    r"rank(?P<rank>\d{1,7})\.(?:(?P<output>out)|jsonl)(?:\.gz)?|node-.+\.jsonl(?:\.gz)?"
+)
+_GPU_FILE = re.compile(r"gpus-.+\.jsonl")
+_SURELY_A_LOG = re.compile(
+    r"\.(?:log|out|err|[oe]\d+)\b|std(?:out|err)|tfevents|^trainer_state\.json$", re.IGNORECASE
+)
+_OTHER_STREAM = {"out": "err", "err": "out", "o": "e", "e": "o"}
 
 
 def discover(path: Path) -> Found:
     """The runs at or under a path, which need not exist."""
-    files = [path] if path.is_file() else sorted(each for each in path.rglob("*") if each.is_file())
-    folders = {file.parent for file in files if _RANK_FILE.fullmatch(file.name) and file.suffix == ".jsonl"}
-    groups: dict[Path, list[RunFile]] = {}
-    for file in files:
-        if file.parent in folders and file != path:
-            rank = _RANK_FILE.fullmatch(file.name)
-            if rank or file.suffix == ".jsonl":
-                role = "output" if file.suffix == ".out" else "log"
-                groups.setdefault(file.parent, []).append(RunFile(file, role, int(rank[1]) if rank else None))  # type: ignore[arg-type]
+    if entry := entry_at(path):
+        return Found((_named_outright(entry),), 1)
+    listing = walk(path)
+    groups: list[Group] = []
+    loose: list[Entry] = []
+    for folder, entries in listing.folders.items():
+        harness, others = _harness_run(folder, entries)
+        groups += [harness] if harness else []
+        loose += others
+    gpu_files = [entry for entry in loose if _GPU_FILE.fullmatch(entry.name)]
+    logs, evidence = _sort_out(
+        [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)], path, listing.notices
+    )
+    groups = _join_launchers(groups + _by_name(logs, path), path)
+    groups += _share_gpu_files(groups, gpu_files)
+    groups.sort(key=lambda group: -group.modified)
+    if len(groups) > MAX_RUNS:
+        listing.notices.append(f"{path} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
+        del groups[MAX_RUNS:]
+    _share_evidence(groups, evidence, path)
+    return Found(tuple(group.as_run(path) for group in groups), listing.files_seen, tuple(listing.notices))
+
+
+def _named_outright(entry: Entry) -> RunFiles:
+    """The file, with the same job's other stream if that lies beside it."""
+    folder = entry.path.parent
+    named = read_name(entry.path, folder)
+    twin_name = re.sub(
+        r"(?<=\.)(?:out|err)(?=$|\.gz$)|(?<=\.)[oe](?=\d+$)", lambda end: _OTHER_STREAM[end[0]], entry.name
+    )
+    twin = entry_at(folder / twin_name) if twin_name != entry.name else None
+    entries = [entry] if twin is None else [entry, twin] if named.is_stderr else [twin, entry]
+    job_id = named.job_id or (next(reversed(peek(entry).job_ids), None) if ".jsonl" in entry.name else None)
+    files = tuple(RunFile(each.path, rank=named.rank) for each in entries)
+    return RunFiles(entries[-1].path, entries[-1].name, files, max(each.modified for each in entries), job_id)
+
+
+def _harness_run(folder: Path, entries: list[Entry]) -> tuple[Group | None, list[Entry]]:
+    """The harness's run in a folder, and the folder's other files."""
+    members, others = [], []
+    for entry in entries:
+        found = _HARNESS_FILE.fullmatch(entry.name)
+        if found and int(found["rank"] or 0) < MAX_RANKS:
+            rank = int(found["rank"]) if found["rank"] else None
+            members.append(Member(entry, "output" if found["output"] else "log", rank))
         else:
-            groups[file] = [RunFile(file)]
-    runs = [
-        RunFiles(key, key.resolve().name, tuple(group), max(file.path.stat().st_mtime for file in group))
-        for key, group in groups.items()
-    ]
-    return Found(tuple(sorted(runs, key=lambda run: -run.modified)), len(files))
+            others.append(entry)
+    written = [member for member in members if member.role == "log" and member.entry.size]
+    # The launcher's file is short, so both its ends hold the job id of every attempt.
+    firsts = sorted(written, key=lambda member: -1 if member.rank is None else member.rank)[:2]
+    peeks = [peek(member.entry) for member in firsts]
+    if not any(member.role == "log" for member in members) or (
+        peeks and not any(each.harness for each in peeks)
+    ):
+        return None, entries
+    job_ids = next((each.job_ids for each in peeks if each.job_ids), ())
+    return Group(folder, "", members, job_ids, is_text=False, is_harness=True), others
+
+
+def _sort_out(entries: list[Entry], root: Path, notices: list[str]) -> tuple[list[Entry], list[Entry]]:
+    """The files that may be logs, and those that are evidence."""
+    logs: list[Entry] = []
+    evidence: list[Entry] = []
+    doubtful: list[Entry] = []
+    few = len(entries) <= _FEW_FILES
+    for entry in entries:
+        suspect = is_evidence_name(entry.name) and len(evidence) < MAX_PEEKS
+        if (suspect and not peek(entry).has_loss) or (
+            few and entry.name.endswith(".log") and peek(entry).evidence
+        ):
+            evidence.append(entry)
+        elif _SURELY_A_LOG.search(entry.name):
+            logs.append(entry)
+        else:
+            doubtful.append(entry)
+    if len(doubtful) > MAX_PEEKS:
+        notices.append(
+            f"{root} holds {len(doubtful):,} files that may or may not be logs; only {MAX_PEEKS:,} were tried."
+        )
+        doubtful.sort(key=lambda entry: (not re.search("log|train|metric", entry.name), -entry.modified))
+    for entry in doubtful[:MAX_PEEKS]:
+        seen = peek(entry)
+        if seen.evidence:
+            evidence.append(entry)
+        elif seen.harness or (seen.about_a_job and (entry.size < _SMALL_BYTES or reads_as_training(entry))):
+            logs.append(entry)
+    return logs, evidence
+
+
+def _by_name(logs: list[Entry], root: Path) -> list[Group]:
+    groups: dict[tuple[Path, str, str], Group] = {}
+    for entry in logs:
+        named = read_name(entry.path, root)
+        key = (named.folder, named.stem, named.table_kind)
+        if key not in groups:
+            job_ids = (named.job_id,) if named.job_id else ()
+            groups[key] = Group(named.folder, named.stem, job_ids=job_ids, is_text=not named.table_kind)
+        groups[key].members.append(
+            Member(entry, "log", named.rank, named.attempt, named.is_stderr, named.order)
+        )
+    texts: dict[Path, list[Group]] = defaultdict(list)
+    for (folder, _, kind), group in groups.items():
+        if kind == "trainer_state":
+            # Each checkpoint's state repeats all the earlier ones.
+            group.members = [max(group.members, key=lambda member: member.order)]
+        if group.is_text:
+            texts[folder].append(group)
+    joined = [group for together in texts.values() for group in join_nodes(together)]
+    for group in joined:
+        rank_by_greeting(group)
+    return joined + [group for group in groups.values() if not group.is_text]
+
+
+def _join_launchers(groups: list[Group], root: Path) -> list[Group]:
+    """Make the output of Slurm or torchrun evidence for the run whose ranks have files of their own."""
+    by_job: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        for job_id in set(group.job_ids) if group.is_harness else ():
+            by_job[job_id].append(group)
+    trees = [group for group in groups if any(_is_torchruns(member) for member in group.members[:1])]
+    kept = []
+    for group in groups:
+        owners = by_job.get(group.job_ids[0], []) if group.is_text and group.job_ids else []
+        if not owners and group.is_text and group not in trees:
+            owners = list(_trees_launched_in(group, trees))
+        for owner in owners:
+            owner.add_evidence([member.entry for member in group.members])
+            owner.job_ids = owner.job_ids or group.job_ids
+        if not owners:
+            kept.append(group)
+    # Slurm writes its file where sbatch was run, which is usually just above the logs.
+    for job_id, owners in by_job.items():
+        for above in (root.resolve().parent, root.resolve().parent.parent):
+            for owner in owners if re.fullmatch(r"[\d_]+", job_id) else ():
+                outside = (entry_at(above / f"slurm-{job_id}.{stream}") for stream in ("out", "err"))
+                owner.add_evidence([entry for entry in outside if entry])
+    return kept
+
+
+def _is_torchruns(member: Member) -> bool:
+    return member.entry.path.parent.parent.name.startswith("attempt_")
+
+
+def _trees_launched_in(group: Group, trees: list[Group]) -> Iterator[Group]:
+    below = [tree for tree in trees if tree.folder.is_relative_to(group.folder)]
+    if below:
+        text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
+        only_launcher = (
+            len(below) == 1 and b"torch/distributed" in text and not peek(group.members[0].entry).has_loss
+        )
+        yield from (
+            tree for tree in below if only_launcher or bytes(Path(tree.folder.name, "attempt_")) in text
+        )
+
+
+def _share_gpu_files(groups: list[Group], entries: list[Entry]) -> list[Group]:
+    """Add what `dmon record` wrote to the runs in its folder. Gives the runs that it forms where it is alone."""
+    alone: dict[Path, Group] = {}
+    for entry in entries:
+        folder = entry.path.parent
+        near = [group for group in groups if folder in (group.folder, group.folder.parent)]
+        # Only a job can share its GPUs' readings: any other file would become a run through them.
+        jobs = [group for group in near if not group.is_text or _is_a_job(group)]
+        for group in jobs or [alone.setdefault(folder, Group(folder, "", is_text=False))]:
+            group.members.append(Member(entry, order=(-1,)))
+    return list(alone.values())
+
+
+def _is_a_job(group: Group) -> bool:
+    return bool(group.job_ids) or any(peek(member.entry).about_a_job for member in group.members[:2])
+
+
+def _share_evidence(newest_first: list[Group], entries: list[Entry], root: Path) -> None:
+    """Give each piece to the run that its name or folder points to, or else to the newest run beside it."""
+    for entry in entries:
+        named = read_name(entry.path, root)
+        words = set(re.split(r"[._-]", entry.name))
+        near = [group for group in newest_first if group.folder.is_relative_to(named.folder)]
+        near = near or [group for group in newest_first if group.folder == named.folder.parent]
+        meant = [group for group in near if words.intersection(group.job_ids) or group.stem in words - {""}]
+        for group in (meant or near)[:1]:
+            group.members.append(Member(entry, "evidence", named.rank, named.attempt))
