@@ -7,6 +7,7 @@ with a task for each GPU it has one, and the launchers of a job work together as
 import os
 import signal
 import sys
+import warnings
 from importlib.util import find_spec
 
 from harness import options
@@ -18,6 +19,8 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signa
 
 def main() -> int:
     given = options.parse(sys.argv[1:])
+    # The ranks import torch too, and show what it has to say.
+    warnings.filterwarnings("ignore", module="torch")
     # Queued, never raised: an exception could come between starting a rank and remembering it.
     inbox: list[signal.Signals] = []
     for number in FORWARDED:

@@ -1,0 +1,225 @@
+"""Crashes, signals and hangs: every rank ends, nothing is left behind, and the log says how."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.harness.jobs import run, started, wait_until, write_script
+
+# In attempt N, rank 1 runs into fault N of the command line at its third step.
+FAULTY = """
+    import ctypes, os, signal, subprocess, sys, time, torch
+    import torch.distributed as dist
+    rank = int(os.environ["RANK"])
+    fault = sys.argv[1 + int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+    def raises(): raise ValueError("bad shard")
+    def segfaults(): ctypes.string_at(0)
+    def is_killed(): os.kill(os.getpid(), signal.SIGKILL)
+    def sleeps(): time.sleep(999)
+    def spins():
+        while True: time.sleep(0.001)
+    def holds_gil():
+        while True: ctypes.PyDLL(None).sleep(999)
+    def is_stopped(): os.kill(os.getpid(), signal.SIGSTOP)
+    def extra_barrier(): dist.barrier()
+    def healthy(): pass
+    print("child", subprocess.Popen(["sleep", "5" if fault == "healthy" else "999"]).pid)
+    os.write(2, b"from C on rank %d\\n" % rank)
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(6):
+        if rank == 1 and step == 3:
+            globals()[fault]()
+        model(torch.randn(4, 2)).pow(2).mean().backward()
+        optimizer.step()
+    dist.destroy_process_group()
+"""
+ENDLESS = """
+    import signal, subprocess, sys, time
+    if "handles" in sys.argv:
+        signal.signal(signal.SIGUSR1, lambda *_: print("heard USR1"))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("heard TERM")))
+    if "deaf" in sys.argv:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print("child", subprocess.Popen(["sleep", "5" if "orphan" in sys.argv else "999"]).pid)
+    while True:
+        time.sleep(0.1)
+"""
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_nothing_is_left(job, ranks=(0, 1)):
+    for rank in ranks:
+        pids = [start["pid"] for start in job.records(rank, "start")]
+        pids += [int(line.split()[1]) for line in job.out(rank).splitlines() if line.startswith("child")]
+        wait_until(lambda pids=pids: all(map(is_gone, pids)))
+
+
+def in_attempt(job, rank, attempt, event):
+    records = job.records(rank)
+    starts = [n for n, record in enumerate(records) if record["event"] == "start"] + [len(records)]
+    return [record for record in records[starts[attempt] : starts[attempt + 1]] if record["event"] == event]
+
+
+def of_launcher(job, event, rank, attempt):
+    return [r for r in job.node_records(event) if (r["rank"], r["attempt"]) == (rank, attempt)]
+
+
+def is_running(job):
+    return all((out := job.run_dir / f"rank{n}.out").exists() and "child" in out.read_text() for n in (0, 1))
+
+
+def test_each_kind_of_crash_is_logged_and_restarted_in_the_same_folder(tmp_path):
+    faults = ["raises", "segfaults", "is_killed", "healthy"]
+    job = run(tmp_path, "--nproc", 2, "--max-restarts", 3, write_script(tmp_path, FAULTY), *faults)
+
+    exits = [of_launcher(job, "exit", 1, attempt)[0] for attempt in range(4)]
+    assert [r.get("signal", r.get("exit_code")) for r in exits[1:]] == ["SIGSEGV", "SIGKILL", 0]
+    assert not any(record["by_launcher"] for record in exits)
+    error = in_attempt(job, 1, 0, "end")[0]["error"]
+    assert (error["type"], error["message"]) == ("ValueError", "bad shard")
+    assert "harness/worker.py" not in error["traceback"]
+    assert "in segfaults" in job.out(1)
+    assert "ValueError: bad shard" in job.output
+    assert in_attempt(job, 0, 3, "end")[0]["status"] == "finished"
+    assert job.out(1).count("from C on rank 1") == job.output.count("from C on rank 0") == 4
+    assert_nothing_is_left(job)
+
+
+def test_a_crash_ends_a_rank_that_would_never_notice(tmp_path):
+    source = "import os, sys, time\nif os.environ['RANK'] == '1': sys.exit(3)\ntime.sleep(999)"
+    job = run(tmp_path, "--nproc", 2, write_script(tmp_path, source), check=False)
+    assert job.code == 3
+    assert {r["rank"]: r["by_launcher"] for r in job.node_records("exit")} == {0: True, 1: False}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_every_rank_and_its_children_without_a_restart(tmp_path, number):
+    with started(tmp_path, "--nproc", 2, "--max-restarts", 1, write_script(tmp_path, ENDLESS)) as job:
+        job.until(lambda: job.records(1) and is_running(job))
+        listening = [
+            link.laddr.ip
+            for process in (psutil.Process(job.process.pid), *psutil.Process(job.process.pid).children())
+            for link in process.net_connections()
+            if link.status == psutil.CONN_LISTEN
+        ]
+        job.process.send_signal(number)
+        assert job.wait().code == 128 + number
+    assert set(listening) == {"127.0.0.1"}
+    for rank in (0, 1):
+        assert [(r["status"], r["signal"]) for r in job.records(rank, "end")] == [("stopped", number.name)]
+    assert_nothing_is_left(job)
+
+
+def test_a_scripts_own_handlers_run(tmp_path):
+    with started(tmp_path, "--nproc", 2, write_script(tmp_path, ENDLESS), "handles") as job:
+        job.until(lambda: job.records(1) and is_running(job))
+        job.process.send_signal(signal.SIGUSR1)
+        job.until(lambda: "heard USR1" in job.out(0) and "heard USR1" in job.out(1))
+        job.process.terminate()
+        assert job.wait().code == 0
+    assert "heard TERM" in job.out(1)
+    assert job.records(1, "end")[0]["status"] == "stopped"
+
+
+def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(tmp_path):
+    with started(tmp_path, "--nproc", 2, "--grace", 1, write_script(tmp_path, ENDLESS), "deaf") as job:
+        job.until(lambda: job.records(1) and is_running(job))
+        job.process.terminate()
+        assert job.wait().code == 128 + signal.SIGKILL
+    assert [(r["signal"], r["by_launcher"]) for r in job.node_records("exit")] == [("SIGKILL", True)] * 2
+
+
+def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
+    with started(tmp_path, "--nproc", 2, write_script(tmp_path, ENDLESS), "orphan") as job:
+        job.until(lambda: job.records(1) and is_running(job))
+        job.process.kill()
+    assert_nothing_is_left(job)
+
+
+def test_the_five_hangs_differ_in_the_records(tmp_path):
+    faults = ["sleeps", "spins", "holds_gil", "is_stopped", "extra_barrier"]
+    with started(tmp_path, "--nproc", 2, "--max-restarts", 4, write_script(tmp_path, FAULTY), *faults) as job:
+
+        def last_stuck_beat(rank, attempt):
+            if len(job.records(rank, "start")) > attempt:
+                beats = in_attempt(job, rank, attempt, "beat")
+                stuck = [b for b in beats if "stack" in b and not b["moving"] and b["phase"] != "startup"]
+                return stuck[-1] if stuck and in_attempt(job, rank, attempt, "step") else None
+            return None
+
+        def last_stall(attempt):
+            return (of_launcher(job, "stall", 1, attempt) or [{}])[-1]
+
+        for attempt, fault in enumerate(faults):
+            job.until(lambda n=attempt: last_stuck_beat(0, n))
+            if fault == "holds_gil":
+                job.until(lambda n=attempt: "in holds_gil" in last_stall(n).get("stack", ""))
+            elif fault == "is_stopped":
+                job.until(lambda n=attempt: last_stall(n).get("state") == "stopped")
+            else:
+                job.until(lambda n=attempt: last_stuck_beat(1, n))
+                waiting, culprit = last_stuck_beat(0, attempt), last_stuck_beat(1, attempt)
+                assert f"in {fault}" in culprit["stack"]
+                assert culprit["stack"].startswith(f'  File "{tmp_path}/train.py", line 24, in <module>\n')
+                assert waiting["collectives"] - culprit["collectives"] == (fault != "extra_barrier")
+            os.kill(job.records(1, "start")[attempt]["pid"], signal.SIGKILL)
+        job.wait()
+
+
+def test_hang_timeout_logs_the_stacks_and_restarts(tmp_path):
+    script = write_script(tmp_path, FAULTY)
+    job = run(
+        tmp_path, "--nproc", 2, "--hang-timeout", 6, "--max-restarts", 1, script, "holds_gil", "healthy"
+    )
+    assert job.node_records("abort")[0]["exit_code"] == 124
+    assert "in holds_gil" in of_launcher(job, "hang", 1, 0)[0]["stack"]
+    assert "in holds_gil" in job.out(1)
+    assert "in backward" in job.out(0)
+
+
+def test_start_up_and_long_work_on_rank_0_alone_are_no_hang(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, time, torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        def for_long(work):
+            end = time.monotonic() + 6.5
+            while time.monotonic() < end:
+                work()
+                time.sleep(0.05)
+        def slow_backend(graph, inputs):
+            for_long(lambda: None)
+            return graph
+        for_long(lambda: None)
+        model(torch.randn(4, 2)).sum().backward()
+        optimizer.step()
+        if os.environ["RANK"] == "0":
+            with torch.no_grad():
+                for_long(lambda: model(torch.randn(4, 2)))
+            class Slow:
+                def __init__(self): self.file = open("big", "wb", buffering=0)
+                def flush(self): pass
+                def write(self, data):
+                    time.sleep(0.03)
+                    return self.file.write(data)
+            torch.save([torch.ones(9) for _ in range(60)], Slow())
+            torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1))
+        torch.distributed.barrier()
+        """,
+    )
+    job = run(tmp_path, "--nproc", 2, "--hang-timeout", 4, script)
+    assert any(beat["phase"] == "compile" and beat["moving"] for beat in job.records(0, "beat"))
+    assert job.records(0, "beat")[-1]["out_bytes"] <= len(job.out(0).encode())
