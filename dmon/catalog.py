@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dmon import words
 from dmon.discovery.files import Found, RunFiles
-from dmon.discovery.find import discover
+from dmon.discovery.find import discover_all
 from dmon.errors import Refusal
 from dmon.model.run import Run
 from dmon.observe import Observer
@@ -33,7 +33,7 @@ class Query:
 
 def find(query: Query) -> Found:
     """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
-    found = [discover(path) for path in query.paths]
+    found = discover_all(query.paths)
     runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
     return Found(
         tuple(sorted(runs.values(), key=lambda run: -run.modified)),

@@ -15,6 +15,7 @@ from dmon.model.marks import marks
 from dmon.model.ranks import rank_views
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment, Timeline
+from dmon.reading.table import ANY_READING
 from dmon.snapshot import Snapshot, Span
 from parsers import names
 
@@ -73,6 +74,7 @@ class Observer:
             attempts=max(len(cut.attempts), 1),
             steps_lost=sum(lost),
             goodput=pace.goodput(cut, started, _wall_end(cut, verdict, position)) if timeline.timed else None,
+            progress=cut.curve(ANY_READING),
             loss=cut.curve(names.LOSS),
             eval_loss=cut.curve(names.EVAL_LOSS),
             tokens=tokens,

@@ -8,6 +8,17 @@ from dmon.health.findings import Alert, Diagnosis, State
 from dmon.model.curve import Curve
 from dmon.model.pace import Throughput
 from dmon.reading.gpu_track import GpuView
+from parsers import names
+
+# The readings of one rank that a view can ask for, by their labels.
+RANK_READINGS = {
+    "loss": names.LOSS,
+    "step": names.STEP_S,
+    "data": names.DATA_S,
+    "wait": names.WAIT_S,
+    "VRAM": names.VRAM_BYTES,
+    "RAM": names.RAM_BYTES,
+}
 
 
 class RankView(NamedTuple):
@@ -87,6 +98,8 @@ class Snapshot:
     attempts: int
     steps_lost: int
     goodput: float | None
+    # Every step that has a reading, with its time.
+    progress: Curve
     loss: Curve
     eval_loss: Curve
     tokens: Throughput | None

@@ -42,7 +42,6 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
 
 def add_look(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII characters only")
-    parser.add_argument("--light", action="store_true", help="colours for a light terminal")
 
 
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -67,6 +68,7 @@ class RunLine:
     """A run among others. It holds no curves, so a sweep of many costs little."""
 
     name: str
+    path: Path
     state: str
     step: int | None
     loss: float | None
@@ -85,7 +87,7 @@ class RunLine:
         step = None if run.step_unit == "reading" else run.step
         rate = run.tokens.job if run.tokens else None
         return RunLine(
-            run.name, run.state, step, run.loss.last, best, rate, _arguments(run.argv or ()), cause
+            run.name, run.path, run.state, step, run.loss.last, best, rate, _arguments(run.argv or ()), cause
         )
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parsers.events import FIRST_VALUE, STEP, TIME, Floats
+from parsers.events import FIRST_VALUE, STEP, TIME
+from parsers.events import Floats as Floats
 
 # A curve's columns, after STEP and TIME.
 MEAN, LOW, HIGH, COUNT, LOW_RANK, HIGH_RANK = range(2, 8)
@@ -64,6 +65,9 @@ class Curve:
     @property
     def timed(self) -> bool:
         return len(self) > 0 and bool(np.isfinite(self.time[0]) and np.isfinite(self.time[-1]))
+
+    def copied(self) -> "Curve":
+        return Curve(*(column.copy() for column in self.columns))
 
     def before(self, step: float) -> "Curve":
         return self[: int(self.step.searchsorted(step))]

@@ -60,6 +60,13 @@ class Run:
         return all(source.caught_up for source in self._sources.values())
 
     @property
+    def share_read(self) -> float:
+        """Files that have not been opened yet count as being of the others' mean size."""
+        opened = [source.file for source in self._sources.values() if source.caught_up or source.file.size]
+        size = sum(file.size for file in opened) * len(self._sources) / max(len(opened), 1)
+        return min(sum(file.offset for file in opened) / max(size, 1), 1.0)
+
+    @property
     def heard(self) -> float:
         """When the job last wrote, on this host's clock.
 

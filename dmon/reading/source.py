@@ -35,10 +35,6 @@ class Source:
         self.next_poll = -math.inf
         self._start_over(None)
 
-    @property
-    def unread_bytes(self) -> int:
-        return 0 if self._refused else max(self.file.size - self.file.offset, 0)
-
     def poll(self, now: float, longest_wait_s: float) -> bool:
         """Read one chunk, or conclude that there is none. Returns whether anything changed."""
         before = self.problem

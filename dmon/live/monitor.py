@@ -1,0 +1,288 @@
+"""The thread behind the screen: reads, judges, and posts what the screen has asked for."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dmon import catalog
+from dmon.catalog import Query
+from dmon.health.findings import ENDED
+from dmon.live.first_look import first_look
+from dmon.live.playback import Playback
+from dmon.live.runs import LiveRuns
+from dmon.live.selection import Selection
+from dmon.live.waker import Waker
+from dmon.model.curve import EMPTY
+from dmon.model.timeline import LATEST, Timeline
+from dmon.observe import Observer
+from dmon.output.files import OutputFile, output_files
+from dmon.snapshot import Mark, Snapshot
+
+# New readings are drawn about twice a second, which a slow link can carry. A replay moves more smoothly.
+LIVE_TICK_S, PLAYING_TICK_S = 0.5, 0.2
+# A tick is followed by a rest of this many times its cost, up to a limit that keeps a large job's screen
+# fresh.
+REST_COSTS, LONGEST_REST_S = 5, 1.2
+# With nothing new, only the lengths of silences change. They are redrawn at this share of a core at most.
+IDLE_SHARE, IDLE_TICK_S = 0.002, 1.0
+# A load is cut into slices, between which the screen gets its progress and its wishes are heard.
+LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.02
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the screen shows, beyond the run's snapshot."""
+
+    curves: tuple[tuple[str, int | None], ...] = ()
+    output: bool = False
+    listing: bool = False
+
+
+@dataclass(frozen=True)
+class Replay:
+    speed: float | None = None
+    at_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    run: Snapshot | None = None
+    # Why there is no run, or something to say about the set of runs.
+    message: str | None = None
+    # The share that has been read, while `run` is only a first look.
+    loading: float | None = None
+    playback: Playback | None = None
+    overlay: tuple[Snapshot, ...] = ()
+    listing: tuple[Snapshot, ...] = ()
+    # How many candidates the listing has still to read.
+    unlisted: int = 0
+    outputs: tuple[OutputFile, ...] = ()
+    # The whole run's, also those that a replay has not reached.
+    all_marks: tuple[Mark, ...] = ()
+
+
+class Monitor:
+    def __init__(self, query: Query, replay: Replay | None = None) -> None:
+        self._runs = LiveRuns(query)
+        self._selection = Selection(self._runs, fixed=replay is not None)
+        self._replay, self._wishes = replay, Wishes()
+        self._playback: Playback | None = None
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._woken = self._stopped = False
+        self._waker = Waker(self._wake)
+        self._latest, self._busy = Update(), True
+        self._looked_at: Path | None = None
+        self._listed: dict[Path, tuple[float, Snapshot]] = {}
+        self._marked: tuple[Observer | None, int, tuple[Mark, ...]] = (None, 0, ())
+        self._ticked = time.monotonic()
+        self._redraw_due = -math.inf
+
+    def start(self, post: Callable[[Update | Exception], object]) -> None:
+        """A daemon, since a read from a dead file server can block for ever and must not keep dmon alive."""
+        threading.Thread(target=self._loop, args=(post,), name="monitor", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._orders.put(lambda: None)
+
+    def wish(self, wishes: Wishes) -> None:
+        self._orders.put(lambda: setattr(self, "_wishes", wishes))
+
+    def select(self, path: Path) -> None:
+        self._orders.put(lambda: self._selection.pick(path))
+
+    def toggle_overlay(self, path: Path) -> None:
+        self._orders.put(lambda: self._selection.toggle_overlay(path))
+
+    def steer(self, move: Callable[[Playback, Timeline], Playback | None]) -> None:
+        """Move through the run's history. A live run is paused first, and None rejoins it."""
+
+        def order() -> None:
+            if (observer := self._selection.observer) and observer.run.caught_up:
+                timeline = Timeline.of(observer.run)
+                before = self._playback or Playback.of(timeline, timeline.end, playing=False)
+                self._playback = move(before, timeline)
+                if self._replay and self._playback is None:
+                    self._playback = Playback(timeline.end, before.speed, playing=False)
+                self._ticked = time.monotonic()
+
+        self._orders.put(order)
+
+    def tick(self, asked: bool = True) -> Update | None:
+        """One round of reading. None if the screen already shows all that there is."""
+        now, was_busy, self._busy = time.time(), self._busy, False
+        if relisted := self._runs.relist(self._woken):
+            self._woken = False
+        before = self._selection.observer
+        self._busy |= self._selection.review(relisted, self._latest.run)
+        if (observer := self._selection.observer) is None:
+            update = Update(message=self._waiting())
+        elif (loading := self._load(observer, now, fresh=observer is not before)) is not None:
+            update = loading
+        else:
+            changed = self._refresh(observer, now) | self._play(observer)
+            if not (asked or changed or was_busy or self._busy or time.monotonic() >= self._redraw_due):
+                return None
+            update = self._look(observer, now)
+        self._latest = update
+        return update
+
+    def _loop(self, post: Callable[[Update | Exception], object]) -> None:
+        asked, watched = True, None
+        try:
+            while not self._stopped:
+                began = time.thread_time()
+                if update := self.tick(asked):
+                    post(update)
+                if not self._busy and watched is not self._runs.found:
+                    watched = self._runs.found
+                    shown = [self._latest.run.path] if self._latest.run else []
+                    self._waker.watch([*self._runs.query.paths, *shown])
+                asked = self._rest(time.thread_time() - began)
+        except Exception as error:
+            post(error)
+        finally:
+            self._waker.stop()
+
+    def _rest(self, cost_s: float) -> bool:
+        """Wait for the next tick, or for orders. Returns whether there were any."""
+        tick_s = PLAYING_TICK_S if self._playback and self._playback.playing else LIVE_TICK_S
+        try:
+            rest_s = 0 if self._busy else max(tick_s, min(cost_s * REST_COSTS, LONGEST_REST_S))
+            self._orders.get(timeout=rest_s)()
+        except queue.Empty:
+            return False
+        while not self._orders.empty():
+            self._orders.get()()
+        return True
+
+    def _wake(self) -> None:
+        self._woken = True
+
+    def _waiting(self) -> str:
+        query = self._runs.query
+        if self._busy:
+            return f"Reading {query.where} ..."
+        if not any(path.exists() for path in query.paths):
+            return f"Waiting for {query.where} to appear."
+        found = self._runs.found
+        why = next(iter(self._runs.problems), catalog.nothing_found(query, found) if found.files_seen else "")
+        return f"Waiting for a run in {query.where}. {why}".rstrip()
+
+    def _load(self, observer: Observer, now: float, fresh: bool) -> Update | None:
+        """What to show while a run's history is first read; None once it is in."""
+        run = observer.run
+        if fresh:
+            self._playback, self._looked_at = None, None
+        if self._looked_at == run.files.path:
+            return None
+        if not fresh:
+            run.refresh(now, LOAD_SLICE_S)
+        elif not run.caught_up and sum(source.file.offset for source in run.sources) == 0:
+            run.refresh(now, FIRST_SLICE_S)
+        if run.caught_up:
+            self._looked_at, self._busy = run.files.path, True
+            self._begin_replay(observer)
+            return None
+        self._busy = True
+        look = (
+            self._latest.run
+            if not fresh
+            else None
+            if self._replay
+            else first_look(run.files, self._runs.query)
+        )
+        return Update(look, f"Reading {run.files.name} ...", run.share_read)
+
+    def _begin_replay(self, observer: Observer) -> None:
+        if replay := self._replay:
+            timeline = Timeline.of(observer.run)
+            if replay.at_step is None:
+                self._playback = Playback.of(timeline, timeline.start, True, replay.speed)
+            else:
+                position = timeline.stepped(timeline.position_of(replay.at_step), 0)
+                self._playback = Playback.of(timeline, position, False, replay.speed)
+            self._ticked = time.monotonic()
+
+    def _refresh(self, observer: Observer, now: float) -> bool:
+        changed = False
+        for each in [observer, *self._selection.overlaid]:
+            changed |= each.run.refresh(now, LOAD_SLICE_S * (REST_COSTS if each is observer else 1))
+            self._busy |= not each.run.caught_up
+        return changed
+
+    def _play(self, observer: Observer) -> bool:
+        seconds, self._ticked = time.monotonic() - self._ticked, time.monotonic()
+        if not (before := self._playback) or not before.playing:
+            return False
+        self._playback = before.after(seconds, Timeline.of(observer.run))
+        if not self._playback.playing and not self._replay:
+            self._playback = None
+        return True
+
+    def _look(self, observer: Observer, now: float) -> Update:
+        began, wishes = time.thread_time(), self._wishes
+        moment = Timeline.of(observer.run).moment(self._playback.position) if self._playback else LATEST
+        # The end of a replay is the run as it stood at its last record, however long ago that was.
+        at = max(observer.run.heard, 0) if self._replay else now
+        run = observer.snapshot(at, moment, wishes.curves)
+        if moment == LATEST or self._marked[:2] != (observer, observer.run.version):
+            whole = run if moment == LATEST else observer.snapshot(at)
+            self._marked = (observer, observer.run.version, whole.marks)
+        overlay = [
+            each.snapshot(now, LATEST, wishes.curves)
+            for each in self._selection.overlaid
+            if each.run.caught_up
+        ]
+        listing, unlisted = self._listing(run, now) if wishes.listing else ((), 0)
+        self._runs.keep_only(self._selection.paths | self._listing_next())
+        idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
+        self._redraw_due = time.monotonic() + (idle_s * 5 if run.state in ENDED else idle_s)
+        outputs = output_files(observer.run, moment) if wishes.output else ()
+        news, marks = self._selection.news, self._marked[2]
+        return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks)
+
+    def _listing_next(self) -> set[Path]:
+        """The runs that a listing keeps open: those it is reading, and those that still change."""
+        if not self._wishes.listing:
+            return set()
+        live = {
+            path for path, (_, run) in self._listed.items() if run.state in ("running", "starting", "hung")
+        }
+        return live | {files.path for files in self._runs.candidates if files.path not in self._listed}
+
+    def _listing(self, shown: Snapshot, now: float) -> tuple[tuple[Snapshot, ...], int]:
+        deadline, listing, unlisted = time.monotonic() + LOAD_SLICE_S, [], 0
+        for files in self._runs.candidates:
+            modified, run = self._listed.get(files.path, (None, None))
+            if files.path == shown.path:
+                run = shown
+            elif (
+                modified != files.modified or files.path in self._listing_next()
+            ) and time.monotonic() < deadline:
+                observer = self._runs.observer(files.path)
+                observer.run.refresh(now, LOAD_SLICE_S)
+                if observer.run.caught_up:
+                    if not self._runs.is_run(files):
+                        continue
+                    run = _without_history(observer.snapshot(now))
+                    self._listed[files.path] = (files.modified, run)
+            if run is None:
+                unlisted += 1
+            else:
+                listing.append(run)
+        self._busy |= unlisted > 0
+        return tuple(listing), unlisted
+
+
+def _without_history(run: Snapshot) -> Snapshot:
+    """Copies of the little that a listing shows, since a curve keeps its whole table alive."""
+    rate = run.tokens and replace(run.tokens, curve=EMPTY)
+    loss, evaluations = run.loss[-1:].copied(), run.eval_loss.copied()
+    return replace(
+        run, loss=loss, eval_loss=evaluations, progress=EMPTY, memory=EMPTY, tokens=rate, throughput=None
+    )

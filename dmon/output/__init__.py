@@ -1,0 +1,1 @@
+"""What a job printed: read a page at a time, or folded over its ranks."""

@@ -1,0 +1,138 @@
+"""Scrolls and searches one file by byte offset, so that its size costs nothing."""
+
+import atexit
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from dmon.output.files import OutputFile
+from dmon.output.lines import Line, as_shown, split_rank
+from dmon.reading.follow import GzipFile, open_regular
+from parsers.events import Unreadable
+
+# A longer line is shown as several.
+BLOCK_BYTES = 64 << 10
+SEARCH_BYTES = 4 << 20
+# One rank's lines are looked for this far at a time, since a rank that prints nothing would cost the whole
+# file.
+MAX_FILTERED_BYTES = 16 << 20
+
+
+class FilePane:
+    def __init__(self, file: OutputFile, only_rank: int | None = None) -> None:
+        self._path = (
+            _unpacked(file.path, file.path.stat().st_mtime) if file.path.suffix == ".gz" else file.path
+        )
+        self._only_rank = only_rank
+        with self._open() as opened:
+            self.end = os.fstat(opened.fileno()).st_size
+        if file.until_byte is not None:
+            self.end = min(self.end, file.until_byte)
+        elif file.until_line is not None:
+            self.end = self.start_of_line(file.until_line + 1)
+
+    def after(self, position: int, count: int) -> list[Line]:
+        return list(islice(self._forwards(position), count))
+
+    def before(self, position: int, count: int) -> list[Line]:
+        return list(islice(self._backwards(position), count))[::-1]
+
+    def find(self, pattern: re.Pattern[bytes], position: int, backwards: bool = False) -> int | None:
+        """The start of the nearest line with a match. The pattern sees the text in lower case."""
+        with self._open() as file:
+            while (position > 0) if backwards else (position < self.end):
+                start = max(position - SEARCH_BYTES, 0) if backwards else position
+                data = os.pread(
+                    file.fileno(),
+                    (position if backwards else min(start + SEARCH_BYTES, self.end)) - start,
+                    start,
+                )
+                if not data:
+                    break
+                if backwards and start:
+                    cut = data.find(b"\n", 0, -1) + 1
+                    start, data = start + cut, data[cut:]
+                elif not backwards and start + len(data) < self.end:
+                    data = data[: data.rfind(b"\n") + 1 or len(data)]
+                starts = (
+                    start + data.rfind(b"\n", 0, hit.start()) + 1 for hit in pattern.finditer(data.lower())
+                )
+                for line_start in reversed(list(starts)) if backwards else starts:
+                    if self._only_rank is None or [line.start for line in self.after(line_start, 1)] == [
+                        line_start
+                    ]:
+                        return line_start
+                position = start if backwards else start + len(data)
+        return None
+
+    def start_of_line(self, number: int) -> int:
+        """Lines count from 1. Past the last one, this is the end."""
+        counts = _line_counts(self._path, self._path.stat().st_ino)
+        if counts[-1][0] > self.end:
+            del counts[1:]
+        offset, lines = next(entry for entry in reversed(counts) if entry[1] < max(number, 1))
+        with self._open() as file:
+            while lines + 1 < number and (
+                data := os.pread(file.fileno(), min(SEARCH_BYTES, self.end - offset), offset)
+            ):
+                if lines + (more := data.count(b"\n")) + 1 >= number:
+                    return offset + len(data) - len(data.split(b"\n", number - lines - 1)[-1])
+                offset, lines = offset + len(data), lines + more
+                if offset > counts[-1][0]:
+                    counts.append((offset, lines))
+        return offset if lines + 1 >= number else self.end
+
+    def _open(self) -> BinaryIO:
+        return os.fdopen(open_regular(self._path), "rb")
+
+    def _forwards(self, position: int) -> Iterator[Line]:
+        limit = self.end if self._only_rank is None else min(self.end, position + MAX_FILTERED_BYTES)
+        with self._open() as file:
+            file.seek(position)
+            while position < limit and (raw := file.readline(min(BLOCK_BYTES, self.end - position))):
+                yield from self._line(position, raw)
+                position += len(raw)
+
+    def _backwards(self, position: int) -> Iterator[Line]:
+        limit = 0 if self._only_rank is None else max(position - MAX_FILTERED_BYTES, 0)
+        with self._open() as file:
+            while position > limit:
+                start = max(position - BLOCK_BYTES, 0)
+                raws = re.findall(rb"[^\n]*\n|[^\n]+", os.pread(file.fileno(), position - start, start))
+                if not raws:
+                    return
+                for raw in reversed(raws[1:] if start and len(raws) > 1 else raws):
+                    position -= len(raw)
+                    yield from self._line(position, raw)
+
+    def _line(self, start: int, raw: bytes) -> Iterator[Line]:
+        text = as_shown(raw)
+        if self._only_rank is None or (split_rank(text)[0] or 0) == self._only_rank:
+            yield Line(start, start + len(raw), text)
+
+
+@lru_cache(maxsize=64)
+def _line_counts(path: Path, inode: int) -> list[tuple[int, int]]:
+    """Offsets in a file and the lines before each, as far as anyone has counted.
+
+    A replay asks again and again.
+    """
+    return [(0, 0)]
+
+
+@lru_cache(maxsize=64)
+def _unpacked(path: Path, modified: float) -> Path:
+    """A gzip stream cannot be read backwards, so it is unpacked once into a temporary file."""
+    descriptor, name = tempfile.mkstemp(prefix="dmon-")
+    atexit.register(Path(name).unlink, missing_ok=True)
+    packed = GzipFile(path)
+    # The run's notices already say why a damaged or oversized file ends early.
+    with os.fdopen(descriptor, "wb") as copy, contextlib.suppress(Unreadable):
+        copy.writelines(iter(packed.read, b""))
+    return Path(name)

@@ -1,0 +1,56 @@
+"""Which of a run's files hold its output, and how much of each had been written at a moment."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from dmon.model.run import Run
+from dmon.model.timeline import LATEST, Moment
+from dmon.reading.life import OUT_BYTES
+from parsers.events import LINE
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    path: Path
+    # None for a file that several ranks may share.
+    rank: int | None
+    # In a replay, where the file ended then: at a byte, or after a line.
+    until_byte: int | None = None
+    until_line: int | None = None
+
+
+def output_files(run: Run, moment: Moment = LATEST) -> tuple[OutputFile, ...]:
+    structured = {
+        source.spec for source in run.sources if source.history.facts.format in ("harness", "tensorboard")
+    }
+    files = [file for file in run.files.files if file not in structured and "tfevents" not in file.path.name]
+    if moment == LATEST:
+        return tuple(OutputFile(file.path, file.rank) for file in files)
+    lines = _lines_read_by(run, moment)
+    return tuple(
+        OutputFile(file.path, file.rank, until_byte=_bytes_written_by(run, file.rank or 0, moment))
+        if file.role == "output"
+        else OutputFile(file.path, file.rank, until_line=lines.get(str(file.path), 0))
+        for file in files
+    )
+
+
+def _bytes_written_by(run: Run, rank: int, moment: Moment) -> int:
+    for attempt in reversed(run.attempts):
+        if life := attempt.lives.get(rank):
+            for count in reversed(life.beats_until(moment.time)[OUT_BYTES, -2:].tolist()):
+                if math.isfinite(count):
+                    return int(count)
+    return 0
+
+
+def _lines_read_by(run: Run, moment: Moment) -> dict[str, int]:
+    """For each text log, the line of its last reading by then."""
+    lines: dict[str, int] = {}
+    for attempt in (attempt for attempt in run.attempts if attempt.number <= moment.attempt):
+        for table in (table for tables in attempt.tables.values() for table in tables):
+            rows = table.rows_until(moment.step_in(attempt), moment.time)
+            if rows and math.isfinite(line := table.data[LINE, rows - 1]):
+                lines[table.path] = max(int(line), lines.get(table.path, 0))
+    return lines

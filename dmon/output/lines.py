@@ -1,0 +1,37 @@
+"""A line of output, and who printed it."""
+
+from typing import NamedTuple
+
+from parsers.prefixes import launcher_prefix, rank_tag
+
+
+class Line(NamedTuple):
+    # Where it begins and ends in its pane.
+    start: int
+    end: int
+    text: str
+    # In a folded pane: the ranks that printed it.
+    ranks: tuple[int, ...] = ()
+
+
+def as_shown(raw: bytes) -> str:
+    """What a terminal would leave of the line: a progress bar's last redraw, behind its launcher's prefix."""
+    text = raw.decode("utf-8-sig", "replace").replace("\0", "").rstrip("\r\n")
+    if "\r" not in text:
+        return text
+    first, *later = text.split("\r")
+    last = next((draw for draw in reversed(later) if draw.strip()), None)
+    return first if last is None else first[: launcher_prefix(first[:200]).end] + last
+
+
+def split_rank(text: str) -> tuple[int | None, str]:
+    """The rank that a line's marks give, and the line without its launcher's prefix."""
+    prefix = launcher_prefix(text[:200])
+    body = text[prefix.end :]
+    if prefix.rank:
+        return int(text[slice(*prefix.rank)]), body
+    # Where a task stands for a node, neither its number nor the local rank is the rank.
+    if span := None if prefix.task and prefix.local_rank else prefix.task or prefix.local_rank:
+        return int(text[slice(*span)]), body
+    tag = rank_tag(body)
+    return (int(body[slice(*tag.number)]), text) if tag else (None, text)

@@ -1,0 +1,64 @@
+"""Runs a command in a real pseudo-terminal, and reads its screen as a person would."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pexpect
+import pyte
+
+DMON = str(Path(sys.executable).with_name("dmon"))
+PATIENCE_S = 90
+
+
+class Terminal:
+    def __init__(self, *command, size=(80, 24), env=None, cwd=None):
+        columns, rows = size
+        self.screen = pyte.Screen(columns, rows)
+        self._stream = pyte.ByteStream(self.screen)
+        self.received = b""
+        environment = {**os.environ, "TERM": "xterm-256color", "LANG": "C.UTF-8", **(env or {})}
+        for name in ("COLUMNS", "LINES"):
+            environment.pop(name, None)
+        program, *arguments = map(str, command)
+        self.child = pexpect.spawn(program, arguments, dimensions=(rows, columns), env=environment, cwd=cwd)
+        self.child.delaybeforesend = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.child.close(force=True)
+
+    @property
+    def text(self):
+        return "\n".join(self.screen.display)
+
+    def read(self, seconds=0.1):
+        """Takes in what has come. False once the program has closed the terminal."""
+        try:
+            data = self.child.read_nonblocking(1 << 16, seconds)
+        except pexpect.TIMEOUT:
+            return True
+        except pexpect.EOF:
+            return False
+        self.received += data
+        self._stream.feed(data)
+        return True
+
+    def wait_for(self, wanted):
+        """Until the screen holds this text, or this function of its text gives something true."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not (found := wanted(self.text) if callable(wanted) else wanted in self.text):
+            assert self.read() and time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
+        return found
+
+    def press(self, keys):
+        self.child.send(keys)
+
+    def exit_code(self):
+        deadline = time.monotonic() + PATIENCE_S
+        while self.read():
+            assert time.monotonic() < deadline, f"still running:\n{self.text}"
+        return self.child.wait()

@@ -1,0 +1,44 @@
+"""Play a run back on the same screen. Where there is no terminal, print its status."""
+
+import argparse
+import sys
+
+from dmon import catalog
+from dmon.catalog import Query
+from dmon.errors import Refusal
+from dmon.live.monitor import Replay
+from tui import arguments
+from tui.commands.status import print_status
+from tui.terminal import open_screen
+
+EXAMPLES = """
+  dmon replay logs/gpt-48211
+  dmon replay slurm-48211.out --speed 100
+  dmon replay logs/gpt-48211 --at 1200     open paused at that step
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_query(parser, several=False)
+    add_playing(parser)
+
+
+def add_playing(parser: argparse.ArgumentParser) -> None:
+    speed = "times as fast as it ran (default: so that it plays in a minute at most)"
+    parser.add_argument("--speed", metavar="X", type=arguments.positive, help=speed)
+    parser.add_argument("--at", metavar="STEP", type=arguments.step_number, help="open paused at this step")
+    arguments.add_look(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    return play(arguments.query_of(options), options)
+
+
+def play(query: Query, options: argparse.Namespace) -> int:
+    if not sys.stdout.isatty():
+        print_status(query, at=options.at)
+        return 0
+    catalog.require_paths(query)
+    if not (found := catalog.find(query)).runs:
+        raise Refusal(catalog.nothing_found(query, found))
+    return open_screen(query, options.ascii, Replay(options.speed, options.at))

@@ -1,0 +1,35 @@
+"""Watch a distributed PyTorch job through its logs. Where there is no terminal, print its status."""
+
+import argparse
+import sys
+
+from tui import arguments
+from tui.commands.status import print_status
+from tui.terminal import open_screen
+
+EXAMPLES = """
+  dmon logs/                       follow the most recently active run in a folder
+  dmon slurm-48211.out             follow whatever a job prints
+  dmon --job 48211                 find a Slurm job's log, and wait while it is queued
+  dmon logs/a logs/b               lay two runs over each other
+  kubectl logs -f POD | dmon -     follow standard input
+  dmon demo hang                   see what a hang looks like
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_query(parser)
+    arguments.add_look(parser)
+    parser.add_argument("--version", action="store_true", help="print dmon's version and exit")
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.version:
+        from importlib.metadata import version
+
+        print(f"dmon {version('dmon')}")
+    elif sys.stdout.isatty():
+        return open_screen(arguments.query_of(options, live=True), options.ascii)
+    else:
+        print_status(arguments.query_of(options))
+    return 0

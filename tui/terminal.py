@@ -1,0 +1,46 @@
+"""Opens the screen on the person's terminal, and closes it when that terminal goes away."""
+
+import gc
+import os
+import signal
+import sys
+
+from dmon.catalog import Query
+from dmon.errors import Refusal
+from dmon.live.monitor import Monitor, Replay
+
+# How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
+HANG_UP_CHECK_S = 2.0
+
+
+def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) -> int:
+    _take_keys_from_terminal()
+    # Imported here: a report that is piped somewhere never needs Textual. Nothing that imports make is
+    # garbage, and looking for some would take a fifth of the time to the first frame.
+    gc.disable()
+    from tui.app import Dmon
+
+    gc.freeze()
+    gc.enable()
+    app = Dmon(Monitor(query, replay), ascii_only or not sys.stdout.encoding.lower().startswith("utf"))
+
+    def leave_if_hung_up() -> None:
+        if not os.isatty(0):
+            app.exit()
+
+    for signal_number in (signal.SIGHUP, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: app.call_later(app.exit))
+    app.call_later(app.set_interval, HANG_UP_CHECK_S, leave_if_hung_up)
+    app.run()
+    return app.return_code or 0
+
+
+def _take_keys_from_terminal() -> None:
+    """Textual reads keys from descriptor 0 and draws on descriptor 2, either of which may be redirected."""
+    if not os.isatty(2):
+        os.dup2(1, 2)
+    if not os.isatty(0):
+        try:
+            os.dup2(os.open(os.ttyname(1), os.O_RDONLY | os.O_NOCTTY), 0)
+        except OSError:
+            raise Refusal("There is no terminal to read keys from. Try `dmon status`.") from None

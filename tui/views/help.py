@@ -1,0 +1,61 @@
+"""The keys. docs/screen.md has the same list, and a test holds the two together."""
+
+from tui.draw.lines import KEY, Line, beside, block, box
+
+KEYS: dict[str, list[tuple[str, str]]] = {
+    "Everywhere": [
+        ("1-5 tab", "switch view"),
+        ("r", "pick a run"),
+        ("↑↓ enter", "move and open"),
+        ("? q", "keys, quit"),
+    ],
+    "Charts": [
+        ("s l", "smoothing, log scale"),
+        ("x", "by step, time or tokens"),
+        ("+ - 0", "zoom in, out, reset"),
+        ("←→", "cursor with values"),
+        ("H L", "pan"),
+    ],
+    "Replay, or a live run's past": [
+        ("space", "play or pause"),
+        ("< >", "slower, faster"),
+        (", .", "one step back, on"),
+        ("[ ]", "seek back, on"),
+        ("a A", "next alert, the one before"),
+        ("{ }", "to the start; end or live"),
+    ],
+    "Ranks and runs": [
+        ("o O", "sort or shade by; reverse"),
+        ("g", "ranks as a grid or table"),
+        ("space", "lay a run over this one"),
+    ],
+    "Output and metrics": [
+        ("/", "search, or filter metrics"),
+        ("n N", "next match, the one before"),
+        ("e", "first error"),
+        ("←→", "all ranks, or one"),
+        ("g f", "to the start; follow"),
+        ("H L", "scroll sideways"),
+    ],
+}
+COLUMN_WIDTH = 38
+
+
+def help_lines(width: int, height: int, top: int) -> tuple[list[Line], int]:
+    """The list from line `top` on, and that line within what can be scrolled."""
+    sections: list[list[Line]] = [
+        [[(f" {title}", "bold")], *([(f"  {keys:<9}", KEY), (what, "")] for keys, what in rows), []]
+        for title, rows in KEYS.items()
+    ]
+    columns = (
+        [sections[:1] + sections[2:4], sections[1:2] + sections[4:]]
+        if width >= 2 * COLUMN_WIDTH + 2
+        else [sections]
+    )
+    stacked = [[line for section in column for line in section][:-1] for column in columns]
+    lines = beside(
+        *(block(column, min(COLUMN_WIDTH, width - 2), max(map(len, stacked))) for column in stacked)
+    )
+    top = max(min(top, len(lines) - height + 2), 0)
+    note = "↑↓ scroll" if len(lines) > height - 2 else "any key closes this"
+    return box([("keys", "bold")], lines[top:], width, height, note), top
