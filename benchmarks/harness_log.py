@@ -46,7 +46,7 @@ def compare(kind: str, value: object, folder: str) -> bool:
         f"8 {kind}: harness.log {ours * 1e6:.1f} µs, SummaryWriter {theirs * 1e6:.1f} µs, "
         f"ratio {ours / theirs:.3f} (target {TARGET})"
     )
-    return ours / theirs <= TARGET
+    return bool(ours / theirs <= TARGET)
 
 
 def main() -> int:

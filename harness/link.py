@@ -39,7 +39,6 @@ class Ticket:
     job_id: str | None
     store_host: str
     store_port: int
-    one_host: bool
     launcher_pid: int
     notes_fd: int = -1
     stack_fd: int = -1

@@ -1,6 +1,8 @@
-"""Where this process stands in the job, as its launcher's variables tell."""
+"""Where this process stands in the job, as its launcher tells it."""
 
 from dataclasses import dataclass
+
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from harness.errors import EXIT_REFUSED, EXIT_REQUEUE, Refusal, say
 from harness.heartbeat import Heartbeat
 from harness.link import STACK_SIGNAL, Note, Ticket, take_ticket
 from harness.masking import mask
+from harness.placement import LOOPBACK
 from harness.records import FORMAT_VERSION, Log
 from harness.signals import Signals, die_of
 
@@ -120,16 +121,12 @@ class Worker:
 
     def _hold_master_port(self) -> Store | None:
         """A script's own `init_process_group` would listen on every interface, but it joins this server."""
-        import torch.distributed as dist
+        from harness import stores
 
         place = self._ticket.placement
-        if place.rank != 0 or place.launcher is None or not self._ticket.one_host:
+        if place.rank != 0 or place.launcher is None or self._ticket.store_host != LOOPBACK:
             return None
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        fd = socket.create_server((host, port), backlog=socket.SOMAXCONN).detach()
-        return dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=fd
-        )
+        return stores.serve(LOOPBACK, int(os.environ["MASTER_PORT"]), STORE_TIMEOUT)
 
     def _status(self, code: int) -> str:
         received = self._context.signals.received

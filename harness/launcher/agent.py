@@ -27,11 +27,11 @@ from harness.errors import Refusal, say
 from harness.launcher import folder
 from harness.launcher.attempt import Attempt, Ending
 from harness.launcher.rank import Rank
-from harness.launcher.seat import LOOPBACK, Seat
+from harness.launcher.seat import Seat
 from harness.launcher.team import Interrupted, Team
 from harness.link import Ticket
 from harness.options import Options
-from harness.placement import Placement
+from harness.placement import LOOPBACK, Placement
 from harness.records import FORMAT_VERSION, Log
 
 
@@ -165,7 +165,6 @@ class Agent(SimpleElasticAgent):
                 job_id=os.environ.get("SLURM_JOB_ID"),
                 store_host=team.host,
                 store_port=team.port,
-                one_host=team.host == LOOPBACK,
                 launcher_pid=os.getpid(),
             )
             ranks.append(Rank(ticket, self._variables(place, worker_group), self._on_disk_error))

@@ -11,7 +11,8 @@ import threading
 from contextlib import suppress
 
 from harness.errors import Refusal
-from harness.launcher.seat import LOOPBACK, Seat
+from harness.launcher.seat import Seat
+from harness.placement import LOOPBACK
 
 # Below Linux's ephemeral range and torchrun's 29400, and above most services.
 DOOR_PORTS = range(20_000, 29_000)
@@ -27,7 +28,7 @@ def ports(seat: Seat) -> list[int]:
     return [DOOR_PORTS[int(digest, 16) % len(DOOR_PORTS)] for digest in digests]
 
 
-def listen(seat: Seat, port: int = 0) -> socket.socket:
+def _listen(seat: Seat, port: int) -> socket.socket:
     """On one host, only on loopback."""
     if seat.host == LOOPBACK or not socket.has_dualstack_ipv6():
         return socket.create_server(
@@ -41,7 +42,7 @@ def listen(seat: Seat, port: int = 0) -> socket.socket:
 def open_door(seat: Seat, store_port: int) -> None:
     for port in ports(seat):
         try:
-            door = listen(seat, port)
+            door = _listen(seat, port)
         except OSError as error:
             reason = error
             continue

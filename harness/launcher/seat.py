@@ -11,8 +11,8 @@ from pathlib import Path
 
 from harness.errors import Refusal
 from harness.options import Options
+from harness.placement import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 Variables = Mapping[str, str]
 
 

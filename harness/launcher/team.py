@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness import stores
 from harness.errors import Refusal, say
 from harness.launcher import door
 from harness.launcher.seat import Seat
@@ -41,11 +42,8 @@ class Team:
         self._inbox = inbox
         self._noun = "node" if seat.outer is None or seat.nproc > 1 else "rank"
         if self.is_first:
-            listener = door.listen(seat)
-            self.port: int = listener.getsockname()[1]
-            self.store = dist.TCPStore(
-                self.host, self.port, None, True, STORE_TIMEOUT, False, master_listen_fd=listener.detach()
-            )
+            self.store = stores.serve(self.host, 0, STORE_TIMEOUT)
+            self.port = self.store.port
             if seat.size > 1:
                 door.open_door(seat, self.port)
         else:
