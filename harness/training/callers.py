@@ -11,6 +11,8 @@ from types import FrameType
 
 import torch
 
+from harness import script
+
 _HARNESS = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -19,7 +21,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 def frames() -> Iterator[FrameType]:
     """The calling frames that are not the harness's, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame.f_code is not script.run.__code__:
         if not frame.f_code.co_filename.startswith(_HARNESS):
             yield frame
         frame = frame.f_back

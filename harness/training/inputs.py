@@ -1,7 +1,8 @@
 """Counts the tokens and samples that enter the model.
 
 A lasting module hook would slow every layer, make torch.compile recompile and be pickled with the model.
-So one global hook is armed before a forward pass and takes itself off at the model's first call.
+So one global hook is armed before a forward pass and takes itself off at the model's first call,
+until that call returns.
 
 Leans on `torch.nn.modules.module._global_forward_pre_hooks`, where a fixed key keeps compiled code valid,
 and on `Module._call_impl` holding the call's keywords in a local named `kwargs`.
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 from harness.context import Progress
 from harness.training import batches
@@ -51,19 +53,23 @@ class Inputs:
         # The model has been called, and its first embedding may yet give a truer count.
         self._refining = False
         self._counted = False
+        # The model has returned, and may be called again before the backward pass.
+        self._returned = False
+        self._on_return: RemovableHandle | None = None
         self._hook = self._before_forward
         warnings.filterwarnings(
             "ignore", message=r"Using `torch.compile\(module\)` when there are global hooks"
         )
 
     def arm(self) -> None:
-        self._refining = self._counted = False
+        self._refining = self._counted = self._returned = False
         _hooks[HOOK_KEY] = self._hook
 
     def disarm(self) -> None:
         _hooks.pop(HOOK_KEY, None)
 
     def take(self) -> list[Call]:
+        self._stop_awaiting_return()
         calls, self.calls = self.calls, []
         return calls
 
@@ -83,6 +89,9 @@ class Inputs:
         # A model in eval mode may be training or not, so it is counted once and the watch goes on.
         if (self._counted and not module.training) or not (kind := self._kind(module)).trained:
             return
+        if self._returned and self.root and module is not self.root():
+            self.disarm()
+            return
         progress.phase = "forward"
         given = list(batches.tensors(args)) or list(batches.tensors(sys._getframe(1).f_locals.get("kwargs")))
         if self._counted:
@@ -92,12 +101,26 @@ class Inputs:
         self.root, self._counted = weakref.ref(module), bool(given)
         if self.on_first_call:
             self.on_first_call()
+        if given and self.calls[-1].tokens and module.training:
+            self._stop_awaiting_return()
+            self._on_return = module.register_forward_hook(self._after_forward)
         if kind.embeds and given and not kind.compiled:
             self._refining = module.training
             if isinstance(module, nn.Embedding):
                 self._refine(module, args)
         elif module.training:
             self.disarm()
+
+    def _after_forward(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._stop_awaiting_return()
+            self.arm()
+            self._returned = True
+
+    def _stop_awaiting_return(self) -> None:
+        if self._on_return is not None:
+            self._on_return.remove()
+            self._on_return = None
 
     def _refine(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """Frameworks hand the model a whole batch, from which it may cut inputs and targets."""

@@ -10,11 +10,23 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.training import callers
 from harness.training.peers import sequence_number
 
 
 def collectives() -> int:
     return sum(sequence_number(group) for group in list(c10d._world.pg_map))
+
+
+def pipeline_length() -> int | None:
+    """Called in a backward pass: how many ranks the torch pipeline has that runs it, if one does."""
+    for frame in callers.frames():
+        if (
+            frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
+            and "self" in frame.f_locals
+        ):
+            return int(frame.f_locals["self"].group_size)
+    return None
 
 
 def data_parallel_rank(

@@ -99,7 +99,7 @@ class Loaders:
         live = [each for each in self._passes.values() if each.feed in self.current]
         epochs = dict(self.sharding.epochs) if self.sharding else {}
         return {
-            "places": [each.place() for each in live if each.origin],
+            "places": [each.place() for each in live if each.is_kept],
             "epochs": epochs,
             "begun": self._epochs_begun,
         }
@@ -149,7 +149,8 @@ class Pass:
         self._undecided = plan is not None and not (plan.share.active or loaders.models.has_had_optimizer)
         # The random state from which the pass began, which gives the same batches again.
         self.origin: dict[str, Any] = {}
-        if self._undecided or loaders.context.on_next_batch:
+        self.is_kept = bool(loaders.context.on_next_batch)
+        if self._undecided or self.is_kept:
             self.origin = {
                 "random": randomness.capture(),
                 "own": [g.get_state() for g in _generators(loader)],
@@ -172,7 +173,8 @@ class Pass:
     def __next__(self) -> Any:
         loaders, feed, training = self._loaders, self.feed, torch.is_grad_enabled()
         progress = loaders.context.progress
-        if loaders.between_steps and feed.trains and training and self.origin:
+        first = progress.steps_this_attempt == 0
+        if self.is_kept and training and (first or (loaders.between_steps and feed.trains)):
             loaders.between_steps = False
             for callback in loaders.context.on_next_batch:
                 callback()
@@ -192,8 +194,8 @@ class Pass:
         weights = feed.plan.share.weights if feed.plan else None
         weight = weights.popleft() if weights else 1.0
         if training:
-            first = next(batches.tensors(batch), None)
-            tokens = first.numel() if first is not None and batches.holds_tokens(first) else None
+            inputs = next(batches.tensors(batch), None)
+            tokens = inputs.numel() if inputs is not None and batches.holds_tokens(inputs) else None
             feed.ahead.append(Fetched(self._samples(batch), tokens, weight))
             loaders.fetched_from(feed)
             loaders.on_fetch()

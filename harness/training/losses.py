@@ -80,9 +80,9 @@ def _factor(node: Any, skip_scale: bool) -> float:
             other = node._saved_other
             if skip_scale and name == "MulBackward0" and isinstance(other, Tensor):
                 skip_scale = False
-            elif (isinstance(other, Tensor) and (
-                other.requires_grad or other.numel() != 1 or not other.is_cpu
-            )) or other is None:
+            elif (
+                isinstance(other, Tensor) and (other.requires_grad or other.numel() != 1 or not other.is_cpu)
+            ) or other is None:
                 break
             elif 0 < (factor := float(other) ** (1 if name[0] == "M" else -1) if float(other) else 0) < 1:
                 return float(factor)

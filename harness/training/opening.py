@@ -18,6 +18,7 @@ class Opening:
         self._context, self._models, self._loaders, self._inputs = context, models, loaders, inputs
         self._collectives_at_forward: int | None = None
         self._computes_alone: bool | None = None
+        self._pipeline_length: int | None = None
         self._has_read_step = False
         inputs.on_first_call = self._at_forward
 
@@ -27,6 +28,7 @@ class Opening:
     def at_backward(self, device: torch.device, has_loss: bool) -> None:
         if self._computes_alone is None:
             self._computes_alone = has_loss and self._collectives_at_forward == layout.collectives()
+            self._pipeline_length = layout.pipeline_length()
             devices.report(self._context, device)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -44,6 +46,8 @@ class Opening:
             rank = int(told) if told.isdecimal() else None
         elif context.options.ranks_per_batch:
             rank = context.placement.rank // context.options.ranks_per_batch
+        elif self._pipeline_length == context.placement.world_size:
+            rank = 0
         elif context.placement.world_size > 1 and not shared_out:
             rank = layout.data_parallel_rank(
                 self._inputs.root and self._inputs.root(),

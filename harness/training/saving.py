@@ -135,7 +135,11 @@ class Saving:
 
     def _save_to_draft(self, draft: Draft, save: Function) -> None:
         def publish_once(target: Path, publish: Function) -> None:
-            self.once(target, lambda: (publish(), self._record(target)) and None)
+            def publish_and_record() -> None:
+                publish()
+                self._record(target)
+
+            self.once(target, publish_and_record)
 
         self._kinds.add((draft._target.parent, draft._target.suffix))
         draft.flush_publishes = False

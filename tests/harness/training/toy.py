@@ -1,18 +1,18 @@
 """What the test scripts share: a little data, two small models, and a way to hand results back."""
 
+# The scripts take these imports over with `from toy import *`.
+# ruff: noqa: F401
 import os
 import random
 import sys
+import time
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import IterableDataset, TensorDataset
-
-__all__ = [
-    *("os", "random", "sys", "time", "Path", "np", "torch", "F", "nn", "DataLoader", "TensorDataset"),
-    *("B", "RANK", "X", "Y", "DATA", "TEXT", "Stream", "Lm", "mlp", "fit", "report"),
-]
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 B = int(sys.argv[1]) if sys.argv[1:] else 4
 RANK = int(os.environ.get("RANK", 0))

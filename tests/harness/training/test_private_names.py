@@ -1,0 +1,61 @@
+"""Every private name of torch's that the harness leans on. A failure here names what a new torch moved."""
+
+import inspect
+import pkgutil
+
+import pytest
+import torch
+
+from harness.training import losses, peers
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch:_disable_dynamo",
+        "torch:_foreach_copy_",
+        "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch.cuda:_lazy_call",
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch.distributed:ProcessGroupGloo._Options._timeout",
+        "torch.distributed:Work.wait",
+        "torch.distributed.distributed_c10d:_update_default_pg",
+        "torch.distributed.distributed_c10d:_world.pg_map",
+        "torch._dynamo:OptimizedModule._opt_mod_attributes",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
+        "torch.nn.parallel:DistributedDataParallel._sync_buffers",
+        "torch.overrides:_get_current_function_mode",
+        "torch.serialization:default_restore_location",
+        "torch.utils.data:DataLoader._index_sampler.fget",
+    ],
+)
+def test_the_name_exists(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("torch.distributed.distributed_c10d:_get_default_group", "is_initialized()"),
+        ("torch.distributed.distributed_c10d:init_process_group", "_update_default_pg("),
+        ("torch.distributed.fsdp._flat_param", "_is_flat_param"),
+        ("torch.distributed.fsdp._common_utils", "_fsdp_flattened"),
+        ("torch.nn:Module._call_impl", "**kwargs"),
+        ("torch.nn:Module.register_buffer", "_non_persistent_buffers_set"),
+        ("torch:Tensor.backward", "torch.autograd.backward("),
+        ("torch.amp:GradScaler.scale", "self._scale"),
+    ],
+)
+def test_the_code_still_works_as_assumed(name, words):
+    assert words in inspect.getsource(pkgutil.resolve_name(name))
+
+
+def test_a_constant_factor_can_be_read_from_the_graph():
+    loss = torch.ones(3, requires_grad=True).sum()
+    assert [losses.Losses().capture(each).factor for each in (loss, loss / 4, loss * 0.5)] == [1, 0.25, 0.5]
+
+
+def test_a_group_counts_its_collectives():
+    group = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+    group.allreduce([torch.ones(1)]).wait()
+    assert peers.sequence_number(group) == 1
