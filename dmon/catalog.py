@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dmon import words
+from dmon.control.job_logs import job_news, log_paths
+from dmon.control.slurm import Job
 from dmon.discovery.files import Found, RunFiles
 from dmon.discovery.find import discover_all
 from dmon.errors import Refusal
@@ -25,16 +27,28 @@ class Query:
     job: str | None = None
     hang_after: float | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
+    # What Slurm said of `job`, where it was asked because no path was given.
+    slurm_job: Job | None = None
 
     @property
     def where(self) -> str:
-        return ", ".join(map(str, self.paths))
+        return ", ".join(map(str, self.paths)) or f"job {self.job}"
+
+    @property
+    def all_paths(self) -> tuple[Path, ...]:
+        return log_paths(self.slurm_job) if self.slurm_job else self.paths
 
 
 def find(query: Query) -> Found:
     """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
-    found = discover_all(query.paths)
+    found = discover_all(query.all_paths)
     runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
+    if query.job:
+        # Slurm's own file repeats what the harness has logged.
+        wrapped = {
+            path: run for path, run in runs.items() if any(file.role == "output" for file in run.files)
+        }
+        runs = wrapped or runs
     return Found(
         tuple(sorted(runs.values(), key=lambda run: -run.modified)),
         sum(each.files_seen for each in found),
@@ -100,6 +114,8 @@ def require_paths(query: Query) -> None:
 
 
 def nothing_found(query: Query, found: Found) -> str:
+    if query.slurm_job:
+        return f"{job_news(query.slurm_job)} It has printed no training lines."
     if query.run or query.job:
         wanted = f"run named {query.run}" if query.run else f"run of job {query.job}"
         return f"{query.where} holds no {wanted}. `dmon status` without that option lists what is there."
@@ -117,4 +133,5 @@ def nothing_found(query: Query, found: Found) -> str:
 
 def _is_wanted(run: RunFiles, query: Query) -> bool:
     named = query.run in (None, run.name, run.path.name, run.path.stem)
-    return named and query.job in (None, run.job_id)
+    outputs = query.slurm_job.outputs if query.slurm_job else ()
+    return named and (query.job in (None, run.job_id) or any(file.path in outputs for file in run.files))

@@ -5,6 +5,8 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from dmon.control.job_logs import job_news
+from dmon.control.slurm import Job
 from dmon.health.findings import Alert
 from dmon.model.curve import Summary
 from dmon.model.cut import Cut
@@ -42,6 +44,28 @@ def run_report(run: Run, moment: Moment, snapshot: Snapshot) -> dict[str, Any]:
         "bad_lines": snapshot.bad_lines,
         "notices": snapshot.notices,
     }
+
+
+def queued_report(job: Job) -> dict[str, Any]:
+    """For a job that has no log yet."""
+    unknown = (
+        "format",
+        "world_size",
+        "step",
+        "total_steps",
+        "eta_s",
+        "goodput",
+        "loss",
+        "eval_loss",
+        "diagnosis",
+    )
+    rates = ("tokens_per_s", "tokens_per_s_per_device")
+    known = {"name": f"job {job.id}", "state": "queued", "job_id": job.id, "attempts": 0, "bad_lines": 0}
+    return {**dict.fromkeys(unknown + rates), **known, "ranks": [], "alerts": [], "notices": [job_news(job)]}
+
+
+def document(runs: list[dict[str, Any]]) -> Any:
+    return strict({"v": VERSION, "runs": runs})
 
 
 def alert_report(alert: Alert) -> dict[str, Any]:

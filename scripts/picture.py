@@ -76,8 +76,9 @@ def main() -> None:
         dict(zip(NAMES, LIGHT if options.light else DARK, strict=True)),
     )
     width = sum(cell_len(text) for text, _ in lines[0]) * CELL_WIDTH + 2 * MARGIN
+    height = len(lines) * CELL_HEIGHT + 2 * MARGIN
     svg = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{len(lines) * CELL_HEIGHT + 2 * MARGIN}"',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"',
         ' font-family="DejaVu Sans Mono" font-size="15">',
         f'<rect width="100%" height="100%" rx="6" fill="{colours["background"]}"/>',
         *(

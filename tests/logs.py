@@ -38,8 +38,8 @@ def write_run(
 ):
     """A healthy run, or one more attempt of it. `change(rank, step)` gives the fields that differ.
 
-    Returns the time of its last step. `gpus=True` adds GPU readings, `skew` maps ranks to their clocks' errors,
-    and the other arguments go into the start records, as values or as functions of the rank.
+    Returns the time of its last step. `gpus=True` adds GPU readings, `skew` maps ranks to their clocks'
+    errors, and the other arguments go into the start records, as values or as functions of the rank.
     """
     gpus, skew = more.pop("gpus", False), more.pop("skew", {})
     now = began

@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 from dmon.catalog import Query
+from dmon.control import slurm
 from dmon.settings import read_options
 
 DEFAULT_PATH = "logs"
@@ -24,7 +25,9 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
         help=f"a log, a folder of logs, or - for standard input (default: {DEFAULT_PATH})",
     )
     parser.add_argument("--run", metavar="NAME", help="pick the run with this name")
-    parser.add_argument("--job", metavar="ID", help="pick the run of this Slurm job")
+    parser.add_argument(
+        "--job", metavar="ID", help="pick the run of this Slurm job; with no PATH, ask Slurm where it logs"
+    )
     parser.add_argument(
         "--hang-after",
         metavar="S",
@@ -46,6 +49,9 @@ def add_look(parser: argparse.ArgumentParser) -> None:
 
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
+    if options.job and not options.paths and (job := slurm.ask(options.job)):
+        reading = read_options(job.outputs, options.pattern)
+        return Query((), options.run, options.job, options.hang_after, reading, job)
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
     paths = tuple(_spool_stdin(live) if path == "-" else Path(path) for path in dict.fromkeys(given))
     return Query(paths, options.run, options.job, options.hang_after, read_options(paths, options.pattern))

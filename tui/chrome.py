@@ -1,8 +1,10 @@
 """The lines around every view: the job's header, its headline, the timeline and the keys."""
 
+import time
 from collections.abc import Sequence
 
 from dmon import words
+from dmon.control.slurm import Job
 from dmon.live.monitor import Update
 from dmon.live.playback import Playback
 from dmon.snapshot import Snapshot
@@ -44,7 +46,7 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
         [(f" {' ' if at else SIGNS[tone]} ", TONES[tone]), *line] for at, line in enumerate(lines)
     ]
     remarks = [update.message] if update.message and update.loading is None else []
-    remarks += reading_remarks(run)
+    remarks += [*_past_limit(run, update.job), *reading_remarks(run)]
     if remarks and screen_height >= 16:
         said += [[(" · ", "yellow"), *line] for line in wrapped(" ".join(remarks), width - 4, "yellow", 1)]
     return [_job_line(run, update, width), *said]
@@ -53,15 +55,16 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
 def _job_line(run: Snapshot, update: Update, width: int) -> Line:
     state = "loading" if update.loading is not None else run.state
     badge = (f" {state.upper()} ", f"{STATE_STYLES.get(state, '')} bold {CURSOR}")
-    steps: Line = [(f" {headline.progress(run)} ", "bold")] if run.step is not None else []
+    steps: Line = [(f"  {headline.progress(run)} ", "bold")] if run.step is not None else []
     eta: Line = [] if run.eta_s is None else [(f"ETA {words.duration(run.eta_s)} ", "")]
     name = run.name[: max(width - width_of([badge, *steps, *eta]) - 2, 8)]
     left: Line = [(f" {name}{'…' * (name != run.name)} ", "bold"), badge]
     has_bar = bool(run.total_steps and steps)
     room = width - width_of([*left, *steps, *eta])
     facts = (
+        update.job and _slurm_fact(update.job),
         run.started and f"started {figures.time_of_day(run.started)}",
-        run.job_id and f"job {run.job_id}",
+        not update.job and run.job_id and f"job {run.job_id}",
         headline.size_of_job(run),
         run.attempts > 1 and f"attempt {run.attempts}",
     )
@@ -73,6 +76,18 @@ def _job_line(run: Snapshot, update: Update, width: int) -> Line:
         bar = progress_bar((run.step or 0) / (run.total_steps or 1), min(room - 1, BAR_WIDTHS[1]), "cyan")
         steps += [*bar, (" ", "")]
     return spread(left, steps + eta, width)
+
+
+def _slurm_fact(job: Job) -> str:
+    left = "" if job.deadline is None else f", {words.duration(max(job.deadline - time.time(), 0))} left"
+    return f"job {job.id} {job.state.lower()}{left}"
+
+
+def _past_limit(run: Snapshot, job: Job | None) -> list[str]:
+    if job is None or job.deadline is None or run.eta_s is None or time.time() + run.eta_s <= job.deadline:
+        return []
+    over = words.duration(time.time() + run.eta_s - job.deadline)
+    return [f"The ETA is {over} past the job's time limit: make sure that it saves a checkpoint."]
 
 
 def timeline(update: Update, playback: Playback, width: int) -> Line:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmon.model.curve import Curve, Floats
+from dmon.model.curve import Floats
 from dmon.observe import TOKENS_SEEN
 from dmon.snapshot import Snapshot
 from tui import figures
@@ -73,12 +73,12 @@ class Lens:
         )
         return Frame(*self._window(), self._label, self._ticks, self.log, self.smoothing, self.cursor, marks)
 
-    def value(self, x: Floats | None, curve: Curve) -> float | None:
+    def value(self, x: Floats | None, values: Floats) -> float | None:
         """At the cursor, or else the latest."""
         if self.cursor is None or x is None or not len(x):
-            return curve.last
+            return float(values[-1]) if len(values) else None
         row = int(x.searchsorted(self.cursor, "right")) - 1
-        return float(curve.mean[row]) if row >= 0 else None
+        return float(values[row]) if row >= 0 else None
 
     def describe(self, run: Snapshot) -> str:
         unit = run.step_unit if self.axis == "step" else self.axis

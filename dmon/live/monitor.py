@@ -10,16 +10,18 @@ from pathlib import Path
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.health.findings import ENDED
+from dmon.control.job_logs import as_queued, job_news
+from dmon.control.slurm import Job, JobWatch
 from dmon.live.first_look import first_look
 from dmon.live.playback import Playback
 from dmon.live.runs import LiveRuns
 from dmon.live.selection import Selection
+from dmon.live.this_host import ThisHost
 from dmon.live.waker import Waker
 from dmon.model.curve import EMPTY
 from dmon.model.timeline import LATEST, Timeline
 from dmon.observe import Observer
-from dmon.output.files import OutputFile, output_files
+from dmon.output.files import OutputFile, output_files_at
 from dmon.snapshot import Mark, Snapshot
 
 # New readings are drawn about twice a second, which a slow link can carry. A replay moves more smoothly.
@@ -63,6 +65,7 @@ class Update:
     outputs: tuple[OutputFile, ...] = ()
     # The whole run's, also those that a replay has not reached.
     all_marks: tuple[Mark, ...] = ()
+    job: Job | None = None
 
 
 class Monitor:
@@ -73,6 +76,7 @@ class Monitor:
         self._playback: Playback | None = None
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = self._stopped = False
+        self._slurm, self._this_host = JobWatch(query.slurm_job), ThisHost()
         self._waker = Waker(self._wake)
         self._latest, self._busy = Update(), True
         self._looked_at: Path | None = None
@@ -167,6 +171,8 @@ class Monitor:
         query = self._runs.query
         if self._busy:
             return f"Reading {query.where} ..."
+        if query.job and (job := self._slurm.job(query.job)):
+            return f"{job_news(job)} Waiting for its log."
         if not any(path.exists() for path in query.paths):
             return f"Waiting for {query.where} to appear."
         found = self._runs.found
@@ -241,10 +247,15 @@ class Monitor:
         listing, unlisted = self._listing(run, now) if wishes.listing else ((), 0)
         self._runs.keep_only(self._selection.paths | self._listing_next())
         idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
-        self._redraw_due = time.monotonic() + (idle_s * 5 if run.state in ENDED else idle_s)
-        outputs = output_files(observer.run, moment) if wishes.output else ()
+        self._redraw_due = time.monotonic() + idle_s
+        outputs = output_files_at(observer.run, moment) if wishes.output else ()
+        job = None
+        if moment == LATEST and not self._replay:
+            job = self._slurm.job(run.job_id or self._runs.query.job)
+            job = job if job and job.could_write(observer.run.heard) else None
+            run = self._this_host.beside(as_queued(run, job) if job and job.queued else run)
         news, marks = self._selection.news, self._marked[2]
-        return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks)
+        return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks, job)
 
     def _listing_next(self) -> set[Path]:
         """The runs that a listing keeps open: those it is reading, and those that still change."""

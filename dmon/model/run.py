@@ -32,7 +32,7 @@ class Run:
     def __init__(
         self, files: RunFiles, options: ReadOptions, mode: Mode, ceiling: int = MEMORY_CEILING_BYTES
     ) -> None:
-        self._options, self._mode, self._ceiling = options, mode, ceiling
+        self.options, self._mode, self._ceiling = options, mode, ceiling
         self._sources: dict[RunFile, Source] = {}
         # Counts the times that earlier readings changed or went, after which nothing derived from them holds.
         self.generation = 0
@@ -118,7 +118,7 @@ class Run:
         return False
 
     def _open(self, spec: RunFile) -> Source:
-        return Source(spec, self._options, self._mode)
+        return Source(spec, self.options, self._mode)
 
     def _forget(self) -> None:
         self.generation += 1
@@ -130,7 +130,8 @@ class Run:
         self.clocks = Clocks()
         self.reduced = False
         self._tables: list[Table] = []
-        self._printed: list[Table] = []
+        self.histories_with_readings: list[History] = []
+        self.printed: list[Table] = []
         self._seen: dict[RunFile, tuple[History, int]] = {}
 
     def _index(self, printed_changed: bool) -> None:
@@ -155,7 +156,7 @@ class Run:
         for attempt in self.attempts:
             if attempt.number in changed_from:
                 attempt.changed_from(changed_from[attempt.number])
-        if relaid or printed_changed or self._printed:
+        if relaid or printed_changed or self.printed:
             self._add_printed()
         self._keep_under_ceiling()
 
@@ -165,6 +166,7 @@ class Run:
         # Where the harness saw no step, the script's own lines are all that there is.
         if not any(history.tables for history in histories) and self._printed_alone(outputs):
             histories += outputs
+        self.histories_with_readings = [history for history in histories if history.tables]
         self._tables = [table for history in histories for table in history.tables.values()]
         lives = [life for history in histories for life in history.lives]
         numbers = {table.attempt for table in self._tables} | {life.attempt for life in lives}
@@ -198,7 +200,7 @@ class Run:
     def _index_tables(self) -> None:
         for attempt in self.attempts:
             own, adopted = (
-                [t for t in ts if t.attempt == attempt.number] for ts in (self._tables, self._printed)
+                [t for t in ts if t.attempt == attempt.number] for ts in (self._tables, self.printed)
             )
             attempt.index(own, adopted)
 
@@ -232,24 +234,22 @@ class Run:
             {attempt.number: attempt.curve(ANY_READING) for attempt in self.attempts} if outputs else {}
         )
         spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
-        if not spans or any(
-            table.path == output.history.path for table in self._tables[-1:] for output in outputs
-        ):
+        if not spans or any(output.history in self.histories_with_readings for output in outputs):
             return
         logged = {name for history in self.histories for name in history.metric_names}
         lives: defaultdict[int | None, list[Life]] = defaultdict(list)
         for attempt in self.attempts:
             for rank in {output.spec.rank or 0 for output in outputs} & attempt.lives.keys():
                 lives[rank].append(attempt.lives[rank])
-        before, self._printed = self._printed, []
+        before, self.printed = self.printed, []
         for output in (output for output in outputs if lives[output.spec.rank]):
             tables = list(printed.printed_tables(output, lives[output.spec.rank], spans, logged))
-            self._printed += tables
+            self.printed += tables
             logged |= {name for table in tables for name in table.names}
             total = output.history.facts.total_steps
             if total and printed.counts_steps(output, max(last for _, last in spans.values())):
                 self.facts = msgspec.structs.replace(self.facts, total_steps=total)
-        if before or self._printed:
+        if before or self.printed:
             self._index_tables()
 
     def _keep_under_ceiling(self) -> None:

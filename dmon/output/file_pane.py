@@ -25,13 +25,16 @@ MAX_FILTERED_BYTES = 16 << 20
 
 
 class FilePane:
-    def __init__(self, file: OutputFile, only_rank: int | None = None) -> None:
+    def __init__(self, file: OutputFile, only_rank: int | None = None, whole_lines: bool = False) -> None:
         self._path = (
             _unpacked(file.path, file.path.stat().st_mtime) if file.path.suffix == ".gz" else file.path
         )
         self._only_rank = only_rank
         with self._open() as opened:
             self.end = os.fstat(opened.fileno()).st_size
+            if whole_lines:
+                last = os.pread(opened.fileno(), min(self.end, BLOCK_BYTES), max(self.end - BLOCK_BYTES, 0))
+                self.end -= len(last.rpartition(b"\n")[2])
         if file.until_byte is not None:
             self.end = min(self.end, file.until_byte)
         elif file.until_line is not None:

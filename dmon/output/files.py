@@ -1,13 +1,17 @@
 """Which of a run's files hold its output, and how much of each had been written at a moment."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from dmon.discovery.files import RunFile, RunFiles
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
 from dmon.reading.life import OUT_BYTES
 from parsers.events import LINE
+
+_NOT_PRINTED = re.compile(r"tfevents|^(?:rank\d+|node-.*|gpus-.*)\.jsonl")
 
 
 @dataclass(frozen=True)
@@ -20,20 +24,26 @@ class OutputFile:
     until_line: int | None = None
 
 
-def output_files(run: Run, moment: Moment = LATEST) -> tuple[OutputFile, ...]:
-    structured = {
-        source.spec for source in run.sources if source.history.facts.format in ("harness", "tensorboard")
-    }
-    files = [file for file in run.files.files if file not in structured and "tfevents" not in file.path.name]
+def output_files(run: RunFiles) -> tuple[OutputFile, ...]:
+    return tuple(OutputFile(file.path, file.rank) for file in _printed(run))
+
+
+def output_files_at(run: Run, moment: Moment) -> tuple[OutputFile, ...]:
     if moment == LATEST:
-        return tuple(OutputFile(file.path, file.rank) for file in files)
+        return output_files(run.files)
     lines = _lines_read_by(run, moment)
     return tuple(
         OutputFile(file.path, file.rank, until_byte=_bytes_written_by(run, file.rank or 0, moment))
         if file.role == "output"
         else OutputFile(file.path, file.rank, until_line=lines.get(str(file.path), 0))
-        for file in files
+        for file in _printed(run.files)
     )
+
+
+def _printed(run: RunFiles) -> list[RunFile]:
+    """Slurm's copy of rank 0's lines is left out where the harness has kept each rank's own."""
+    own = [file for file in run.files if file.role == "output"]
+    return own or [file for file in run.files if not _NOT_PRINTED.search(file.path.name)]
 
 
 def _bytes_written_by(run: Run, rank: int, moment: Moment) -> int:

@@ -12,6 +12,7 @@ from dmon.reading.life import Life
 from parsers.events import Gpu
 
 GPU_TIME, USED, TOTAL, UTIL, TEMP, POWER, ECC, THROTTLE = range(8)
+SENSORS = ("used_bytes", "total_bytes", "util_pct", "temp_c", "power_w", "ecc_errors")
 
 
 @dataclass(frozen=True)

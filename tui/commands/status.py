@@ -8,6 +8,7 @@ from typing import Any
 
 from dmon import catalog, report
 from dmon.catalog import Query
+from dmon.control.job_logs import as_queued, job_news
 from dmon.model.timeline import LATEST, moment_at_step
 from tui import arguments, tables
 from tui.status_text import status_lines
@@ -34,12 +35,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def print_status(query: Query, as_json: bool = False, at: int | None = None) -> None:
+    job = query.slurm_job
+    if job and job.queued and not catalog.find(query).runs:
+        print(json.dumps(report.document([report.queued_report(job)])) if as_json else plain(job_news(job)))
+        return
     notices: list[str] = []
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
     found: list[tuple[float, Any, tables.RunLine]] = []
     for observer in catalog.read_runs(query, notices):
         moment = LATEST if at is None else moment_at_step(observer.run, at)
         snapshot = observer.snapshot(time.time(), moment)
+        snapshot = as_queued(snapshot, job) if job and job.queued and at is None else snapshot
         whole = report.run_report(observer.run, moment, snapshot) if as_json else status_lines(snapshot)
         found.append((observer.run.heard, whole, tables.RunLine.of(snapshot)))
     found.sort(key=lambda each: -each[0])
@@ -56,4 +62,4 @@ def print_status(query: Query, as_json: bool = False, at: int | None = None) -> 
 
 
 def print_json(runs: list[dict[str, Any]]) -> None:
-    print(json.dumps(report.strict({"v": report.VERSION, "runs": runs}), allow_nan=False))
+    print(json.dumps(report.document(runs), allow_nan=False))

@@ -9,11 +9,11 @@ from dmon.model.curve import Floats
 from tui.draw import raster, scale
 from tui.draw.lines import FAINT, Line, centred
 from tui.draw.raster import DOTS_ACROSS, Raster, Reduced
-from tui.draw.scale import EARLY_READINGS, Scale
+from tui.draw.scale import EARLY_READINGS, Reach, Scale
 
 LABEL_WIDTH = 6
 # The room that each label of an axis gets, in columns across and in rows down.
-COLUMNS_PER_TICK, ROWS_PER_TICK = 11, 2
+COLUMNS_PER_TICK, ROWS_PER_TICK = 8, 2
 
 
 @dataclass(frozen=True)
@@ -42,27 +42,25 @@ class Frame:
     marks: Sequence[tuple[float, str, str]] = ()
 
 
-def chart(
-    series: Sequence[Series], frame: Frame, width: int, height: int, from_zero: bool = False
-) -> list[Line]:
+def chart(series: Sequence[Series], frame: Frame, width: int, height: int, reach: Reach) -> list[Line]:
     series = [each for each in series if len(each.x)]
     across, down = width - LABEL_WIDTH - 1, height - 1
     if not series or across < 4 or down < 1:
         return centred("too small to draw" if series else "no readings yet", width, height)
     # A log may hold any number at all.
     with np.errstate(all="ignore"):
-        return _draw(series, frame, across, down, from_zero)
+        return _draw(series, frame, across, down, reach)
 
 
-def _draw(series: Sequence[Series], frame: Frame, across: int, down: int, from_zero: bool) -> list[Line]:
+def _draw(series: Sequence[Series], frame: Frame, across: int, down: int, reach: Reach) -> list[Line]:
     def reduced(x: Floats, low: Floats, high: Floats) -> Reduced:
         return raster.reduce(x, low, high, frame.left, frame.right, across * DOTS_ACROSS)
 
     lines = [reduced(each.x, each.y, each.y) for each in series]
     bands = [reduced(each.x, *each.band) if each.band else None for each in series]
-    y_scale = Scale.around(_extremes([*lines, *filter(None, bands)]), frame.log, from_zero)
+    y_scale = Scale.around(_extremes([*lines, *filter(None, bands)]), frame.log, reach)
     if not frame.log and any(each.x[0] >= frame.left and len(each.x) > EARLY_READINGS for each in series):
-        y_scale = _without_early_outliers(series, reduced, from_zero) or y_scale
+        y_scale = _without_early_outliers(series, reduced, reach) or y_scale
     canvas = Raster(across, down)
 
     def draw(low: Floats, high: Floats, style: str) -> None:
@@ -94,14 +92,14 @@ def _extremes(reduced: Sequence[Reduced]) -> Floats:
 
 
 def _without_early_outliers(
-    series: Sequence[Series], reduced: Callable[[Floats, Floats, Floats], Reduced], from_zero: bool
+    series: Sequence[Series], reduced: Callable[[Floats, Floats, Floats], Reduced], reach: Reach
 ) -> Scale | None:
     later = []
     for each in series:
         rows = slice(0 if each.points or len(each.x) <= EARLY_READINGS else EARLY_READINGS, None)
         low, high = each.band or (each.y, each.y)
         later.append(reduced(each.x[rows], low[rows], high[rows]))
-    rest = Scale.around(_extremes(later), False, from_zero)
+    rest = Scale.around(_extremes(later), False, reach)
     return rest if any(scale.early_outliers(each.y, rest.low, rest.high) for each in series) else None
 
 

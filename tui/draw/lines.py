@@ -33,10 +33,9 @@ STATE_STYLES = {
 }
 SERIES = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 _ASCII = {
-    **dict(zip("╭╮╰╯─│┤└┊━╸█░▲▼◆●×↻✓✗·…▶‖→←↑↓°▸", "++++-|++:==#.!v*oxR+X-~>|><^v >", strict=True)),
-    **dict(zip("▏▎▍▌▋▊▉▁▂▃▄▅▆▇", "...####1234567", strict=True)),
+    **dict(zip("╭╮╰╯─│┤└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸", "++++-|++:#!*oxR+X-~>|><^v >", strict=True)),
+    **dict(zip("▁▂▃▄▅▆▇", "_.-=+*#", strict=True)),
 }
 
 
@@ -135,12 +134,6 @@ def beside(*blocks: Sequence[Line]) -> list[Line]:
 
 def shares(total: int, parts: int) -> list[int]:
     return [total // parts + (index < total % parts) for index in range(parts)]
-
-
-def gauge(share: float, width: int, style: str) -> Line:
-    full, eighths = divmod(round(min(max(share, 0.0), 1.0) * width * 8), 8)
-    bar = "█" * full + _EIGHTHS[eighths].strip()
-    return [(bar, style), ("░" * (width - len(bar)), FAINT)]
 
 
 def progress_bar(share: float, width: int, style: str) -> Line:

@@ -15,20 +15,30 @@ _LARGEST = 8e307
 
 
 @dataclass(frozen=True)
+class Reach:
+    """What a linear axis takes in beyond its readings."""
+
+    zero: bool = False
+    ceiling: float | None = None
+
+
+@dataclass(frozen=True)
 class Scale:
     low: float
     high: float
     log: bool = False
 
     @staticmethod
-    def around(values: Floats, log: bool, from_zero: bool) -> "Scale":
+    def around(values: Floats, log: bool, reach: Reach) -> "Scale":
         values = np.clip(values[np.isfinite(values)], -_LARGEST, _LARGEST)
         if log and (values > 0).any():
             low, high = float(values[values > 0].min()), float(values.max())
             return Scale(low, high, True) if high > low * 1.000001 else Scale(low / 2, high * 2, True)
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-        if from_zero and low >= 0 and high > 0:
-            return Scale(0.0, high * 1.08)
+        if reach.zero and low >= 0 and high > 0:
+            return Scale(
+                0.0, max(high, reach.ceiling) if reach.ceiling and reach.ceiling < _LARGEST else high * 1.08
+            )
         if high - low <= max(abs(high) * 1e-9, 1e-300):
             room = abs(high) / 10 or 1.0
             return Scale(low - room, high + room)

@@ -112,10 +112,17 @@ def _memory(run: Snapshot) -> Panel:
         run.memory,
         "blue",
         band=True,
-        latest=float(run.memory.high[-1]),
+        highest=True,
     )
     suffix = (f" of {figures.size(total)}" if total else "") if run.memory_is_vram else " (no GPU)"
-    return Panel([trace], figures.size, GIB, from_zero=True, suffix=suffix)
+    return Panel(
+        [trace],
+        figures.size,
+        GIB,
+        from_zero=True,
+        suffix=suffix,
+        ceiling=total if run.memory_is_vram else None,
+    )
 
 
 def _evidence(run: Snapshot, width: int, most: int) -> list[Line]:

@@ -9,6 +9,7 @@ from dmon.snapshot import Snapshot
 from tui import figures
 from tui.draw.chart import LABEL_WIDTH, Frame, Series, chart
 from tui.draw.lines import FAINT, SERIES, Line, box, centred
+from tui.draw.scale import Reach
 from tui.lens import Lens
 
 GIB = 2**30
@@ -22,6 +23,8 @@ class Trace:
     style: str
     band: bool = False
     points: bool = False
+    # The title gives the highest rank's value, and not the mean.
+    highest: bool = False
     # The figure for the title, where that is not simply the last value.
     latest: float | None = None
 
@@ -34,6 +37,8 @@ class Panel:
     unit: float = 1.0
     from_zero: bool = False
     suffix: str = ""
+    # A size that the axis always reaches, such as the GPU's.
+    ceiling: float | None = None
 
 
 class Charts:
@@ -52,7 +57,9 @@ class Charts:
         for trace in panel.traces:
             curve, x = trace.curve, self._x[trace.curve]
             at_end = self._lens.cursor is None and trace.latest is not None
-            value = panel.show(trace.latest if at_end else self._lens.value(x, curve))
+            value = panel.show(
+                trace.latest if at_end else self._lens.value(x, curve.high if trace.highest else curve.mean)
+            )
             sign = "● " if trace.points else ""
             title += [("  " * bool(title) + sign + trace.label + " ", trace.style), (value, "bold")]
             if x is not None and len(x):
@@ -63,7 +70,13 @@ class Charts:
                 band = (low, high) if trace.band and curve.low is not curve.mean else None
                 series.append(Series(x, mean, trace.style, band, trace.points))
         if series or not any(len(trace.curve) for trace in panel.traces):
-            lines = chart(series, self._frame, width - 2, height - 2, panel.from_zero)
+            lines = chart(
+                series,
+                self._frame,
+                width - 2,
+                height - 2,
+                Reach(panel.from_zero, panel.ceiling and panel.ceiling / panel.unit),
+            )
         else:
             lines = centred(
                 f"This log does not tell the {self._lens.axis}. Press x for the next axis.",

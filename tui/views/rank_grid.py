@@ -45,25 +45,26 @@ def grid(
     longest, name = max(len(each) for _, each in rows), min(max(len(host) for host, _ in rows), LONGEST_HOST)
     signs, legend = _signs(run, ranks, column)
     # The widest cells and names with which all hosts are on screen, or else the narrowest.
-    for cell, label in ((3, name), (2, name), (1, name), (1, min(name, 3))):
-        size = label + 2 + longest * cell
+    for cell, label in ((3, name), (2, name), (1, name), (1, min(name, 3)), (1, 0)):
+        size = label + 1 + bool(label) + longest * cell
         across = max(width // size, 1)
         if math.ceil(len(rows) / across) <= height:
             break
-    across = math.ceil(len(rows) / height) if len(rows) <= height * across else across
+    # As few hosts in a line as will do, since a column of them reads best.
+    across = min(math.ceil(len(rows) / height), across)
     lines: list[Line] = [[] for _ in range(math.ceil(len(rows) / across))]
     cells, cursor_line = {}, 0
     for number, (host, indices) in enumerate(rows):
         y, left = number // across, number % across * size
         # The end of a host's name is what tells it from the others.
-        line: Line = [(" ", ""), *fit([(host[-label:].rjust(label), FAINT)], label), (" ", "")]
+        line: Line = [(" ", ""), *fit([(host[-label:].rjust(label), FAINT)], label), (" " * bool(label), "")]
         for place, index in enumerate(indices):
             sign, style = signs[index]
             line += [
                 (sign * max(cell - 1, 1), f"{style} {CURSOR}" if index == cursor else style),
                 (" " * (cell > 1), ""),
             ]
-            cells.update({(left + label + 2 + place * cell + x, y): index for x in range(cell)})
+            cells.update({(left + label + 1 + bool(label) + place * cell + x, y): index for x in range(cell)})
             cursor_line = y if index == cursor else cursor_line
         lines[y] += fit(line, size)
     return Grid(lines, legend, cells, cursor_line, across * longest)
@@ -100,11 +101,11 @@ def _shaded(values: np.ndarray, column: Column[RankView]) -> tuple[list[tuple[st
             return "·", FAINT
         if abs(value - middle) > reach:
             return ("↑" if value > middle else "↓"), "bold red"
-        return _LEVELS[round(((value - middle) / reach + 1) / 2 * (len(_LEVELS) - 1))], "blue"
+        return _LEVELS[round(((value - middle) / reach + 1) / 2 * (len(_LEVELS) - 1))], f"{FAINT} blue"
 
     span = f" {column.show(known.min())} to {column.show(known.max())}, median {column.show(middle)}   "
     return list(map(sign, values.tolist())), [
-        (_LEVELS[::3], "blue"),
+        (_LEVELS[::3], f"{FAINT} blue"),
         (span, FAINT),
         ("↑↓", "bold red"),
         (" odd", FAINT),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dmon.snapshot import RankView, Snapshot
 from tui import tables
-from tui.draw.lines import STATE_STYLES, Line, gauge
+from tui.draw.lines import STATE_STYLES, Line, progress_bar
 from tui.draw.table import table
 from tui.tables import Column
 
@@ -57,4 +57,6 @@ def _vram_gauge(rank: RankView, width: int) -> Line:
     share = (rank.vram_bytes or -1) / (rank.vram_total_bytes or float("nan"))
     if not 0 <= share < 2:
         return []
-    return gauge(share, width, "red" if share >= FULL else "yellow" if share >= NEARLY_FULL else "blue")
+    return progress_bar(
+        share, width, "red" if share >= FULL else "yellow" if share >= NEARLY_FULL else "blue"
+    )

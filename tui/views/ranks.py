@@ -2,7 +2,7 @@
 
 from dmon.snapshot import RankView, Snapshot
 from tui import tables
-from tui.draw.lines import FAINT, Line, block, box, centred
+from tui.draw.lines import FAINT, Line, box, centred
 from tui.draw.table import Cursor
 from tui.tables import Column
 from tui.views.rank_detail import RankDetail
@@ -94,20 +94,18 @@ class Ranks(View):
             detail.rank = rank
 
     def _draw_grid(self, run: Snapshot, column: Column[RankView], width: int, height: int) -> list[Line]:
-        inner = max(height - 5, 1)
+        inner = max(height - 4, 1)
         self._grid = drawn = grid(run, self._rows, column, self._cursor.row, width - 2, inner)
         self._grid_top.row = drawn.cursor_line
         visible = self._grid_top.visible(len(drawn.lines), inner)
-        lines = [
-            *block(drawn.lines[visible.start : visible.stop], width - 2, inner),
-            [(" ", ""), *drawn.legend],
-        ]
+        lines = drawn.lines[visible.start : visible.stop]
         title = [
             (column.title if column.numeric and column.title != "rank" else "state", "bold"),
-            (" by host", ""),
+            (" by host   ", ""),
+            *drawn.legend,
         ]
         note = "↑↓ scroll to more hosts" if len(visible) < len(drawn.lines) else ""
         return [
-            *box(title, lines, width, inner + 3, note),
+            *box(title, lines, width, inner + 2, note),
             *rank_table(run, [self._rows[self._cursor.row]], width),
         ]

@@ -1,0 +1,1 @@
+"""The job behind a run: what Slurm says of it, waiting for it, and ending it."""

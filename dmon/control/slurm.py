@@ -1,0 +1,139 @@
+"""Asks Slurm about a job. Where there is no Slurm, or it does not answer, nothing is known."""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+# A controller serves thousands of users, so a watcher asks it twice a minute at most.
+ASK_EVERY_S = 30.0
+TIMEOUT_S = 10.0
+# A job id that comes from a log goes on a command line only in this form: a number, or an array's task.
+JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
+
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
+_LENGTH = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    # Why it waits, or why it ended.
+    reason: str | None
+    user_id: int | None
+    submitted: float | None
+    started: float | None
+    # When its time limit ends it, on this host's clock.
+    deadline: float | None
+    restarts: int
+    # In Slurm's short form, such as node[01-04].
+    nodes: str | None
+    work_dir: Path | None
+    outputs: tuple[Path, ...]
+
+    @property
+    def queued(self) -> bool:
+        return self.state in _QUEUED
+
+    @property
+    def active(self) -> bool:
+        return self.queued or self.state in ("RUNNING", "COMPLETING")
+
+    def could_write(self, last_written: float) -> bool:
+        """False for a log from before this job, whose id was another job's then.
+
+        A requeue resets the time.
+        """
+        return self.restarts > 0 or self.submitted is None or self.submitted <= last_written + ASK_EVERY_S
+
+
+def run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
+    environment = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
+    try:
+        return subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=TIMEOUT_S,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def ask(job_id: str) -> Job | None:
+    done = run_slurm("scontrol", "show", "job", job_id) if JOB_ID.fullmatch(job_id) else None
+    return parse_job(done.stdout, job_id, time.time()) if done and done.returncode == 0 else None
+
+
+def parse_job(text: str, job_id: str, now: float) -> Job | None:
+    # An array's own id lists all its tasks, and is also the id of one of them.
+    records = [record for record in text.split("\n\n") if record.strip()]
+    record = next((each for each in records if each.startswith(f"JobId={job_id} ")), "".join(records[:1]))
+
+    def field(name: str, pattern: str = r"\S+") -> str | None:
+        # After the first line, which holds the job's name: that can be anything.
+        found = re.search(rf"(?:^|\s){name}=({pattern})", record.partition("\n")[2])
+        return found[1] if found and found[1] not in ("None", "(null)") else None
+
+    def number(name: str, pattern: str = r"\d+(?!\S)") -> int | None:
+        digits = re.search(r"\d+(?=\)?$)", field(name, pattern) or "")
+        return int(digits[0]) if digits else None
+
+    if (state := field("JobState")) is None:
+        return None
+    limit, used = _seconds(field("TimeLimit")), _seconds(field("RunTime"))
+    paths = dict.fromkeys(field(name, ".+") for name in ("StdOut", "StdErr"))
+    work_dir = field("WorkDir", ".+")
+    return Job(
+        id=job_id,
+        state=state,
+        reason=field("Reason"),
+        user_id=number("UserId", r"\S*\(\d+\)"),
+        submitted=number("SubmitTime"),
+        started=None if state in _QUEUED else number("StartTime"),
+        deadline=now + limit - used
+        if state == "RUNNING" and limit is not None and used is not None
+        else None,
+        restarts=number("Restarts") or 0,
+        nodes=field("NodeList"),
+        work_dir=Path(work_dir) if work_dir else None,
+        outputs=tuple(Path(path) for path in paths if path),
+    )
+
+
+def _seconds(length: str | None) -> int | None:
+    if not (found := _LENGTH.fullmatch(length or "")):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+class JobWatch:
+    """The latest answer about a job, renewed in the background, so that a slow controller holds
+    nothing up.
+    """
+
+    def __init__(self, known: Job | None = None) -> None:
+        self._job = known
+        self._asked = time.monotonic() if known else -ASK_EVERY_S
+        self._asking: threading.Thread | None = None
+
+    def job(self, job_id: str | None, wait: bool = False) -> Job | None:
+        if job_id and time.monotonic() >= self._asked + ASK_EVERY_S:
+            self._asked = time.monotonic()
+            self._asking = threading.Thread(target=self._ask, args=(job_id,), name="slurm", daemon=True)
+            self._asking.start()
+        if wait and self._asking:
+            self._asking.join()
+        job = self._job
+        return job if job and job.id == job_id else None
+
+    def _ask(self, job_id: str) -> None:
+        self._job = ask(job_id)

@@ -1,0 +1,53 @@
+"""Write every reading to standard output, with the columns run, attempt, rank, step, time, metric, value."""
+
+import argparse
+import csv
+import json
+import math
+import sys
+from functools import cache
+
+from dmon import catalog
+from dmon.export import Reading, readings
+from tui import arguments
+from tui.text import plain
+
+EXAMPLES = """
+  dmon export logs/gpt-48211 > gpt.csv
+  dmon export slurm-48211.out --format jsonl | jq 'select(.metric == "loss").value'
+"""
+COLUMNS = ("run", *Reading._fields)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_query(parser)
+    parser.add_argument("--format", choices=("csv", "jsonl"), default="csv")
+
+
+def run(options: argparse.Namespace) -> int:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    notices: list[str] = []
+    for number, observer in enumerate(catalog.read_runs(arguments.query_of(options), notices)):
+        name, rows = observer.run.files.name, readings(observer.run)
+        if options.format == "jsonl":
+            records = (dict(zip(COLUMNS, (name, *row[:-1], _value(row.value)), strict=True)) for row in rows)
+            sys.stdout.writelines(json.dumps(record) + "\n" for record in records)
+            continue
+        writer.writerows([COLUMNS][number:])
+        writer.writerows((_cell(name), *row[:-2], _cell(row.metric), _value(row.value)) for row in rows)
+    for notice in notices:
+        print(f"dmon: {plain(notice)}", file=sys.stderr)
+    return 0
+
+
+def _value(value: float) -> float | str:
+    if not math.isfinite(value):
+        return str(value)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
+@cache
+def _cell(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe goes first."""
+    text = plain(text)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text

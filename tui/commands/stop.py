@@ -1,0 +1,38 @@
+"""End the job behind a run: scancel under Slurm, and otherwise SIGTERM to its launcher on this host."""
+
+import argparse
+import sys
+import time
+
+from dmon import catalog
+from dmon.control.stop import find_target
+from dmon.errors import Refusal
+from tui import arguments, headline
+from tui.text import plain
+
+EXAMPLES = """
+  dmon stop logs/gpt-48211
+  dmon stop logs/ --job 48211 --yes
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_query(parser, several=False)
+    parser.add_argument("--yes", action="store_true", help="do not ask first")
+
+
+def run(options: argparse.Namespace) -> int:
+    observer = catalog.read_one_run(arguments.query_of(options))
+    snapshot = observer.snapshot(time.time())
+    target = find_target(observer.run, snapshot)
+    print(plain(f"{snapshot.name} is {snapshot.state}, at {headline.progress(snapshot)}."))
+    if not options.yes:
+        print(f"About to {target.action}. Go ahead? [y/N] ", end="", flush=True)
+        if not (answer := sys.stdin.readline()):
+            raise Refusal("Nobody answered, so nothing was stopped. Pass --yes to stop without being asked.")
+        if answer.strip().lower() not in ("y", "yes"):
+            print("Nothing was stopped.")
+            return 0
+    target.end()
+    print(f"Done: {target.action}. The job may take a moment to save and exit.")
+    return 0
