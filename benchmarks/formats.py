@@ -64,7 +64,8 @@ def composer(step: int) -> str:
 def logged(step: int) -> str:
     return (
         f"{_stamp(step)},123 INFO epoch {step // 5000} step {step} | loss={_random.uniform(2, 4):.4f}"
-        f" lr={_random.random() / 1000:.2e} acc={_random.random():.3f} | {_random.randrange(9000, 11000)} tok/s\n"
+        f" lr={_random.random() / 1000:.2e} acc={_random.random():.3f}"
+        f" | {_random.randrange(9000, 11000)} tok/s\n"
     )
 
 
@@ -75,6 +76,12 @@ def json_lines(step: int) -> str:
 
 def terse(step: int) -> str:
     return f"iter {step}: loss {_random.uniform(2, 4):.4f}, time {_random.uniform(40, 60):.2f}ms\n"
+
+
+def nccl_noise(step: int) -> str:
+    address, bus = _random.getrandbits(47), _random.getrandbits(20)
+    noise = f"node01:4242:4311 [3] NCCL INFO comm {address:#x} rank 3 nranks 8 cudaDev 3 busId {bus:x}\n"
+    return noise if step % 8 else terse(step)
 
 
 def text_log(line: Callable[[int], str], size: int) -> bytes:
@@ -131,9 +138,7 @@ def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--megabytes", type=float, default=20, help="the size of each text log")
     size = int(arguments.parse_args().megabytes * 1e6)
-    print(
-        f"{'made-up log':30} {'bytes a line':>12} {'MB/s':>6} {'target':>6} {'bare regex':>10} {'time ratio':>10}"
-    )
+    print("made-up log".ljust(30), "bytes a line   MB/s target bare regex time ratio")
     for title, line, target in (
         ("Picotron", picotron, NAMED_TARGET_MB_S),
         ("Megatron-LM", megatron, NAMED_TARGET_MB_S),
@@ -141,6 +146,7 @@ def main() -> None:
         ("general: logger's lines", logged, GENERAL_TARGET_MB_S),
         ("general: JSON lines", json_lines, GENERAL_TARGET_MB_S),
         ("general: terse prints", terse, GENERAL_TARGET_MB_S),
+        ("general: amid NCCL's lines", nccl_noise, GENERAL_TARGET_MB_S),
     ):
         data = text_log(line, size)
         ours, bare = (
@@ -149,7 +155,8 @@ def main() -> None:
         )
         megabytes, width = len(data) / 1e6, len(data) // data.count(b"\n")
         print(
-            f"{title:30} {width:12} {megabytes / ours:6.1f} {target:6} {megabytes / bare:10.1f} {ours / bare:10.2f}"
+            f"{title:30} {width:12} {megabytes / ours:6.1f} {target:6}",
+            f"{megabytes / bare:10.1f} {ours / bare:10.2f}",
         )
     data = event_file(100_000, 8)
     seconds = cpu_seconds(partial(parse, "events.out.tfevents.0", data))

@@ -52,7 +52,8 @@ def _load(file: Path) -> dict[str, object]:
         raise Refusal(f"{file} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise Refusal(
-            f"{file} is not valid TOML in UTF-8: {error}. Put a pattern in single quotes, which keep backslashes."
+            f"{file} is not valid TOML in UTF-8: {error}. Put a pattern in single quotes, which "
+            "keep backslashes."
         ) from None
 
 

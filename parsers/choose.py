@@ -11,7 +11,8 @@ HEAD_BYTES = 8192
 
 # Zip (which torch.save writes), pickle, NumPy, HDF5, GGUF, Parquet, Arrow, ELF, PDF, images and archives.
 _BINARY_MAGIC = re.compile(
-    rb"PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|GGUF|PAR1|ARROW1|\x7fELF|%PDF|\x89PNG|\xff\xd8\xff|SQLite format"
+    rb"PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|GGUF|PAR1|ARROW1|\x7fELF|%PDF"
+    rb"|\x89PNG|\xff\xd8\xff|SQLite format"
     rb"|\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|:W&B|[^\0].{3}\0{4}\{\"|.{257}ustar",
     re.DOTALL,
 )
@@ -33,7 +34,7 @@ class ReadOptions:
 
 
 def is_binary(name: str, head: bytes) -> bool:
-    """Whether a file is a checkpoint or anything else that is not text. NUL bytes are holes, and say nothing."""
+    """Whether a file is a checkpoint or otherwise not text. NUL bytes may be holes, so they say nothing."""
     controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
     written = len(head) - head.count(0)
     too_many = controls > max(_MAX_CONTROL_SHARE * written, 4)

@@ -98,8 +98,8 @@ FORMATS = (
     Format(
         "llm.c",
         r"step +\d+/\d+ \| loss .{1,30}z\)\|",
-        "step    9/700 | loss 7.250000 (-1.10z)| norm 1.2000 (+0.20z)| lr 1.00e-04 | 500.00 ms | 40.0% bf16 MFU"
-        " | 65536 tok/s",
+        "step    9/700 | loss 7.250000 (-1.10z)| norm 1.2000 (+0.20z)| lr 1.00e-04 | 500.00 ms"
+        " | 40.0% bf16 MFU | 65536 tok/s",
         {"loss": 7.25, "tokens_per_s": 65536, "step_s": 0.5},
     ),
     Format(
@@ -133,7 +133,7 @@ FORMATS = (
     Format(
         "metriclogger",
         r"\] +eta: .{1,4000}time: [\d.]+ +data: ",
-        "Epoch: [2]  [ 10/500]  eta: 0:04:00  loss: 1.5000 (1.7500)  time: 0.5000  data: 0.0010  max mem: 4096",
+        "Epoch: [2]  [ 10/500]  eta: 0:04:00  loss: 1.5 (1.75)  time: 0.5000  data: 0.0010  max mem: 4096",
         {"loss": 1.5, "vram_bytes": 4096 * _MIB, "step_s": 0.5},
         {"max_mem": _vram(_MIB), "time": _STEP_SECONDS},
     ),

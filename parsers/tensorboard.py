@@ -74,7 +74,7 @@ class TensorBoardParser:
         return events
 
     def _name(self, tags: list[str]) -> bool:
-        """Give new tags their names. True if one takes a meaning from a tag whose readings are already out."""
+        """Give new tags their names. True if one takes the meaning of a tag that has given readings."""
         meanings = {tag: _KNOWN_TAGS.get(tag) or _meaning(tag) for tag in tags}
         for tag, meaning in meanings.items():
             if meaning and meaning.name != plain_name(meaning.name):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dmon.discovery.files import Found, RunFile, RunFiles
@@ -10,7 +10,7 @@ from dmon.discovery.groups import Group, Member
 from dmon.discovery.naming import read_name
 from dmon.discovery.nodes import join_nodes, rank_by_greeting
 from dmon.discovery.peek import is_evidence_name, peek, read_ends, reads_as_training
-from dmon.discovery.walk import Entry, entry_at, walk
+from dmon.discovery.walk import Entry, Listing, entry_at, walk
 from parsers.events import MAX_RANKS
 
 # A large sweep has some hundred runs. Past this, the oldest are left out.
@@ -36,7 +36,27 @@ def discover(path: Path) -> Found:
     """The runs at or under a path, which need not exist."""
     if entry := entry_at(path):
         return Found((_named_outright(entry),), 1)
-    listing = walk(path)
+    return _group(walk(path), path, chosen=False)
+
+
+def discover_all(paths: Sequence[Path]) -> list[Found]:
+    """What each path holds. Files of one folder that are named together are grouped as a folder's are."""
+    entries = {path: entry_at(path) for path in paths}
+    together: dict[Path, list[Entry]] = defaultdict(list)
+    for file in filter(None, entries.values()):
+        together[file.path.parent].append(file)
+    found: dict[Path, Found] = {}
+    for path, entry in entries.items():
+        if entry is None or len(together[path.parent]) == 1:
+            found[path] = discover(path)
+        elif entry is together[path.parent][0]:
+            files = together[path.parent]
+            found[path] = _group(Listing({path.parent: files}, len(files)), path.parent, chosen=True)
+    return list(found.values())
+
+
+def _group(listing: Listing, root: Path, chosen: bool) -> Found:
+    """With `chosen`, the person named each file, so none is passed over as clutter."""
     groups: list[Group] = []
     loose: list[Entry] = []
     for folder, entries in listing.folders.items():
@@ -44,17 +64,16 @@ def discover(path: Path) -> Found:
         groups += [harness] if harness else []
         loose += others
     gpu_files = [entry for entry in loose if _GPU_FILE.fullmatch(entry.name)]
-    logs, evidence = _sort_out(
-        [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)], path, listing.notices
-    )
-    groups = _join_launchers(groups + _by_name(logs, path), path)
+    loose = [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)]
+    logs, evidence = _sort_out(loose, root, listing.notices, chosen)
+    groups = _join_launchers(groups + _by_name(logs, root), root)
     groups += _share_gpu_files(groups, gpu_files)
     groups.sort(key=lambda group: -group.modified)
     if len(groups) > MAX_RUNS:
-        listing.notices.append(f"{path} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
+        listing.notices.append(f"{root} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
         del groups[MAX_RUNS:]
-    _share_evidence(groups, evidence, path)
-    return Found(tuple(group.as_run(path) for group in groups), listing.files_seen, tuple(listing.notices))
+    _share_evidence(groups, evidence, root)
+    return Found(tuple(group.as_run(root) for group in groups), listing.files_seen, tuple(listing.notices))
 
 
 def _named_outright(entry: Entry) -> RunFiles:
@@ -93,7 +112,9 @@ def _harness_run(folder: Path, entries: list[Entry]) -> tuple[Group | None, list
     return Group(folder, "", members, job_ids, is_text=False, is_harness=True), others
 
 
-def _sort_out(entries: list[Entry], root: Path, notices: list[str]) -> tuple[list[Entry], list[Entry]]:
+def _sort_out(
+    entries: list[Entry], root: Path, notices: list[str], chosen: bool
+) -> tuple[list[Entry], list[Entry]]:
     """The files that may be logs, and those that are evidence."""
     logs: list[Entry] = []
     evidence: list[Entry] = []
@@ -105,13 +126,13 @@ def _sort_out(entries: list[Entry], root: Path, notices: list[str]) -> tuple[lis
             few and entry.name.endswith(".log") and peek(entry).evidence
         ):
             evidence.append(entry)
-        elif _SURELY_A_LOG.search(entry.name):
+        elif chosen or _SURELY_A_LOG.search(entry.name):
             logs.append(entry)
         else:
             doubtful.append(entry)
     if len(doubtful) > MAX_PEEKS:
         notices.append(
-            f"{root} holds {len(doubtful):,} files that may or may not be logs; only {MAX_PEEKS:,} were tried."
+            f"{root} holds {len(doubtful):,} files that might be logs; only {MAX_PEEKS:,} were tried."
         )
         doubtful.sort(key=lambda entry: (not re.search("log|train|metric", entry.name), -entry.modified))
     for entry in doubtful[:MAX_PEEKS]:
@@ -190,7 +211,7 @@ def _trees_launched_in(group: Group, trees: list[Group]) -> Iterator[Group]:
 
 
 def _share_gpu_files(groups: list[Group], entries: list[Entry]) -> list[Group]:
-    """Add what `dmon record` wrote to the runs in its folder. Gives the runs that it forms where it is alone."""
+    """Add what `dmon record` wrote to the runs in its folder. Gives the runs that it forms alone."""
     alone: dict[Path, Group] = {}
     for entry in entries:
         folder = entry.path.parent

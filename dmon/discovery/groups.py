@@ -30,7 +30,7 @@ class Group:
 
     @property
     def modified(self) -> float:
-        """When the job last wrote. What `dmon record` adds says nothing of that, unless it is all there is."""
+        """When the job last wrote. `dmon record` may write for longer, and counts only alone."""
         logs = [member.entry for member in self.members if member.role != "evidence"]
         own = [entry for entry in logs if not entry.name.startswith("gpus-")]
         return max(entry.modified for entry in own or logs)

@@ -35,7 +35,7 @@ _TABLE_KINDS = ("jsonl", "ndjson", "csv", "tsv", "json")
 
 @dataclass(frozen=True)
 class Named:
-    # Files with the same folder, stem and table kind are one run. The stem is empty where the folder is the run.
+    # Files with the same folder, stem and table kind are one run. The stem may be empty.
     folder: Path
     stem: str
     # The ending of a file of records, which is no part of the same job's printed output.

@@ -22,7 +22,8 @@ _EVIDENCE_NAME = re.compile(
 )
 _EVIDENCE_TEXT = re.compile(
     rb"\s*(?:NAME(?:SPACE +NAME)? +READY +STATUS|Name: +\S+\s+Namespace:|LAST SEEN +TYPE|JobID[ |]|JobId=\d"
-    rb"|\[ *\d+\.\d{6}\] |\[\w{3} \w{3} +\d+ [\d:]{8} \d{4}\] (?:NVRM|\w+ invoked oom|oom|Out of mem|Memory cg|mlx|pci)"
+    rb"|\[ *\d+\.\d{6}\] "
+    rb"|\[\w{3} \w{3} +\d+ [\d:]{8} \d{4}\] (?:NVRM|\w+ invoked oom|oom|Out of mem|Memory cg|mlx|pci)"
     rb"|[^\n]{0,60} kernel: )"
 )
 _ABOUT_A_JOB = re.compile(rb"loss|step|iter|epoch|rank|traceback|slurm|nccl|torch")

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from parsers import names
 from parsers.text.columns import Column, demoted
-from parsers.text.job import number
+from parsers.text.job import is_count, number
 from parsers.text.layout import Layout
 from parsers.text.rows import Batch, Rows
 from parsers.text.shapes import Plan
@@ -47,7 +47,7 @@ class Beside:
         rank: int | None,
         plan: Plan,
         line: bytes,
-        index: int,
+        index: float,
         step: float,
         time: float,
         in_record: bool,
@@ -67,7 +67,7 @@ class Beside:
             self.keep_evaluation(rank, plan, line, index, step, time)
 
     def add(
-        self, rank: int | None, meanings: Meanings, plan: Plan, line: bytes, head: tuple[float, float, int]
+        self, rank: int | None, meanings: Meanings, plan: Plan, line: bytes, head: tuple[float, float, float]
     ) -> None:
         """Keep a line of the curve's record, whose meanings are settled."""
         key = (rank, plan.layout, "record")
@@ -76,7 +76,7 @@ class Beside:
         batch.cells += plan.cells(line)
 
     def keep_evaluation(
-        self, rank: int | None, plan: Plan, line: bytes, index: int, step: float, time: float
+        self, rank: int | None, plan: Plan, line: bytes, index: float, step: float, time: float
     ) -> None:
         layout, column = plan.layout, plan.evaluation
         assert column
@@ -105,9 +105,15 @@ class Beside:
             self.early.pop(key, None)
         self._early_record.clear()
 
-    def release(self, step: float, index: int) -> None:
+    def release(self, step: float, index: float) -> None:
         for rank, meanings, cells, own_step in self.early.values():
-            self._add(rank, meanings, cells, (min(step, own_step), math.nan, index), False)
+            self._add(
+                rank,
+                meanings,
+                cells,
+                (min(step, own_step) if is_count(own_step) else step, math.nan, index),
+                False,
+            )
         self.early.clear()
         self._early_record.clear()
 
@@ -116,7 +122,7 @@ class Beside:
         rank: int | None,
         meanings: Meanings,
         cells: tuple[bytes, ...],
-        head: tuple[float, float, int],
+        head: tuple[float, float, float],
         decimal_comma: bool,
     ) -> None:
         key = (rank, meanings, decimal_comma)

@@ -21,7 +21,8 @@ from parsers.vocabulary import (
 
 # A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
 _PHASE = re.compile(
-    rf"(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
+    rf"(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)"
+    r"(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
     re.IGNORECASE,
 )
 # After these words a loss is a repeat of one printed elsewhere.
@@ -58,7 +59,7 @@ def name_columns(text: str, fields: list[Field], named: Format | None) -> list[C
     """The readings of a line, each name once."""
     phases = [(found.start(), (found["eval"] or "").lower()) for found in _PHASE.finditer(text, 0, 4096)]
     retold = _RETELLING.search(text)
-    columns = []
+    columns: list[Column] = []
     for field in fields:
         if field.key in _NOT_METRICS:
             continue

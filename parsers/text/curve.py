@@ -5,10 +5,11 @@ import math
 from parsers.events import StepUnit
 from parsers.text.axis import Axis, Context
 from parsers.text.counters import Reach
-from parsers.text.job import MAX_COUNT, Job, number
+from parsers.text.job import Job, is_count, number
 from parsers.text.layout import Layout
-from parsers.text.lessons import Election, Lessons, Relearned, Source
+from parsers.text.lessons import Lessons, Relearned, Source
 from parsers.text.shapes import Plan
+from parsers.text.sources import Election
 
 # The numbers of unlabelled processes that are taken to print one epoch's loss each, where the log
 # does not say how many there are. Any other number of losses in an epoch is a loss for each batch.
@@ -36,14 +37,19 @@ class Curve:
         self._sample_numbers: dict[float, int] = {}
         self._in_epoch: dict[int | None, tuple[float, int]] = {}
 
+    def note_epoch(self, epoch: float, epochs: float | None) -> None:
+        if epoch != self._context.epoch:
+            self.steady.clear()
+        self._context.epoch, self._context.epochs = epoch, epochs or self._context.epochs
+
     def step_on(self, plan: Plan, line: bytes, time: float) -> tuple[int | None, float] | None:
         """The rank and step of a line that is its rank's last but for a higher count, as most lines are."""
         known = self.steady.get((plan.layout, plan.steady(line)))
-        if known is None:
+        if known is None or not plan.count:
             return None
         rank, axis = known
-        count = float(line[plan.count].replace(b",", b""))  # type: ignore[index]
-        if axis.offset + count > self._job.limit or count >= MAX_COUNT or not axis.step_on(count, time):
+        count = float(line[plan.count].replace(b",", b""))
+        if axis.offset + count > self._job.limit or not is_count(count) or not axis.step_on(count, time):
             return None
         self._election.readings += axis.step != self.step
         self.steps[rank] = self.step = axis.step
@@ -66,8 +72,8 @@ class Curve:
         if layout.named and layout.named.counts_samples:
             axis = self._axis(rank, layout.reach, layout.bar, "reading")
             position = axis.place(count, total, epoch, time)
-            step = self._sample_numbers.setdefault(position, len(self._sample_numbers) + 1)
-            return self._arrive(rank, axis, step, line_number)
+            reading = self._sample_numbers.setdefault(position, len(self._sample_numbers) + 1)
+            return self._arrive(rank, axis, reading, line_number)
         totals = self._totals
         step = self.advance_count(rank, layout.reach, layout.bar, count, total, epoch, time, line_number)
         if totals != self._totals or len(self.steady) > _MAX_STEADY:
@@ -87,7 +93,7 @@ class Curve:
         time: float,
         line_number: int,
     ) -> float:
-        if not 0 <= count < MAX_COUNT:
+        if not is_count(count) or not is_count(total or 0):
             return math.nan
         axis = self._axes.get(rank) or self._axis(rank, reach, bar, "step")
         step = axis.place(count, total, epoch, time)
@@ -103,7 +109,7 @@ class Curve:
         """The step of a loss that has only an epoch."""
         source = self._lessons.source
         assert source
-        if source in self._lessons.numbered or not 0 <= epoch < MAX_COUNT:
+        if source in self._lessons.numbered or not is_count(epoch):
             return self.advance_reading(rank, line_number)
         self._check_one_loss_an_epoch(rank, epoch, source)
         axis = self._axis(rank, Reach.EPOCH, False, "epoch")
@@ -116,7 +122,7 @@ class Curve:
         return self._arrive(rank, axis, self.steps.get(rank, 0) + 1, line_number)
 
     def step_beside(self, rank: int | None, plan: Plan, line: bytes) -> float:
-        """The step of a line that is not of the curve: its own where that fits, or else the curve's latest."""
+        """The step of a line that is not of the curve: its own where that fits, else the latest."""
         latest = self.steps.get(rank, self.steps.get(0, self.step))
         axis = self._axes.get(rank) or next(iter(self._axes.values()), None)
         if axis is None or axis.restarts:
@@ -134,7 +140,8 @@ class Curve:
             and number(line[plan.total]) != self._job.limit
         ):
             return latest
-        return own if latest <= own <= min(latest + 2 * (axis.stride or own), self._job.limit) else latest
+        near = latest <= own <= min(latest + 2 * (axis.stride or own), self._job.limit)
+        return own if near and is_count(own) else latest
 
     def watch_label(self, label: int) -> None:
         """Note the bare number in front of a loss that has no step."""

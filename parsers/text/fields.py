@@ -27,7 +27,8 @@ _FIELD = re.compile(
     (?P<number>{NUMBER})(?!\.?\d)
     (?:\]?(?:\ {{0,8}}/\ {{0,12}}|\ of\ )\[?(?P<total>{_DECIMAL})(?![.\d]))?
     (?P<multiple>[kmbgt](?![a-z])|\ k(?=\ ?tok))?
-    (?:(?P<space>\ ?)(?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db)(?![\w/])))?
+    (?:(?P<space>\ ?)
+       (?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db)(?![\w/])))?
     (?![a-z\d_])
     (?:\ {{0,2}}\(\ {{0,6}}(?P<average>{NUMBER})(?P<aside>[%z]?)\))?
     """,
@@ -38,7 +39,8 @@ _NOISE = re.compile(
     (?<![\w.])\d{1,4}:\d\d(?::\d\d)?(?:[.,]\d{1,9})?(?![\d/])            # clock times and durations
     |(?<![\d.])\d{1,3}%\|\||\[[=>.\ \#-]{5,100}\]                           # bars
     |(?<![^\s=:'"(\[])(?:~|\.{1,2}|\w{2,8}:/)?/[\w.-]{1,80}/[^\s,'"]{0,400} # paths
-    |(?<![\w./=-])[\w./=-]{1,200}\.(?:py|cc|cpp|pt|pth|ckpt|bin|json|safetensors|tar|h5)\b(?:[:(\[\ ]{1,2}(?:line:)?\d{1,5}(?=[\]):\ ]))?
+    |(?<![\w./=-])[\w./=-]{1,200}\.(?:py|cc|cpp|pt|pth|ckpt|bin|json|safetensors|tar|h5)\b
+       (?:[:(\[\ ]{1,2}(?:line:)?\d{1,5}(?=[\]):\ ]))?
     |\b(?:info|warning|warn|debug)\b(?::[\w.]{1,60}:(?=\S))?
     |\b(?:device=.)?cuda:\d{1,2}|\bgrad_fn=<\w{1,40}>|\|(?:[dpt]p=\d{1,4}\|){3}
     |(?<=\[)[a-z_]{1,30}\.[\w.]{1,60}:\d{1,5}(?=[,\]])                     # a logger and its line

@@ -10,11 +10,15 @@ from parsers.text.shapes import Plan
 # After this many false totals or endings, a file's word on them is not taken again.
 _MAX_FALSE_CLAIMS = 3
 # Larger counts are not steps, and would not fit the model's integers.
-MAX_COUNT = 1e15
+MAX_COUNT = 1e13
 
 
 def number(text: bytes) -> float:
     return float(text.replace(b",", b""))
+
+
+def is_count(value: float) -> bool:
+    return 0 <= value < MAX_COUNT and not value % 1
 
 
 class Job:

@@ -18,7 +18,8 @@ from parsers.vocabulary import UNSPOKEN, Meaning, key_of, meaning_of, plain_name
 
 _BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
 _SETTINGS = re.compile(
-    r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]|(?:\s--\w.{0,200}){2}|Arguments\(",
+    r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
+    r"|(?:\s--\w.{0,200}){2}|Arguments\(",
     re.IGNORECASE,
 )
 _CODE = re.compile(r"^\W*(?:def|if|for|assert|return|print\w*|import)\b[ (]|\+= |f['\"].{0,200}\{")
@@ -26,6 +27,7 @@ _TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 _UNIX_TIME_KEYS = {"time", "timestamp", "ts", "wall_time", "walltime", "created_at", "unix_time", "t"}
 _UNIX_TIME = re.compile(r"\d{10}(?:\.\d+)?")
 _RANK_KEY = re.compile(r"(?:\w*(?:\d|global|train|info)_)?rank")
+_TORN_ROW = re.compile(r"[,;\t]*\d[\d.,;\te+-]*")
 _WORD = re.compile(r"[A-Za-z]{2,}")
 # Beside its names and numbers, a line of a record has at most a logger's name and a few words.
 _MAX_LOOSE_WORDS = 3
@@ -91,17 +93,22 @@ def analyse(line: str, dialect: Dialect) -> Layout:
     layout.bar = bool(_BAR.search(text))
     layout.untitled = layout.bar and not _WORD.search(text.partition("%|")[0])
     layout.statements = read_statements(line)
-    claimed = find_format(text) if dialect.named_formats else None
+    claimed = find_format(body) if dialect.named_formats else None
     layout.named = claimed[0] if claimed else None
     if claimed and claimed[1].re.groupindex:
-        groups = claimed[1].groupdict()
-        return _with_groups(layout, {name: claimed[1].span(name) for name in groups if groups[name]})
+        found, shift = claimed[1], len(text) - len(body)
+        groups = [name for name, value in found.groupdict().items() if value]
+        return _with_groups(
+            layout, {name: (found.start(name) + shift, found.end(name) + shift) for name in groups}
+        )
     if dialect.header and (row := read_row(text, dialect.header)):
         fields, layout.decimal_comma = row
         layout.in_table = True
     elif header := read_header(text):
         layout.header = header
         return layout
+    elif dialect.header and dialect.header.is_csv and _TORN_ROW.fullmatch(body):
+        return Layout(damaged=True)
     elif _SETTINGS.search(text) or _CODE.search(body) or "finished" in layout.statements:
         return layout
     else:
@@ -109,6 +116,15 @@ def analyse(line: str, dialect: Dialect) -> Layout:
         fields = scan(text)
     _read_numbers(layout, text, fields)
     return layout
+
+
+def analyse_statements(line: str) -> Layout:
+    """The layout of a line that can hold no reading."""
+    prefix = launcher_prefix(line)
+    spans = {"host": prefix.host} if prefix.host else {}
+    return Layout(
+        spans, statements=read_statements(line), bare_label=prefix.bare, blank=not line[prefix.end :].strip()
+    )
 
 
 def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> Layout:

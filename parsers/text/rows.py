@@ -45,6 +45,9 @@ class Rows:
     def __init__(self) -> None:
         # The caller picks the keys, and looks here before it calls `open`.
         self.batches: dict[object, Batch] = {}
+        self._closed: list[Batch] = []
+        # Once a line is marked as rank 0's, unmarked ones are too, which keeps both in the file's order.
+        self._unmarked: int | None = None
         self._names: set[str] = set()
         self._notices: list[Event] = []
         self._full = False
@@ -54,7 +57,10 @@ class Rows:
     ) -> Batch:
         """A new batch. A cell whose meaning is None is left out."""
         admitted = [meaning if meaning and self._admits(meaning.name) else None for meaning in meanings]
-        self.batches[key] = batch = Batch(rank, admitted, decimal_comma)
+        if rank == 0 and self._unmarked is None:
+            self._unmarked, self._closed = 0, list(self.batches.values())
+            self.batches.clear()
+        self.batches[key] = batch = Batch(self._unmarked if rank is None else rank, admitted, decimal_comma)
         return batch
 
     def _admits(self, name: str) -> bool:
@@ -71,17 +77,18 @@ class Rows:
         events, self._notices = self._notices, []
         tables: list[Floats] = []
         places: dict[tuple[int | None, str], dict[int, int]] = defaultdict(dict)
-        for batch in self.batches.values():
+        for batch in [*self._closed, *self.batches.values()]:
             for column, meaning in enumerate(batch.meanings, FIRST_VALUE):
                 if meaning:
                     places[batch.rank, meaning.name][len(tables)] = column
             tables.append(batch.take())
+        self._closed = []
         self.batches.clear()
         together: dict[tuple[int | None, tuple[int, ...]], list[str]] = defaultdict(list)
         for (rank, name), columns in places.items():
             together[rank, tuple(columns)].append(name)
         numbers = np.asarray(line_numbers) if not isinstance(line_numbers, range) else None
-        for (rank, members), shared in together.items():
+        for (rank, members), shared in sorted(together.items(), key=lambda each: each[0][0] is not None):
             parts = [
                 tables[member][:, [*range(FIRST_VALUE), *(places[rank, name][member] for name in shared)]]
                 for member in members

@@ -11,7 +11,7 @@ from operator import itemgetter
 
 from parsers import names
 from parsers.prefixes import Span, launcher_prefix
-from parsers.text.layout import Dialect, Layout, analyse, analyse_match
+from parsers.text.layout import Dialect, Layout, analyse, analyse_match, analyse_statements
 from parsers.timestamps import unix_time
 
 TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
@@ -21,9 +21,10 @@ _MAX_REMEMBERED_BYTES = 4 << 20
 _LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
 _MPI_TAG = re.compile(rb"\[0+,0+\]<std(?:out|err)>:")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
-_MAY_MATTER = re.compile(
-    rb"0|nan|inf|loss|step|epoch|iter|train|val|test|resum|load|restor|requeue|^\W*$|[{}]"
+_WORDS_OF_TRAINING = re.compile(
+    rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|l_pix"
 )
+_NO_WORDS = re.compile(rb"[^a-zA-Z]*")
 
 _STEADY_PARTS = ("rank", "task", "local_rank", "total", "epoch", "epochs")
 
@@ -72,7 +73,7 @@ class Plan:
         return float(line[self._unix_time].replace(b",", b".")) if self._unix_time else math.nan
 
 
-_NOTHING = Plan(Layout())
+_NOTHING, _LABELLED = Plan(Layout()), Plan(Layout(bare_label=True))
 
 
 class Shapes:
@@ -82,14 +83,20 @@ class Shapes:
         self.dialect = dialect
         # By shape; only those that need no second look. The reader looks here first.
         self.plans: dict[bytes, Plan] = {}
+        self._noise: dict[bytes, Plan] = {}
         self._others: dict[object, Plan] = {}
         self._layouts: dict[object, Layout] = {}
         self._bytes = 0
 
-    def plan(self, line: bytes, shape: bytes) -> Plan:
+    def plan(self, line: bytes, shape: bytes, in_record: bool) -> Plan:
         """The plan for a line whose shape is not in `plans`."""
-        plan = self._others.get(shape)
+        plan = self._others.get(shape) or self.plans.get(shape)
         if plan is None:
+            if _is_a_librarys(shape):
+                return _NOTHING
+            any_line_counts = in_record or self.dialect.header or self.dialect.json_lines
+            if not any_line_counts and (noise := self._as_noise(line, shape)):
+                return noise
             self._make_room(len(shape))
             plan = self._fit(line, shape, None)
             (self._others if plan.names else self.plans)[shape] = plan
@@ -110,21 +117,31 @@ class Shapes:
             )
         return self._others[groups, shape]
 
+    def _as_noise(self, line: bytes, shape: bytes) -> Plan | None:
+        """A cheap plan for a line without a word of training. Such lines often have no shape in common."""
+        if shape in self._noise:
+            return self._noise[shape]
+        if _WORDS_OF_TRAINING.search(shape.lower()) or _NO_WORDS.fullmatch(shape):
+            return None
+        self._make_room(len(shape))
+        layout = analyse_statements(line.decode("latin-1"))
+        silent = _LABELLED if layout.bare_label else _NOTHING
+        self._noise[shape] = Plan(layout) if layout.statements or layout.blank else silent
+        return self._noise[shape]
+
     def _make_room(self, size: int) -> None:
         self._bytes += size + 200
         if self._bytes > _MAX_REMEMBERED_BYTES:
             self._bytes = 0
-            for remembered in (self.plans, self._others, self._layouts):
+            for remembered in (self.plans, self._noise, self._others, self._layouts):
                 remembered.clear()
 
     def _fit(self, line: bytes, shape: bytes, numbered: tuple[bytes, ...] | None) -> Plan:
-        if not _MAY_MATTER.search(shape.lower()):
-            return _NOTHING
         if not self.dialect.json_lines and (seam := _find_seam(shape)):
             plan = Plan(Layout())
             plan.seam = seam
             return plan
-        # Floats printed in full vary in length, so the analysis is shared by the line with one decimal to each.
+        # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
         pieces, cuts, shifts, position = [], [], [0], 0
         for decimals in _LATER_DECIMALS.finditer(shape):
             start, end = decimals.span()
@@ -145,8 +162,13 @@ class Shapes:
         return Plan(self._layouts[key], place)
 
 
+def _is_a_librarys(shape: bytes) -> bool:
+    """NCCL_DEBUG=INFO can fill a log with addresses, which give each line a shape of its own."""
+    return (b" NCCL INFO " in shape or b" 0x0" in shape) and b"loss" not in shape.lower()
+
+
 def _find_seam(shape: bytes) -> tuple[int, int] | None:
-    """Where a second print begins in a line: processes that share a stream write a text and its newline apart."""
+    """Where a second print begins in a line, as when another process wrote before the first's newline."""
     if tag := _MPI_TAG.search(shape, 1):
         if not shape[: tag.start()].strip(b"0-:.,TZ[] "):
             tag = _MPI_TAG.search(shape, tag.end())

@@ -7,37 +7,63 @@ from parsers.prefixes import Span
 _COUNT = r"\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,12}"
 _IS = r"['\"]?(?:\ {0,60}(?:[:=]|\.{3,80}|\|)\ {0,60}|\ {1,4}\(?)"
 _END = r"(?![\d.]?\d|\w|\ ?[*/+])"
-_HOST = r"(?!cuda|gpu\b|cpu|device|node\b|host\b|local|rank|port|the\b)(?P<host>[a-z][\w.-]{0,62}\w)"
+_RANK, _WORLD = r"(?P<rank>\d{1,7})", r"(?P<world>\d{1,7})"
+_ON_HOST = (
+    r"(?:,?\ (?:running\ )?on\ (?:host\ |node\ )?"
+    r"(?!cuda|gpu\b|gpu\d\b|cpu|device|node\b|host\b|local\b|rank|port|the\b)(?P<host>[a-z][\w.-]{0,62}\w))?"
+)
+# Each pattern is tried only on lines that hold one of the words before it.
 _PATTERNS = [
-    re.compile(pattern, re.VERBOSE | re.IGNORECASE)
-    for pattern in (
-        rf"""(?<![\w-])(?<!local\ )(?<!node\ )(?:(?:global[_\ ])?rank|am\ worker|from\ process)[\ :=]{{1,2}}(?P<rank>\d{{1,7}})
-            (?:\ ?/\ ?|\ of\ |\ out\ of\ )(?P<world>\d{{1,7}})\b(?:,?\ (?:running\ )?on\ (?:host\ |node\ )?{_HOST})?""",
-        rf"""\b(?:running\ on|hello\ from|i\ am|initiali[sz]ed|starting)\ rank[\ :=]{{1,2}}(?P<rank>\d{{1,7}})\b
-            (?:\ on\ (?:host\ |node\ )?{_HOST})?""",
-        r"GLOBAL_RANK:\ (?P<rank>\d{1,7}),\ MEMBER:\ \d{1,7}/(?P<world>\d{1,7})",
-        r"distributed\ init\ \(rank\ (?P<rank>\d{1,7})\)",
-        rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|--)?world[_\ ]?size{_IS}(?P<world>\d{{1,7}}){_END}",
-        r"Starting\ with\ (?P<world>\d{1,7})\ processes",
-        r"(?<![\w-])num_gpus_per_node:\ (?P<per_node>\d{1,3})$",
-        r"(?<![\w-])num_nodes:\ (?P<nodes>\d{1,6})$",
-        rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
-            (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?(?:steps|iters|iterations|updates?)
-              |train(?:ing)?[_.-](?:steps|iters))
-            {_IS}(?P<total>{_COUNT}){_END}""",
-        r"\bSLURM_JOB_?ID[=:\ ]{1,2}(?P<job>\d{1,12})\b",
-        r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
-            |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?(?:checkpoint(?!\ shards)|states\ from)
-            |DUE\ TO\ JOB\ REQUEUE)""",
-        r"""(?P<finished>(?<![\w-])(?<!pre\ )training\ (?:is\ |has\ )?(?:completed?|finished|done)\b(?!\ for)
-            |\b(?:finished|done)\ training\b(?!\ (?:for|epoch|on|step))|Trainer\.fit.\ stopped:\ .max_
-            |train_runtime.{1,300}train_loss['"]|train_loss['"].{1,60}train_runtime)""",
+    (words, re.compile(pattern, re.VERBOSE | re.IGNORECASE))
+    for words, pattern in (
+        (
+            ("/", " of "),
+            rf"""(?:(?<![\w-])(?<!local\ )(?<!node\ )(?:global[_\ ])?rank|am\ worker|from\ process)
+                [\ :=]{{1,2}}{_RANK}(?:\ ?/\ ?|\ of\ |\ out\ of\ ){_WORLD}\b{_ON_HOST}""",
+        ),
+        (
+            ("on rank", "from rank", "am rank", "ed rank", "starting rank"),
+            rf"""\b(?:running\ on|hello\ from|i\ am|initiali[sz]ed|starting)
+                \ rank[\ :=]{{1,2}}{_RANK}\b{_ON_HOST}""",
+        ),
+        (("member:",), rf"GLOBAL_RANK:\ {_RANK},\ MEMBER:\ \d{{1,7}}/{_WORLD}"),
+        (("init (rank",), rf"distributed\ init\ \(rank\ {_RANK}\)"),
+        (
+            ("world",),
+            rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
+        ),
+        (("processes",), rf"Starting\ with\ {_WORLD}\ processes"),
+        (("num_gpus",), r"(?<![\w-])num_gpus_per_node:\ (?P<per_node>\d{1,3})$"),
+        (("num_nodes",), r"(?<![\w-])num_nodes:\ (?P<nodes>\d{1,6})$"),
+        (
+            ("steps", "iter", "update"),
+            rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
+                (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?
+                    (?:steps|iters|iterations|updates?)
+                  |train(?:ing)?[_.-](?:steps|iters))
+                {_IS}(?P<total>{_COUNT}){_END}""",
+        ),
+        (("slurm_job",), r"\bSLURM_JOB_?ID[=:\ ]{1,2}(?P<job>\d{1,12})\b"),
+        (
+            ("resum", "checkpoint", "states from", "requeue"),
+            r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
+                |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?(?:checkpoint(?!\ shards)|states\ from)
+                |DUE\ TO\ JOB\ REQUEUE)""",
+        ),
+        (
+            ("training", "stopped", "train_runtime"),
+            r"""(?P<finished>
+                (?<![\w-])(?<!pre\ )training\ (?:is\ |has\ )?(?:completed?|finished|done)\b(?!\ for)
+                |\b(?:finished|done)\ training\b(?!\ (?:for|epoch|on|step))|Trainer\.fit.\ stopped:\ .max_
+                |train_runtime.{1,300}train_loss['"]|train_loss['"].{1,60}train_runtime)""",
+        ),
     )
 ]
-_MAY_STATE = re.compile(
-    r"rank|world|worker|process|num_|steps|iter|update|slurm_job|resum|load|restor|requeue|train"
+_ANY_SUBJECT = re.compile(
+    r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train"
 )
-_PARTIAL = re.compile(
+# With these, the line speaks of one part of the training, or is a script's own text.
+_NOT_THE_END = re.compile(
     r"epoch[ :]*\d|fold|stage|phase|task|tokenizer|\b(?:if|when|until|after|not)\b(?! training is)|print|#"
 )
 
@@ -45,12 +71,12 @@ _PARTIAL = re.compile(
 def read_statements(text: str) -> dict[str, Span]:
     """Where a line gives any of: rank, world, host, per_node, nodes, total, job, resume, finished."""
     lower = text.lower()
-    if not _MAY_STATE.search(lower):
+    if not _ANY_SUBJECT.search(lower):
         return {}
     found: dict[str, Span] = {}
-    for pattern in _PATTERNS:
-        if match := pattern.search(text):
+    for words, pattern in _PATTERNS:
+        if any(word in lower for word in words) and (match := pattern.search(text)):
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
-    if "finished" in found and _PARTIAL.search(lower):
+    if "finished" in found and _NOT_THE_END.search(lower):
         del found["finished"]
     return found

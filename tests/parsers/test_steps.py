@@ -1,0 +1,105 @@
+"""The x axis, through epochs, bars, repeats and resumes."""
+
+from tests.parsers.reading import read
+
+
+def steps(first, last, loss=2.0, prefix=""):
+    return "".join(f"{prefix}step {step} loss {loss}\n" for step in range(first, last + 1))
+
+
+def bar(count, total, postfix="", title="", rate="2.00s/it"):
+    return f"\r{title}{100 * count // total:3}%|██  | {count}/{total} [00:01<00:02, {rate}{postfix}]"
+
+
+def test_a_counter_that_restarts_each_epoch_keeps_rising():
+    log = read("".join(f"Epoch {e}/3 batch {b}/20 loss {e}.5\n" for e in (1, 2) for b in (10, 20)))
+    assert (log.get(), log.facts["total_steps"], log.attempts) == (
+        {10: 1.5, 20: 1.5, 30: 2.5, 40: 2.5},
+        60,
+        1,
+    )
+
+
+def test_the_epoch_may_stand_on_a_line_of_its_own():
+    log = read(
+        "".join(f"Epoch {e}\n" + steps(0, 2, e) for e in (1.0, 2.0))
+        .replace("Epoch 1.0", "Epoch 1")
+        .replace("Epoch 2.0", "Epoch 2")
+    )
+    assert (list(log.get().values()), log.attempts) == ([1, 1, 1, 2, 2, 2], 1)
+
+
+def test_one_epochs_length_is_not_the_jobs_total():
+    assert (
+        "total_steps"
+        not in read("".join(f"epoch {e} step {s}/2 loss 1.0\n" for e in (0, 1) for s in (1, 2))).facts
+    )
+
+
+def test_the_later_attempt_wins():
+    log = read(steps(1, 9) + "Resuming from checkpoint 4\n" + steps(5, 7, 1.0))
+    assert (log.get(), log.attempts) == ({1: 2, 2: 2, 3: 2, 4: 2, 5: 1, 6: 1, 7: 1}, 2)
+
+
+def test_a_resume_within_an_epoch_replays_that_epochs_steps():
+    def lines(pairs, loss):
+        return "".join(f"Epoch {e} [{b}/4] loss {loss}\n" for e, b in pairs)
+
+    first = [(e, b) for e in (1, 2) for b in (1, 2, 3, 4)][:7]
+    log = read(lines(first, 2.0) + "Resumed from last.pt\n" + lines([(2, 2), (2, 3), (2, 4), (3, 1)], 1.0))
+    assert (list(log.get().values()), log.attempts) == ([2] * 5 + [1] * 4, 2)
+
+
+def test_all_ranks_going_back_is_one_new_attempt():
+    attempt = "".join(f"[rank {rank}] step {step} loss 2.0\n" for step in range(1, 9) for rank in (0, 1, 2))
+    assert read(attempt * 2).attempts == 2
+
+
+def test_unlabelled_processes_give_one_point_a_step_even_out_of_order():
+    log = read("".join(f"step {step} loss 2.0\n" for step in (1, 1, 2, 3, 2, 4, 5, 3, 4, 5)))
+    assert (list(log.get()), log.attempts) == ([1, 2, 3, 4, 5], 1)
+
+
+def test_the_last_draw_of_a_bar_wins_and_a_stale_evaluation_counts_once():
+    draws = [(0, 1, "9.0"), (0, 1, "4.0"), (0, 2, "4.0"), (0, 2, "3.0"), (0, 2, "3.0, val_loss=3.5")]
+    draws += [
+        (e, n, f"{loss}, val_loss=3.5") for e, n, loss in ((0, 0, 3.0), (1, 0, 3.0), (1, 1, 2.0), (1, 2, 1.0))
+    ]
+    log = read("".join(bar(n, 2, f", v_num=0, loss={rest}", f"Epoch {e}: ") for e, n, rest in draws))
+    assert (log.get(), log.get("eval_loss")) == ({1: 4, 2: 3, 3: 2, 4: 1}, {2: 3.5})
+
+
+def test_reads_a_bar_redrawn_with_backspaces():
+    text = "".join(
+        f"Epoch {e}/2\n" + "\b\b\b".join(f"{n}/2 [==>....] - ETA: 1s - loss: {e}.{n}" for n in (1, 2)) + "\n"
+        for e in (1, 2)
+    )
+    assert read(text).get() == {1: 1.1, 2: 1.2, 3: 2.1, 4: 2.2}
+
+
+def trainer_dict(loss):
+    return f"{{'loss': {loss}, 'learning_rate': 1e-05, 'epoch': 0.1}}\n"
+
+
+WIPE = "\r      \r"
+
+
+def test_a_trainers_dict_takes_the_step_of_the_redraw_after_it():
+    fast = {"total": 6, "rate": "40.00it/s"}
+    text = "".join(
+        bar(step - 1, **fast) + WIPE + trainer_dict(1 / step) + bar(step, **fast) for step in (2, 4)
+    )
+    log = read(text)
+    assert (log.get(), log.facts["total_steps"]) == ({2: 0.5, 4: 0.25}, 6)
+
+
+def test_a_trainers_buffered_dicts_are_matched_with_its_redraws():
+    bars = "".join(bar(step, 40) + WIPE + bar(step, 40) for step in (10, 20, 30))
+    assert read(bars + "\n" + "".join(map(trainer_dict, (3.0, 2.0, 1.0)))).get() == {10: 3, 20: 2, 30: 1}
+
+
+def test_a_trainers_closing_average_is_no_reading():
+    log = read(
+        trainer_dict(3.0) + trainer_dict(2.0) + "{'train_runtime': 5.0, 'train_loss': 2.5, 'epoch': 1.0}\n"
+    )
+    assert (log.get(), log.facts["step_unit"], log.facts["outcome"]) == ({1: 3, 2: 2}, "reading", "finished")

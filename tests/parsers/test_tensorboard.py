@@ -1,0 +1,95 @@
+import random
+import struct
+
+import pytest
+
+from parsers.tfrecords import masked_crc
+from tests.parsers.reading import read
+
+NAME = "events.out.tfevents.1.host"
+
+
+def varint(value):
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
+
+
+def nested(number, body):
+    return bytes([number << 3 | 2]) + varint(len(body)) + body
+
+
+def record(data):
+    length = struct.pack("<Q", len(data))
+    return length + struct.pack("<I", masked_crc(length)) + data + bytes(4)
+
+
+def event(step, *values):
+    summary = b"".join(nested(1, value) for value in values)
+    return record(
+        struct.pack("<Bd", 9, 1000.0 + step) + (b"\x10" + varint(step) if step else b"") + nested(5, summary)
+    )
+
+
+def simple(tag, value):
+    return nested(1, tag.encode()) + struct.pack("<Bf", 0x15, value)
+
+
+def tensor(tag, value):
+    return (
+        nested(1, tag.encode())
+        + nested(8, b"\x08\x01\x12\x00" + nested(4, struct.pack("<f", value)))
+        + nested(9, b"meta")
+    )
+
+
+def test_reads_what_torchs_writer_wrote(tmp_path):
+    pytest.importorskip("tensorboard")
+    torch = pytest.importorskip("torch")
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path) as writer:
+        for step in (0, 1, 200, 70_000):
+            writer.add_scalar("Loss/train", step / 4, step, walltime=5.0)
+            writer.add_scalar("Loss/val", step / 2, step, new_style=True)
+            writer.add_scalar("acc", step / 8, step, new_style=True, double_precision=True)
+            writer.add_histogram("weights", torch.arange(50.0), step)
+            writer.add_text("note", "text", step)
+    log = read(next(tmp_path.iterdir()).read_bytes(), "renamed.0")
+    assert {name: values[200] for (_, name), values in log.series.items()} == {
+        "loss": 50,
+        "eval_loss": 100,
+        "acc": 25,
+    }
+    assert (list(log.get()), log.times[0, "loss"][0], log.damaged) == ([0, 1, 200, 70_000], 5.0, 0)
+
+
+def sample():
+    events = [event(step, simple("aux_loss", 9)) for step in range(3)]
+    events += [
+        event(s, simple("train/loss", s), tensor("m1", 2 * s), simple("m2", 3 * s)) for s in range(120, 140)
+    ]
+    return b"".join(events)
+
+
+def test_the_plainest_loss_is_the_loss_even_if_it_comes_late():
+    data = sample()
+    log = read(data, NAME, cuts=[150])
+    assert (log.get()[130], log.get("m1")[130], log.get("m2")[130]) == (130, 260, 390)
+    assert (log.get("aux_loss"), min(log.get())) == ({0: 9, 1: 9, 2: 9}, 120)
+
+
+def test_goes_on_after_damage_and_past_a_huge_record():
+    data = (
+        event(1, simple("loss", 3)) + b"\xff" * 50 + record(bytes(2 << 20)).replace(b"\0" * 16, b"\x09" * 16)
+    )
+    log = read(data + event(2, simple("loss", 2)), NAME, cuts=[70, 100_000])
+    assert (log.get(), log.damaged) == ({1: 3, 2: 2}, 1)
+
+
+def test_any_split_of_a_file_even_a_damaged_one_reads_the_same():
+    chance = random.Random(0)
+    for _ in range(150):
+        data = bytearray(sample())
+        for _ in range(chance.randrange(4)):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        cuts = [chance.randrange(len(data)) for _ in range(chance.randrange(1, 9))]
+        assert read(bytes(data), NAME, cuts).comparable() == read(bytes(data), NAME).comparable()
