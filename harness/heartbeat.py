@@ -1,5 +1,6 @@
 """A rank's signs of life: what it is doing, whether it gets anywhere, and the state of its GPU."""
 
+import socket
 import sys
 import threading
 import time
@@ -31,7 +32,7 @@ COMPILERS = (
     "triton/runtime/autotuner.py",
 )
 SAVERS = ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/shutil.py")
-# More than a tick's worth of printing and logging, so a loop that only prints is not moving.
+# Written to files in one tick, this much is a save of some kind, and no loop that merely logs.
 SAVING_BYTES = 1 << 18
 
 
@@ -82,7 +83,7 @@ class Heartbeat:
             saver in name for name in _files(_main_frame()) for saver in SAVERS
         )
         wrote = written[0] > self._written[0] and is_saving
-        wrote_much = written[1] - self._written[1] >= SAVING_BYTES and is_saving
+        wrote_much = written[1] - self._written[1] >= SAVING_BYTES
         moved = work != self._work or phase == "compile" or wrote or wrote_much
         self._work, self._written = work, written
         return moved
@@ -104,7 +105,7 @@ class Heartbeat:
     def _read_gpu(self) -> None:
         while not self._stopped.wait(GPU_EVERY_S if self._context.gpu_uuid else TICK_S):
             if self._context.gpu_uuid and (reading := read_gpu(self._context.gpu_uuid)):
-                self._context.log.write_ahead("gpu", **asdict(reading))
+                self._context.log.write_ahead("gpu", host=socket.gethostname(), **asdict(reading))
 
 
 def _main_frame() -> FrameType | None:
@@ -126,13 +127,13 @@ def _stack() -> str:
 
 
 def _bytes_written() -> tuple[int, int]:
-    """By the main thread, and by the whole process, as Linux counts them."""
-    main = f"/proc/self/task/{threading.main_thread().native_id}/io"
+    """By the main thread to anything, and by the whole process to files, as Linux counts them."""
     try:
-        by_main, by_all = (int(Path(path).read_text().split()[3]) for path in (main, "/proc/self/io"))
-    except OSError:
+        main = Path(f"/proc/self/task/{threading.main_thread().native_id}/io").read_text().split()
+        whole = Path("/proc/self/io").read_text().split()
+        return int(main[main.index("wchar:") + 1]), int(whole[whole.index("write_bytes:") + 1])
+    except (OSError, ValueError):
         return 0, 0
-    return by_main, by_all
 
 
 def _collectives(own_groups: list[Any]) -> int | None:

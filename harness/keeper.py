@@ -17,7 +17,8 @@ from harness.resuming import State
 DEFAULT_EVERY_S = 600.0
 # Ranks ask each other about signals this often, so that short steps do not pay for it each time.
 CONFER_EVERY_S = 0.5
-MAX_STEPS_UNCONFERRED = 100
+# And at least this often, since steps can turn slow.
+MAX_STEPS_UNCONFERRED = 20
 # A rank that wants to stop adds this to the count of those present.
 STOP_VOTE = 1 << 32
 # The store refuses values of 8 MiB.

@@ -1,7 +1,7 @@
 """Keeps the secrets of a command line out of the log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MASK = "***"
 # The name's last word decides, so --hf_token is a secret and --max_tokens and --tokenizer are not.
@@ -10,12 +10,14 @@ SECRET_NAME = re.compile(
     r"|(^|[-_.])(key|pass|pwd|auth|pat))$",
     re.IGNORECASE,
 )
-ASSIGNMENT = re.compile(r"""([\w.-]+)(=|["']\s*:\s*["'])""")
+ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(=|["']\s*:\s*["'])""")
 PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 # Keys that their issuers made recognisable: Hugging Face, OpenAI, GitHub, Weights & Biases, AWS.
 KNOWN_KEY = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w+|AKIA[A-Z0-9]{16})\b"
 )
+# Only what looks like a key is also masked in output, or `--text_key caption` would blank every "caption".
+KEY_LIKE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}|.{16,}")
 
 
 def mask(argv: Iterable[str]) -> list[str]:
@@ -25,6 +27,21 @@ def mask(argv: Iterable[str]) -> list[str]:
         masked.append(MASK if follows_secret_flag and not word.startswith("--") else _mask_within(word))
         follows_secret_flag = word.startswith("-") and "=" not in word and bool(SECRET_NAME.search(word))
     return masked
+
+
+def secrets_in(argv: Sequence[str]) -> list[str]:
+    """The values that `mask` hides, which a script that prints its arguments would show."""
+    secrets = []
+    for word, masked in zip(argv, mask(argv), strict=True):
+        if masked != word and (found := re.fullmatch("(.*)".join(map(re.escape, masked.split(MASK))), word)):
+            secrets += filter(KEY_LIKE.fullmatch, found.groups())
+    return secrets
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return text
 
 
 def _mask_within(word: str) -> str:

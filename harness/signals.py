@@ -21,6 +21,8 @@ _set_handler, _get_handler = signal.signal, signal.getsignal
 class Signals:
     def __init__(self, tell: Callable[[Note], None]) -> None:
         self.received: signal.Signals | None = None
+        # Set while the log's last lines are written, which a second signal must not cut short.
+        self.is_held = False
         self._tell = tell
         self.is_deferred = False
         self._heard_at: dict[int, float] = {}
@@ -58,7 +60,7 @@ class Signals:
         else:
             is_echo, self._heard_at[number] = False, now
         handler = self._handlers[number]
-        if is_echo or (handler == signal.SIG_IGN and not self.is_deferred):
+        if is_echo or self.is_held or (handler == signal.SIG_IGN and not self.is_deferred):
             return
         self.received = signal.Signals(number)
         if callable(handler):

@@ -9,10 +9,11 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from harness import context as contexts
 from harness import options, script
@@ -20,7 +21,7 @@ from harness.context import Context, Progress
 from harness.errors import EXIT_REFUSED, EXIT_REQUEUE, Refusal, say
 from harness.heartbeat import Heartbeat
 from harness.link import STACK_SIGNAL, Note, Ticket, take_ticket
-from harness.masking import mask
+from harness.masking import mask, scrub, secrets_in
 from harness.placement import LOOPBACK
 from harness.records import FORMAT_VERSION, Log
 from harness.signals import Signals, die_of
@@ -70,6 +71,7 @@ class Worker:
         os.register_at_fork(after_in_child=lambda: setattr(contexts, "current", None))
         self._heartbeat = Heartbeat(self._context, ticket.tell)
         self._context.signals.install(before_dying=lambda: self._end("stopped", None))
+        os._exit = partial(self._exit_at_once, os._exit)
 
     def run(self) -> int:
         """Run the script, and give its exit code."""
@@ -85,6 +87,7 @@ class Worker:
             self._end("failed", code, refusal)
         except KeyboardInterrupt as interrupt:
             code = 128 + signal.SIGINT
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Under Slurm it comes twice.
             _print(interrupt)
             self._context.signals.received = signal.SIGINT
             self._end("stopped", code)
@@ -112,6 +115,13 @@ class Worker:
             if os.getpid() == self._pid:
                 training.finish(self._context)
 
+    def _exit_at_once(self, leave: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """Scripts call `os._exit` to skip a slow shutdown, which must not cost the log its last lines."""
+        try:
+            self._end(self._status(status % 256), status % 256)
+        finally:
+            leave(status)
+
     def _open_store(self) -> Store:
         import torch.distributed as dist
 
@@ -138,7 +148,7 @@ class Worker:
     def _end(self, status: str, code: int | None, error: BaseException | None = None) -> None:
         if self._has_ended or os.getpid() != self._pid:
             return
-        self._has_ended = True
+        self._has_ended = self._context.signals.is_held = True
         log, received = self._context.log, self._context.signals.received
         if code is not None:
             self._ticket.tell(Note.ENDED, code)
@@ -150,9 +160,10 @@ class Worker:
             status=status,
             exit_code=code,
             signal=received.name if received else None,
-            error=None if error is None else _describe(error),
+            error=None if error is None else _describe(error, secrets_in(self._context.options.args)),
         )
         log.close()
+        self._context.signals.is_held = False
 
 
 def _exit_code(leaving: SystemExit) -> int:
@@ -167,12 +178,12 @@ def _print(error: BaseException) -> None:
     sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _describe(error: BaseException) -> dict[str, str]:
+def _describe(error: BaseException, secrets: list[str]) -> dict[str, str]:
     summary = traceback.TracebackException(type(error), error, script.from_script(error.__traceback__))
     return {
         "type": type(error).__name__,
-        "message": str(summary)[:MAX_ERROR_CHARS],
-        "traceback": "".join(summary.format())[-MAX_ERROR_CHARS:],
+        "message": scrub(str(summary), secrets)[:MAX_ERROR_CHARS],
+        "traceback": scrub("".join(summary.format()), secrets)[-MAX_ERROR_CHARS:],
     }
 
 

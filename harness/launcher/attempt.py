@@ -90,6 +90,8 @@ class Attempt:
             rank.end(signal.SIGKILL)
 
     def _pass_on(self, number: signal.Signals) -> None:
+        if self._now - self._signalled_at.get(number, -math.inf) < ECHO_S:
+            return  # From the terminal, and again from the outer launcher.
         notes = {note for rank in self._running for note in list(rank.notes)}
         if number == signal.SIGINT:
             is_lone = self._team.seat.size * len(self._ranks) == 1
@@ -247,8 +249,11 @@ class Attempt:
         if self._is_told_to_stop or any(Note.REFUSED in rank.notes for rank in self._ranks):
             self._store.set("final", "")
         failed = [r for r in self._ranks if r.code and not r.by_launcher and r.code != EXIT_REQUEUE]
+        shown = [[], *(rank.output.tail.splitlines()[-1:] for rank in self._ranks if rank.number == 0)]
         for rank in sorted(failed, key=lambda rank: rank.heard_at.get(Note.ENDED, -math.inf)):
-            is_news = rank.number != 0 and rank.output.tail and not self._is_told_to_stop
+            last_line = rank.output.tail.splitlines()[-1:]
+            is_news = last_line not in shown and not self._is_told_to_stop
+            shown.append(last_line)
             if is_news and self._team.is_among_first(f"shown/{self._number}", SHOWN_FAILURES):
                 say(f"the last output of rank {rank.number}:")
                 write_all(2, b"\n".join(rank.output.tail.splitlines()[-SHOWN_LINES:]) + b"\n")

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import sys
 import termios
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.appender import Appender
+from harness.masking import MASK, secrets_in
 
 CHUNK_BYTES = 1 << 16
 # Room for a traceback, for the console of a job whose failed rank is not the one shown there.
@@ -71,6 +73,7 @@ class Output:
 
     def __init__(self, path: Path, shown: bool, on_error: Callable[[str], None]) -> None:
         self.tail = b""
+        self._secrets = [os.fsencode(secret) for secret in secrets_in(sys.argv)]
         self._file = Appender(path, on_error)
         if not shown:
             self._pipes = [Pipe(self.keep)]
@@ -81,6 +84,8 @@ class Output:
         self.stdout, self.stderr = self._pipes[0].writer, self._pipes[-1].writer
 
     def keep(self, data: bytes) -> None:
+        for secret in self._secrets:
+            data = data.replace(secret, MASK.encode())
         self._file.append(data)
         self.tail = (self.tail + data)[-TAIL_BYTES:]
 

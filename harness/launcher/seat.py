@@ -50,7 +50,7 @@ def find(options: Options, env: Variables) -> Seat:
         raise Refusal(f"this process is number {seat.index} of {seat.size}, but they count from 0")
     if options.nnodes not in (None, seat.size) and seat.local_size == 1:
         raise Refusal(f"--nnodes says {options.nnodes}, but {seat.outer} started {seat.size}. Leave it out.")
-    seat = replace(seat, nproc=_ranks_here(options, seat), job_name=_slurm_job(env) or seat.job_name)
+    seat = replace(seat, nproc=_ranks_here(options, seat, env), job_name=_slurm_job(env) or seat.job_name)
     return _with_address(seat, options, env)
 
 
@@ -133,7 +133,9 @@ def _from_options(options: Options, env: Variables) -> Seat:
     return Seat(index=options.node_rank, size=options.nnodes or 1)
 
 
-def _ranks_here(options: Options, seat: Seat) -> int:
+def _ranks_here(options: Options, seat: Seat, env: Variables) -> int:
+    if seat.outer == "env" and "LOCAL_RANK" not in env and seat.local_size == 1:
+        return options.nproc or 1  # Kubernetes operators number the nodes with RANK.
     gives_ranks = seat.outer not in (None, "srun", "mpirun") or seat.local_size > 1
     if gives_ranks and (options.nproc or 1) > 1:
         starter = "RANK is set, so a launcher" if seat.outer == "env" else seat.outer
@@ -156,7 +158,7 @@ def _with_address(seat: Seat, options: Options, env: Variables) -> Seat:
     port = options.master_port or (int(exported) if seat.key is None and exported.isdecimal() else None)
     if seat.size > 1 and port is None and seat.key is None:
         raise Refusal(f"ranks on several hosts need a free port on {host}: give --master-port or MASTER_PORT")
-    return replace(seat, host=host, port=port)
+    return replace(seat, host=LOOPBACK if host == "localhost" else host, port=port)
 
 
 def _slurm_job(env: Variables) -> str | None:

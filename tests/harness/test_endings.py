@@ -1,6 +1,5 @@
 """Crashes, signals and hangs: every rank ends, nothing is left behind, and the log says how."""
 
-import os
 import signal
 
 import psutil
@@ -8,12 +7,13 @@ import pytest
 
 from tests.harness.jobs import run, started, wait_until, write_script
 
-# In attempt N, rank 1 runs into fault N of the command line at its third step.
+# Argument N lists the faults that ranks 1, 2, ... run into in attempt N, after three steps.
 FAULTY = """
     import ctypes, os, signal, subprocess, sys, time, torch
     import torch.distributed as dist
     rank = int(os.environ["RANK"])
-    fault = sys.argv[1 + int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+    faults = sys.argv[1 + int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+    fault = ["healthy", *faults.split(",")][rank]
     def raises(): raise ValueError("bad shard")
     def segfaults(): ctypes.string_at(0)
     def is_killed(): os.kill(os.getpid(), signal.SIGKILL)
@@ -25,13 +25,13 @@ FAULTY = """
     def is_stopped(): os.kill(os.getpid(), signal.SIGSTOP)
     def extra_barrier(): dist.barrier()
     def healthy(): pass
-    print("child", subprocess.Popen(["sleep", "5" if fault == "healthy" else "999"]).pid)
+    print("child", subprocess.Popen(["sleep", "1" if faults == "healthy" else "999"]).pid)
     os.write(2, b"from C on rank %d\\n" % rank)
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for step in range(6):
-        if rank == 1 and step == 3:
+        if step == 3:
             globals()[fault]()
         model(torch.randn(4, 2)).pow(2).mean().backward()
         optimizer.step()
@@ -44,7 +44,7 @@ ENDLESS = """
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("heard TERM")))
     if "deaf" in sys.argv:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    print("child", subprocess.Popen(["sleep", "5" if "orphan" in sys.argv else "999"]).pid)
+    print("child", subprocess.Popen(["sleep", "1" if "orphan" in sys.argv else "999"]).pid)
     while True:
         time.sleep(0.1)
 """
@@ -147,33 +147,28 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
 
 
 def test_the_five_hangs_differ_in_the_records(tmp_path):
-    faults = ["sleeps", "spins", "holds_gil", "is_stopped", "extra_barrier"]
-    with started(tmp_path, "--nproc", 2, "--max-restarts", 4, write_script(tmp_path, FAULTY), *faults) as job:
+    faults = "sleeps,spins,extra_barrier,holds_gil,is_stopped"
+    with started(tmp_path, "--nproc", 6, write_script(tmp_path, FAULTY), faults) as job:
 
-        def last_stuck_beat(rank, attempt):
-            if len(job.records(rank, "start")) > attempt:
-                beats = in_attempt(job, rank, attempt, "beat")
-                stuck = [b for b in beats if "stack" in b and not b["moving"] and b["phase"] != "startup"]
-                return stuck[-1] if stuck and in_attempt(job, rank, attempt, "step") else None
-            return None
+        def stuck(rank):
+            beats = [beat for beat in job.records(rank, "beat") if beat["step"] == 3]
+            return [beat for beat in beats if "stack" in beat and not beat["moving"]]
 
-        def last_stall(attempt):
-            return (of_launcher(job, "stall", 1, attempt) or [{}])[-1]
+        def stall(rank):
+            return (of_launcher(job, "stall", rank, 0) or [{}])[-1]
 
-        for attempt, fault in enumerate(faults):
-            job.until(lambda n=attempt: last_stuck_beat(0, n))
-            if fault == "holds_gil":
-                job.until(lambda n=attempt: "in holds_gil" in last_stall(n).get("stack", ""))
-            elif fault == "is_stopped":
-                job.until(lambda n=attempt: last_stall(n).get("state") == "stopped")
-            else:
-                job.until(lambda n=attempt: last_stuck_beat(1, n))
-                waiting, culprit = last_stuck_beat(0, attempt), last_stuck_beat(1, attempt)
-                assert f"in {fault}" in culprit["stack"]
-                assert culprit["stack"].startswith(f'  File "{tmp_path}/train.py", line 24, in <module>\n')
-                assert waiting["collectives"] - culprit["collectives"] == (fault != "extra_barrier")
-            os.kill(job.records(1, "start")[attempt]["pid"], signal.SIGKILL)
-        job.wait()
+        job.until(lambda: all(map(stuck, range(4))))
+        job.until(lambda: "in holds_gil" in stall(4).get("stack", "") and stall(5).get("state") == "stopped")
+        waiting, *culprits = (stuck(rank)[-1] for rank in range(4))
+        # Ctrl-C again and again, as a person would.
+        wait_until(lambda: job.process.send_signal(signal.SIGINT) or job.process.poll() is not None)
+
+    assert [beat["stack"].split()[-1] for beat in culprits[:2]] == ["sleeps", "spins"]
+    assert "in extra_barrier" in culprits[2]["stack"]
+    assert [waiting["collectives"] - beat["collectives"] for beat in culprits] == [1, 1, 0]
+    assert culprits[0]["stack"].startswith(f'  File "{tmp_path}/train.py", line 25, in <module>\n')
+    assert not stuck(4) + stuck(5)
+    assert_nothing_is_left(job, range(6))
 
 
 def test_hang_timeout_logs_the_stacks_and_restarts(tmp_path):
