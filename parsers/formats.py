@@ -109,13 +109,6 @@ FORMATS = (
         {"loss": 10.9, "eval_loss": 10.95},
     ),
     Format(
-        "torchtune",
-        r"^Step \d+ \| loss:.{1,200}tokens_per_second_per_gpu:",
-        "Step 3 | loss:1.75 lr:2e-05 tokens_per_second_per_gpu:900.5 peak_memory_alloc:8.0",
-        {"loss": 1.75, "tokens_per_s_per_device": 900.5, "vram_bytes": 8 * _GIB},
-        {"peak_memory_alloc": _vram(_GIB)},
-    ),
-    Format(
         "mmengine",
         r"(?:Iter|Epoch)(?:\(train\))? +(?:\[\d+\])?\[ *\d+/\d+\]\s.{0,200}data_time: ",
         "Iter(train) [ 50/800]  lr: 1.0000e-02  eta: 0:03:00  time: 0.2500  data_time: 0.0100  memory: 2048"

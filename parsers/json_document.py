@@ -49,8 +49,8 @@ class JsonDocumentParser:
         )
         events = parser.feed(lines.encode())
         total = document.get("max_steps") if is_state else None
-        if isinstance(total, int) and 0 < total < MAX_COUNT:
-            events.append(Facts(format="hf-state", total_steps=total))
+        if isinstance(total, int | float) and 0 < total < MAX_COUNT:
+            events.append(Facts(format="hf-state", total_steps=int(total)))
         return events
 
 

@@ -44,6 +44,7 @@ _NOISE = re.compile(
     |\b(?:info|warning|warn|debug)\b(?::[\w.]{1,60}:(?=\S))?
     |\b(?:device=.)?cuda:\d{1,2}|\bgrad_fn=<\w{1,40}>|\|(?:[dpt]p=\d{1,4}\|){3}
     |(?<=\[)[a-z_]{1,30}\.[\w.]{1,60}:\d{1,5}(?=[,\]])                     # a logger and its line
+    |(?<![\w.])[\w.]{1,80}:[\w<>]{1,60}:\d{1,5}(?=\ -\ )                # loguru's
     |\b(?:pid|v_num)[=:]\ ?\w{1,12}|\b\d{4}-\d\d-\d\d\b
     """,
     re.VERBOSE | re.IGNORECASE,

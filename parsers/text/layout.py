@@ -27,7 +27,8 @@ _TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 _UNIX_TIME_KEYS = {"time", "timestamp", "ts", "wall_time", "walltime", "created_at", "unix_time", "t"}
 _UNIX_TIME = re.compile(r"\d{10}(?:\.\d+)?")
 _RANK_KEY = re.compile(r"(?:\w*(?:\d|global|train|info)_)?rank")
-_TORN_ROW = re.compile(r"[,;\t]*\d[\d.,;\te+-]*")
+_TORN_ROW = re.compile(r"[,;\t\"]*\d[\d.,;\t \"e+-]*")
+_A_SETTING = re.compile(r"[:=.] *(?:true|false|none|null)$", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z]{2,}")
 # Beside its names and numbers, a line of a record has at most a logger's name and a few words.
 _MAX_LOOSE_WORDS = 3
@@ -89,7 +90,7 @@ def analyse(line: str, dialect: Dialect) -> Layout:
         return layout
     if dialect.json_lines and not _is_json(line):
         return Layout(damaged=True)
-    layout.indented = body[0] in " \t"
+    layout.indented = body.startswith(("  ", "\t", " \t"))
     layout.bar = bool(_BAR.search(text))
     layout.untitled = layout.bar and not _WORD.search(text.partition("%|")[0])
     layout.statements = read_statements(line)
@@ -185,6 +186,7 @@ def _read_numbers(layout: Layout, text: str, fields: list[Field]) -> None:
     first = counter.field if counter else epoch
     layout.evaluating = bool(in_evaluation(text, first.span[0] if first else len(text))) and not loss
     layout.evaluating |= bool(first and first.key.startswith(("val", "eval", "test")))
+    layout.evaluating &= not _A_SETTING.search(text)
     layout.numbered_names = [each.name_span for each in readings if re.search(r"\d", each.key)]
     loose = "".join(
         text[before.end if before else 0 : (after.name_span[0] or after.span[0]) if after else None]

@@ -20,6 +20,7 @@ _MAX_REMEMBERED_BYTES = 4 << 20
 
 _LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
 _MPI_TAG = re.compile(rb"\[0+,0+\]<std(?:out|err)>:")
+_OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 _WORDS_OF_TRAINING = re.compile(
     rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|l_pix"
@@ -181,7 +182,8 @@ def _find_seam(shape: bytes) -> tuple[int, int] | None:
     start = launcher_prefix(shape[:200].decode("latin-1")).end
     if bar := _AFTER_BAR.search(shape, start):
         return start, bar.end()
-    for begin in (start, 0):
+    tagged = _OPENING_TAG.search(shape, start, 100)
+    for begin in (start, 0, tagged.start() if tagged else 0):
         opening = shape[begin : shape.find(b"0", begin) + 1]
         again = shape.find(opening, begin + len(opening)) if 3 <= len(opening) <= 40 else -1
         glued = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("

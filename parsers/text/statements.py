@@ -30,7 +30,7 @@ _PATTERNS = [
         (("init (rank",), rf"distributed\ init\ \(rank\ {_RANK}\)"),
         (
             ("world",),
-            rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
+            rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|ddp_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
         ),
         (("processes",), rf"Starting\ with\ {_WORLD}\ processes"),
         (("num_gpus",), r"(?<![\w-])num_gpus_per_node:\ (?P<per_node>\d{1,3})$"),
@@ -43,6 +43,7 @@ _PATTERNS = [
                   |train(?:ing)?[_.-](?:steps|iters))
                 {_IS}(?P<total>{_COUNT}){_END}""",
         ),
+        ((" max ", " total "), rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$"),
         (("slurm_job",), r"\bSLURM_JOB_?ID[=:\ ]{1,2}(?P<job>\d{1,12})\b"),
         (
             ("resum", "checkpoint", "states from", "requeue"),

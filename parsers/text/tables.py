@@ -21,6 +21,7 @@ _CELLS = {
 }
 _TRAILING_BAR = re.compile(r": +\d{1,3}%")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:e[-+]?\d+)?%?", re.IGNORECASE)
+_PLAIN = re.compile(r"\d+\.\d+")
 _GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+")
 
 
@@ -67,6 +68,8 @@ def read_row(text: str, header: Header) -> tuple[list[Field], bool] | None:
     )
     if spaced and not any(sign.isdigit() for sign in printed[0]) and _ANNOUNCES_TRAINING.match(columns[0]):
         return None
+    if header.is_csv and any(_is_grouped_otherwise(cell, decimal_comma) for cell in printed):
+        return None
     readable = text.replace(",", ".") if decimal_comma else text
     fields = []
     for column, span in zip(columns, cells, strict=True):
@@ -79,6 +82,13 @@ def read_row(text: str, header: Header) -> tuple[list[Field], bool] | None:
         after = scan(GAP * bar.end() + without_noise(text[bar.end() :]))
         fields += [replace(field, tied=True) for field in after]
     return ([field for field in fields if field.key or field.total], decimal_comma) if fields else None
+
+
+def _is_grouped_otherwise(cell: str, decimal_comma: bool) -> bool:
+    """`1.400` beside decimal commas, or `1 400`. Such a row is counted as damaged rather than guessed at."""
+    return bool(re.fullmatch(r"\d{1,3}(?:[. ]\d{3})+(?:,\d+)?", cell)) and (
+        decimal_comma or not _PLAIN.fullmatch(cell)
+    )
 
 
 def _cells(text: str, delimiter: str) -> list[Span]:

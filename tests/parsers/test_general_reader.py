@@ -115,6 +115,11 @@ def test_tells_training_from_evaluation_and_summaries():
     assert log.get("eval_loss") == {1: 9.0, 2: 4.0, 4: 1.5}
 
 
+def test_a_setting_about_evaluation_is_no_heading():
+    log = read("step 1 loss 3.0\nevaluate: False\nworkers: 8\n")
+    assert list(log.series) == [(0, "loss")]
+
+
 def test_a_test_loss_does_not_join_the_validation_curve():
     log = read("step 1 loss 3.0\nval loss 2.5\nstep 2 loss 2.0\nval loss 2.25\ntest loss 9.0\n")
     assert (log.get("eval_loss"), log.last("test_loss")) == ({1: 2.5, 2: 2.25}, 9.0)

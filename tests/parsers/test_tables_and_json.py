@@ -30,6 +30,11 @@ def test_a_damaged_row_of_a_csv_is_counted():
     assert (log.damaged, log.last("loss")) == (1, 0.1)
 
 
+def test_a_row_whose_points_group_thousands_is_counted_and_not_guessed():
+    log = read("step;loss\n900;2,5\n1.400;1,5\n1 900;1,25\n", "metrics.csv")
+    assert (log.get(), log.damaged) == ({900: 2.5}, 2)
+
+
 def test_lightnings_epoch_means_are_not_the_curve():
     text = "step,train_loss_epoch,train_loss_step\n0,,3.0\n1,,2.0\n1,2.5,\n2,,1.0\n"
     assert read(text, "metrics.csv").get() == {0: 3, 1: 2, 2: 1}
