@@ -31,7 +31,7 @@ def mask(argv: Iterable[str]) -> list[str]:
 
 def secrets_in(argv: Sequence[str]) -> list[str]:
     """The values that `mask` hides, which a script that prints its arguments would show."""
-    secrets = []
+    secrets: list[str] = []
     for word, masked in zip(argv, mask(argv), strict=True):
         if masked != word and (found := re.fullmatch("(.*)".join(map(re.escape, masked.split(MASK))), word)):
             secrets += filter(KEY_LIKE.fullmatch, found.groups())

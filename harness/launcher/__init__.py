@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from harness import options
@@ -19,8 +21,6 @@ FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signa
 
 def main() -> int:
     given = options.parse(sys.argv[1:])
-    # The ranks import torch too, and show what it has to say.
-    warnings.filterwarnings("ignore", module="torch")
     # Queued, never raised: an exception could come between starting a rank and remembering it.
     inbox: list[signal.Signals] = []
     for number in FORWARDED:
@@ -29,10 +29,23 @@ def main() -> int:
     try:
         if find_spec("torch") is None:
             raise Refusal(f"{sys.executable} has no torch. Install it, or use the Python that has it.")
-        place = seat.find(given, os.environ)
-        from harness.launcher import agent  # Loads torch, which --help and a wrong flag need not wait for.
+        with _torch_quiet():
+            place = seat.find(given, os.environ)
+            # Loads torch, which --help and a wrong flag need not wait for.
+            from harness.launcher import agent
 
         return agent.launch(given, place, inbox)
     except Refusal as refusal:
         say(str(refusal))
         return EXIT_REFUSED
+
+
+@contextmanager
+def _torch_quiet() -> Iterator[None]:
+    """The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's sentences."""
+    warnings.filterwarnings("ignore", module="torch")
+    chosen = "TORCH_CPP_LOG_LEVEL" in os.environ
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
+    yield
+    if not chosen:
+        del os.environ["TORCH_CPP_LOG_LEVEL"]

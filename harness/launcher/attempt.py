@@ -83,7 +83,11 @@ class Attempt:
                 self._is_alone = True
                 lost = Ending(1, f"lost the first launcher, on {self._team.host}")
                 self._begin_ending(self._own_ending() or lost)
-        return None if self._running else Ending((self._ending or Ending(1)).code)
+        if self._running:
+            return None
+        if not self._is_done:
+            self._close_ranks()
+        return Ending((self._ending or Ending(1)).code)
 
     def kill(self) -> None:
         for rank in self._running:
@@ -241,11 +245,14 @@ class Attempt:
         self._kill_at = min(self._kill_at, self._now + patience)
         self._leave_at = self._now + patience + ABANDON_AFTER_S
 
-    def _finish(self) -> None:
+    def _close_ranks(self) -> None:
         self._is_done = True
         is_clean = not any(rank.code for rank in self._ranks) and not self._is_told_to_stop
         for rank in self._ranks:
             rank.close(with_children=not is_clean)
+
+    def _finish(self) -> None:
+        self._close_ranks()
         if self._is_told_to_stop or any(Note.REFUSED in rank.notes for rank in self._ranks):
             self._store.set("final", "")
         failed = [r for r in self._ranks if r.code and not r.by_launcher and r.code != EXIT_REQUEUE]

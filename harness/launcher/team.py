@@ -22,7 +22,7 @@ STORE_TIMEOUT = timedelta(seconds=120)
 # Longer than a healthy start takes to gather, so that the notice means something.
 NOTICE_AFTER_S = 30.0
 # For the others to read a last message before the store goes.
-LINGER_S = 5.0
+LINGER_S = 15.0
 MAX_NAMED = 16
 
 

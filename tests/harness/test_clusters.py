@@ -175,6 +175,17 @@ def test_nnodes_on_two_hosts(slurm, tmp_path):  # noqa: F811
     }
 
 
+def test_a_node_that_loses_the_first_launcher_ends_its_ranks_and_says_so(slurm, tmp_path):  # noqa: F811
+    write_script(tmp_path, "import harness, time; harness.log(up=1); time.sleep(999)")
+    with ExitStack() as stack:
+        first, second = (by_hand(slurm, tmp_path, stack, 2, index) for index in (0, 1))
+        second.until(lambda: second.records(1, "metrics"))
+        first.process.kill()
+        assert second.wait().code == 1
+    assert second.output == "harness: lost the first launcher, on node01\n"
+    assert second.records(1, "end")[0]["status"] == "stopped"
+
+
 @pytest.mark.parametrize(("index", "missing"), [(0, "for node 1, 2 of 3"), (1, "for node 0 at")])
 def test_a_rendezvous_that_cannot_complete_says_where_and_who(slurm, tmp_path, index, missing):  # noqa: F811
     write_script(tmp_path, TRAIN)
