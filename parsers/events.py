@@ -158,6 +158,7 @@ class Launch(Record, tag="launch", kw_only=True):
     host: str
     pid: int
     pid_started: float | None = None
+    max_restarts: int | None = None
 
 
 class Exit(Record, tag="exit", kw_only=True):
@@ -167,6 +168,32 @@ class Exit(Record, tag="exit", kw_only=True):
     attempt: int | None = None
     # True where the launcher itself ended the rank, which makes it a victim.
     by_launcher: bool | None = None
+
+
+class LauncherNote(Record, kw_only=True):
+    """What a launcher saw or did in an attempt."""
+
+    attempt: int | None = None
+
+
+class Stall(LauncherNote, tag="stall", kw_only=True):
+    """A rank's heartbeat thread does not run, and this is how it looks from outside."""
+
+    rank: int
+    state: str | None = None
+    stack: str | None = None
+
+
+class Hang(LauncherNote, tag="hang", kw_only=True):
+    """--hang-timeout has passed."""
+
+
+class Signal(LauncherNote, tag="signal", kw_only=True):
+    signal: str | int | None = None
+
+
+class Restart(LauncherNote, tag="restart", kw_only=True):
+    """Its attempt is about to begin."""
 
 
 Event: TypeAlias = Readings | Facts | Greeting | Resumed | Reread | Damaged | Notice | Record

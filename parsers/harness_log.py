@@ -3,8 +3,9 @@
 import re
 import sys
 from collections import defaultdict
+from functools import reduce
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import Any
 
 import msgspec
@@ -24,9 +25,13 @@ from parsers.events import (
     Facts,
     Floats,
     Gpu,
+    Hang,
     Info,
     Launch,
     Readings,
+    Restart,
+    Signal,
+    Stall,
     Start,
     Unreadable,
 )
@@ -86,12 +91,25 @@ class _AnyRecord(msgspec.Struct):
     v: int | None = None
 
 
-_KNOWN = (_Step, _Metrics, Start, Info, Gpu, Beat, Checkpoint, End, Launch, Exit)
+_KNOWN = (
+    _Step,
+    _Metrics,
+    Start,
+    Info,
+    Gpu,
+    Beat,
+    Checkpoint,
+    End,
+    Launch,
+    Exit,
+    Stall,
+    Hang,
+    Signal,
+    Restart,
+)
 _KNOWN_EVENTS = {kind.__struct_config__.tag for kind in _KNOWN}
 # Lax decoding is what reads the strings "nan", "inf" and "-inf" as numbers.
-_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
-    _Step | _Metrics | Start | Info | Gpu | Beat | Checkpoint | End | Launch | Exit, strict=False
-)
+_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _KNOWN), strict=False)
 _any_decoder = msgspec.json.Decoder(_AnyRecord)
 _UNDECODABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 import numpy as np
@@ -15,6 +15,7 @@ from dmon.model.pace import finite_median
 from dmon.reading.life import BEAT_STEP, BEAT_TIME, COLLECTIVES, MOVING, NOTE, OUT_BYTES, Heartbeat, Life
 from dmon.reading.table import ANY_READING
 from parsers import names
+from parsers.events import Stall
 
 # Longer than NFS hides a write, and a tenth of what NCCL waits before it says anything.
 HANG_FLOOR_S = 60.0
@@ -43,6 +44,8 @@ class _Rank:
     heard: float
     moved: float
     stale: bool
+    # The process's state, where its launcher has looked.
+    state: str | None = None
 
     @property
     def frames(self) -> list[re.Match[str]]:
@@ -80,16 +83,29 @@ def threshold_s(cut: Cut, hang_after: float | None) -> float:
     return max(HANG_FLOOR_S, HANG_STEPS * (usual or 0.0))
 
 
-def judge_living(cut: Cut, living: list[Life], hang_after: float | None) -> Verdict:
-    """The state of a harness run whose ranks `living` have not ended."""
+def last_heard(cut: Cut, life: Life) -> float:
+    beat = life.last_beat(cut.moment.time)
+    return max(life.began, *cut.recent(life.rank).get(RECENT_TIME, []), beat.time if beat else life.began)
+
+
+def name_culprit(cut: Cut) -> Diagnosis | None:
+    """For a run that is known to hang, however briefly."""
+    since = max(cut.attempt_curve(cut.attempt, ANY_READING).time[-1:].tolist(), default=-math.inf)
+    ranks = [_observe(cut, life, since, 0.0) for life in cut.living]
+    return _hung(cut, ranks, (cut.now or 0.0) - max(rank.moved for rank in ranks)).diagnosis
+
+
+def judge_living(cut: Cut, hang_after: float | None) -> Verdict:
+    """The state of a harness run in which some ranks have not ended."""
+    living = cut.living
     now, limit = cut.now or 0.0, threshold_s(cut, hang_after)
     progress = cut.attempt_curve(cut.attempt, ANY_READING)
     if len(progress) and now - progress.time[-1] < min(limit, STALE_S):
         return Verdict("running")
     since = float(progress.time[-1]) if len(progress) else -math.inf
     ranks = [_observe(cut, life, since, limit) for life in living]
-    heard = max(rank.heard for rank in ranks)
-    if all(rank.stale for rank in ranks):
+    heard = max([*(rank.heard for rank in ranks), *(time for _, _, time in cut.launcher_notes(Stall))])
+    if all(rank.stale and not rank.state for rank in ranks):
         if now - heard < max(limit, STALE_S):
             return Verdict("running" if len(progress) else "starting")
         return Verdict("silent", remark=f"No rank has written a record for {words.duration(now - heard)}.")
@@ -108,10 +124,22 @@ def _observe(cut: Cut, life: Life, since: float, limit: float) -> _Rank:
     beats = life.beats_until(cut.moment.time)
     beats = beats[:, max(int(beats[BEAT_TIME].searchsorted(since - life.clock_offset)) - 2, 0) :]
     beat = life.last_beat(cut.moment.time)
-    heard = max(stepped, beat.time if beat else stepped)
+    heard = last_heard(cut, life)
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
     stale = (cut.now or heard) - heard > max(min(STALE_S, limit / 2), min(STALE_BEATS * interval, STALE_S))
-    return _Rank(life, beat, heard, max(stepped, _last_movement(life, beats)), stale)
+    # A launcher that sees the heartbeat thread stand still knows sooner, and may have the stack.
+    stalls = [
+        stall for stall, _, time in cut.launcher_notes(Stall) if stall.rank == life.rank and time > heard
+    ]
+    state = None
+    if stalls:
+        stall = stalls[-1]
+        stale, state = True, stall.state
+        beat = Heartbeat(heard, beat.step if beat else 0, None, None, stall.stack, beat.line if beat else 0)
+    elif stale and beat:
+        # Its last record may be two steps old, so that phase and stack are no evidence.
+        beat = replace(beat, phase=None, stack=None)
+    return _Rank(life, beat, heard, max(stepped, _last_movement(life, beats)), stale, state)
 
 
 def _last_movement(life: Life, beats: np.ndarray) -> float:
@@ -143,7 +171,8 @@ def _busy(ranks: list[_Rank], since_s: float) -> str:
 
 
 def _hung(cut: Cut, ranks: list[_Rank], stuck_s: float) -> Verdict:
-    opening = f"Hung for {words.duration(stuck_s)} at step {cut.step:,}"
+    when = "before its first step" if cut.step is None else f"at step {cut.step:,}"
+    opening = f"Hung for {words.duration(stuck_s)} {when}"
     gone = [life for life in cut.lives.values() if all(rank.life is not life for rank in ranks)]
     culprits = [] if gone else _culprits(ranks)
     at_fault = [life.rank for life in gone] or [rank.life.rank for rank in culprits]
@@ -157,6 +186,12 @@ def _hung(cut: Cut, ranks: list[_Rank], stuck_s: float) -> Verdict:
     if gone:
         what = f"{who} {'has' if one else 'have'} already ended"
         advice = "Make every rank run the same number of steps and collectives."
+    elif one and culprits[0].state == "stopped":
+        what = f"{who} is stopped, as by SIGSTOP or a debugger"
+        advice = f"Let it go on with kill -CONT {culprits[0].life.start.pid} on that host."
+    elif one and culprits[0].stale and culprits[0].place:
+        what = f"{who} is {culprits[0].place}, in native code that lets no other thread run"
+        advice = f"See where with py-spy dump --native --pid {culprits[0].life.start.pid}."
     elif culprits and culprits[0].stale:
         silence = words.duration((cut.now or 0) - max(rank.heard for rank in culprits))
         what = f"{who} {'has' if one else 'have'} sent no heartbeat for {silence}"
@@ -226,7 +261,7 @@ def _folded_stacks(ranks: list[_Rank]) -> tuple[Evidence, ...]:
     groups: defaultdict[str, list[_Rank]] = defaultdict(list)
     for rank in ranks:
         stack = rank.beat.stack if rank.beat else None
-        groups["no heartbeat" if rank.stale else (stack or _whereabouts(rank)).rstrip()].append(rank)
+        groups[(stack or ("no heartbeat" if rank.stale else _whereabouts(rank))).rstrip()].append(rank)
     return tuple(
         Evidence(
             group[0].life.path,

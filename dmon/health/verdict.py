@@ -1,9 +1,12 @@
 """Decides the state of a run, and whom to blame."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dmon import words
 from dmon.health import death, hang
+from dmon.health.cause.advice import ADVICE
 from dmon.health.findings import ENDED, Alert, Diagnosis, Evidence, Verdict
 from dmon.model.cut import Cut
 from dmon.reading.table import ANY_READING
@@ -20,7 +23,7 @@ DIVERGED_AT_END = 3
 
 
 def judge(cut: Cut, alerts: list[Alert], hang_after: float | None) -> Verdict:
-    verdict = death.judge_end(cut) or _judge_unended(cut, hang_after)
+    verdict = _judge_harness(cut, hang_after) if cut.lives or cut.exits else _judge_text(cut, hang_after)
     if verdict.diagnosis is None and (
         diverged := _diverged(cut, alerts, verdict.state in (*ENDED, "silent"))
     ):
@@ -29,15 +32,21 @@ def judge(cut: Cut, alerts: list[Alert], hang_after: float | None) -> Verdict:
     return verdict
 
 
-def _judge_unended(cut: Cut, hang_after: float | None) -> Verdict:
-    if cut.lives:
-        ended = {rank for rank, life in cut.lives.items() if life.end_by(cut.moment.time)} | cut.exits.keys()
-        if not (living := [life for rank, life in cut.lives.items() if rank not in ended]):
-            return Verdict("finished")
-        verdict = hang.judge_living(cut, living, hang_after)
-        states = {**dict.fromkeys(ended, "finished"), **verdict.rank_states}
-        return Verdict(verdict.state, verdict.diagnosis, states, verdict.remark)
-    if cut.is_latest and (cut.run.facts.outcome == "finished" or _reached_total(cut)):
+def _judge_harness(cut: Cut, hang_after: float | None) -> Verdict:
+    if dead := death.judge_harness(cut):
+        return dead
+    if not cut.living:
+        return Verdict("finished")
+    verdict = hang.judge_living(cut, hang_after)
+    ended = cut.lives.keys() - {life.rank for life in cut.living}
+    return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
+
+
+def _judge_text(cut: Cut, hang_after: float | None) -> Verdict:
+    finished = cut.is_latest and (cut.run.facts.outcome == "finished" or _reached_total(cut))
+    if dead := death.judge_text(cut, finished):
+        return dead
+    if finished:
         return Verdict("finished")
     if cut.quiet_s > (silence_limit_s(cut) if hang_after is None else hang_after):
         return Verdict("silent", remark=f"No output for {words.duration(cut.quiet_s)}, and nothing says why.")
@@ -77,6 +86,6 @@ def _diverged(cut: Cut, alerts: list[Alert], ended: bool) -> Diagnosis | None:
         alert.rank,
         None if alert.rank is None else cut.host_of(alert.rank),
         f"{alert.message.removesuffix('.')}, and has not recovered.",
-        "Go back to a checkpoint from before that step; check the learning rate, the data and the precision.",
+        ADVICE["nan_loss"],
         tuple(Evidence(path, line, f"loss {value} at step {alert.step:,}") for path, line, value in sources),
     )

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,12 +14,14 @@ from dmon.model.timeline import LATEST, Moment
 from dmon.reading.life import Life
 from dmon.reading.table import ANY_READING
 from parsers import names
-from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, Exit
+from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, Exit, LauncherNote
 
 # A rank's figures are taken over this many steps, so that one odd step does not move them.
 RECENT_STEPS = 10
 # How the newest rows of a rank name their own columns, apart from any metric.
 RECENT_STEP, RECENT_TIME = "\0step", "\0time"
+
+Note = TypeVar("Note", bound=LauncherNote)
 
 
 class Cut:
@@ -48,6 +51,35 @@ class Cut:
             for rank, (record, _) in self.attempt.exits.items()
             if record.time + self.run.clocks.offset(self.host_of(rank)) <= self.moment.time
         }
+
+    @cached_property
+    def living(self) -> list[Life]:
+        lives = self.lives.items()
+        return [life for rank, life in lives if not life.end_by(self.moment.time) and rank not in self.exits]
+
+    @cached_property
+    def first_failure_time(self) -> float:
+        ends = [(life.end_by(self.moment.time), life.clock_offset) for life in self.lives.values()]
+        times = [end.time + offset for end, offset in ends if end and end.status == "failed"]
+        for rank, record in self.exits.items():
+            life = self.lives.get(rank)
+            if (record.signal or record.exit_code) and not record.by_launcher and not (life and life.end):
+                times.append(record.time + self.run.clocks.offset(self.host_of(rank)))
+        return min(times, default=math.inf)
+
+    def launcher_notes(self, kind: type[Note]) -> list[tuple[Note, str, float]]:
+        """Those of the current attempt, each with its file and its time on the run's clock."""
+        return [(note, path, time) for note, path, time in self._notes if isinstance(note, kind)]
+
+    @cached_property
+    def _notes(self) -> list[tuple[LauncherNote, str, float]]:
+        return [
+            (note, history.path, time)
+            for history in self.run.histories
+            for note in history.notes
+            if note.attempt in (None, self.attempt.number)
+            if (time := note.time + self.run.clock_offset(history)) <= self.moment.time
+        ]
 
     @cached_property
     def ranks(self) -> list[int]:

@@ -50,7 +50,7 @@ class Throughput:
 def throughput(cut: Cut, work: Work) -> Throughput | None:
     world = cut.world_size
     if len(printed := cut.curve(work.job_rate)):
-        job, device = printed.last, cut.curve(work.device_rate).last
+        job, device = _as_printed(cut, work.job_rate, printed), cut.curve(work.device_rate).last
         if device is None and job is not None and world:
             device = job / world
         return Throughput(work.unit, job, device, printed.scaled(1))
@@ -65,6 +65,15 @@ def throughput(cut: Cut, work: Work) -> Throughput | None:
             return Throughput(work.unit, each.mean[-1] * world, each.last, each.scaled(world))
         return Throughput(f"{work.unit} per device", None, each.last, each)
     return None
+
+
+def _as_printed(cut: Cut, name: str, pooled: Curve) -> float | None:
+    """Where several ranks print the job's rate, the lowest one's, so that the figure is found in the log."""
+    for rank in sorted(cut.attempt.holders(name)):
+        own = cut.rank_curve(rank, name)
+        if len(own) and own.step[-1] == pooled.step[-1]:
+            return own.last
+    return pooled.last
 
 
 def step_rate(cut: Cut) -> Throughput | None:

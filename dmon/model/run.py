@@ -53,7 +53,14 @@ class Run:
 
     @property
     def exists(self) -> bool:
-        return any(source.history.says_anything for source in self._sources.values())
+        sources = self._sources.values()
+        # A job that died before it printed anything of its own is a run too.
+        return any(source.history.says_anything for source in sources) or any(
+            clue.role not in ("hint", "fresh")
+            for s in sources
+            if s.spec.role == "log"
+            for clue in s.epilogue.clues
+        )
 
     @property
     def caught_up(self) -> bool:

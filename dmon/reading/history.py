@@ -10,7 +10,9 @@ import numpy as np
 from dmon.reading.gpu_track import GpuTrack
 from dmon.reading.life import Life
 from dmon.reading.table import Table
+from parsers import names
 from parsers.events import (
+    LINE,
     STEP,
     TIME,
     Beat,
@@ -24,6 +26,7 @@ from parsers.events import (
     Greeting,
     Info,
     Launch,
+    LauncherNote,
     Notice,
     Readings,
     Record,
@@ -47,6 +50,7 @@ class History:
         self.lives: list[Life] = []
         self.launches: list[Launch] = []
         self.exits: list[Exit] = []
+        self.notes: list[LauncherNote] = []
         self.gpus: dict[tuple[str | None, int, str | None], GpuTrack] = {}
         # The line at which each later attempt of a text log begins.
         self.resumed_at: dict[int, int | None] = {}
@@ -67,6 +71,15 @@ class History:
             or self.gpus
             or self.facts != Facts(format=self.facts.format, step_unit=self.facts.step_unit)
         )
+
+    @property
+    def last_step_lines(self) -> tuple[int, int]:
+        """The lines of the last but one and of the last training step, or 0."""
+        tables = [table for table in self.tables.values() if table.attempt == self.attempt]
+        tables = [table for table in tables if names.LOSS in table.names] or tables
+        ends = [[0, 0, *np.nan_to_num(table.data[LINE, -2:]).astype(int).tolist()][-2:] for table in tables]
+        before, last = max(ends, key=lambda lines: lines[1], default=(0, 0))
+        return before, max(last, self.resumed_at.get(self.attempt) or 0)
 
     def fold(self, events: list[Event]) -> None:
         beats: defaultdict[Life, list[Beat]] = defaultdict(list)
@@ -105,6 +118,8 @@ class History:
                 self.lives[-1].end = event
             case Launch():
                 self.launches.append(event)
+            case LauncherNote():
+                self.notes.append(event)
             case Exit():
                 self.exits.append(event)
             case Facts():
@@ -130,6 +145,8 @@ class History:
             device=start.device,
             gpu_uuid=start.gpu_uuid,
         )
+        for earlier in self.lives[-1:]:
+            earlier.is_last = False
         self.lives.append(Life(self.path, self.attempt, start, info))
         self.hosts[start.rank] = start.host
 

@@ -35,6 +35,8 @@ class Life:
     notes: list[tuple[str | None, str | None, int]] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     end: End | None = None
+    # False once the rank has started again.
+    is_last: bool = True
     # Seconds to add to this rank's times to get the run's clock.
     clock_offset: float = 0.0
 

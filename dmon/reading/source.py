@@ -7,6 +7,7 @@ import numpy as np
 
 from dmon.discovery.files import RunFile
 from dmon.reading.columns import Columns
+from dmon.reading.epilogue import Epilogue
 from dmon.reading.follow import Rewritten, open_log
 from dmon.reading.history import History
 from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
@@ -22,6 +23,7 @@ POLL_SHARE, SOONEST_POLL_S = 0.05, 0.05
 ABANDONED_S = 600
 # Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
 MAX_SKEW_S = 3600
+_NOT_PRINTED = ("harness", "tensorboard")
 
 
 class Source:
@@ -59,6 +61,7 @@ class Source:
         self.history = History(str(self.spec.path), self.spec.rank, self.spec.attempt)
         # For a rank's captured output: the offset after each line, which places that line in time.
         self.line_ends = Columns(1)
+        self.epilogue = Epilogue(of_one_rank=self.spec.rank is not None)
         self.caught_up = False
         self.next_poll = -math.inf
         self._parser = parser
@@ -99,6 +102,7 @@ class Source:
 
     def _take(self, data: bytes, last: bool) -> None:
         if self.spec.role == "evidence":
+            self.epilogue.feed(data, 0, last)
             return
         if self._parser is None:
             data = self._head = self._head + data
@@ -116,6 +120,8 @@ class Source:
             self._start_over(self._parser)
         else:
             self.history.fold(events)
+            if self.spec.role == "log" and self.history.facts.format not in _NOT_PRINTED:
+                self.epilogue.feed(data, self.history.last_step_lines[1], last)
 
     def _last_written(self, now: float) -> float:
         """The later of the file's time and its records', since either clock may be behind this host's."""

@@ -1,0 +1,1 @@
+"""The one cause of a death, and the rank that is to blame for it."""

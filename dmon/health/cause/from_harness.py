@@ -1,0 +1,154 @@
+"""Gathers the case of a job under the harness, whose records say how each rank ended."""
+
+import contextlib
+import os
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from dmon.health.cause.case import Case
+from dmon.health.cause.from_text import since_fresh_start
+from dmon.health.cause.roster import Roster
+from dmon.model.cut import Cut
+from dmon.reading.follow import open_regular
+from dmon.reading.life import OUT_BYTES, Life
+from parsers.clues.clue import Clue
+from parsers.clues.scan import find_clues, signal_number
+from parsers.events import End, Exit, Signal
+
+# A dying process says all that it has to say in its last so many bytes.
+LAST_WORDS_BYTES = 64 << 10
+# A rank's output is counted in lines only up to this size.
+MAX_COUNTED_BYTES = 64 << 20
+
+
+def case_from_harness(cut: Cut, reached: str | None) -> Case:
+    clues = []
+    for record, path, time in cut.launcher_notes(Signal):
+        number = signal_number(record.signal or "SIGTERM") or 0
+        text = f"The launcher got {record.signal}."
+        clues.append(
+            Clue("outside", "interrupted", record.line, text, text, code=-number, time=time, file=path)
+        )
+    for rank in sorted(cut.lives.keys() | cut.exits.keys()):
+        clues += _of_rank(cut, rank)
+    clues += outside_clues(cut)
+    hosts = {rank: cut.host_of(rank) for rank in cut.ranks}
+    return Case(clues, Roster([], [], hosts, cut.world_size), reached, began=bool(cut.attempt.tables))
+
+
+def outside_clues(cut: Cut) -> list[Clue]:
+    """What Slurm, the kernel or Kubernetes said. The ranks' own words come from their own files."""
+    sources = [source for source in cut.run.sources if source.spec.role == "evidence" and cut.is_latest]
+    return [
+        replace(clue, time=None, task=None)
+        for source in sources
+        for clue in since_fresh_start(source)
+        if clue.cause in ("time_limit", "preempted", "node_failure", "host_oom", "hardware")
+        and not clue.text.startswith("Traceback")
+    ]
+
+
+def _of_rank(cut: Cut, rank: int) -> list[Clue]:
+    life, record = cut.lives.get(rank), cut.exits.get(rank)
+    end = life.end_by(cut.moment.time) if life else None
+    clues: list[Clue] = []
+    if life and end and end.status == "failed" and end.error:
+        clues.append(_of_error(life, end))
+    elif (
+        life
+        and end
+        and end.status == "stopped"
+        and not (record and record.by_launcher)
+        and not _follows_failure(cut, life, end)
+    ):
+        text = f"Rank {rank} got {end.signal or 'a signal to stop'}."
+        number = signal_number(end.signal or 0) or 0
+        clues.append(
+            Clue(
+                "outside",
+                "interrupted",
+                end.line,
+                text,
+                text,
+                code=-number,
+                file=life.path,
+                time=end.time + life.clock_offset,
+            )
+        )
+    elif life and end and end.status == "failed" and not record:
+        clues.append(_exit_clue(rank, end.exit_code, end.line, life.path, end.time + life.clock_offset))
+    if (record and record.by_launcher) or (end and end.status == "stopped"):
+        clues.append(Clue("hint", "ended_by_launcher", 0, "", ""))
+    if record and not record.by_launcher and not (end and end.status != "failed"):
+        clues += _of_exit(cut, record, life, explained=bool(clues))
+    return [
+        replace(clue, rank=None if clue.role == "outside" else rank, host=cut.host_of(rank), fatal=True)
+        for clue in clues
+    ]
+
+
+def _follows_failure(cut: Cut, life: Life, end: End) -> bool:
+    """Then the signal was its launcher's, whose own record may not have been written yet."""
+    return cut.first_failure_time <= end.time + life.clock_offset
+
+
+def _of_error(life: Life, end: End) -> Clue:
+    assert end.error
+    summary = f"{end.error.type}: {end.error.message}".removesuffix(": ")
+    text = end.error.traceback or summary
+    found = [clue for clue in find_clues(text.encode(errors="replace")) if clue.role != "exit"]
+    found = found or find_clues(f"RuntimeError: {summary}".encode(errors="replace"))
+    clue = found[-1] if found and found[-1].role != "exit" else Clue("own", "exception", 0, summary, text)
+    role = "own" if clue.role == "hint" and clue.cause != "ended_by_signal" else clue.role
+    shown = summary.split("\n")[0] if clue.cause == "exception" else clue.summary
+    # The same traceback in the rank's output is where a person would look.
+    printed = next((each for each in reversed(_last_words(life)) if each.text.startswith("Traceback")), None)
+    file, line = (printed.file, printed.line) if printed and printed.line > 0 else (life.path, end.line)
+    return replace(
+        clue, role=role, summary=shown, text=text, file=file, line=line, time=end.time + life.clock_offset
+    )
+
+
+def _of_exit(cut: Cut, record: Exit, life: Life | None, explained: bool) -> list[Clue]:
+    number = signal_number(record.signal) if record.signal else None
+    code, time = (
+        -number if number else record.exit_code,
+        record.time + cut.run.clocks.offset(cut.host_of(record.rank)),
+    )
+    if not code:
+        return []
+    clue = _exit_clue(record.rank, code, record.line, cut.attempt.exits[record.rank][1], time)
+    if explained or life is None or number == 9:
+        return [clue]
+    # Native code aborts with its reason on stderr, as NCCL's watchdog does.
+    words = [each for each in _last_words(life) if each.role in ("own", "victim", "waiting") and each.fatal]
+    return [*(replace(each, time=time) for each in words), clue]
+
+
+def _exit_clue(rank: int, code: int | None, line: int, path: str, time: float) -> Clue:
+    text = f"Rank {rank} ended with " + (f"signal {-code}." if code and code < 0 else f"exit code {code}.")
+    return Clue("exit", "", line, text, text, code=code, file=path, time=time)
+
+
+def _last_words(life: Life) -> list[Clue]:
+    """The clues at the end of a rank's output in this attempt."""
+    path = Path(life.path).with_suffix(".out")
+    with contextlib.suppress(OSError):
+        lengths = life.beats.data[OUT_BYTES, -3:].tolist()
+        # The last heartbeats may already have counted the error's first lines.
+        start = int(lengths[0]) if len(lengths) == 3 and lengths[0] >= 0 else 0
+        return _clues_between(
+            path, start, path.stat().st_size if life.is_last else start + LAST_WORDS_BYTES // 8
+        )
+    return []
+
+
+@lru_cache(maxsize=4096)
+def _clues_between(path: Path, start: int, end: int) -> list[Clue]:
+    start = max(min(start, end), end - LAST_WORDS_BYTES)
+    with os.fdopen(open_regular(path), "rb") as file:
+        counted = start <= MAX_COUNTED_BYTES
+        lines = file.read(start).count(b"\n") if counted else 0
+        clues = find_clues(os.pread(file.fileno(), end - start, start), lines + 1)
+    return [replace(clue, file=str(path), line=clue.line if counted else 0) for clue in clues]

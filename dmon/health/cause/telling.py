@@ -1,0 +1,74 @@
+"""Puts a conclusion into words: the rank, the host, the evidence and the next step."""
+
+import signal
+
+from dmon import words
+from dmon.health.cause.advice import ADVICE, FROM_OUTSIDE
+from dmon.health.cause.case import ASKED_TO_END, Blame, Case, signal_of
+from dmon.health.findings import Diagnosis, Evidence
+from parsers.clues.clue import Clue
+
+# With these causes, the host that printed the evidence is only one that noticed.
+_NOTICED_ELSEWHERE = ("collective_timeout", "rendezvous", "loss_scale_collapse", "peer_lost")
+
+
+def told(blame: Blame, clues: list[Clue], case: Case) -> Diagnosis:
+    ranks, host = blame.ranks, _host(blame, clues, case)
+    if blame.has_subject:
+        text, note = blame.why, f" That peer is on {host}." if host and blame.cause == "peer_lost" else ""
+    elif ranks:
+        everyone = len(ranks) == case.roster.world_size and len(ranks) > 1
+        who = f"all {len(ranks):,} ranks" if everyone else words.ranks_phrase(ranks)
+        text = f"{who}{f' ({host})' if host else ''} {blame.why.replace('was ', 'were ', len(ranks) > 1)}"
+        note = _victims(ranks, clues)
+    elif len(case.roster.ranks) == 1 and not any(clue.role == "exit" for clue in clues):
+        text, note = f"the job {blame.why}", ""
+    else:
+        text, note = (
+            f"a process{f' on {host}' if host else ''} {blame.why}",
+            " The log does not tell which rank.",
+        )
+    advice = "Look in that rank's own output." if "no traceback" in blame.why else ADVICE[blame.cause]
+    rank = ranks[0] if len(ranks) == 1 else None
+    return Diagnosis(
+        blame.cause, rank, host, _sentence(text, case) + note, advice, tuple(map(_evidence, blame.clues))
+    )
+
+
+def from_outside(clue: Clue, case: Case) -> Diagnosis:
+    host = clue.host if clue.cause == "node_failure" else None
+    sent = signal_of(clue) or clue.code
+    by = f" by {signal.Signals(sent).name}" if sent in ASKED_TO_END else ""
+    what = f"Node {host} failed" if host else FROM_OUTSIDE[clue.cause] + by
+    return Diagnosis(clue.cause, None, host, _sentence(what, case), ADVICE[clue.cause], (_evidence(clue),))
+
+
+def _host(blame: Blame, clues: list[Clue], case: Case) -> str | None:
+    roster = case.roster
+    hosts = {roster.host_of(rank) for rank in blame.ranks}
+    if blame.cause == "peer_lost" and not blame.ranks:
+        peers = {roster.host_named(clue.facts["peer"]) for clue in clues if "peer" in clue.facts}
+        hosts = peers - {clue.host for clue in clues if clue.role == "victim"}
+    elif blame.cause == "collective_mismatch" and not blame.ranks:
+        hosts = {roster.host_of(rank) for rank in roster.ranks}
+    elif hosts <= {None} and len(blame.ranks) <= 1 and blame.cause not in _NOTICED_ELSEWHERE:
+        hosts = {clue.host for clue in blame.clues[:1] if clue.rank in (None, *blame.ranks)}
+    return hosts.pop() if len(hosts) == 1 else None
+
+
+def _victims(culprits: list[int], clues: list[Clue]) -> str:
+    down = {
+        clue.rank for clue in clues if clue.role in ("victim", "waiting") or clue.cause == "ended_by_launcher"
+    }
+    down |= {clue.rank for clue in clues if clue.role == "exit" and clue.code}
+    if not (count := len(down - {None, *culprits})):
+        return ""
+    return f" {words.counted(count, 'other rank')} went down with {'it' if len(culprits) == 1 else 'them'}."
+
+
+def _sentence(text: str, case: Case) -> str:
+    return f"{words.sentence(text)}{f', after {case.reached}' if case.reached else ''}."
+
+
+def _evidence(clue: Clue) -> Evidence:
+    return Evidence(clue.file, clue.line or None, clue.text.rstrip())

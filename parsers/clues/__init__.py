@@ -1,0 +1,1 @@
+"""Lines of a text log that bear on why a job died."""
