@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from dmon.discovery.files import Role, RunFile, RunFiles
 from dmon.discovery.walk import Entry
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     entry: Entry
     role: Role = "log"
     rank: int | None = None

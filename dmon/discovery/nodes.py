@@ -1,7 +1,7 @@
 """Joins the logs of one job's nodes, whose names do not say that they belong together."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dmon.discovery.groups import Group
 from dmon.discovery.peek import peek
@@ -59,7 +59,7 @@ def rank_by_greeting(group: Group) -> None:
         return
     for index, member in enumerate(group.members):
         if member.rank is None and member.role == "log" and len(declared := peek(member.entry).declared) == 1:
-            group.members[index] = replace(member, rank=min(declared))
+            group.members[index] = member._replace(rank=min(declared))
 
 
 def _is_stderr(group: Group) -> bool:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,10 +83,16 @@ def walk(root: Path) -> Listing:
     return listing
 
 
+@lru_cache(maxsize=1 << 16)
+def _path_in(folder: str, name: str) -> Path:
+    """A live monitor lists the same files again and again, and making a Path costs more than a stat."""
+    return Path(folder, name)
+
+
 def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
     files: list[Entry] = []
     inner: list[tuple[bool, str]] = []
-    count = 0
+    count, where = 0, str(folder)
     with os.scandir(folder) as items:
         for count, item in enumerate(items, 1):
             if count > MAX_ENTRIES_PER_FOLDER:
@@ -107,7 +114,7 @@ def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
                     if _LOG_NAME.search(name):
                         status = item.stat()
                         files.append(
-                            Entry(folder / name, name, status.st_size, status.st_mtime, status.st_ino)
+                            Entry(_path_in(where, name), name, status.st_size, status.st_mtime, status.st_ino)
                         )
             except OSError:
                 # Gone since it was listed, or a link that leads nowhere.

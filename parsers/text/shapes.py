@@ -144,7 +144,8 @@ class Shapes:
             return plan
         # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
         pieces, cuts, shifts, position = [], [], [0], 0
-        for decimals in _LATER_DECIMALS.finditer(shape):
+        points_may_group = self.dialect.header and self.dialect.header.delimiter == ";"
+        for decimals in () if points_may_group else _LATER_DECIMALS.finditer(shape):
             start, end = decimals.span()
             if shape[end : end + 1] != b".":
                 pieces.append(line[position:start])
