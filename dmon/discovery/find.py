@@ -161,11 +161,26 @@ def _by_name(logs: list[Entry], root: Path) -> list[Group]:
             # Each checkpoint's state repeats all the earlier ones.
             group.members = [max(group.members, key=lambda member: member.order)]
         if group.is_text:
-            texts[folder].append(group)
+            texts[folder] += _apart_if_a_sweep(group)
     joined = [group for together in texts.values() for group in join_nodes(together)]
     for group in joined:
         rank_by_greeting(group)
     return joined + [group for group in groups.values() if not group.is_text]
+
+
+def _apart_if_a_sweep(group: Group) -> list[Group]:
+    """`rank8` and `rank16`, with no rank below 4, are the sizes of LoRA adapters in different jobs."""
+    ranks = {member.rank for member in group.members}
+    if len(ranks) < 2 or not all(rank and rank >= 4 and rank.bit_count() == 1 for rank in ranks):
+        return [group]
+    return [
+        Group(
+            group.folder,
+            f"{group.stem}{rank}",
+            [m._replace(rank=None) for m in group.members if m.rank == rank],
+        )
+        for rank in ranks
+    ]
 
 
 def _join_launchers(groups: list[Group], root: Path) -> list[Group]:

@@ -140,7 +140,10 @@ class Curve:
             and number(line[plan.total]) != self._job.limit
         ):
             return latest
-        near = latest <= own <= min(latest + 2 * (axis.stride or own), self._job.limit)
+        # Megatron leaves the loss out of its line for as long as steps overflow.
+        same_line = plan.total and plan.layout.named and plan.layout.named.name == self._job.format
+        reach = math.inf if same_line else 2 * (axis.stride or own)
+        near = latest <= own <= min(latest + reach, self._job.limit)
         return own if near and is_count(own) else latest
 
     def watch_label(self, label: int) -> None:

@@ -250,5 +250,6 @@ def _is_json(line: str) -> bool:
     try:
         msgspec.json.decode(strict, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
-        return not line.lstrip().startswith("{") and not line.rstrip().endswith("}")
+        # A log that opens with its settings as JSON goes on with other text, which is no damage.
+        return not line.lstrip().startswith('{"') and not (line.rstrip().endswith("}") and '":' in line)
     return True

@@ -51,3 +51,9 @@ def test_a_bad_pattern_is_refused_with_the_reason(pattern, words):
 def test_a_pattern_that_backtracks_is_dropped_with_a_notice():
     log = read(("a" * 60 + "!\n") * 500 + "step 1 loss 2.0\n", patterns=(r"(?P<x>(a|aa)+)$",))
     assert log.get() == {1: 2.0} and "backtracks" in log.notices.pop()
+
+
+def test_megatron_goes_on_counting_while_it_prints_no_loss():
+    line = " iteration {}/ 99 | consumed samples: 8 | {}loss scale: 1.0 |\n"
+    log = read("".join(line.format(step, "lm loss: 2.0E+00 | " * (step < 3)) for step in range(1, 10)))
+    assert (list(log.get()), max(log.get("loss_scale"))) == ([1, 2], 9)

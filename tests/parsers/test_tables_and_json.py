@@ -81,3 +81,8 @@ def test_reads_a_history_of_lists():
 def test_half_a_document_says_so():
     log = read(json.dumps({"log_history": HISTORY}, indent=2)[:-30], "trainer_state.json")
     assert not log.series and "not a whole JSON document" in log.notices.pop()
+
+
+def test_a_log_that_only_opens_with_json_is_read_as_text():
+    log = read('{"model": "tiny"}\n' + "{'loss': 2.0, 'epoch': 0.5}\n")
+    assert (log.get(), log.damaged) == ({1: 2.0}, 0)

@@ -65,6 +65,7 @@ def test_one_jobs_files_form_one_run_in_reading_order(tmp_path, files):
         ["gpt_10000.out", "bert_10000.out"],
         ["train_gpu0.log", "train_gpu1.log"],
         ["lora_rank8.log", "lora_rank16.log"],
+        ["sft_rank8.log", "sft_rank16.log"],
         ["a/train.log", "b/train.log"],
         ["train.csv", "train.log"],
     ],
