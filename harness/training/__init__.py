@@ -43,6 +43,7 @@ def install(context: Context) -> None:
     loaders.install()
     Loop(context, models, loaders, parallel).install()
     saving.install()
+    _at_finish.insert(0, saving.finish)
     seeds.install()
     context.resumable.update(data=loaders, seeds=seeds)
 

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from itertools import islice
 from typing import Any
 
@@ -17,22 +17,21 @@ SAMPLED_ENTRIES = 16
 DEEPEST = 4
 
 
-def tensors(batch: Any) -> Iterator[Tensor]:
+def tensors(batch: Any) -> list[Tensor]:
     if isinstance(batch, Tensor):
-        if not batch.is_nested:
-            yield batch
-    elif isinstance(batch, tuple | list):
+        return [] if batch.is_nested else [batch]
+    found: list[Tensor] = []
+    if isinstance(batch, (tuple, list)):
         for part in batch[:SAMPLED_ENTRIES]:
-            yield from tensors(part)
+            found += tensors(part)
     elif isinstance(batch, Mapping):
-        if "input_ids" in batch:
-            yield from tensors(batch["input_ids"])
-        for part in batch.values():
-            yield from tensors(part)
+        for part in (batch.get("input_ids"), *batch.values()):
+            found += tensors(part)
+    return found
 
 
 def holds_tokens(tensor: Tensor) -> bool:
-    return tensor.dtype in TOKEN_TYPES and tensor.dim() >= 2
+    return tensor.dtype in TOKEN_TYPES and tensor.ndim >= 2
 
 
 def rows(batch: Any) -> int | None:

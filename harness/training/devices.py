@@ -92,7 +92,7 @@ def install(context: Context, role: Role) -> None:
 
 def _redirect_first_gpu(context: Context, role: Role) -> None:
     redirect = Redirect(torch.device("cuda", own_index(context)))
-    redirect.__enter__()
+    redirect.__enter__()  # type: ignore[no-untyped-call]
     context.on_step_end.append(redirect.leave_if_idle)
 
     def step_back() -> None:

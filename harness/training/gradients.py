@@ -53,8 +53,8 @@ class Exchange:
         groups = _fill([*reversed(range(count)), count, count + 1], members)
         self._buckets = [Bucket(numbers, [members[n] for n in numbers], count) for numbers in groups]
         self._home = {number: i for i, numbers in enumerate(groups) for number in numbers}
-        self.mean_loss = self._buckets[self._home[count]].views[count]
-        self._flags = self._buckets[self._home[count + 1]].views[count + 1]
+        self.mean_loss: Tensor = self._buckets[self._home[count]].views[count]
+        self._flags: Tensor = self._buckets[self._home[count + 1]].views[count + 1]
         self._hooks = [
             p.register_post_accumulate_grad_hook(partial(self._ready, n)) for n, p in enumerate(parameters)
         ]
@@ -62,6 +62,7 @@ class Exchange:
         self._sparse_use = channel.size + 1
         self._overlaps = True
         self._listening = False
+        self._sent: list[Any] = []
         self._reset()
 
     def close(self) -> None:
@@ -103,7 +104,7 @@ class Exchange:
     def _reset(self) -> None:
         self._uses = [0] * len(self.parameters)
         self._awaited = [bucket.awaited for bucket in self._buckets]
-        self._sent: list[Any] = []
+        self._sent = []
         self._again = False
 
     def _ready(self, number: int, _parameter: Tensor) -> None:

@@ -5,12 +5,14 @@ So one global hook is armed before a forward pass and takes itself off at the mo
 until that call returns.
 
 Leans on `torch.nn.modules.module._global_forward_pre_hooks`, where a fixed key keeps compiled code valid,
-and on `Module._call_impl` holding the call's keywords in a local named `kwargs`.
+on `Module._call_impl` holding the call's keywords in a local named `kwargs`, on `torch._C._is_tracing`, and
+on `_opt_mod_attributes`, which marks a compiled module.
 """
 
 import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +25,7 @@ from harness.context import Progress
 from harness.training import batches
 
 HOOK_KEY = -1
+TRIAL_PASSES = 8
 _hooks: dict[int, Any] = torch_module._global_forward_pre_hooks
 
 
@@ -48,7 +51,8 @@ class Inputs:
         self._progress, self._fetching = progress, fetching
         self._kinds: weakref.WeakKeyDictionary[nn.Module, Kind] = weakref.WeakKeyDictionary()
         self.calls: list[Call] = []
-        self.root: weakref.ref[nn.Module] | None = None
+        self.root: Callable[[], nn.Module | None] = lambda: None
+        self._root_kind: Kind
         self.on_first_call: Any = None
         # The model has been called, and its first embedding may yet give a truer count.
         self._refining = False
@@ -57,6 +61,9 @@ class Inputs:
         self._returned = False
         self._on_return: RemovableHandle | None = None
         self._hook = self._before_forward
+        # Watching past the model's first call costs time, so it goes on only where it has found something.
+        self._takes_left = TRIAL_PASSES
+        self._embedding_differs = self._called_again = False
         warnings.filterwarnings(
             "ignore", message=r"Using `torch.compile\(module\)` when there are global hooks"
         )
@@ -69,8 +76,10 @@ class Inputs:
         _hooks.pop(HOOK_KEY, None)
 
     def take(self) -> list[Call]:
-        self._stop_awaiting_return()
+        if self._on_return is not None:
+            self._stop_awaiting_return()
         calls, self.calls = self.calls, []
+        self._takes_left -= 1
         return calls
 
     def _before_forward(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -81,7 +90,7 @@ class Inputs:
             return
         progress = self._progress
         progress.work += 1
-        if self._fetching.fetching or torch.jit.is_tracing():
+        if self._fetching.fetching or torch._C._is_tracing():
             return
         if not torch.is_grad_enabled():
             progress.phase = "eval"
@@ -89,22 +98,25 @@ class Inputs:
         # A model in eval mode may be training or not, so it is counted once and the watch goes on.
         if (self._counted and not module.training) or not (kind := self._kind(module)).trained:
             return
-        if self._returned and self.root and module is not self.root():
+        if self._returned and module is not self.root():
             self.disarm()
             return
         progress.phase = "forward"
-        given = list(batches.tensors(args)) or list(batches.tensors(sys._getframe(1).f_locals.get("kwargs")))
+        given = batches.tensors(args) or batches.tensors(sys._getframe(1).f_locals.get("kwargs"))
         if self._counted:
             self.calls = self.calls[:-1]
         if given:
             self.calls.append(_measure(given, kind))
-        self.root, self._counted = weakref.ref(module), bool(given)
+        self.root, self._root_kind, self._counted = weakref.ref(module), kind, bool(given)
         if self.on_first_call:
             self.on_first_call()
-        if given and self.calls[-1].tokens and module.training:
+        trial = self._takes_left > 0
+        self._called_again |= self._returned
+        if (trial or self._called_again) and given and self.calls[-1].tokens and module.training:
             self._stop_awaiting_return()
-            self._on_return = module.register_forward_hook(self._after_forward)
-        if kind.embeds and given and not kind.compiled:
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._on_return = module.register_forward_hook(self._after_forward)
+        if (trial or self._embedding_differs) and kind.embeds and given and not kind.compiled:
             self._refining = module.training
             if isinstance(module, nn.Embedding):
                 self._refine(module, args)
@@ -131,10 +143,13 @@ class Inputs:
             call, count = self.calls[-1], args[0].numel()
             # Positions are embedded too, but for one row only.
             if call.tokens is None or call.tokens // 2 < count <= call.tokens:
+                self._embedding_differs |= call.tokens != count
                 call.tokens = count
-            self.disarm()
+                self.disarm()
 
     def _kind(self, module: nn.Module) -> Kind:
+        if module is self.root():
+            return self._root_kind
         if type(module).__hash__ is None:
             return _examine(module)
         if (kind := self._kinds.get(module)) is None:
@@ -158,6 +173,10 @@ def _examine(module: nn.Module) -> Kind:
 def _measure(given: list[Tensor], kind: Kind) -> Call:
     first = given[0]
     # Integers after the first input may be a mask or a graph's edges, unless the model embeds something.
-    tokens = next((t.numel() for t in given[: None if kind.embeds else 1] if batches.holds_tokens(t)), None)
+    tokens = None
+    for tensor in given if kind.embeds else given[:1]:
+        if batches.holds_tokens(tensor):
+            tokens = tensor.numel()
+            break
     # Where time may come first, the shape cannot say how many samples there are.
-    return Call(first, first.shape[0] if first.dim() and not kind.time_first else None, tokens)
+    return Call(first, first.shape[0] if first.ndim and not kind.time_first else None, tokens)

@@ -24,7 +24,7 @@ from harness.training.shares import Loader, own_sampler
 MOST_AHEAD = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fetched:
     samples: int | None
     tokens: int | None
@@ -56,7 +56,7 @@ class Loaders:
         # Called when a pass ends on which no optimizer has stepped.
         self.on_idle_pass: Callable[[Feed], None] = lambda _: None
         self.between_steps = False
-        self.busy = _Busy()
+        self.busy, self.thread = _Busy(), threading.get_ident()
         self._passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
         self._places: list[dict[str, Any]] = []
         self._epochs_begun = 0
@@ -77,10 +77,12 @@ class Loaders:
     def consume(self, count: int) -> list[Fetched]:
         """The batches behind one backward pass."""
         self.between_steps = False
+        taken: list[Fetched] = []
         for feed in self.current:
-            feed.used = True
-        ahead = self.current[-1].ahead if self.current else deque()
-        return [ahead.popleft() for _ in range(min(count, len(ahead)))]
+            feed.used, taken = True, []
+            while feed.ahead and len(taken) < count:
+                taken.append(feed.ahead.popleft())
+        return taken
 
     def end_step(self, trained: bool) -> float | None:
         """The time that this step waited for its batches."""
@@ -180,7 +182,7 @@ class Pass:
                 callback()
         if self._undecided:
             self._decide()
-        waits = threading.current_thread() is threading.main_thread()
+        waits = threading.get_ident() == loaders.thread
         if waits:
             progress.phase = "data" if training else "eval"
         began = perf_counter()
@@ -194,9 +196,7 @@ class Pass:
         weights = feed.plan.share.weights if feed.plan else None
         weight = weights.popleft() if weights else 1.0
         if training:
-            inputs = next(batches.tensors(batch), None)
-            tokens = inputs.numel() if inputs is not None and batches.holds_tokens(inputs) else None
-            feed.ahead.append(Fetched(self._samples(batch), tokens, weight))
+            feed.ahead.append(self._measure(batch, weight))
             loaders.fetched_from(feed)
             loaders.on_fetch()
         return batch
@@ -211,13 +211,14 @@ class Pass:
             "order": self.feed.plan.order if self.feed.plan else [],
         }
 
-    def _samples(self, batch: Any) -> int | None:
-        size, rows = self._loader.batch_size, batches.rows(batch)
-        if size is None or rows is None or rows == size:
-            return rows
-        # A collate function may put time first, or join the samples into one graph.
-        first = next(batches.tensors(batch))
-        return size if size in first.shape[1:2] and rows > size else min(rows, size)
+    def _measure(self, batch: Any, weight: float) -> Fetched:
+        for inputs in batches.tensors(batch):
+            if shape := inputs.shape:
+                rows, size = shape[0], self.feed.batch_size
+                # A collate function may put time first, or join the samples into one graph.
+                samples = rows if size is None else min(rows, size)
+                return Fetched(samples, inputs.numel() if batches.holds_tokens(inputs) else None, weight)
+        return Fetched(None, None, weight)
 
     def _open(self) -> Iterator[Any]:
         plan, sharding = self.feed.plan, self._loaders.sharding
@@ -227,8 +228,9 @@ class Pass:
         return sharding.open(self._loader, plan, self._start)
 
     def _start(self) -> Iterator[Any]:
-        self._native: Iterator[Any] = self._begin()
-        return self._native
+        native: Iterator[Any] = self._begin()
+        self._native = native
+        return native
 
     def _fetch(self) -> Any:
         loaders, feed = self._loaders, self.feed

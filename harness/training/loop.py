@@ -3,7 +3,6 @@
 Leans on `torch._disable_dynamo`, which keeps torch.compile out of the hooks without importing it early.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,17 +15,20 @@ from harness.context import Context
 from harness.training import waiting
 from harness.training.inputs import Inputs
 from harness.training.loaders import Feed, Loaders
-from harness.training.losses import Losses, Part, local
+from harness.training.losses import Losses, Part
 from harness.training.models import Models
 from harness.training.opening import Opening
 from harness.training.parallel import Parallel
 from harness.training.patching import Function, around, forked
-from harness.training.readings import Waits
+from harness.training.readings import Waits, keep
 from harness.training.steps import Steps, Tally
 
 
 def _uncompiled(method: Function) -> Function:
-    return torch._disable_dynamo(lambda *args, **kwargs: method(*args, **kwargs))
+    disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
+    is_compiling = torch.compiler.is_dynamo_compiling
+    # The detour takes as long as the rest of a hook, so only compiled code makes it.
+    return lambda *args, **kwargs: (disabled if is_compiling() else method)(*args, **kwargs)
 
 
 @dataclass
@@ -67,6 +69,13 @@ class Loop:
 
     def _new_optimizer(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
+        self._register(optimizer)
+        if self._opening and not self._steps.tally.backwards:
+            self._inputs.take()
+            self._inputs.arm()
+            self._steps.start_clock()
+
+    def _register(self, optimizer: Optimizer) -> None:
         if not self.models.has_had_optimizer and self._progress.steps_this_attempt:
             # The backward passes so far were a trial, not weights updated by hand.
             self._progress.step -= self._progress.steps_this_attempt
@@ -75,10 +84,6 @@ class Loop:
         self.models.add(optimizer)
         if parallel := self._averaging():
             parallel.replicas.adopt(optimizer)
-        if self._opening and not self._steps.tally.backwards:
-            self._inputs.take()
-            self._inputs.arm()
-            self._steps.start_clock()
 
     def _backward(
         self, original: Function, tensors: Any, grad_tensors: Any = None, *args: Any, **kw: Any
@@ -87,10 +92,10 @@ class Loop:
         if self._in_backward:
             original(tensors, grad_tensors, *args, **kw)
             return
-        given = tensors if isinstance(tensors, Sequence) else [tensors]
+        given = tensors if isinstance(tensors, (tuple, list)) else [tensors]
         outputs = [output for output in given if isinstance(output, Tensor) and output.requires_grad]
         # With a gradient given, this is a pipeline's earlier stage, which has no loss.
-        seeds = grad_tensors if isinstance(grad_tensors, Sequence) else [grad_tensors]
+        seeds = grad_tensors if isinstance(grad_tensors, (tuple, list)) else [grad_tensors]
         is_loss = len(given) == len(outputs) == 1 and outputs[0].numel() == 1 and seeds[0] is None
         loss = outputs[0] if is_loss else None
         part, weight = self._note_backward(loss, outputs)
@@ -103,8 +108,15 @@ class Loop:
                 with parallel.averaged(outputs, loss, weight, bool(keeps_graph), self._waits):
                     original(tensors, grad_tensors, *args, **kw)
                 parallel.check_batches(self._steps.tally, part, fed=bool(self.loaders.current))
+            elif self._has_peers and outputs:
+                hook = waiting.start_when_gradients_are_ready(outputs[0], self._waits, self._progress)
+                try:
+                    original(tensors, grad_tensors, *args, **kw)
+                finally:
+                    self._waits.stop()
+                    hook.remove()
             else:
-                self._observed(outputs, lambda: original(tensors, grad_tensors, *args, **kw))
+                original(tensors, grad_tensors, *args, **kw)
         finally:
             self._in_backward = False
         self._inputs.arm()
@@ -116,25 +128,14 @@ class Loop:
         self._has_seen_backward = True
         calls = self._inputs.take()
         fetched = self.loaders.consume(max(1, len(calls)))
-        part = None if loss is None else self._losses.capture(loss)
+        part = None if loss is None else self._losses.capture(loss, self._steps.tally.backwards)
         self._steps.tally.add(part, calls, fetched)
         if self._opening and outputs:
-            self._waits.device = outputs[0].device
+            self._waits.gpu = outputs[0].device if outputs[0].is_cuda else None
             self._opening.at_backward(outputs[0].device, has_loss=loss is not None)
         if self.parallel and self.parallel.role.manages:
             self.parallel.before_backward()
         return part, fetched[-1].weight if fetched else 1.0
-
-    def _observed(self, outputs: list[Tensor], backward: Function) -> None:
-        if not (self._has_peers and outputs):
-            backward()
-            return
-        hook = waiting.start_when_gradients_are_ready(outputs[0], self._waits, self._progress)
-        try:
-            backward()
-        finally:
-            self._waits.stop()
-            hook.remove()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if forked():
@@ -144,7 +145,11 @@ class Loop:
         again, self._stepping = self._stepping is not None, optimizer
         if self._opening:
             self._opening.before_step(optimizer)
-        if (parallel := self._averaging()) and not again:
+        if not again and (parallel := self._averaging()):
+            # One that was unpickled or copied has never passed through __init__.
+            if not self.models.knows(optimizer):
+                self.models.add(optimizer)
+                parallel.replicas.average_assigned()
             return parallel.before_step(optimizer, args, kwargs)
         return None
 
@@ -189,7 +194,7 @@ class Loop:
             self._steps.tally = Tally()
 
     def _model_is_training(self) -> bool:
-        root = self._inputs.root and self._inputs.root()
+        root = self._inputs.root()
         return root is None or root.training
 
     def _scaled_step(
@@ -208,5 +213,5 @@ class Loop:
         if not torch.compiler.is_compiling() and self._steps.tally.backwards:
             # Under FSDP2 the norm may be this rank's part only, and completing it would be a collective.
             whole = all(placement.is_replicate() for placement in getattr(norm, "placements", ()))
-            self._steps.tally.grad_norm = local(norm.detach()).clone() if whole else None
+            self._steps.tally.grad_norm = keep(norm) if whole else None
         return norm

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -16,12 +16,21 @@ class Models:
         self._numbers = count()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._searched: set[int] = set()
-        self.has_had_optimizer = False
+        self.has_had_optimizer = self._unsettled = False
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers[next(self._numbers)] = optimizer
         self._searched = set()
-        self.has_had_optimizer = True
+        self.has_had_optimizer = self._unsettled = True
+
+    def knows(self, optimizer: Optimizer) -> bool:
+        return any(optimizer is known for known in self._optimizers.values())
+
+    def settle(self) -> None:
+        """Before a backward pass. A replaced optimizer must not linger on some ranks and not on others."""
+        if self._unsettled and len(self._optimizers) > 1:
+            gc.collect()
+        self._unsettled = False
 
     def optimized(self) -> list[Tensor]:
         return [p for optimizer in self._optimizers.values() for p in parameters_of(optimizer)]
@@ -35,7 +44,7 @@ class Models:
         roots = self.roots()
         return not roots or any(root.training for root in roots)
 
-    def search(self, parameters: list[Tensor]) -> None:
+    def search(self, parameters: Sequence[Tensor]) -> None:
         """A parameter does not know its module, so this walks the heap, once for each new parameter."""
         order = {id(p): i for i, p in enumerate(parameters)}
         if self._searched.issuperset(order):

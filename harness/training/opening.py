@@ -50,7 +50,7 @@ class Opening:
             rank = 0
         elif context.placement.world_size > 1 and not shared_out:
             rank = layout.data_parallel_rank(
-                self._inputs.root and self._inputs.root(),
+                self._inputs.root(),
                 self._models.optimized(),
                 next((feed.sampler_rank for feed in feeds if feed.sampler_rank is not None), None),
                 bool(self._computes_alone),

@@ -67,10 +67,10 @@ class Parallel:
         self._checked_step = step
         if self._context.options.split_batch:
             raise Refusal(
-                f"--split-batch cuts a DataLoader's batches, and the step at {callers.line()} reads from none. "
+                f"--split-batch cuts a DataLoader's batches, and {callers.line()} reads from none. "
                 "Leave that option out, and divide the script's batch size by the number of ranks."
             )
-        self._variety.check([call.input for call in tally.calls], None if part is None else part.value)
+        self._variety.check([call.input for call in tally.first_calls], None if part is None else part.value)
 
     def before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -91,7 +91,7 @@ class Parallel:
         if self._announced:
             return
         self._announced = True
-        ranks, samples = self._channel.size, tally.samples
+        ranks, samples = self._channel.size, tally.samples()
         shared = [feed for feed in feeds if feed.plan and feed.plan.share.active]
         changes = ["equal starting weights", "gradients averaged"] if self.role.averages else []
         if shared and self._context.options.split_batch:

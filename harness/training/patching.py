@@ -1,11 +1,21 @@
 """The one way in which the harness replaces a function of torch's or Python's."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
+
+
+class _Unbinding:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
 
 def around(owner: Any, name: str) -> Callable[[Function], Function]:
@@ -23,8 +33,10 @@ def around(owner: Any, name: str) -> Callable[[Function], Function]:
                 return original(*args, **kwargs)
             return replacement(original, *args, **kwargs)
 
-        setattr(owner, name, patched)
-        return patched
+        # A built-in function does not become a method in `class Reader: opener = open`, so nor may this.
+        stand_in = _Unbinding(patched) if inspect.ismodule(owner) and inspect.isbuiltin(original) else patched
+        setattr(owner, name, stand_in)
+        return stand_in
 
     return install
 

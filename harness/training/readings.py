@@ -13,18 +13,30 @@ Mark = Any
 MOST_SPANS = 10_000
 
 
-def later_sum(values: list[Tensor], factor: float = 1.0) -> Callable[[], float]:
-    arrived = None
-    if values[0].is_cuda:
-        # `.item()` on another thread would queue behind the next steps' kernels and hold up their launch.
-        stream = torch.cuda.current_stream(values[0].device)
-        values = [torch.stack([v.reshape(()).float() for v in values]).sum().to("cpu", non_blocking=True)]
-        arrived = stream.record_event()
+def keep(tensor: Any) -> Tensor | float:
+    """A one-element tensor as it is now, since the script may change it in place."""
+    if type(tensor) is Tensor and tensor.is_cpu:
+        return tensor.item()
+    tensor = tensor.detach()
+    # A DTensor gives this rank's part, because completing it would be a collective.
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.item() if tensor.is_cpu else tensor.reshape(()).to(torch.float32, copy=True)  # type: ignore[no-any-return,unused-ignore]
+
+
+def total(values: list[Any], factor: float = 1.0) -> float | Callable[[], float]:
+    """The sum of kept values, times a factor."""
+    if not isinstance(values[0], Tensor):
+        return sum(values) * factor  # type: ignore[no-any-return]
+    value = sum(values[1:], values[0])
+    if not value.is_cuda:
+        return lambda: value.item() * factor
+    # `.item()` on the log's thread would queue behind the kernels of later steps.
+    copy = value.to("cpu", non_blocking=True)
+    arrived = torch.cuda.current_stream(value.device).record_event()
 
     def read() -> float:
-        if arrived is not None:
-            arrived.synchronize()
-        return sum(value.item() for value in values) * factor
+        arrived.synchronize()
+        return float(copy.item()) * factor
 
     return read
 
@@ -33,7 +45,7 @@ class Waits:
     """The time that a step spends waiting for other ranks, by the GPU's clock where there is one."""
 
     def __init__(self) -> None:
-        self.device: torch.device | None = None
+        self.gpu: torch.device | None = None
         self._spans: list[tuple[Mark, Mark]] = []
         self._began: Mark = None
 
@@ -57,9 +69,9 @@ class Waits:
         return lambda: math.fsum(_seconds(*span) for span in spans)
 
     def _mark(self) -> Mark:
-        if self.device is None or self.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        if self.gpu is None or torch.cuda.is_current_stream_capturing():
             return perf_counter()
-        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
+        return torch.cuda.current_stream(self.gpu).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _seconds(began: Mark, ended: Mark) -> float:

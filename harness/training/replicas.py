@@ -65,7 +65,8 @@ class Replicas:
 
     def begin(self, outputs: list[Tensor]) -> bool:
         """Before a backward pass. False if nothing is trained."""
-        if not self._models.has_had_optimizer and not self._by_hand:
+        self._models.settle()
+        if not self._models.optimized():
             self._find_by_hand(outputs)
         exchange = self._prepare()
         if exchange is not None:
@@ -130,9 +131,7 @@ class Replicas:
     def _heed(self, outcome: gradients.Outcome) -> None:
         if outcome.left:
             self._exchange = None
-            say(
-                f"another rank's script has ended, so this one stops after step {self._context.progress.step}."
-            )
+            say(f"another rank's script has ended, so this stops after step {self._context.progress.step}.")
             raise SystemExit(0)
         if outcome.changed:
             raise Refusal(
@@ -142,14 +141,16 @@ class Replicas:
 
     def _find_by_hand(self, outputs: list[Tensor]) -> None:
         reached = [leaf for leaf in leaves(outputs) if isinstance(leaf, nn.Parameter)]
-        if not reached:
+        if {id(parameter) for parameter in reached} - {id(known) for known in self._by_hand}:
+            self._models.search(reached)
+            self._by_hand = distinct(chain(*(root.parameters() for root in self._models.roots()), reached))
+            self._unproven = True
+        elif not (self._by_hand or self._models.has_had_optimizer):
             raise Refusal(
                 f"backward() at {callers.line()} reaches no nn.Parameter and there is no optimizer, so the "
                 "harness cannot tell which tensors are weights. Update them with torch.optim, or run on "
                 "one rank."
             )
-        self._models.search(reached)
-        self._by_hand = distinct(chain(*(root.parameters() for root in self._models.roots()), reached))
 
     def _check_weights(self) -> None:
         weights = [weight for weight in self._weights if not nn.parameter.is_lazy(weight)]

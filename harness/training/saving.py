@@ -5,10 +5,12 @@ import io
 import os
 import socket
 import stat
-import sys
-import uuid
+import threading
+import weakref
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +29,20 @@ _replace, _unlink = os.replace, os.unlink
 class Draft(io.BufferedWriter):
     """What `open(path, "wb")` gives: the file at `path` is replaced only when the new one is whole."""
 
-    def __init__(self, name: Any, target: Path) -> None:
-        self._name, self._target, self._temporary = name, target, _beside(target)
+    def __init__(self, name: Any, target: Path, temporary: Path) -> None:
+        self._name, self._target, self._temporary = name, target, temporary
         self.publish_with: Callable[[Path, Function], None] = lambda _, publish: publish()
         # False while torch.save runs, which flushes on its way.
         self.flush_publishes = True
         self._pending = True
         try:
-            super().__init__(io.FileIO(self._temporary, "xb"))
+            super().__init__(io.FileIO(self._temporary, "wb"))
         except OSError as error:
             self._pending = False
             raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
     @property
-    def name(self) -> Any:  # type: ignore[override]
+    def name(self) -> Any:
         return self._name
 
     def flush(self) -> None:
@@ -80,6 +82,13 @@ class Saving:
         self._kinds: set[tuple[Path, str]] = set()
         self._lonely_sites: set[int] = set()
         self._acting = False
+        self._drafts: weakref.WeakSet[Draft] = weakref.WeakSet()
+
+    def finish(self) -> None:
+        """A file that the script never closed must still get its name."""
+        for draft in list(self._drafts):
+            if not draft.closed:
+                draft.flush()
 
     def install(self) -> None:
         around(torch, "save")(self._save)
@@ -121,10 +130,10 @@ class Saving:
             progress.phase = phase
 
     def _write(self, target: Path, save: Function) -> None:
-        temporary = _beside(target)
+        temporary = self._beside(target)
         try:
             # Through a file object, since torch would name the archive's folder after the temporary file.
-            with io.BufferedWriter(io.FileIO(temporary, "xb")) as file:
+            with io.BufferedWriter(io.FileIO(temporary, "wb")) as file:
                 save(file)
             _put_in_place(temporary, target)
         except BaseException:
@@ -158,9 +167,18 @@ class Saving:
         if own_group or args[:1] not in ((), (-1,)) or kwargs or (target := _regular(file)) is None:
             return original(file, mode, *args, **kwargs)
         # Packages have ways of their own with files.
-        if callers.is_package(sys._getframe(2).f_code.co_filename):
+        if callers.is_package(next(callers.frames()).f_code.co_filename):
             return original(file, mode, *args)
-        return Draft(file, target)
+        self._drafts.add(draft := Draft(file, target, self._beside(target)))
+        return draft
+
+    def _beside(self, target: Path) -> Path:
+        """Hidden from a script that looks for its latest checkpoint. What a kill leaves, a restart reuses."""
+        context = self._context
+        writer = f"{context.run_dir.absolute()} {context.placement.rank} {threading.current_thread().name}"
+        names = (target.with_name(f".harness-{zlib.crc32(os.fsencode(writer)):08x}-{n}") for n in count())
+        in_use = {draft._temporary for draft in self._drafts if draft._pending}
+        return next(name for name in names if name not in in_use)
 
     def _tidy(self, original: Function, *paths: Any, **kwargs: Any) -> Any:
         """Renaming or removing a checkpoint must happen once, and after every rank has read it."""
@@ -194,11 +212,6 @@ def _regular(file: Any) -> Path | None:
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         return None
     return path if os.access(path.parent, os.W_OK) and not os.fsdecode(file).startswith("/dev/") else None
-
-
-def _beside(target: Path) -> Path:
-    # Hidden, and without the suffix, so that a script which looks for its latest checkpoint passes it by.
-    return target.with_name(f".harness-{uuid.uuid4().hex}")
 
 
 def _put_in_place(temporary: Path, target: Path) -> None:

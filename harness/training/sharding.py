@@ -151,7 +151,7 @@ class Sharding:
         birth, site = plan.situation[:2]
         self.epochs[f"{birth}/{site}"] += 1
         # Loaders with equally seeded generators stay aligned. Any others must not shuffle alike.
-        generator = loader.sampler.generator  # type: ignore[union-attr]
+        generator = getattr(loader.sampler, "generator", None)
         seed = torch.initial_seed() + birth if generator is None else generator.initial_seed()
         order = [(seed + site) % randomness.SEEDS, self.epochs[f"{birth}/{site}"] - 1]
         return self._peers.follow(f"order/{birth}/{site}/{order[1]}", order)

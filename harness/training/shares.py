@@ -5,7 +5,7 @@ A plain sampler becomes a DistributedSampler. Other batches are dealt out in tur
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -102,7 +102,7 @@ class Share:
 class Indices:
     """Stands in for a loader's index sampler. Persistent workers keep it from one pass to the next."""
 
-    def __init__(self, whole: Any) -> None:
+    def __init__(self, whole: Collection[Any]) -> None:
         self._whole = whole
         self.make: Callable[[], Iterator[Any]] | None = None
 

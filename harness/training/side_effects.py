@@ -48,7 +48,7 @@ def _download_once(role: Role, peers: Peers, saving: Saving) -> None:
 
     inherited = Dataset.__init_subclass__.__func__  # type: ignore[attr-defined]
 
-    def watch(kind: Any, **kwargs: Any) -> None:
+    def watch(kind: Any, /, **kwargs: Any) -> None:
         inherited(kind, **kwargs)
         constructor = vars(kind).get("__init__")
         if inspect.isfunction(constructor) and "download" in inspect.signature(constructor).parameters:

@@ -19,7 +19,7 @@ class Variety:
         self._equal_steps = 0
         self.proven = False
 
-    def check(self, inputs: list[Tensor], loss: Tensor | None) -> None:
+    def check(self, inputs: list[Tensor], loss: Tensor | float | None) -> None:
         """Once a step, until the ranks have differed. Dropout varies the loss of equal inputs."""
         marks = [batches.fingerprint(inputs), batches.fingerprint(loss)]
         table = self._channel.gather([*marks, bool(inputs), loss is not None])

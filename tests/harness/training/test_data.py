@@ -1,5 +1,8 @@
 """Each rank gets its share of the training data, and all of the evaluation data."""
 
+# The scripts are strings, which read best unbroken.
+# ruff: noqa: E501
+
 import pytest
 
 LOADERS = {

@@ -1,5 +1,8 @@
 """Under a framework the weights are bit-identical to a run without the harness, and the log is right."""
 
+# The scripts are strings, which read best unbroken.
+# ruff: noqa: E501
+
 import shutil
 from importlib.util import find_spec
 

@@ -1,5 +1,8 @@
 """Ranks train the model that one process would, whatever the script does with its gradients."""
 
+# The scripts are strings, which read best unbroken.
+# ruff: noqa: E501
+
 from textwrap import dedent, indent
 
 import pytest
@@ -162,6 +165,14 @@ if gradients := sys.modules.get("harness.training.gradients"): gradients.BUCKET_
         "model((x[:, 0].abs() * 3).long())", "model = nn.Embedding(20, 2, sparse=True)"
     ),
     "mixed types": with_output("model[2](model[0](x).double()).float()", "model[2].double()"),
+    "a scripted model": script(setup="model = torch.jit.script(model)"),
+    "a second model after the first": script(
+        setup="fit(mlp(seed=1), DataLoader(DATA, B)); model, losses = mlp(), []"
+    ).replace("report(model, losses=losses)", "report(model)"),
+    "a model and optimizer that were unpickled": script(
+        setup="import copy; optimizer = torch.optim.SGD(model.parameters(), 0.1)",
+        optimizer="copy.deepcopy([model, optimizer]); model, optimizer = optimizer",
+    ),
     "lazy layers": script(setup="model[0] = nn.LazyLinear(8)"),
     "weights updated by hand": script(
         PLAIN_STEP

@@ -12,6 +12,7 @@ from harness.training import losses, peers
 @pytest.mark.parametrize(
     "name",
     [
+        "torch:_C._is_tracing",
         "torch:_disable_dynamo",
         "torch:_foreach_copy_",
         "torch.autograd:Variable._execution_engine.queue_callback",
@@ -52,7 +53,11 @@ def test_the_code_still_works_as_assumed(name, words):
 
 def test_a_constant_factor_can_be_read_from_the_graph():
     loss = torch.ones(3, requires_grad=True).sum()
-    assert [losses.Losses().capture(each).factor for each in (loss, loss / 4, loss * 0.5)] == [1, 0.25, 0.5]
+    assert [losses.Losses().capture(each, 0).factor for each in (loss, loss / 4, loss * 0.5)] == [
+        1,
+        0.25,
+        0.5,
+    ]
 
 
 def test_a_group_counts_its_collectives():

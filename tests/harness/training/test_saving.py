@@ -96,6 +96,28 @@ torch.save([X, Fatal()], {target})
     assert run.code == -9 and torch.load(run.folder / "m.pt") == "old"
 
 
+def test_a_restart_clears_what_a_kill_left(train, tmp_path):
+    fatal = "class Fatal:\n  def __reduce__(self): os.kill(os.getpid(), 9)\ntorch.save(Fatal(), '1.pt')"
+    assert len(files(train(fatal, ranks=1, check=False, folder=tmp_path))) == 1
+    assert files(train("torch.save(0, '2.pt')", ranks=1, folder=tmp_path)) == ["2.pt"]
+
+
+def test_other_binary_files_are_written_as_ever(train):
+    run = train("""
+        import gzip, pickle
+        class Writer:
+            opener = open
+        with Writer().opener("a.bin", "wb") as a, gzip.open("b.gz", "wb") as b:
+            pickle.dump(a.name, a)
+            b.write(b"b")
+        np.save(open("c.npy", "wb"), np.arange(3))
+        assert pickle.loads(Path("a.bin").read_bytes()) == "a.bin" and gzip.open("b.gz").read() == b"b"
+        never_closed = open("d.bin", "wb")
+        never_closed.write(b"d")
+    """)
+    assert files(run) == ["a.bin", "b.gz", "c.npy", "d.bin"] and (run.folder / "d.bin").read_bytes() == b"d"
+
+
 def test_a_save_that_fails_raises_on_every_rank_and_leaves_nothing(train):
     run = train(f"""{TRAINED}
 for what, where in [(lambda: 0, 'm.pt'), (0, 'nowhere/m.pt')]:

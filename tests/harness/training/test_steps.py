@@ -38,6 +38,13 @@ def test_tokens_are_those_that_enter_the_model_in_training(train, setup, call, b
     assert run.info()["device"] == "cpu"
 
 
+def test_every_call_of_the_model_before_one_backward_counts(train):
+    call = "(model(rows[:, :-1], rows[:, 1:]) - model(rows[:, 1:], rows[:, :-1]))"
+    assert (
+        train(LM.format(setup="", call=call, batches="TEXT.split(4)"), ranks=1).column("tokens") == [64] * 12
+    )
+
+
 def test_a_model_that_takes_no_tokens_logs_none(train):
     run = train("fit(mlp(), DataLoader(DATA, 20), 1)", ranks=1)
     assert (run.column("tokens"), run.column("samples")) == ([None] * 3, [20, 20, 8])
