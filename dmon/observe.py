@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from dmon.health.alerts import Alerts
+from dmon.health.death import cause_of_end
 from dmon.health.findings import Verdict
 from dmon.health.verdict import judge
 from dmon.model import curve, pace
+from dmon.model.attempt import Attempt
 from dmon.model.curve import Curve
 from dmon.model.cut import Cut
 from dmon.model.marks import marks
@@ -16,7 +19,7 @@ from dmon.model.ranks import rank_views
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment, Timeline
 from dmon.reading.table import ANY_READING
-from dmon.snapshot import Snapshot, Span
+from dmon.snapshot import Mark, Snapshot, Span
 from parsers import names
 
 # The name under which a view asks for the job's tokens so far at each step.
@@ -31,6 +34,7 @@ class Observer:
         self.run = run
         self._hang_after = hang_after
         self._alerts = Alerts(run)
+        self._deaths: dict[Attempt, Mark | None] = {}
 
     def snapshot(
         self, now: float, moment: Moment = LATEST, wanted: Iterable[tuple[str, int | None]] = ()
@@ -88,11 +92,24 @@ class Observer:
             bad_lines=sum(history.damaged for history in run.histories),
             notices=notices(run),
             span=Span(timeline.timed, timeline.start, timeline.end, position),
-            marks=marks(cut, timeline, position, verdict, alerts, lost),
+            marks=marks(cut, timeline, position, verdict, alerts, lost, self._earlier_deaths(cut)),
             metric_names=tuple(
                 dict.fromkeys(name for attempt in cut.attempts for name in attempt.names if name[:1] != "\0")
             ),
         )
+
+    def _earlier_deaths(self, cut: Cut) -> list[Mark]:
+        """Why each attempt before this one ended, as it stood just before the next began."""
+        for attempt, following in pairwise(cut.attempts):
+            if attempt not in self._deaths and attempt.lives and following.lives:
+                began = min(life.began for life in following.lives.values())
+                then = Cut(self.run, Moment(attempt.number, time=began), 0.0)
+                found, at = cause_of_end(then), min(then.first_failure_time, began - 1e-3)
+                self._deaths[attempt] = Mark("failure", then.step, at, found.message) if found else None
+        self._deaths = {
+            attempt: mark for attempt, mark in self._deaths.items() if attempt in self.run.attempts
+        }
+        return [mark for attempt in cut.attempts[:-1] if (mark := self._deaths.get(attempt))]
 
 
 def notices(run: Run) -> tuple[str, ...]:

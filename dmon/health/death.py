@@ -31,26 +31,14 @@ def judge_text(cut: Cut, finished: bool) -> Verdict | None:
 
 def judge_harness(cut: Cut) -> Verdict | None:
     """None for a run under the harness that is alive, or that ended well."""
-    states: dict[int, str] = {
-        rank: end.status for rank, life in cut.lives.items() if (end := life.end_by(cut.moment.time))
-    }
-    for rank, record in cut.exits.items():
-        if rank not in states and (record.exit_code or record.signal):
-            states[rank] = "stopped" if record.by_launcher else "failed"
+    states = _ended_ranks(cut)
     # A job that is killed whole writes nothing more, and only Slurm's words tell.
     killed_whole = cut.quiet_s > hang.STALE_S and len(states) < len(cut.lives) and bool(outside_clues(cut))
     if not killed_whole and not {"failed", "stopped"} & set(states.values()):
         return None
-    found = _hung_until_ended(cut) or diagnose(case_from_harness(cut, _reached(cut)))
-    if found is None or (found.cause in ("peer_lost", "collective_timeout", "node_failure") and cut.lives):
-        found = _vanished(cut, states, found) or found
-    if found and found.cause == "collective_timeout" and found.rank is None:
-        hung = _hang_at(cut, cut.first_failure_time)
-        found = (
-            replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
-            if hung and hung.rank is not None
-            else found
-        )
+    found = cause_of_end(cut)
+    if found and found.cause == "node_failure":
+        states |= {life.rank: "silent" for life in cut.living if life.host == found.host}
     state = _state(found) if found else "failed" if "failed" in states.values() else "stopped"
     if found and found.rank is not None:
         states = {rank: "stopped" if its == "failed" else its for rank, its in states.items()} | {
@@ -59,6 +47,30 @@ def judge_harness(cut: Cut) -> Verdict | None:
     if state == "failed" and _will_restart(cut):
         return Verdict("starting", None, states, f"Restarting. {found.message if found else ''}".rstrip())
     return Verdict(state, found, states)
+
+
+def cause_of_end(cut: Cut) -> Diagnosis | None:
+    found = _hung_until_ended(cut) or diagnose(case_from_harness(cut, _reached(cut)))
+    if found is None or (found.cause in ("peer_lost", "collective_timeout", "node_failure") and cut.lives):
+        found = _vanished(cut, found) or found
+    if found and found.cause == "collective_timeout" and found.rank is None:
+        hung = _hang_at(cut, cut.first_failure_time)
+        found = (
+            replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
+            if hung and hung.rank is not None
+            else found
+        )
+    return found
+
+
+def _ended_ranks(cut: Cut) -> dict[int, str]:
+    states: dict[int, str] = {
+        rank: end.status for rank, life in cut.lives.items() if (end := life.end_by(cut.moment.time))
+    }
+    for rank, record in cut.exits.items():
+        if rank not in states and (record.exit_code or record.signal):
+            states[rank] = "stopped" if record.by_launcher else "failed"
+    return states
 
 
 def _state(found: Diagnosis) -> State:
@@ -104,7 +116,7 @@ def _hang_at(cut: Cut, time: float) -> Diagnosis | None:
     return hang.name_culprit(before) if before.living else None
 
 
-def _vanished(cut: Cut, states: dict[int, str], found: Diagnosis | None) -> Diagnosis | None:
+def _vanished(cut: Cut, found: Diagnosis | None) -> Diagnosis | None:
     """Ranks that left no end and whose launcher saw none either: their whole node went, or their
     launcher did.
     """
@@ -124,10 +136,9 @@ def _vanished(cut: Cut, states: dict[int, str], found: Diagnosis | None) -> Diag
         if whole
         else f"{words.ranks_phrase(ranks).capitalize()} ({host})"
     )
-    others = words.counted(len(states), "other rank")
+    others = words.counted(len(cut.lives) - len(gone), "other rank")
     message = f"{who} fell silent after {_reached(cut) or 'its start'}. {others} went down with it."
     beat = gone[0].last_beat(cut.moment.time)
     last = Evidence(gone[0].path, beat.line if beat else None, "The log ends without an end record.")
-    states.update(dict.fromkeys(ranks, "silent"))
     rank = ranks[0] if whole or len(ranks) == 1 else None
     return Diagnosis(cause, rank, host, message, ADVICE[cause], (last, *(found.evidence if found else ())))

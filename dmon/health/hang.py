@@ -1,14 +1,13 @@
 """Tells from the heartbeats whether a job hangs, and which rank the others wait for."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 import numpy as np
 
 from dmon import words
+from dmon.health import stacks
 from dmon.health.findings import Diagnosis, Evidence, Verdict
 from dmon.model.cut import RECENT_STEPS, RECENT_TIME, Cut
 from dmon.model.pace import finite_median
@@ -26,12 +25,6 @@ STALE_S = 15.0
 # With a low --hang-after, a heartbeat is still not stale before this many of its own intervals have passed.
 STALE_BEATS = 2.5
 
-_FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d+),? in (?P<function>\S+)')
-_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+)[/\\]|^<")
-_WAITING = re.compile(
-    r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]|in (?:_engine_run_)?backward\b|"
-    r"in (?:all_?reduce|all_?gather\w*|reduce_scatter\w*|barrier|broadcast\w*)\b"
-)
 # Phases that take as long as they take, and in which a rank may work alone.
 _LONG_PHASES = {"eval": "evaluating", "checkpoint": "saving a checkpoint", "compile": "compiling"}
 
@@ -48,27 +41,12 @@ class _Rank:
     state: str | None = None
 
     @property
-    def frames(self) -> list[re.Match[str]]:
-        """Outermost first."""
-        stack = (self.beat.stack if self.beat else None) or ""
-        frames = list(_FRAME.finditer(stack))
-        return frames[::-1] if "most recent call first" in stack else frames
-
-    @property
     def place(self) -> str | None:
-        """The innermost frame of the user's own code, or else of any."""
-        frames = self.frames
-        if not frames:
-            return None
-        frame = next((each for each in reversed(frames) if not _LIBRARY.search(each["file"])), frames[-1])
-        where = f"{PurePath(frame['file']).name}:{frame['line']}"
-        return f"at {where}" if frame["function"] == "<module>" else f"in {frame['function']} ({where})"
+        return stacks.place_in(self.beat.stack if self.beat else None)
 
     @property
     def in_collective(self) -> bool:
-        frames = self.frames
-        phase = self.beat.phase if self.beat else None
-        return phase == "sync" or bool(frames and _WAITING.search(frames[-1][0]))
+        return bool(self.beat and (self.beat.phase == "sync" or stacks.waits_in_collective(self.beat.stack)))
 
 
 def threshold_s(cut: Cut, hang_after: float | None) -> float:

@@ -9,9 +9,15 @@ from dmon.snapshot import Mark
 
 
 def marks(
-    cut: Cut, timeline: Timeline, position: float, verdict: Verdict, alerts: list[Alert], lost: list[int]
+    cut: Cut,
+    timeline: Timeline,
+    position: float,
+    verdict: Verdict,
+    alerts: list[Alert],
+    lost: list[int],
+    deaths: list[Mark],
 ) -> tuple[Mark, ...]:
-    found = []
+    found = list(deaths)
     begins = {number: at for number, at, _, _ in timeline.spans}
     for index, attempt in enumerate(cut.attempts):
         first = next(map(int, cut.attempt_curve(attempt, ANY_READING).step[:1]), None)

@@ -9,6 +9,8 @@ from parsers.lines import clean
 
 # Another rank's buffered steps can land after an error, so this many lines before the last step are kept too.
 LINES_BEFORE = 300
+# The lines before a clue may say that its error was caught, or whom it is about.
+LEAD_IN_LINES = 3
 # Of a longer epilogue, this much of the start is kept, where the first error is, and as much of the end.
 HALF_BYTES = 512 << 10
 # The opening of a whole job's log, and of one rank's, of which there may be thousands.
@@ -59,8 +61,8 @@ def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:
         line, text = keep_from, text[len(text.rsplit(b"\n", kept + 1)[0]) + 1 :]
     if (start := first_trigger(text[:1024])) is None and (start := first_trigger(text)) is None:
         return None
-    # The line before a traceback may say that its error was caught.
-    start = text.rfind(b"\n", 0, max(start - 1, 0)) + 1
+    for _ in range(LEAD_IN_LINES):
+        start = text.rfind(b"\n", 0, max(start - 1, 0)) + 1
     return line + text.count(b"\n", 0, start), text[start:]
 
 

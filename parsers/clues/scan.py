@@ -77,6 +77,8 @@ class _Voice:
     message_lines: int = 0
     chained: str | None = None
     summary: Clue | None = None
+    # A crash, whose stack faulthandler prints after it, among those of the other threads.
+    crash: Clue | None = None
 
 
 def first_trigger(data: bytes) -> int | None:
@@ -239,7 +241,12 @@ class _Scan:
         return earlier
 
     def _read_other(self, voice: _Voice, who: _Who, text: str, number: int) -> None:
-        if voice.began is not None and text.startswith(" "):
+        in_dump = voice.crash and "Current thread" in voice.crash.text
+        if voice.crash and (text.startswith("Current thread") or (in_dump and text.startswith("  File"))):
+            voice.crash.text += f"\n{text}" * (voice.crash.text.count("\n") < TRACEBACK_LINES)
+        elif in_dump and not text:
+            voice.crash = None
+        elif voice.began is not None and text.startswith(" "):
             voice.lines = (
                 *voice.lines[: TRACEBACK_LINES // 4],
                 *voice.lines[TRACEBACK_LINES // 4 :][-TRACEBACK_LINES // 2 :],
@@ -247,7 +254,7 @@ class _Scan:
             )
         elif _compiled()[0].search(text.lower()) and (found := _match(text, False)):
             self.clues.append(_clue(found, who, text, number, text))
-            voice.message_lines = 0
+            voice.message_lines, voice.crash = 0, self.clues[-1] if text.startswith("Fatal") else None
         elif _NATIVE_ERROR.match(text) and (found := _match(text, True)) and found[0].cause in _GPU_FAULTS:
             self.clues.append(replace(_clue(found, who, text, number, text), fatal=True))
         elif voice.message_lines and (last := voice.last) and not _LOG_LINE.match(text):

@@ -230,7 +230,7 @@ _COLLECTIVES = (
         "waiting",
         "collective_timeout",
         r"\[(?P<blamed>[\d, ]+)\] finished collective #\d+, but didn't join",
-        "[2] finished collective #8, but didn't join collective #9",
+        "     [2] finished collective #8, but didn't join collective #9",
     ),
     Signature(
         "waiting",

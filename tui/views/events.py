@@ -76,7 +76,7 @@ def _detail(run: Snapshot, mark: Mark, width: int) -> list[Line]:
     lines = wrapped(mark.text, width)
     if mark.kind == "start" and run.argv:
         lines += [[], *wrapped(" ".join(run.argv), width, FAINT)]
-    if mark.kind == "failure" and run.diagnosis:
+    if run.diagnosis and mark.text == run.diagnosis.message:
         lines += wrapped(run.diagnosis.advice, width, "bold")
         for evidence in run.diagnosis.evidence:
             where, *text = evidence_lines(evidence, MAX_EVIDENCE_LINES)

@@ -14,14 +14,14 @@ HAPPENED = {
     "dataloader": "lost its data loader",
     "disk_full": "could not write to a full disk",
     "nan_loss": "found a value that is not finite",
-    "loss_scale_collapse": "overflows even at the smallest loss scale",
+    "loss_scale_collapse": "overflowed even at the smallest loss scale",
 }
 
 FROM_OUTSIDE = {
-    "time_limit": "The job reached its time limit",
-    "preempted": "The job was preempted or requeued",
-    "interrupted": "The job was stopped from outside",
-    "node_failure": "A node failed",
+    "time_limit": "the job reached its time limit",
+    "preempted": "the job was preempted or requeued",
+    "interrupted": "the job was stopped from outside",
+    "node_failure": "a node failed",
 }
 
 ADVICE = {

@@ -99,4 +99,4 @@ def judge_mismatch(reports: list[Clue]) -> Blame | None:
 
 
 def _call(call: tuple[str, str | None]) -> str:
-    return call[0] + (f" on {call[1]} elements" if call[1] else "")
+    return call[0] + (f" of size {call[1]}" if call[1] else "")

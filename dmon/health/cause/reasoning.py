@@ -8,6 +8,7 @@ from dmon.health.cause.case import ASKED_TO_END, Blame, Case, signal_of
 from dmon.health.cause.collectives import judge_mismatch, judge_timeout
 from dmon.health.cause.telling import from_outside, told
 from dmon.health.findings import Diagnosis
+from dmon.health.stacks import place_in
 from parsers.clues.clue import Clue
 
 # Where order cannot decide, the cause that explains more goes first.
@@ -35,6 +36,10 @@ _EXPLAINS = {
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 # A scaler at its floor skips this many steps in a row only if it will never train again.
 OVERFLOWS_AT_FLOOR = 5
+_BEFORE_MESSAGE = re.compile(
+    r"^.{0,200}(?:with exception|what\(\)|ProcessGroup abort): +|^(?:\w+\.)+(?=\w+: )"
+)
+_SPEAKS_FOR_ITSELF = ("gpu_oom", "host_oom", "loss_scale_collapse")
 # The sentence quotes this much of an error's line.
 QUOTED_CHARACTERS = 140
 
@@ -133,13 +138,16 @@ def _own_fault(own: list[Clue], clues: list[Clue], case: Case) -> Blame | None:
     if not ranks and cause not in ("rendezvous", "loss_scale_collapse"):
         ranks = _by_elimination(same, clues, case)
     first = next((clue for clue in same if clue.rank is not None), next((c for c in same if c.host), first))
-    quoted = re.sub(r"^.{0,200}(?:with exception|what\(\)): +", "", first.summary)
+    quoted = re.sub(_BEFORE_MESSAGE, "", first.summary)
     quoted = quoted[:QUOTED_CHARACTERS].rstrip(". ") + "…" * (len(quoted) > QUOTED_CHARACTERS)
     why = (
         f"raised {quoted}"
         if cause == "exception"
-        else HAPPENED[cause] + ("" if cause.endswith("_oom") else f" ({quoted})")
+        else HAPPENED[cause] + ("" if cause in _SPEAKS_FOR_ITSELF else f" ({quoted})")
     )
+    # Interleaved tracebacks without ranks lend each other their frames.
+    if cause in ("exception", "segfault") and len(ranks) == 1 and (place := place_in(first.text)):
+        why = f"{why if cause == 'exception' else HAPPENED[cause]} {place}"
     return Blame(cause, ranks, why, [first])
 
 

@@ -27,6 +27,7 @@ class Roster:
                 self._nodes.setdefault((clue.file, clue.task), set()).add((first, clue.host))
                 for rank in range(max(first, clue.rank - 1024), clue.rank):
                     self._learn(rank, clue.host, None)
+        self._learn_single_node(clues)
         # Where a task is a launcher, or a line's task and rank differ, tasks are no ranks.
         self._tasks_are_ranks = not any(
             clue.local_rank is not None
@@ -80,6 +81,16 @@ class Roster:
         a task is.
         """
         return self._tasks_are_ranks and (self._labelled or self._highest_rank >= (clue.task or 0) > 0)
+
+    def _learn_single_node(self, clues: list[Clue]) -> None:
+        """The only torchrun names every process that it ends or that fails, and all those are on its host."""
+        if len(self._nodes) == 1 and len(node := next(iter(self._nodes.values()))) == 1:
+            (first, host), *_ = node
+            pids = {
+                clue.pid for clue in clues if clue.role == "exit" or clue.cause == "ended_by_launcher"
+            } - {None}
+            for rank in range(first, first + len(pids)):
+                self._learn(rank, host, None)
 
     def _learn(self, rank: int | None, host: str | None, pid: int | None) -> None:
         if rank is not None and host:

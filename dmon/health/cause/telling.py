@@ -39,7 +39,7 @@ def from_outside(clue: Clue, case: Case) -> Diagnosis:
     host = clue.host if clue.cause == "node_failure" else None
     sent = signal_of(clue) or clue.code
     by = f" by {signal.Signals(sent).name}" if sent in ASKED_TO_END else ""
-    what = f"Node {host} failed" if host else FROM_OUTSIDE[clue.cause] + by
+    what = f"node {host} failed" if host else FROM_OUTSIDE[clue.cause] + by
     return Diagnosis(clue.cause, None, host, _sentence(what, case), ADVICE[clue.cause], (_evidence(clue),))
 
 
@@ -67,7 +67,7 @@ def _victims(culprits: list[int], clues: list[Clue]) -> str:
 
 
 def _sentence(text: str, case: Case) -> str:
-    return f"{words.sentence(text)}{f', after {case.reached}' if case.reached else ''}."
+    return f"After {case.reached}, {text}." if case.reached else f"{words.sentence(text)}."
 
 
 def _evidence(clue: Clue) -> Evidence:

@@ -93,7 +93,7 @@ def _speed(run: Run, attempt: Attempt, from_step: float) -> Curve:
         steps = blocks.from_step(attempt.curve(ANY_READING), from_step)
         seconds = np.diff(steps.time, prepend=np.nan)
         # Printed times are whole seconds, which says too little of readings that come faster than this.
-        if run.facts.step_unit not in (None, "step") or not steps.timed or not np.median(seconds[1:] > 5):
+        if run.facts.step_unit not in (None, "step") or (seconds > 5).sum() <= len(seconds) / 2:
             return curve.EMPTY
         return curve.single(steps.step, steps.time, np.diff(steps.step, prepend=np.nan) / seconds)
 

@@ -1,0 +1,124 @@
+"""The example's GPT, with one rank made to fail in a chosen way, to see what dmon says.
+
+python -m harness --nproc 3 examples/faults.py --fault sleep --rank 1 --at 200
+"""
+
+import argparse
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import chain, repeat
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from train_gpt import GPT, Windows, evaluate, load_text
+
+import harness
+
+
+def load_shard() -> None:
+    time.sleep(86_400)
+
+
+def poll_for_file() -> None:
+    while True:
+        pass
+
+
+def decode_in_c() -> None:
+    """PyDLL does not let go of the GIL."""
+    ctypes.PyDLL(None).sleep(86_400)
+
+
+def read_label() -> None:
+    raise KeyError("label")
+
+
+# What the faulty rank does once, as it begins its step.
+AT_ONCE: dict[str, Callable[[], object]] = {
+    "exception": read_label,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "segfault": lambda: ctypes.string_at(0),
+    "sleep": load_shard,
+    "spin": poll_for_file,
+    "gil": decode_in_c,
+    "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "barrier": lambda: dist.barrier(),
+}
+LASTING = ("slow-loader", "slow-compute", "nan", "long-eval")
+
+
+class SlowWindows(Windows):
+    delay_s = 0.0
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if self.delay_s:
+            time.sleep(self.delay_s)
+        return super().__getitem__(index)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fault", choices=[*AT_ONCE, *LASTING])
+    parser.add_argument("--rank", type=int, default=1, help="the rank that fails")
+    parser.add_argument("--at", type=int, default=20, help="the step at which it does")
+    parser.add_argument("--until", type=int, default=10**9, help="the step at which slowness passes")
+    parser.add_argument(
+        "--seconds", type=float, default=0.03, help="how much slower, or how long it evaluates"
+    )
+    parser.add_argument("--once", type=Path, help="a file that notes the fault, so that a restart passes it")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument(
+        "--step-seconds", type=float, default=0.0, help="a sleep in each step, for a GPU's work"
+    )
+    parser.add_argument("--ddp", type=float, metavar="TIMEOUT", help="set up DDP itself, as under torchrun")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    torch.manual_seed(0)
+    text, held_out = load_text()
+    training = SlowWindows(text.text)
+    batches = chain.from_iterable(repeat(DataLoader(training, args.batch_size, shuffle=True, drop_last=True)))
+    eval_loader = DataLoader(held_out, batch_size=32)
+    gpt = GPT()
+    if args.ddp:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=args.ddp))
+    model = DistributedDataParallel(gpt) if args.ddp else gpt
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    state = harness.resume(model=gpt, optimizer=optimizer, every=100)
+    is_faulty = int(os.environ.get("RANK", 0)) == args.rank and not (args.once and args.once.exists())
+
+    for done in state.steps(args.steps):
+        step = done + 1
+        fault = args.fault if is_faulty and args.at <= step < args.until else None
+        if fault and step == args.at:
+            if args.once:
+                args.once.write_text(str(time.time()))
+            AT_ONCE.get(fault, lambda: None)()
+        training.delay_s = args.seconds / args.batch_size if fault == "slow-loader" else 0.0
+        loss = model(*next(batches))
+        time.sleep(args.step_seconds + (args.seconds if fault == "slow-compute" else 0.0))
+        (loss * float("nan") if fault == "nan" else loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 0:
+            print(f"step {step}  loss {loss.item():.4f}")
+        if step % 50 == 0:
+            print(f"step {step}  eval_loss {evaluate(gpt, eval_loader, 'cpu'):.4f}")
+        until = time.monotonic() + (args.seconds if fault == "long-eval" and step == args.at else 0.0)
+        while time.monotonic() < until:
+            evaluate(gpt, eval_loader, "cpu")
+
+
+if __name__ == "__main__":
+    main()

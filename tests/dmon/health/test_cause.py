@@ -1,0 +1,193 @@
+"""Small logs written for the purpose, one for each rule of docs/diagnosis.md."""
+
+import os
+import time
+
+import pytest
+
+from tests.logs import T0, append, observe, record, write_run
+
+
+def steps(first, last, total=100):
+    return "".join(f"step {n}/{total} loss {5 / n:.3f}\n" for n in range(first, last + 1))
+
+
+def traceback(rank, error):
+    mark = "" if rank is None else f"[rank{rank}]: "
+    return f'{mark}Traceback (most recent call last):\n{mark}  File "train.py", line 3, in <module>\n{mark}{error}\n'
+
+
+def lost(*ranks):
+    return "".join(traceback(rank, "RuntimeError: Connection closed by peer [10.0.0.9]:1") for rank in ranks)
+
+
+def summary(rank, code, host="n1", local=None):
+    local = rank if local is None else local
+    return f"[0]:\n  host      : {host}\n  rank      : {rank} (local_rank: {local})\n  exitcode  : {code} (pid: {500 + rank})\n"
+
+
+def timeout(rank, number=7, op="ALLREDUCE"):
+    work = f"WorkNCCL(SeqNum={number}, OpType={op}, NumelIn=8, NumelOut=8)"
+    return f"[rank{rank}]:[E1 x.cpp:1] [Rank {rank}] Watchdog caught collective operation timeout: {work}\n"
+
+
+def cancelled(why=""):
+    return f"slurmstepd: error: *** JOB 5 ON n1 CANCELLED AT 2026-01-02T03:04:05 {why}***\n"
+
+
+def labelled(task, text):
+    return "".join(f"{task}: {line}\n" for line in text.splitlines())
+
+
+def judge(folder, **files):
+    for name, text in files.items():
+        (folder / name.replace("_", ".")).write_text(text)
+    return observe(folder).snapshot(time.time())
+
+
+RUNNING = "world_size=4\n" + steps(1, 9)
+OOM = "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has 1 MiB free."
+CASES = {
+    "root cause names a victim": (lost(0) + traceback(2, OOM) + lost(1) + summary(0, 1), "gpu_oom", 2),
+    "a kill among victims": (lost(0, 1) + summary(3, -9) + summary(0, 1), "killed", 3),
+    "the launcher's own kill": (
+        "Unable to shutdown process 503 via 15\n" + summary(3, -9) + summary(1, -11),
+        "segfault",
+        1,
+    ),
+    "slurm explains a kill": (
+        summary(2, -9) + "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0.\n",
+        "host_oom",
+        2,
+    ),
+    "the rank that does not report": (
+        timeout(0) + timeout(1) + timeout(3) + summary(0, -6),
+        "collective_timeout",
+        2,
+    ),
+    "the rank that is behind": (
+        timeout(0) + timeout(1, 6) + timeout(2) + timeout(3),
+        "collective_timeout",
+        1,
+    ),
+    "all report alike": ("".join(map(timeout, range(4))) + summary(2, -6), "collective_timeout", None),
+    "one report among four": (timeout(0), "collective_timeout", None),
+    "the minority's call": (
+        timeout(0) + timeout(1) + timeout(2) + timeout(3, op="BROADCAST"),
+        "collective_mismatch",
+        3,
+    ),
+    "an error before a timeout": (traceback(None, OOM) + timeout(0) + timeout(2) + timeout(3), "gpu_oom", 1),
+    "an error after a timeout": (
+        timeout(0) + timeout(1) + timeout(2) + traceback(0, "ValueError: x"),
+        "collective_timeout",
+        3,
+    ),
+    "an error before the limit": (
+        traceback(1, "KeyError: 1") + cancelled("DUE TO TIME LIMIT "),
+        "exception",
+        1,
+    ),
+    "errors after the limit": (
+        cancelled("DUE TO TIME LIMIT ") + traceback(1, "KeyError: 1"),
+        "time_limit",
+        None,
+    ),
+    "a bare cancel": (cancelled() + lost(1), "interrupted", None),
+    "a cancel after a failed task": (
+        "srun: error: n1: task 2: Segmentation fault\n" + cancelled(),
+        "segfault",
+        None,
+    ),
+    "only victims": (lost(0, 1, 3), "peer_lost", 2),
+    "every rank raises": (
+        "".join(traceback(rank, "KeyError: 1") for rank in range(4)) + summary(1, 1),
+        "exception",
+        None,
+    ),
+    "a task is a node": (
+        labelled(1, traceback(None, "KeyError: 1") + summary(3, 1, "n2", 1)) + labelled(0, summary(0, -15)),
+        "exception",
+        3,
+    ),
+    "a task is a rank": (
+        labelled(3, traceback(None, "OSError: [Errno 28] No space left on device")),
+        "disk_full",
+        3,
+    ),
+    "buffered steps after the error": (
+        traceback(2, "KeyError: 1") + steps(10, 30) + lost(0) + summary(0, 1),
+        "exception",
+        2,
+    ),
+    "hardware under a timeout": (
+        traceback(1, "RuntimeError: CUDA error: uncorrectable ECC error encountered") + timeout(0),
+        "hardware",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize(("ending", "cause", "rank"), CASES.values(), ids=CASES)
+def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
+    found = judge(tmp_path, job_out=RUNNING + ending).diagnosis
+    assert (found.cause, found.rank) == (cause, rank)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        traceback(None, "TimeoutError: hub") + steps(10, 20),
+        traceback(1, "KeyError: 1") + "failed (exitcode: 1) local_rank: 1 (pid: 5)\n" + steps(1, 20),
+        cancelled("DUE TO JOB REQUEUE ") + steps(5, 100),
+        steps(10, 100) + lost(1, 2),
+    ],
+    ids=["a caught error", "a restart", "a requeue", "noise after the end"],
+)
+def test_what_the_job_got_over_is_no_failure(tmp_path, ending):
+    run = judge(tmp_path, job_out=RUNNING + ending)
+    assert (run.diagnosis, run.state in ("running", "finished")) == (None, True)
+
+
+def test_the_evidence_is_the_culprits_own_traceback_with_its_line(tmp_path):
+    run = judge(tmp_path, job_out=RUNNING, job_err=lost(0) + traceback(2, "KeyError: 'x'") + lost(1, 3))
+    (evidence,) = run.diagnosis.evidence
+    assert (evidence.file, evidence.line) == (str(tmp_path / "job.err"), 4)
+    assert evidence.text.endswith("in <module>\nKeyError: 'x'")
+    assert (
+        run.diagnosis.message
+        == "After step 9, rank 2 raised KeyError: 'x' at train.py:3. 3 other ranks went down with it."
+    )
+
+
+def test_an_error_in_the_err_file_is_over_once_the_out_file_has_gone_on(tmp_path):
+    judge(tmp_path, job_out=RUNNING, job_err=traceback(None, "TimeoutError: hub"))
+    os.utime(tmp_path / "job.err", (time.time() - 600,) * 2)
+    assert judge(tmp_path).diagnosis is None
+
+
+def test_a_job_that_dies_before_its_first_step_is_a_run(tmp_path):
+    run = judge(
+        tmp_path, job_out=traceback(None, "torch.distributed.DistStoreError: wait timeout after 60000ms")
+    )
+    assert (run.state, run.step, run.diagnosis.cause) == ("failed", None, "rendezvous")
+
+
+def test_an_error_is_found_behind_a_flood_of_later_ones(tmp_path):
+    found = judge(tmp_path, job_out=RUNNING + traceback(2, OOM) + lost(0, 1, 3) * 6000).diagnosis
+    assert (found.cause, found.rank, found.evidence[0].line) == ("gpu_oom", 2, 11)
+
+
+def test_a_harness_node_that_vanishes_is_blamed_for_its_victims(tmp_path):
+    last = write_run(tmp_path, 4, 20, end=None, host=lambda rank: f"n{rank // 2}")
+    error = {"type": "RuntimeError", "message": "Connection reset by peer", "traceback": ""}
+    for rank in (0, 1):
+        append(tmp_path / f"rank{rank}.jsonl", record("end", last + 30, status="failed", error=error))
+    found = judge(tmp_path).diagnosis
+    assert (found.cause, found.rank, found.host) == ("node_failure", 2, "n1")
+
+
+def test_slurms_file_says_why_a_harness_job_was_stopped(tmp_path):
+    write_run(tmp_path / "run-5", 2, 20, end="stopped", job_id="5", began=T0)
+    assert judge(tmp_path).diagnosis.cause == "interrupted"
+    assert judge(tmp_path, **{"slurm-5_out": cancelled("DUE TO TIME LIMIT ")}).diagnosis.cause == "time_limit"

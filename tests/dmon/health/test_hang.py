@@ -1,0 +1,98 @@
+"""Heartbeats as any program may write them. tests/faults has real hangs."""
+
+import pytest
+
+from tests.logs import append, record, snapshot, write_run
+
+WAITING = '  File "train.py", line 9, in <module>\n  File "/x/site-packages/torch/distributed/distributed_c10d.py", line 1, in all_reduce\n'
+LOADING = '  File "train.py", line 7, in <module>\n  File "/x/data.py", line 88, in load_shard\n'
+
+
+def stuck(folder, seconds, beats, ranks=8, skew=None, step_s=1.0):
+    """`beats(rank, second)` gives a heartbeat's fields, or None for no heartbeat."""
+    skew = skew or {}
+    last = write_run(
+        folder, ranks, 20, end=None, step_s=step_s, skew=skew, host=lambda rank: f"node{rank // 4 + 1:02}"
+    )
+    for rank in range(ranks):
+        found = [(second, beats(rank, second)) for second in range(2, seconds + 1, 2)]
+        records = [
+            record("beat", last + s + skew.get(rank, 0), step=20, **b) for s, b in found if b is not None
+        ]
+        append(folder / f"rank{rank}.jsonl", *records)
+
+
+def rank_5_loads(rank, second):
+    return {"collectives": 40, "stack": LOADING} if rank == 5 else {"collectives": 41, "stack": WAITING}
+
+
+@pytest.mark.parametrize("skew", [0, 900, -900])
+def test_the_sentence_names_the_rank_its_host_and_its_place(tmp_path, skew):
+    stuck(tmp_path, 74, rank_5_loads, skew=dict.fromkeys(range(4, 8), skew))
+    run = snapshot(tmp_path)
+    assert run.diagnosis.message == (
+        "Hung for 74 s at step 20: rank 5 (node02) is in load_shard (data.py:88); ranks 0-4, 6, "
+        "7 wait for it."
+    )
+    assert [rank.state for rank in run.ranks[4:6]] == ["waiting", "hung"]
+    assert len(run.diagnosis.evidence) == 2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "step_s", "state"),
+    [(58, 1, "running"), (62, 1, "hung"), (200, 60, "running"), (320, 60, "hung")],
+)
+def test_the_threshold_follows_the_pace(tmp_path, seconds, step_s, state):
+    stuck(tmp_path, seconds, rank_5_loads, step_s=step_s)
+    assert snapshot(tmp_path).state == state
+
+
+def test_a_whole_node_that_falls_silent_is_named_by_its_first_rank(tmp_path):
+    stuck(tmp_path, 90, lambda rank, second: {"stack": WAITING} if rank < 4 else None)
+    found = snapshot(tmp_path).diagnosis
+    assert (found.rank, found.host) == (4, "node02")
+
+
+def test_ranks_that_all_wait_alike_blame_nobody(tmp_path):
+    stuck(tmp_path, 90, lambda rank, second: {"collectives": 41, "stack": WAITING})
+    found = snapshot(tmp_path).diagnosis
+    assert (found.cause, found.rank) == ("hang", None)
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        lambda second: {"phase": "eval", "moving": True},
+        lambda second: {"phase": "compile"},
+        lambda second: {"phase": "checkpoint", "out_bytes": second},
+    ],
+)
+def test_long_work_on_rank_0_alone_is_no_hang(tmp_path, busy):
+    stuck(tmp_path, 600, lambda rank, second: {"stack": WAITING, "moving": False} if rank else busy(second))
+    run = snapshot(tmp_path)
+    assert (run.state, run.diagnosis) == ("running", None)
+    assert run.remark.startswith("No step for 10 min: rank 0 is")
+
+
+def test_a_file_that_lags_behind_the_others_is_no_verdict(tmp_path):
+    write_run(tmp_path, 2, 200, end=None)
+    late = tmp_path / "rank1.jsonl"
+    late.write_text("".join(late.read_text().splitlines(True)[:100]))
+    run = snapshot(tmp_path, later_s=20)
+    assert (run.state, run.diagnosis, run.alerts) == ("running", None, ())
+
+
+def test_when_every_rank_stops_writing_the_run_is_silent_and_nobody_is_blamed(tmp_path):
+    write_run(tmp_path, 2, 20, end=None)
+    run = snapshot(tmp_path, later_s=300)
+    assert (run.state, run.diagnosis) == ("silent", None)
+
+
+def test_a_long_start_up_is_no_hang(tmp_path):
+    began = write_run(tmp_path, 2, 0, end=None)
+    for rank in range(2):
+        append(
+            tmp_path / f"rank{rank}.jsonl",
+            *(record("beat", began + s, step=0, moving=False) for s in range(0, 900, 5)),
+        )
+    assert snapshot(tmp_path).state == "starting"
