@@ -11,7 +11,7 @@ from tui import figures
 # The first readings are left off the scale when they would squeeze all the others into this share of it.
 EARLY_READINGS, SQUEEZED_SHARE = 3, 0.1
 # Half of the largest float, so that a range can still be subtracted.
-_LARGEST = 8e307
+_LARGEST, _SMALLEST = 8e307, 1e-300
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,15 @@ class Scale:
     @staticmethod
     def around(values: Floats, log: bool, reach: Reach) -> "Scale":
         values = np.clip(values[np.isfinite(values)], -_LARGEST, _LARGEST)
-        if log and (values > 0).any():
-            low, high = float(values[values > 0].min()), float(values.max())
+        if log and (values > _SMALLEST).any():
+            low, high = float(values[values > _SMALLEST].min()), float(values.max())
             return Scale(low, high, True) if high > low * 1.000001 else Scale(low / 2, high * 2, True)
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
         if reach.zero and low >= 0 and high > 0:
             return Scale(
                 0.0, max(high, reach.ceiling) if reach.ceiling and reach.ceiling < _LARGEST else high * 1.08
             )
-        if high - low <= max(abs(high) * 1e-9, 1e-300):
+        if high - low <= max(abs(high) * 1e-9, _SMALLEST):
             room = abs(high) / 10 or 1.0
             return Scale(low - room, high + room)
         return Scale(low, high)
@@ -67,7 +67,7 @@ class Scale:
 
 
 def round_numbers(low: float, high: float, most: int, least_gap: float = 0.0) -> list[float]:
-    rough = max((high - low) / max(most, 1), least_gap, 1e-300)
+    rough = max((high - low) / max(most, 1), least_gap, _SMALLEST)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(lead * power for lead in (1, 2, 5, 10) if lead * power >= rough * 0.999)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap * (1 + 1e-12)) + 1)][

@@ -1,0 +1,51 @@
+"""Drives the app through Textual's Pilot."""
+
+import asyncio
+import functools
+import time
+from contextlib import asynccontextmanager
+
+from dmon.catalog import Query
+from dmon.live.monitor import Monitor
+from tui.app import Dmon
+
+PATIENCE_S = 60
+
+
+class Driver:
+    def __init__(self, app, pilot):
+        self.app, self.pilot = app, pilot
+
+    @property
+    def text(self):
+        canvas = self.app.canvas
+        return "\n".join(canvas.render_line(y).text.rstrip() for y in range(len(canvas.lines)))
+
+    async def sees(self, wanted):
+        """Waits until the screen holds this text, or this function of its text is true."""
+        deadline = time.monotonic() + PATIENCE_S
+        while not (wanted(self.text) if callable(wanted) else wanted in self.text):
+            assert time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
+            await asyncio.sleep(0.02)
+
+    async def press(self, *keys, then=None):
+        await self.pilot.press(*keys)
+        if then:
+            await self.sees(then)
+
+
+@asynccontextmanager
+async def opened(*paths, size=(80, 24), replay=None, ascii_only=False):
+    app = Dmon(Monitor(Query(paths), replay), ascii_only)
+    async with app.run_test(size=size) as pilot:
+        yield Driver(app, pilot)
+
+
+def driven(test):
+    """Lets pytest run a test that is a coroutine."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tui.draw.chart import Frame, Series, chart
+from tui.draw.lines import width_of
+from tui.draw.scale import Reach, round_numbers
+
+
+def draw(y, left=None, right=None, **options):
+    x, y = np.arange(1.0, len(y) + 1), np.array(y, dtype=float)
+    frame = Frame(left or 0.5, right or len(y) + 0.5, "{:.0f}".format, round_numbers, **options)
+    lines = chart([Series(x, y, "")], frame, 107, 11, Reach())
+    assert {width_of(line) for line in lines} == {107}
+    return ["".join(text for text, _ in line) for line in lines]
+
+
+def labels(rows):
+    return [float(row[:6]) for row in rows[:-1] if row[:6].strip()]
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.15])
+@pytest.mark.parametrize(
+    ("left", "right", "seen"), [(None, None, 20), (500_001, 750_000, 5), (524_990, 525_010, 1)]
+)
+def test_no_spike_in_a_million_steps_is_lost_at_any_zoom(left, right, seen, smoothing):
+    y = np.ones(1_000_000)
+    y[24_999::50_000] = 9
+    assert len(draw(y, left, right, smoothing=smoothing)[0][7:].split()) == seen
+
+
+def test_nan_leaves_a_marked_gap():
+    rows = draw([1, 2] * 20 + [np.nan] * 20 + [1, 2] * 20)
+    assert "×" * 15 in rows[-1]
+    assert {row[52:62] for row in rows[:-1]} == {" " * 10}
+
+
+@pytest.mark.parametrize("y", [[3.0], [3.0] * 50, [0.0] * 5])
+def test_a_constant_or_a_single_point_lies_inside_its_axis(y):
+    assert min(labels(draw(y))) < y[0] < max(labels(draw(y)))
+
+
+def test_an_early_outlier_is_marked_and_left_off_the_scale():
+    rows = draw([90_000, *np.linspace(3, 2, 200)])
+    assert "↑" in rows[0]
+    assert max(labels(rows)) <= 3
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.lists(st.floats(), min_size=1, max_size=30), st.booleans(), st.sampled_from([0, 0.15]))
+def test_any_numbers_draw_a_whole_chart(y, log, smoothing):
+    assert len(draw(y, log=log, smoothing=smoothing)) == 11
