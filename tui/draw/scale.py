@@ -67,11 +67,12 @@ class Scale:
 
 
 def round_numbers(low: float, high: float, most: int, least_gap: float = 0.0) -> list[float]:
-    rough = max((high - low) / max(most, 1), least_gap, _SMALLEST)
+    # A gap a little under the even one still leaves the labels their room, and often doubles their number.
+    rough = max(0.75 * (high - low) / max(most, 1), least_gap, _SMALLEST)
     power = 10.0 ** math.floor(math.log10(rough))
-    gap = next(lead * power for lead in (1, 2, 5, 10) if lead * power >= rough * 0.999)
+    gap = next(lead * power for lead in (1, 2, 5, 10) if lead * power >= rough)
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap * (1 + 1e-12)) + 1)][
-        : most + 1
+        : 2 * most
     ]
 
 

@@ -16,6 +16,11 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("←→", "cursor with values"),
         ("H L", "pan"),
     ],
+    "Ranks and runs": [
+        ("o O", "sort or shade by; reverse"),
+        ("g", "ranks as a grid or table"),
+        ("space", "lay a run over this one"),
+    ],
     "Replay, or a live run's past": [
         ("space", "play or pause"),
         ("< >", "slower, faster"),
@@ -23,11 +28,6 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("[ ]", "seek back, on"),
         ("a A", "next alert, the one before"),
         ("{ }", "to the start; end or live"),
-    ],
-    "Ranks and runs": [
-        ("o O", "sort or shade by; reverse"),
-        ("g", "ranks as a grid or table"),
-        ("space", "lay a run over this one"),
     ],
     "Output and metrics": [
         ("/", "search, or filter metrics"),
@@ -47,11 +47,7 @@ def help_lines(width: int, height: int, top: int) -> tuple[list[Line], int]:
         [[(f" {title}", "bold")], *([(f"  {keys:<9}", KEY), (what, "")] for keys, what in rows), []]
         for title, rows in KEYS.items()
     ]
-    columns = (
-        [sections[:1] + sections[2:4], sections[1:2] + sections[4:]]
-        if width >= 2 * COLUMN_WIDTH + 2
-        else [sections]
-    )
+    columns = [sections[:3], sections[3:]] if width >= 2 * COLUMN_WIDTH + 2 else [sections]
     stacked = [[line for section in column for line in section][:-1] for column in columns]
     lines = beside(
         *(block(column, min(COLUMN_WIDTH, width - 2), max(map(len, stacked))) for column in stacked)
