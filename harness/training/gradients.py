@@ -3,7 +3,7 @@
 Every rank sends every bucket, in one order, whichever parameters it used. A few flags travel with the
 gradients. They stay on the CPU, so that reading them never waits for a GPU.
 
-Leans on `torch._foreach_copy_`.
+Leans on `torch._foreach_copy_` and `torch._foreach_mul_`.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from harness.training.channel import Channel
 
 # DDP's size: large enough to fill a link, small enough to travel while the backward pass goes on.
 BUCKET_BYTES = 25 * 2**20
+# From this many values on, reading a gradient only once saves more than a call of its own costs.
+LARGE = 2**14
 # The places of the flags. One for each parameter follows, which counts the ranks that used it.
 LEFT, AGAIN, CHANGED, FIRST_USE = 0, 1, 2, 3
 
@@ -36,7 +38,6 @@ class Bucket:
         views = [view.view(m.shape) for view, m in zip(self.flat.split(sizes), members, strict=True)]
         self.views = dict(zip(numbers, views, strict=True))
         self.numbers = [number for number in numbers if number < parameters]
-        self.gradients = self.flat[: sum(sizes[: len(self.numbers)])]
         # A bucket that holds the loss or the flags is never complete before the pass is over.
         self.awaited = len(numbers)
 
@@ -124,6 +125,8 @@ class Exchange:
             self._sent.append(self._channel.start_sum(bucket.flat))
 
     def _pack(self, bucket: Bucket) -> None:
+        # Divided before the sum, which could overflow in half precision.
+        share = 1 / self._channel.size
         views, gradients = [], []
         for number in bucket.numbers:
             gradient = self.parameters[number].grad
@@ -132,12 +135,14 @@ class Exchange:
                 continue
             if gradient.is_sparse:
                 gradient, self._uses[number] = gradient.to_dense(), self._sparse_use
-            views.append(bucket.views[number])
-            gradients.append(gradient)
+            if gradient.numel() >= LARGE:
+                torch.mul(gradient, share, out=bucket.views[number])
+            else:
+                views.append(bucket.views[number])
+                gradients.append(gradient)
         if views:
             torch._foreach_copy_(views, gradients)
-            # Before the sum, which could overflow in half precision.
-            bucket.gradients.mul_(1 / self._channel.size)
+            torch._foreach_mul_(views, share)
 
     def _complete(self, loss: Tensor | None) -> list[float]:
         rest = self._buckets[len(self._sent) :]

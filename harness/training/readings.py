@@ -26,7 +26,7 @@ def keep(tensor: Any) -> Tensor | float:
 def total(values: list[Any], factor: float = 1.0) -> float | Callable[[], float]:
     """The sum of kept values, times a factor."""
     if not isinstance(values[0], Tensor):
-        return sum(values) * factor  # type: ignore[no-any-return]
+        return sum(values) * factor
     value = sum(values[1:], values[0])
     if not value.is_cuda:
         return lambda: value.item() * factor

@@ -173,6 +173,7 @@ if gradients := sys.modules.get("harness.training.gradients"): gradients.BUCKET_
         setup="import copy; optimizer = torch.optim.SGD(model.parameters(), 0.1)",
         optimizer="copy.deepcopy([model, optimizer]); model, optimizer = optimizer",
     ),
+    "a large layer": script(setup="model = mlp(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8))"),
     "lazy layers": script(setup="model[0] = nn.LazyLinear(8)"),
     "weights updated by hand": script(
         PLAIN_STEP

@@ -15,6 +15,7 @@ from harness.training import losses, peers
         "torch:_C._is_tracing",
         "torch:_disable_dynamo",
         "torch:_foreach_copy_",
+        "torch:_foreach_mul_",
         "torch.autograd:Variable._execution_engine.queue_callback",
         "torch.cuda:_lazy_call",
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
