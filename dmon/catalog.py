@@ -1,13 +1,14 @@
 """The runs that a command line asks for."""
 
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dmon import words
-from dmon.control.job_logs import job_news, log_paths
-from dmon.control.slurm import Job
+from dmon.control.job_logs import job_news, log_paths, readable
+from dmon.control.slurm import Job, JobWatch
 from dmon.discovery.files import Found, RunFiles
 from dmon.discovery.find import discover_all
 from dmon.errors import Refusal
@@ -18,6 +19,8 @@ from parsers.choose import ReadOptions
 
 # A message lists this many runs by name.
 MAX_NAMES = 8
+PEEK_S = 0.05
+DEFAULT_PATH = "logs"
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,14 @@ class Query:
     job: str | None = None
     hang_after: float | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
-    # What Slurm said of `job`, where it was asked because no path was given.
-    slurm_job: Job | None = None
+    slurm: JobWatch = field(default_factory=JobWatch, compare=False)
+    # Set once standard input, where that is a path, has nothing more to give.
+    input_ended: threading.Event = field(default_factory=threading.Event, compare=False)
+
+    @property
+    def slurm_job(self) -> Job | None:
+        """What Slurm last said of `job`. It is asked where no path was given."""
+        return None if self.paths else self.slurm.job(self.job) or self.slurm.last
 
     @property
     def where(self) -> str:
@@ -36,7 +45,12 @@ class Query:
 
     @property
     def all_paths(self) -> tuple[Path, ...]:
-        return log_paths(self.slurm_job) if self.slurm_job else self.paths
+        if self.paths:
+            return self.paths
+        if job := self.slurm_job:
+            return log_paths(job)
+        # Slurm forgets a job minutes after its end.
+        return readable([Path(f"slurm-{self.job}.out"), Path(DEFAULT_PATH)])
 
 
 def find(query: Query) -> Found:
@@ -85,6 +99,17 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[Observ
         notices += [*found.notices, *problems[:MAX_NAMES]]
 
 
+def has_run(query: Query) -> bool:
+    """Reads no further than it takes to tell."""
+    for files in find(query).runs:
+        run = Run(files, query.options, "once")
+        while not (run.exists or run.caught_up):
+            run.refresh(time.time(), PEEK_S)
+        if run.exists:
+            return True
+    return False
+
+
 def read_one_run(query: Query) -> Observer:
     """For a command that must not guess among several runs."""
     observers = read_runs(query)
@@ -96,9 +121,8 @@ def read_one_run(query: Query) -> Observer:
 
 def several_runs(query: Query, names: list[str]) -> Refusal:
     listed = ", ".join(names[:MAX_NAMES])
-    return Refusal(
-        f"{query.where} holds several runs, such as {listed}. Pick one with --run NAME or --job ID."
-    )
+    how = "--run NAME" if query.job else "--run NAME or --job ID"
+    return Refusal(f"{query.where} holds several runs, such as {listed}. Pick one with {how}.")
 
 
 def require_paths(query: Query) -> None:
@@ -116,9 +140,16 @@ def require_paths(query: Query) -> None:
 def nothing_found(query: Query, found: Found) -> str:
     if query.slurm_job:
         return f"{job_news(query.slurm_job)} It has printed no training lines."
+    if not query.paths:
+        return (
+            f"Slurm does not answer for job {query.job}, and neither this folder nor {DEFAULT_PATH}/ "
+            "holds its run. Pass the log's path."
+        )
     if query.run or query.job:
         wanted = f"run named {query.run}" if query.run else f"run of job {query.job}"
         return f"{query.where} holds no {wanted}. `dmon status` without that option lists what is there."
+    if query.input_ended.is_set():
+        return "Standard input has no training lines. Try --pattern; see docs/formats.md."
     if not found.files_seen:
         return f"{query.where} holds no files."
     what = (
@@ -133,5 +164,9 @@ def nothing_found(query: Query, found: Found) -> str:
 
 def _is_wanted(run: RunFiles, query: Query) -> bool:
     named = query.run in (None, run.name, run.path.name, run.path.stem)
-    outputs = query.slurm_job.outputs if query.slurm_job else ()
-    return named and (query.job in (None, run.job_id) or any(file.path in outputs for file in run.files))
+    if query.job is None or run.job_id == query.job:
+        return named
+    if job := query.slurm_job:
+        return named and (run.job_id == job.number or any(file.path in job.outputs for file in run.files))
+    # The harness logs an array's task by its own number, and names its folder as squeue names the task.
+    return named and "_" in query.job and run.path.name.endswith(f"-{query.job}")

@@ -52,7 +52,7 @@ def _of_table(table: Table, has_steps: bool) -> Iterator[Reading]:
                 None if math.isnan(when) else when,
             )
             for name, value in zip(table.names, values, strict=True):
-                yield Reading(*place, name, value)
+                yield Reading(*place, name.removeprefix("\0"), value)
 
 
 def _of_gpu(track: GpuTrack, rank: int | None) -> Iterator[Reading]:

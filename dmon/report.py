@@ -49,19 +49,19 @@ def run_report(run: Run, moment: Moment, snapshot: Snapshot) -> dict[str, Any]:
 def queued_report(job: Job) -> dict[str, Any]:
     """For a job that has no log yet."""
     unknown = (
-        "format",
-        "world_size",
-        "step",
-        "total_steps",
-        "eta_s",
-        "goodput",
-        "loss",
-        "eval_loss",
-        "diagnosis",
+        *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
+        *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
     )
-    rates = ("tokens_per_s", "tokens_per_s_per_device")
-    known = {"name": f"job {job.id}", "state": "queued", "job_id": job.id, "attempts": 0, "bad_lines": 0}
-    return {**dict.fromkeys(unknown + rates), **known, "ranks": [], "alerts": [], "notices": [job_news(job)]}
+    return {
+        **dict.fromkeys(unknown),
+        **dict.fromkeys(("attempts", "steps_lost", "bad_lines"), 0),
+        "name": f"job {job.id}",
+        "state": "queued" if job.queued else "starting",
+        "job_id": job.id,
+        "ranks": [],
+        "alerts": [],
+        "notices": [job_news(job)],
+    }
 
 
 def document(runs: list[dict[str, Any]]) -> Any:

@@ -8,13 +8,16 @@ import shutil
 import sys
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
-from dmon.catalog import Query
+from dmon.catalog import DEFAULT_PATH, Query
 from dmon.control import slurm
+from dmon.errors import Refusal
 from dmon.settings import read_options
 
-DEFAULT_PATH = "logs"
+# A live command starts without Slurm's answer after this long, and takes it when it comes.
+FIRST_ANSWER_S = 2.0
 
 
 def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
@@ -49,12 +52,15 @@ def add_look(parser: argparse.ArgumentParser) -> None:
 
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
-    if options.job and not options.paths and (job := slurm.ask(options.job)):
-        reading = read_options(job.outputs, options.pattern)
-        return Query((), options.run, options.job, options.hang_after, reading, job)
+    query = Query((), options.run, options.job, options.hang_after)
+    if options.job and not options.paths:
+        query.slurm.job(options.job, FIRST_ANSWER_S if live else slurm.TIMEOUT_S)
+        return replace(query, options=read_options(query.all_paths, options.pattern))
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
-    paths = tuple(_spool_stdin(live) if path == "-" else Path(path) for path in dict.fromkeys(given))
-    return Query(paths, options.run, options.job, options.hang_after, read_options(paths, options.pattern))
+    paths = tuple(
+        _spool_stdin(live, query.input_ended) if path == "-" else Path(path) for path in dict.fromkeys(given)
+    )
+    return replace(query, paths=paths, options=read_options(paths, options.pattern))
 
 
 def positive(text: str) -> float:
@@ -70,12 +76,14 @@ def positive(text: str) -> float:
 def step_number(text: str) -> int:
     """As dmon itself prints one, with or without commas."""
     if not (digits := text.replace(",", "")).isdecimal() or len(digits) > 15:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a step number")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or above")
     return int(digits)
 
 
-def _spool_stdin(live: bool) -> Path:
+def _spool_stdin(live: bool, ended: threading.Event) -> Path:
     """A file that holds what has come in, so that it can be scrolled and replayed like any log."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise Refusal("`-` reads a log from a pipe, as in `kubectl logs -f POD | dmon -`, and there is none.")
     folder = tempfile.mkdtemp(prefix="dmon-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = Path(folder, "stdin")
@@ -85,6 +93,10 @@ def _spool_stdin(live: bool) -> Path:
     def copy() -> None:
         with source, spool:
             shutil.copyfileobj(source, spool)
+            if live:
+                # A follower would wait for the rest of a last line that has no end.
+                spool.write(b"\n")
+        ended.set()
 
     if live:
         threading.Thread(target=copy, name="stdin", daemon=True).start()

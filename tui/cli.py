@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import sys
+from typing import NoReturn
 
 from dmon.errors import Refusal
 from tui.text import plain
@@ -25,6 +26,11 @@ USAGE_ERROR = 2
 INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"dmon: {plain(message)}. See `{self.prog} --help`.\n")
+
+
 def main(argv: list[str] | None = None) -> int:
     # dmon multiplies no matrices, and on a login node OpenBLAS would start a thread for each of many cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -32,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     name = arguments[0] if arguments and arguments[0] in COMMANDS else None
     command = importlib.import_module(f"tui.commands.{name or 'watch'}")
     listing = "".join(f"\n  {each:9}{job}" for each, job in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=f"dmon {name}" if name else "dmon",
         description=command.__doc__,
         epilog=("" if name else f"commands (dmon COMMAND --help):{listing}\n\n")

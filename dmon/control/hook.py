@@ -20,21 +20,23 @@ from dmon.snapshot import Snapshot
 COMMAND_LIMIT_S, PARTING_S = 60.0, 10.0
 # A run that is opened late may hold hundreds of alerts. Only this many commands run at once.
 MOST_AT_ONCE = 4
+# The system refuses to start a command with a huge variable. The JSON holds the whole text.
+VARIABLE_LENGTH = 4000
 
 
 def news(run: Snapshot) -> dict[object, dict[str, Any]]:
     """All that is worth telling of a run, each under a key that stays the same while it lasts."""
     found: dict[object, dict[str, Any]] = {alert.key: alert_report(alert) for alert in run.alerts}
+    ending = {"rank": None, "step": run.step, "end_step": None}
     if (cause := run.diagnosis) and cause.cause != "nan_loss":
         message = f"{cause.message} {cause.advice}"
-        alert = {
-            "kind": cause.cause,
-            "rank": cause.rank,
-            "step": run.step,
-            "end_step": None,
-            "message": message,
+        found[run.attempts] = {"kind": cause.cause, **ending, "rank": cause.rank, "message": message}
+    elif cause is None and run.state in ("failed", "stopped", "silent"):
+        found[run.attempts] = {
+            "kind": run.state,
+            **ending,
+            "message": run.remark or f"The run has {run.state}.",
         }
-        found[run.attempts] = alert
     hosts = {rank.rank: rank.host for rank in run.ranks} if found else {}
     return {
         key: {"run": run.name, "state": run.state, "host": hosts.get(alert["rank"]), **alert}
@@ -49,6 +51,7 @@ class Hook:
         self._threads: list[threading.Thread] = []
         self._running: set[subprocess.Popen[bytes]] = set()
         self._slots = threading.Semaphore(MOST_AT_ONCE)
+        self._closed = False
 
     def tell(self, alert: dict[str, Any]) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -59,15 +62,18 @@ class Hook:
         deadline = time.monotonic() + PARTING_S
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        self._closed = True
         for process in list(self._running):
             self._end(process)
 
     def _run(self, alert: dict[str, Any]) -> None:
         variables = {
-            f"DMON_ALERT_{name.upper()}": "" if value is None else str(value).replace("\0", "")
+            f"DMON_ALERT_{name.upper()}": "" if value is None else str(value)[:VARIABLE_LENGTH]
             for name, value in alert.items()
         }
         with self._slots:
+            if self._closed:
+                return
             try:
                 process = subprocess.Popen(
                     self._command,
@@ -76,7 +82,7 @@ class Hook:
                     env=os.environ | variables,
                     start_new_session=True,
                 )
-            except (OSError, UnicodeError) as error:
+            except (OSError, ValueError) as error:
                 self._complain(f"--on-alert could not start: {error}")
                 return
             self._running.add(process)

@@ -1,4 +1,4 @@
-"""Finds the logs of a Slurm job from its id alone, and says what a job that has not begun waits for."""
+"""Joins a Slurm job to its logs: where they are, and what Slurm knows that they do not say."""
 
 import contextlib
 import os
@@ -7,29 +7,77 @@ from dataclasses import replace
 from pathlib import Path
 
 from dmon.control.slurm import Job
+from dmon.health.cause.advice import ADVICE
+from dmon.health.findings import ENDED, Diagnosis, State
 from dmon.reading.follow import open_regular
 from dmon.snapshot import Snapshot
 
 # The harness says this as it starts, after whatever the batch script printed.
 _HARNESS_FOLDER = re.compile(rb"harness: logging to (/[^\r\n]+)")
-HEAD_BYTES = 64 << 10
+HEAD_BYTES = 1 << 20
+# What Slurm's last word on a job says of a run whose log just breaks off.
+_ENDINGS: dict[str, tuple[State, str | None]] = {
+    "COMPLETED": ("finished", None),
+    "CANCELLED": ("stopped", "interrupted"),
+    "TIMEOUT": ("stopped", "time_limit"),
+    "DEADLINE": ("stopped", "time_limit"),
+    "PREEMPTED": ("stopped", "preempted"),
+    "NODE_FAIL": ("failed", "node_failure"),
+    "OUT_OF_MEMORY": ("failed", "host_oom"),
+}
 
 
 def log_paths(job: Job) -> tuple[Path, ...]:
     """Those that exist by now: its output files, and the folders in which the harness may have logged it."""
-    folders = [job.work_dir / "logs"] if job.work_dir else []
-    for output in job.outputs:
+    usual = [job.work_dir / "logs"] if job.work_dir else []
+    return readable([*readable_outputs(job), *usual, *announced_folders(job)])
+
+
+def readable(paths: list[Path]) -> tuple[Path, ...]:
+    return tuple(path for path in dict.fromkeys(paths) if os.access(path, os.R_OK))
+
+
+def readable_outputs(job: Job) -> list[Path]:
+    """An interactive job has none, and a batch job's may be /dev/null."""
+    return [path for path in readable(list(job.outputs)) if path.is_file()]
+
+
+def announced_folders(job: Job) -> list[Path]:
+    folders = []
+    for output in readable_outputs(job):
         with contextlib.suppress(OSError), os.fdopen(open_regular(output), "rb") as file:
             folders += [Path(os.fsdecode(found)) for found in _HARNESS_FOLDER.findall(file.read(HEAD_BYTES))]
-    return tuple(path for path in dict.fromkeys([*job.outputs, *folders]) if os.access(path, os.R_OK))
+    return folders
 
 
 def job_news(job: Job) -> str:
+    if job.state == "SUSPENDED":
+        return f"Job {job.id} is suspended."
     if job.queued:
         return f"Job {job.id} is queued{' again' * bool(job.restarts)}: {job.reason or 'no reason given'}."
     return f"Slurm says that job {job.id} is {job.state}{f' ({job.reason})' if job.reason else ''}."
 
 
-def as_queued(run: Snapshot, job: Job) -> Snapshot:
-    """How its last attempt ended stays among the run's events."""
-    return replace(run, state="queued", remark=job_news(job), diagnosis=None, eta_s=None)
+def still_true(job: Job | None, last_written: float) -> Job | None:
+    """None for another job with the same id, and for one that has left the queue since Slurm was asked."""
+    if job is None or not job.could_write(last_written) or (job.queued and last_written > job.asked):
+        return None
+    return job
+
+
+def as_slurm_tells(run: Snapshot, job: Job | None) -> Snapshot:
+    """A log cannot say that its job is queued again, and often does not say that it has ended."""
+    if job and job.queued:
+        # How its last attempt ended stays among the run's events.
+        return replace(run, state="queued", remark=job_news(job), diagnosis=None, eta_s=None)
+    if job is None or job.active or run.state in ENDED:
+        return run
+    state, cause = _ENDINGS.get(job.state, ("failed", None))
+    if state == "finished" and (run.format == "harness" or run.diagnosis):
+        # The harness would have logged a good end, so the batch script has left before the training.
+        state = "stopped"
+    found = Diagnosis(cause, None, None, job_news(job), ADVICE[cause]) if cause else None
+    ranks = tuple(rank._replace(state=state) if rank.state == run.state else rank for rank in run.ranks)
+    return replace(
+        run, state=state, remark=job_news(job), diagnosis=run.diagnosis or found, eta_s=None, ranks=ranks
+    )

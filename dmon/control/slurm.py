@@ -1,5 +1,6 @@
 """Asks Slurm about a job. Where there is no Slurm, or it does not answer, nothing is known."""
 
+import math
 import os
 import re
 import subprocess
@@ -14,13 +15,18 @@ TIMEOUT_S = 10.0
 # A job id that comes from a log goes on a command line only in this form: a number, or an array's task.
 JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
-_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "SUSPENDED")
+_IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<task>\d+) )?")
 _LENGTH = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 
 @dataclass(frozen=True)
 class Job:
+    # As squeue shows it: 12_3 for an array's task, whose own number may mean the whole array to scancel.
     id: str
+    number: str
+    # When Slurm was asked, on this host's clock.
+    asked: float
     state: str
     # Why it waits, or why it ended.
     reason: str | None
@@ -41,13 +47,17 @@ class Job:
 
     @property
     def active(self) -> bool:
-        return self.queued or self.state in ("RUNNING", "COMPLETING")
+        return self.queued or self.state in (
+            "RUNNING",
+            "COMPLETING",
+            "RESIZING",
+            "SIGNALING",
+            "STAGE_OUT",
+            "STOPPED",
+        )
 
     def could_write(self, last_written: float) -> bool:
-        """False for a log from before this job, whose id was another job's then.
-
-        A requeue resets the time.
-        """
+        """False for a log from before this job, when its id was another's. A requeue resets `submitted`."""
         return self.restarts > 0 or self.submitted is None or self.submitted <= last_written + ASK_EVERY_S
 
 
@@ -67,11 +77,6 @@ def run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
         return None
 
 
-def ask(job_id: str) -> Job | None:
-    done = run_slurm("scontrol", "show", "job", job_id) if JOB_ID.fullmatch(job_id) else None
-    return parse_job(done.stdout, job_id, time.time()) if done and done.returncode == 0 else None
-
-
 def parse_job(text: str, job_id: str, now: float) -> Job | None:
     # An array's own id lists all its tasks, and is also the id of one of them.
     records = [record for record in text.split("\n\n") if record.strip()]
@@ -86,13 +91,15 @@ def parse_job(text: str, job_id: str, now: float) -> Job | None:
         digits = re.search(r"\d+(?=\)?$)", field(name, pattern) or "")
         return int(digits[0]) if digits else None
 
-    if (state := field("JobState")) is None:
+    if (state := field("JobState")) is None or (ids := _IDS.match(record)) is None:
         return None
     limit, used = _seconds(field("TimeLimit")), _seconds(field("RunTime"))
     paths = dict.fromkeys(field(name, ".+") for name in ("StdOut", "StdErr"))
     work_dir = field("WorkDir", ".+")
     return Job(
-        id=job_id,
+        id=f"{ids['array']}_{ids['task']}" if ids["task"] else job_id,
+        number=ids["number"],
+        asked=now,
         state=state,
         reason=field("Reason"),
         user_id=number("UserId", r"\S*\(\d+\)"),
@@ -116,24 +123,37 @@ def _seconds(length: str | None) -> int | None:
 
 
 class JobWatch:
-    """The latest answer about a job, renewed in the background, so that a slow controller holds
-    nothing up.
+    """The latest answer about a job, renewed in the background, so that a slow controller holds nothing up.
+
+    All of a command's questions go through one of these, which keeps them to two a minute.
     """
 
-    def __init__(self, known: Job | None = None) -> None:
-        self._job = known
-        self._asked = time.monotonic() if known else -ASK_EVERY_S
+    def __init__(self) -> None:
+        # The last answer, which still tells where the logs are once Slurm has forgotten the job.
+        self.last: Job | None = None
+        self._is_forgotten = False
+        self._asked, self._asked_about = -math.inf, ""
         self._asking: threading.Thread | None = None
 
-    def job(self, job_id: str | None, wait: bool = False) -> Job | None:
-        if job_id and time.monotonic() >= self._asked + ASK_EVERY_S:
-            self._asked = time.monotonic()
+    def job(self, job_id: str | None, wait_s: float = 0.0) -> Job | None:
+        if job_id is None or not JOB_ID.fullmatch(job_id):
+            return None
+        if time.monotonic() >= self._asked + ASK_EVERY_S:
+            self._asked, self._asked_about = time.monotonic(), job_id
             self._asking = threading.Thread(target=self._ask, args=(job_id,), name="slurm", daemon=True)
             self._asking.start()
-        if wait and self._asking:
-            self._asking.join()
-        job = self._job
-        return job if job and job.id == job_id else None
+        if self._asking:
+            self._asking.join(wait_s)
+        job = self.last
+        return job if job and job_id in (job.id, job.number) and not self._is_forgotten else None
+
+    def has_asked(self, job_id: str) -> bool:
+        return job_id == self._asked_about or not JOB_ID.fullmatch(job_id)
 
     def _ask(self, job_id: str) -> None:
-        self._job = ask(job_id)
+        """Where the controller does not answer, its last answer stands."""
+        now, done = time.time(), run_slurm("scontrol", "show", "job", job_id)
+        if done and done.returncode == 0 and (job := parse_job(done.stdout, job_id, now)):
+            self.last, self._is_forgotten = job, False
+        elif done and "Invalid job id" in done.stderr:
+            self._is_forgotten = True

@@ -1,5 +1,6 @@
 """Ends the job behind a run. Anyone can write a log, so nothing in one is acted on unchecked."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -8,17 +9,21 @@ from pathlib import Path
 
 import psutil
 
+from dmon.catalog import Query
 from dmon.control import slurm
+from dmon.control.job_logs import announced_folders, readable_outputs
 from dmon.errors import Refusal
 from dmon.health.findings import ENDED
 from dmon.model.run import Run
+from dmon.reading.history import History
 from dmon.snapshot import Snapshot
-from parsers.events import Launch, Start
 
 # psutil works a start time out from the boot time, which drifts as the clock is adjusted.
 START_TOLERANCE_S = 1.0
 # A compute node's clock and the controller's may differ by this much.
 CLOCK_TOLERANCE_S = 30.0
+# A launcher holds this file in its run's folder open for as long as it lives.
+LOCK_NAME = ".lock"
 
 
 @dataclass(frozen=True)
@@ -28,37 +33,41 @@ class Target:
     end: Callable[[], None]
 
 
-def find_target(run: Run, snapshot: Snapshot) -> Target:
+def find_target(run: Run, snapshot: Snapshot, query: Query) -> Target:
     """Refuses unless the job or process is this user's, and is the one that wrote the log."""
     for file in (file.path for file in run.files.files if file.role != "evidence"):
-        if file.stat().st_uid != os.getuid():
-            raise Refusal(f"{file} belongs to another user, so dmon will not act on it.")
-    launches = [history.launches[-1] for history in run.histories if history.launches]
-    if snapshot.job_id and (job := slurm.ask(snapshot.job_id)):
-        return _slurm_target(job, run, launches)
-    here = [launch for launch in launches if launch.host.split(".")[0] == socket.gethostname().split(".")[0]]
+        with contextlib.suppress(FileNotFoundError):
+            if file.stat().st_uid != os.getuid():
+                raise Refusal(f"{file} belongs to another user, so dmon will not act on it.")
+    launchers = [history for history in run.histories if history.launches]
+    launchers.sort(key=lambda history: history.launches[-1].time)
+    here = [each for each in launchers if _short(each.launches[-1].host) == _short(socket.gethostname())]
+    job_id = query.job or snapshot.job_id
+    if job := query.slurm.job(job_id, slurm.TIMEOUT_S):
+        return _slurm_target(job, run, here)
     if here:
-        return _process_target(max(here, key=lambda launch: launch.time), run.files.path, snapshot)
+        return _process_target(_launcher(here[-1], snapshot.name), snapshot.name)
     if snapshot.state in ENDED:
         raise Refusal(f"{snapshot.name} has already ended ({snapshot.state}).")
-    if snapshot.job_id:
-        raise Refusal(f"{snapshot.name} names job {snapshot.job_id}, which Slurm on this host does not know.")
-    if launches:
-        raise Refusal(f"{snapshot.name} was launched on {launches[0].host}. Run dmon stop there.")
+    if job_id:
+        raise Refusal(f"{snapshot.name} names job {job_id}, for which Slurm on this host does not answer.")
+    if launchers:
+        host = launchers[-1].launches[-1].host
+        raise Refusal(f"{snapshot.name} was launched on {host}. Run dmon stop there.")
     raise Refusal(
         f"{snapshot.name} names neither a Slurm job nor a launcher, so dmon cannot tell what to end."
     )
 
 
-def _slurm_target(job: slurm.Job, run: Run, launches: list[Launch]) -> Target:
+def _slurm_target(job: slurm.Job, run: Run, here: list[History]) -> Target:
     if job.user_id != os.getuid():
         raise Refusal(f"Job {job.id} belongs to another user.")
     if not job.active:
         raise Refusal(f"Job {job.id} has already ended: Slurm says {job.state}.")
-    files = {file.path.resolve() for file in run.files.files if file.role != "evidence"}
-    if not files & {path.resolve() for path in job.outputs} and not _began_within(job, run, launches):
+    if not (job.could_write(run.heard) and _wrote(job, run, here)):
         raise Refusal(
-            f"Job {job.id} is not the one that wrote {run.files.path}. Its id may have been reused."
+            f"Nothing shows that job {job.id} wrote {run.files.path}, so dmon will not cancel it. "
+            f"If you are sure, run scancel {job.id}."
         )
 
     def cancel() -> None:
@@ -69,46 +78,60 @@ def _slurm_target(job: slurm.Job, run: Run, launches: list[Launch]) -> Target:
     return Target(f"cancel Slurm job {job.id}", cancel)
 
 
-def _began_within(job: slurm.Job, run: Run, launches: list[Launch]) -> bool:
-    """Whether a harness run was begun by this job: after its start, and on one of its nodes."""
-    starts: list[Launch | Start] = [*launches, *(life.start for life in run.attempts[-1].lives.values())]
-    if not starts:
+def _wrote(job: slurm.Job, run: Run, here: list[History]) -> bool:
+    """By what Slurm, the job's own output or the process table says. The log's word is not enough."""
+    files = {file.path.resolve() for file in run.files.files if file.role != "evidence"}
+    outputs = {path.resolve() for path in readable_outputs(job)}
+    if files & outputs or {file.parent for file in files} & {f.resolve() for f in announced_folders(job)}:
+        return True
+    for history in here:
+        with contextlib.suppress(Refusal, psutil.Error):
+            if _launcher(history, run.files.name).environ().get("SLURM_JOB_ID") == job.number:
+                return True
+    return not outputs and _began_within(job, run)
+
+
+def _began_within(job: slurm.Job, run: Run) -> bool:
+    """For a job without an output file: the run began after the job did, and on one of its nodes."""
+    starts = [life.start for life in run.attempts[-1].lives.values()]
+    if not starts or job.started is None:
         return False
     last = max(starts, key=lambda start: start.time)
-    if job.queued:
-        return job.restarts > 0
     listed = slurm.run_slurm("scontrol", "show", "hostnames", job.nodes or "")
-    hosts = {host.split(".")[0] for host in listed.stdout.split()} if listed else set()
-    return last.time >= (job.started or 0) - CLOCK_TOLERANCE_S and last.host.split(".")[0] in hosts
+    hosts = set(map(_short, listed.stdout.split())) if listed else set()
+    return last.time >= job.started - CLOCK_TOLERANCE_S and _short(last.host) in hosts
 
 
-def _process_target(launch: Launch, path: Path, snapshot: Snapshot) -> Target:
-    folder = (path if path.is_dir() else path.parent).resolve()
+def _launcher(history: History, name: str) -> psutil.Process:
+    """The process that this launcher's file names, once it has proved to be its writer."""
+    launch, path = history.launches[-1], Path(history.path)
+    own = {path.parent.resolve() / each for each in (path.name, LOCK_NAME)}
     try:
         process = psutil.Process(launch.pid)
         if process.uids().real != os.getuid():
             raise Refusal(f"Process {launch.pid} belongs to another user.")
         if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
-            raise Refusal(
-                f"Process {launch.pid} is not the launcher of {snapshot.name}: its pid has been reused."
-            )
-        if not any(Path(file.path).parent == folder and _writes(file) for file in process.open_files()):
-            raise Refusal(
-                f"Process {launch.pid} does not write to {folder}, so it is not this run's launcher."
-            )
+            raise Refusal(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
+        if not any(Path(file.path) in own and _writes(file) for file in process.open_files()):
+            raise Refusal(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
     except (psutil.Error, ValueError, OverflowError):
-        raise Refusal(
-            f"{snapshot.name} has already ended: its launcher, process {launch.pid}, is gone."
-        ) from None
+        raise Refusal(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
+    return process
 
+
+def _process_target(process: psutil.Process, name: str) -> Target:
     def terminate() -> None:
         # psutil checks again that the pid still is this process.
         try:
             process.terminate()
         except psutil.NoSuchProcess:
-            raise Refusal(f"{snapshot.name} has ended in the meantime.") from None
+            raise Refusal(f"{name} has ended in the meantime.") from None
 
-    return Target(f"send SIGTERM to the launcher, process {launch.pid}", terminate)
+    return Target(f"send SIGTERM to the launcher, process {process.pid}", terminate)
+
+
+def _short(host: str) -> str:
+    return host.split(".")[0]
 
 
 def _writes(file: object) -> bool:

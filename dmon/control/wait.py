@@ -1,16 +1,17 @@
 """Watches one run, without a screen, until it ends or hangs."""
 
 import math
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
-from dmon import catalog
+import numpy as np
+
 from dmon.catalog import Query
-from dmon.control.slurm import JobWatch
-from dmon.discovery.files import RunFiles
-from dmon.live.runs import LiveRuns
+from dmon.control.job_logs import as_slurm_tells, job_news, still_true
+from dmon.control.own_run import OwnRun
+from dmon.control.slurm import ASK_EVERY_S, TIMEOUT_S, Job
+from dmon.health.verdict import PAUSES_SEEN, UNTIMED_SILENCE_S
 from dmon.model.run import Run
 from dmon.snapshot import Snapshot
 
@@ -18,23 +19,43 @@ POLL_S, REST_COSTS = 0.5, 5
 # After a failure the other ranks have their say, and a launcher may restart them. The verdict stands once the
 # log has been quiet for the first time, or has held for the second.
 SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
+# A traceback that nothing confirms may have been caught. The next step has this many of the log's longest
+# pauses to prove it.
+SETTLE_PAUSES = 3
 # A plain log can be quiet because Python buffers it, and `dmon wait || scancel` must not end a healthy job.
 # By this time, NCCL's own timeout would have spoken.
 PLAIN_SILENCE_S = 1800.0
-# A log that names no job, and was last written this long before the enclosing job began, is another job's.
-EARLIER_JOB_S = 5.0
+# A batch script that requeues its job does so within this time of the training's end.
+REQUEUE_S = ASK_EVERY_S
+# The states in which a run's remark says what it waits for.
+_BETWEEN = ("queued", "starting")
 
 
-def wait(query: Query, timeout_s: float | None, seen: Callable[[Snapshot], None]) -> Snapshot | None:
-    """The run as it ended or hung, or None if the time passed first. `seen` gets every look at it."""
+class EndedWithoutRun(Exception):
+    def __init__(self, job: Job) -> None:
+        super().__init__(f"{job_news(job)} It has printed no training lines.")
+        self.job = job
+
+
+def wait(
+    query: Query, timeout_s: float | None, seen: Callable[[Snapshot], None], say: Callable[[str], None]
+) -> Snapshot | None:
+    """The run as it ended or hung, or None if the time passed first.
+
+    `seen` gets every look at the run, and `say` each new reason why there is none to look at.
+    """
     waiting = _Waiting(query)
-    deadline = time.monotonic() + (timeout_s or math.inf)
+    deadline, said = time.monotonic() + (timeout_s or math.inf), None
     while True:
         began = time.thread_time()
-        if (run := waiting.look()) is not None:
+        run = waiting.look()
+        if run is not None:
             seen(run)
             if waiting.is_over(run, hurried=time.monotonic() >= deadline):
                 return run
+        news = waiting.own.why_none if run is None else run.remark if run.state in _BETWEEN else None
+        if news and news != said:
+            say(said := news)
         if time.monotonic() >= deadline:
             return None
         rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
@@ -43,73 +64,87 @@ def wait(query: Query, timeout_s: float | None, seen: Callable[[Snapshot], None]
 
 class _Waiting:
     def __init__(self, query: Query) -> None:
-        self._query, self._runs, self._slurm = query, LiveRuns(query), JobWatch(query.slurm_job)
-        self._enclosing = os.environ.get("SLURM_JOB_ID")
-        self._began = time.time()
-        self._path: Path | None = None
-        self._failed_since: float | None = None
+        self._query, self.own = query, OwnRun(query)
+        self._run: Run | None = None
+        self._job: Job | None = None
+        self._job_id: str | None = None
+        self._input_ended = False
+        # The attempt and step at which the log shows a failure, and since when.
+        self._failed: tuple[tuple[int, int | None], float] | None = None
 
     def look(self) -> Snapshot | None:
-        self._runs.relist()
-        if self._path is None or (self._query.job and not self._runs.is_there(self._path)):
-            chosen = self._choose()
-            self._path = chosen.path if chosen else self._path
-        if self._path is None:
+        self._input_ended = self._query.input_ended.is_set()
+        self._run, run = self.own.look(thorough=self._input_ended)
+        if self._run is None or run is None:
+            job = self._query.slurm_job
+            if job and not job.active and time.time() > job.asked + SETTLE_QUIET_S:
+                raise EndedWithoutRun(job)
             return None
-        observer = self._runs.observer(self._path)
-        observer.run.refresh(time.time())
-        return None if self._awaits_requeue(observer.run) else observer.snapshot(time.time())
+        # Inside the job, Slurm has nothing to add: whatever ends the job ends this process too.
+        job_id = self._query.job or run.job_id
+        self._job_id = None if job_id in self.own.enclosing else job_id
+        is_busy = run.state == "running" and run.quiet_s < SETTLE_QUIET_S
+        job = None if is_busy else self._query.slurm.job(self._job_id, TIMEOUT_S)
+        self._job = still_true(job, self._run.heard)
+        run = as_slurm_tells(run, self._job) if run.quiet_s >= SETTLE_QUIET_S or self._is_queued else run
+        if self._input_ended and run.state in ("running", "starting", "silent"):
+            return replace(run, state="silent", remark="The input has ended, and nothing says why.")
+        return run
 
     def is_over(self, run: Snapshot, hurried: bool) -> bool:
-        if run.state == "silent":
-            job = self._slurm.job(run.job_id, wait=True)
-            if job and job.could_write(time.time() - run.quiet_s) and (job.queued or not job.active):
-                return not job.queued
-            return (
-                run.format == "harness" or self._query.hang_after is not None or run.quiet_s > PLAIN_SILENCE_S
-            )
-        if run.state not in ("failed", "stopped"):
-            self._failed_since = None
-            # A run that has diverged for good is alive, but has failed.
-            return run.state in ("finished", "hung") or run.diagnosis is not None
-        self._failed_since = self._failed_since or time.time()
-        if (
-            not hurried
-            and run.quiet_s < SETTLE_QUIET_S
-            and time.time() < self._failed_since + SETTLE_LONGEST_S
-        ):
-            return False
-        # Inside the job, a requeue ends this process too.
-        job = None if run.job_id == self._enclosing else self._slurm.job(run.job_id, wait=True)
-        if job is None or not job.could_write(time.time() - run.quiet_s):
+        if self._input_ended:
             return True
-        begun_again = job.restarts > 0 and (job.started or 0) > time.time() - run.quiet_s
-        return not (job.queued or (job.active and (begun_again or run.state == "stopped")))
+        if run.state in ("failed", "stopped"):
+            return (hurried or self._has_settled(run)) and not self._may_come_back(run, hurried)
+        self._failed = None
+        if run.state == "silent":
+            long_enough = run.format == "harness" or self._query.hang_after or run.quiet_s > PLAIN_SILENCE_S
+            return bool(long_enough) and not self._has_begun_again()
+        # A run that has diverged for good is alive, but has failed.
+        return run.state in ("finished", "hung") or run.diagnosis is not None
 
-    def _choose(self) -> RunFiles | None:
-        runs = [files for files in self._runs.candidates if self._runs.is_run(files)]
-        if self._enclosing and not (self._query.run or self._query.job):
-            if own := [files for files in runs if files.job_id == self._enclosing]:
-                runs = own
-            elif not (len(runs) == 1 and runs[0].path in self._query.paths):
-                # The others belong to other jobs, and this job's has not begun.
-                since = self._job_began() - EARLIER_JOB_S
-                fresh = [files for files in runs if files.job_id is None and files.modified >= since]
-                runs = runs if fresh else []
-        if len(runs) > 1:
-            raise catalog.several_runs(self._query, [files.name for files in runs])
-        self._runs.keep_only({files.path for files in runs})
-        return runs[0] if runs else None
+    @property
+    def _is_queued(self) -> bool:
+        return self._job is not None and self._job.queued
 
-    def _awaits_requeue(self, run: Run) -> bool:
-        """A requeued batch script starts this command before the job has added to what its last
-        attempt wrote.
-        """
-        requeued = self._enclosing and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        return bool(
-            requeued and run.files.job_id in (None, self._enclosing) and run.heard < self._job_began()
-        )
+    def _has_settled(self, run: Snapshot) -> bool:
+        if self._failed is None or self._failed[0] != (run.attempts, run.step):
+            self._failed = ((run.attempts, run.step), time.time())
+        settle_s = self._settle_s(run)
+        return run.quiet_s >= settle_s or time.time() >= self._failed[1] + max(settle_s, SETTLE_LONGEST_S)
 
-    def _job_began(self) -> float:
-        job = self._slurm.job(self._enclosing, wait=True)
-        return job.started if job and job.started else self._began
+    def _settle_s(self, run: Snapshot) -> float:
+        if self._run is None or run.format == "harness" or (self._job and not self._job.active):
+            return SETTLE_QUIET_S
+        if any(
+            (clue.fatal or clue.role in ("exit", "outside")) and clue.line >= each.history.last_step_lines[1]
+            for each in self._run.sources
+            for clue in each.epilogue.clues
+        ):
+            return SETTLE_QUIET_S
+        # The times in the log, and those at which its lines came, which buffering can make much rarer.
+        times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in self._run.arrivals])
+        pauses = np.concatenate([np.diff(each) for each in times])
+        if not len(pauses := pauses[pauses > 0]):
+            # Inside a job, a wrong verdict is likely to cancel it.
+            return UNTIMED_SILENCE_S if self.own.enclosing else SETTLE_LONGEST_S
+        return min(max(SETTLE_PAUSES * float(pauses.max()), SETTLE_QUIET_S), PLAIN_SILENCE_S)
+
+    def _may_come_back(self, run: Snapshot, hurried: bool) -> bool:
+        """Whether Slurm may still requeue the job, or has done so already."""
+        if self._job is None or self._run is None:
+            return not hurried and self._job_id is not None and not self._query.slurm.has_asked(self._job_id)
+        if not self._job.active:
+            return False
+        if self._has_begun_again():
+            return True
+        if hurried:
+            return False
+        grace_s = REQUEUE_S if run.state == "stopped" else 0.0
+        ended = min(self._run.heard, self._failed[1] if self._failed else math.inf)
+        return self._job.state == "COMPLETING" or self._job.asked < ended + grace_s
+
+    def _has_begun_again(self) -> bool:
+        """The job runs again after a requeue, and its training has not logged yet."""
+        job, run = self._job, self._run
+        return bool(job and run and job.restarts and job.active and (job.started or 0) > run.heard)

@@ -1,6 +1,7 @@
 """The thread behind the screen: reads, judges, and posts what the screen has asked for."""
 
 import math
+import os
 import queue
 import threading
 import time
@@ -10,8 +11,8 @@ from pathlib import Path
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.control.job_logs import as_queued, job_news
-from dmon.control.slurm import Job, JobWatch
+from dmon.control.job_logs import as_slurm_tells, job_news, still_true
+from dmon.control.slurm import Job
 from dmon.live.first_look import first_look
 from dmon.live.playback import Playback
 from dmon.live.runs import LiveRuns
@@ -76,7 +77,7 @@ class Monitor:
         self._playback: Playback | None = None
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = self._stopped = False
-        self._slurm, self._this_host = JobWatch(query.slurm_job), ThisHost()
+        self._slurm, self._this_host = query.slurm, ThisHost()
         self._waker = Waker(self._wake)
         self._latest, self._busy = Update(), True
         self._looked_at: Path | None = None
@@ -172,10 +173,14 @@ class Monitor:
         if self._busy:
             return f"Reading {query.where} ..."
         if query.job and (job := self._slurm.job(query.job)):
-            return f"{job_news(job)} Waiting for its log."
-        if not any(path.exists() for path in query.paths):
-            return f"Waiting for {query.where} to appear."
+            return (
+                f"{job_news(job)} {'Waiting for its log.' if job.active else 'It printed no training lines.'}"
+            )
+        if not query.paths:
+            return f"Slurm does not answer for job {query.job}. Waiting for its log to appear here."
         found = self._runs.found
+        if not any(map(os.path.exists, query.paths)):
+            return " ".join([f"Waiting for {query.where} to appear.", *found.notices[:1]])
         why = next(iter(self._runs.problems), catalog.nothing_found(query, found) if found.files_seen else "")
         return f"Waiting for a run in {query.where}. {why}".rstrip()
 
@@ -251,9 +256,8 @@ class Monitor:
         outputs = output_files_at(observer.run, moment) if wishes.output else ()
         job = None
         if moment == LATEST and not self._replay:
-            job = self._slurm.job(run.job_id or self._runs.query.job)
-            job = job if job and job.could_write(observer.run.heard) else None
-            run = self._this_host.beside(as_queued(run, job) if job and job.queued else run)
+            job = still_true(self._slurm.job(self._runs.query.job or run.job_id), observer.run.heard)
+            run = self._this_host.beside(as_slurm_tells(run, job))
         news, marks = self._selection.news, self._marked[2]
         return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks, job)
 

@@ -54,27 +54,49 @@ def fold(files: Iterable[tuple[int | None, list[str]]]) -> list[Line]:
     The nth time that one rank printed a text is the same line as the nth time that another did. A file's
     other lines go where it printed them: after the last line that it shares, level with the others' own.
     """
-    entries: dict[tuple[str, int, bool], _Entry] = {}
+    entries: dict[tuple[str, int, int | None], _Entry] = {}
     for number, (file_rank, texts) in enumerate(files):
         times: Counter[tuple[int | None, str]] = Counter()
         keyed = []
-        for text in texts:
-            marked, body = split_rank(text)
-            rank = marked if file_rank is None else file_rank
+        for rank, body in _blocks(file_rank, texts):
             times[rank, body] += 1
-            keyed.append(((body, times[rank, body], rank is None), rank))
-        places = _places([entries[key].order[0] if key in entries else None for key, _ in keyed])
+            keyed.append(((body, times[rank, body], number if rank is None else None), rank))
+        shared = [entries[key].order[0] if key in entries else None for key, _ in keyed]
+        # A job's .err is no rank's counterpart of its .out, so it follows it.
+        follows = file_rank is None and all(place is None for place in shared)
+        places = _places(shared, len(entries) if follows else 0)
         for index, ((key, rank), place) in enumerate(zip(keyed, places, strict=True)):
             entry = entries.setdefault(key, _Entry((place, number, index), key[0]))
-            if rank is not None and rank not in entry.ranks[-1:]:
+            if rank is not None:
                 entry.ranks.append(rank)
-    ordered = sorted(entries.values(), key=lambda entry: entry.order)
-    return [Line(at, at + 1, entry.text, tuple(sorted(set(entry.ranks)))) for at, entry in enumerate(ordered)]
+    lines: list[Line] = []
+    for entry in sorted(entries.values(), key=lambda entry: entry.order):
+        ranks = tuple(sorted(set(entry.ranks)))
+        lines += [Line(at, at + 1, text, ranks) for at, text in enumerate(entry.text.split("\n"), len(lines))]
+    return lines
 
 
-def _places(shared: list[float | None]) -> list[float]:
+def _blocks(file_rank: int | None, texts: list[str]) -> list[tuple[int | None, str]]:
+    """Each line with its rank. A traceback is one piece, so that different ones are not shuffled together."""
+    blocks: list[tuple[int | None, list[str]]] = []
+    unfinished: dict[int | None, list[str]] = {}
+    for text in texts:
+        marked, body = split_rank(text)
+        rank = marked if file_rank is None else file_rank
+        if block := unfinished.get(rank):
+            block.append(body)
+            if not body.startswith(" "):
+                del unfinished[rank]
+        else:
+            blocks.append((rank, [body]))
+            if rank is not None and body.startswith("Traceback (most recent call last)"):
+                unfinished[rank] = blocks[-1][1]
+    return [(rank, "\n".join(block)) for rank, block in blocks]
+
+
+def _places(shared: list[float | None], first: int) -> list[float]:
     """A place for each line, given the places of those that earlier files have too."""
-    places, place = [], -1.0
+    places, place = [], first - 1.0
     for known in shared:
         place = place + 1 if known is None else known
         places.append(place)

@@ -62,6 +62,8 @@ def run(options: argparse.Namespace) -> int:
         Column("efficiency", lambda each: each.scaling_efficiency, figures.percent),
     ]
     print("\n".join(as_lines(columns, compared)))
+    if len(runs) > 1 and runs[0].tokens is None:
+        print(plain(f"\n{runs[0].name} gives no tokens a second, so there is no speed-up."))
     if step is None:
         print("\nThe runs have no step with a loss in common.")
     return 0

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
 
 def play(query: Query, options: argparse.Namespace) -> int:
     if not sys.stdout.isatty():
-        print_status(query, at=options.at)
+        print_status(query, at=options.at, ascii_only=options.ascii)
         return 0
     catalog.require_paths(query)
     if not (found := catalog.find(query)).runs:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dmon import catalog, report
 from dmon.catalog import Query
-from dmon.control.job_logs import as_queued, job_news
+from dmon.control.job_logs import as_slurm_tells, job_news, still_true
 from dmon.model.timeline import LATEST, moment_at_step
 from tui import arguments, tables
 from tui.status_text import status_lines
@@ -34,10 +34,15 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def print_status(query: Query, as_json: bool = False, at: int | None = None) -> None:
+def print_status(
+    query: Query, as_json: bool = False, at: int | None = None, ascii_only: bool = False
+) -> None:
+    if ascii_only:
+        sys.stdout.reconfigure(encoding="ascii", errors="replace")  # type: ignore[union-attr]
     job = query.slurm_job
-    if job and job.queued and not catalog.find(query).runs:
-        print(json.dumps(report.document([report.queued_report(job)])) if as_json else plain(job_news(job)))
+    if job and job.active and not catalog.has_run(query):
+        said = job_news(job) + ("" if job.queued else " It has printed no training lines yet.")
+        print(json.dumps(report.document([report.queued_report(job)])) if as_json else plain(said))
         return
     notices: list[str] = []
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
@@ -45,7 +50,7 @@ def print_status(query: Query, as_json: bool = False, at: int | None = None) -> 
     for observer in catalog.read_runs(query, notices):
         moment = LATEST if at is None else moment_at_step(observer.run, at)
         snapshot = observer.snapshot(time.time(), moment)
-        snapshot = as_queued(snapshot, job) if job and job.queued and at is None else snapshot
+        snapshot = as_slurm_tells(snapshot, still_true(job, observer.run.heard)) if at is None else snapshot
         whole = report.run_report(observer.run, moment, snapshot) if as_json else status_lines(snapshot)
         found.append((observer.run.heard, whole, tables.RunLine.of(snapshot)))
     found.sort(key=lambda each: -each[0])

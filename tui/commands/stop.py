@@ -22,17 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    observer = catalog.read_one_run(arguments.query_of(options))
+    query = arguments.query_of(options)
+    observer = catalog.read_one_run(query)
     snapshot = observer.snapshot(time.time())
-    target = find_target(observer.run, snapshot)
-    print(plain(f"{snapshot.name} is {snapshot.state}, at {headline.progress(snapshot)}."))
+    target = find_target(observer.run, snapshot, query)
+    print(plain(f"{snapshot.name}: {snapshot.state}, {headline.progress(snapshot)}."))
     if not options.yes:
         print(f"About to {target.action}. Go ahead? [y/N] ", end="", flush=True)
-        if not (answer := sys.stdin.readline()):
+        if not (answer := sys.stdin and sys.stdin.readline()):
+            print()
             raise Refusal("Nobody answered, so nothing was stopped. Pass --yes to stop without being asked.")
         if answer.strip().lower() not in ("y", "yes"):
             print("Nothing was stopped.")
             return 0
     target.end()
-    print(f"Done: {target.action}. The job may take a moment to save and exit.")
+    print("The job was told to stop. It may take a moment to save and exit.")
     return 0

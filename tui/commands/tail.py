@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from dmon import catalog, words
 from dmon.catalog import Query
+from dmon.control.job_logs import job_news
 from dmon.errors import Refusal
 from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile, output_files
@@ -23,6 +24,8 @@ EXAMPLES = """
 """
 # Ranks print the same line a moment apart, so lines are gathered for this long before they are folded.
 FOLLOW_S = 1.0
+# A file that gains more lines than this at once is printed over several rounds, which bounds the memory.
+MOST_NEW_LINES = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,57 +44,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     query = arguments.query_of(options, live=options.follow)
-    catalog.require_paths(query)
-    path, files = _newest(query, None)
-    if not (_of_rank(files, options.rank) or options.follow):
+    positions: dict[Path, tuple[int, int]] = {}
+    path, files = _first_run(query, options.follow)
+    printed = _print(_of_rank(files, options.rank), positions, options.lines, options)
+    if not (printed or options.follow or options.lines == 0):
         whose = "" if options.rank is None else f" of rank {options.rank}"
         raise Refusal(f"{path} holds no printed output{whose}.")
-    positions: dict[Path, int] = {}
-    _print(_of_rank(files, options.rank), positions, options.lines, options)
     while options.follow:
-        time.sleep(FOLLOW_S)
-        with contextlib.suppress(Refusal):  # A folder can be gone for a moment.
-            _print(_of_rank(_newest(query, path)[1], options.rank), positions, sys.maxsize, options)
+        is_last = query.input_ended.wait(FOLLOW_S)
+        runs = catalog.find(query).runs
+        # A folder can be gone for a moment, and a job's output gives way to the harness's files.
+        if same := next((run for run in runs if run.path == path or query.job), None):
+            _print(_of_rank(output_files(same), options.rank), positions, MOST_NEW_LINES, options)
+        if is_last:
+            break
     return 0
 
 
-def _newest(query: Query, path: Path | None) -> tuple[Path, tuple[OutputFile, ...]]:
-    """The run with this path, or else the most recently active one."""
+def _first_run(query: Query, patient: bool) -> tuple[Path, tuple[OutputFile, ...]]:
+    """The most recently active one."""
     found = catalog.find(query)
-    if not (run := next((run for run in found.runs if path in (None, run.path)), None)):
+    if not found.runs and patient:
+        job = query.slurm_job
+        _remark(f"{job_news(job)} Waiting for its log." if job else f"Waiting for a log in {query.where}.")
+        while not (found := catalog.find(query)).runs:
+            time.sleep(FOLLOW_S)
+    if not found.runs:
+        catalog.require_paths(query)
         raise Refusal(catalog.nothing_found(query, found))
-    if path is None and len(found.runs) > 1:
-        print(
-            plain(f"dmon: showing {run.name}, the most recently active. --run NAME picks another."),
-            file=sys.stderr,
-        )
-    return run.path, output_files(run)
+    if len(found.runs) > 1:
+        _remark(f"Showing {found.runs[0].name}, the most recently active. --run NAME picks another.")
+    return found.runs[0].path, output_files(found.runs[0])
 
 
-def _of_rank(files: Iterable[OutputFile], rank: int | None) -> list[OutputFile]:
-    files = list(files)
-    return [file for file in files if rank in (None, file.rank)] or [
-        file for file in files if file.rank is None
-    ]
+def _remark(text: str) -> None:
+    print(f"dmon: {plain(text)}", file=sys.stderr)
+
+
+def _of_rank(files: Sequence[OutputFile], rank: int | None) -> list[OutputFile]:
+    """The rank's own files, or else those that the ranks share."""
+    own = [file for file in files if rank in (None, file.rank)]
+    return own or [file for file in files if file.rank is None]
 
 
 def _print(
-    files: list[OutputFile], positions: dict[Path, int], most: int, options: argparse.Namespace
-) -> None:
-    """The lines that each file has gained since its position, or its last `most` where it has none."""
+    files: list[OutputFile], positions: dict[Path, tuple[int, int]], most: int, options: argparse.Namespace
+) -> bool:
+    """What each file has gained since its position, or else its last `most` lines. Returns whether any."""
     tails = []
     for file in files:
         with contextlib.suppress(OSError):
+            inode = file.path.stat().st_ino
             pane = FilePane(file, options.rank if file.rank is None else None, whole_lines=options.follow)
-            position = positions.get(file.path)
-            lines = (
-                pane.before(pane.end, most)
-                if position is None
-                else pane.after(position * (position <= pane.end), most)
-            )
-            positions[file.path] = pane.end
+            if file.path not in positions:
+                lines, end = pane.before(pane.end, most), pane.end
+            else:
+                # A file that was truncated or replaced is printed from its start.
+                was, position = positions[file.path]
+                lines = pane.after(position if was == inode and position <= pane.end else 0, most)
+                end = lines[-1].end if len(lines) == most else pane.end
+            positions[file.path] = (inode, end)
             tails.append((file.rank, [line.text for line in lines]))
-    if options.rank is not None:
+    if options.rank is not None or (len(files) == 1 and files[0].rank is not None):
         texts = [text for _, lines in tails for text in lines]
     else:
         texts = [
@@ -100,3 +114,4 @@ def _print(
         ]
     sys.stdout.writelines(plain(text) + "\n" for text in texts)
     sys.stdout.flush()
+    return bool(texts)

@@ -4,10 +4,13 @@ Exit codes: 0 it finished, 1 it failed or was stopped, 2 wrong usage, 3 it hangs
 """
 
 import argparse
+import contextlib
+import os
 import sys
+from typing import TextIO
 
 from dmon.control.hook import Hook, news
-from dmon.control.wait import wait
+from dmon.control.wait import EndedWithoutRun, wait
 from dmon.snapshot import Snapshot
 from tui import arguments
 from tui.headline import headline
@@ -35,35 +38,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    hook = (
-        Hook(options.on_alert, lambda text: print(f"dmon: {text}", file=sys.stderr))
-        if options.on_alert
-        else None
-    )
+    query = arguments.query_of(options, live=True)
+    hook = Hook(options.on_alert, _remark) if options.on_alert else None
     told: set[object] = set()
 
     def tell(snapshot: Snapshot) -> None:
         for key, alert in news(snapshot).items():
             if key not in told:
                 told.add(key)
-                print(plain(alert["text"]), flush=True)
+                _print(alert["text"], sys.stdout)
                 if hook:
-                    hook.tell(alert)
+                    hook.tell({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
 
     def tell_alerts(snapshot: Snapshot) -> None:
-        # A failure's first sign may be a victim's, so its cause is told only once it stands.
-        if snapshot.state not in ("failed", "stopped"):
+        # A failure's first sign may be a victim's, and a silence may pass, so they are told once they stand.
+        if snapshot.state not in ("failed", "stopped", "silent"):
             tell(snapshot)
 
     try:
-        ended = wait(arguments.query_of(options, live=True), options.timeout, tell_alerts)
+        ended = wait(query, options.timeout, tell_alerts, _remark)
         if ended is None:
-            print(f"dmon: gave up after {options.timeout:g} s.", file=sys.stderr)
+            _remark(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
         tell(ended)
-        if ended.diagnosis is None:
-            print(plain(f"{ended.name}: {headline(ended)[1]}"))
+        if ended.state == "finished":
+            _print(f"{ended.name}: {headline(ended)[1]}", sys.stdout)
         return {"finished": FINISHED, "hung": HUNG, "silent": HUNG}.get(ended.state, FAILED)
+    except EndedWithoutRun as ending:
+        _remark(str(ending))
+        return FINISHED if ending.job.state == "COMPLETED" else FAILED
     finally:
         if hook:
             hook.close()
+
+
+def _remark(text: str) -> None:
+    _print(f"dmon: {text}", sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """Unbuffered, so that a full disk or a closed pipe neither ends the watch nor changes the exit code."""
+    with contextlib.suppress(OSError):
+        os.write(stream.fileno(), (plain(text) + "\n").encode(stream.encoding, "replace"))

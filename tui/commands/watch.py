@@ -31,5 +31,5 @@ def run(options: argparse.Namespace) -> int:
     elif sys.stdout.isatty():
         return open_screen(arguments.query_of(options, live=True), options.ascii)
     else:
-        print_status(arguments.query_of(options))
+        print_status(arguments.query_of(options), ascii_only=options.ascii)
     return 0

@@ -1,0 +1,124 @@
+"""Picks the run that `dmon wait` may judge: never another job's, and never what an earlier job left."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+from dmon import catalog
+from dmon.catalog import Query
+from dmon.control.job_logs import job_news
+from dmon.control.slurm import TIMEOUT_S
+from dmon.discovery.files import RunFiles
+from dmon.errors import Refusal
+from dmon.health.death import RESTART_S
+from dmon.health.findings import ENDED
+from dmon.live.runs import LiveRuns
+from dmon.model.run import Run
+from dmon.observe import Observer
+from dmon.snapshot import Snapshot
+
+# A file server's clock and Slurm's may differ by this much.
+EARLIER_JOB_S = 5.0
+_REQUEUE_CAUSES = ("preempted", "time_limit", "node_failure")
+
+
+class OwnRun:
+    def __init__(self, query: Query) -> None:
+        self._query, self._runs = query, LiveRuns(query)
+        self._observer: Observer | None = None
+        self.why_none = ""
+        # The ids of the Slurm job that this process runs in: its number, and its name as an array's task.
+        self.enclosing = _enclosing_ids()
+        self._began = self._job_began = time.time()
+        self._knows_start = False
+        self._outputs: set[Path] = set()
+        # The job whose run is wanted, where the command line names no other.
+        self._is_for_enclosing = bool(self.enclosing) and query.job in (None, *self.enclosing)
+        self._is_requeued = self._is_for_enclosing and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        self._shows_old_end = self._is_requeued
+        if self._is_for_enclosing and (job := query.slurm.job(self.enclosing[0], TIMEOUT_S)):
+            self._job_began, self._knows_start = job.started or self._began, job.started is not None
+            self._outputs = {path.resolve() for path in job.outputs}
+
+    def look(self, thorough: bool) -> tuple[Run | None, Snapshot | None]:
+        """Neither, while the run has not begun. With `thorough`, there will be no later look."""
+        self._runs = LiveRuns(self._query) if thorough else self._runs
+        self._runs.relist()
+        gone = self._observer is not None and not self._runs.is_there(self._observer.run.files.path)
+        # Slurm's output file stops being a run of its own once the harness's folder appears.
+        if self._observer is None or thorough or (gone and (self._query.job or self.enclosing)):
+            self._observer = self._choose() or self._observer
+        if self._observer is None:
+            if thorough:
+                raise Refusal(catalog.nothing_found(self._query, self._runs.found))
+            return None, None
+        run = self._observer.run
+        run.refresh(time.time())
+        snapshot = self._observer.snapshot(time.time())
+        if self._is_left_over(run, snapshot):
+            self.why_none = f"{snapshot.name} holds only an earlier attempt. Waiting for this job's."
+            return None, None
+        return run, snapshot
+
+    def _choose(self) -> Observer | None:
+        runs = [files for files in self._runs.candidates if self._runs.is_run(files)]
+        job = self._query.slurm_job
+        self.why_none = job_news(job) if job else f"Waiting for a run in {self._query.where}."
+        if self._is_for_enclosing and runs:
+            runs = self._of_enclosing_job(runs)
+            self.why_none = (
+                f"Waiting for the run of job {self.enclosing[0]} in {self._query.where}. "
+                "To watch another job's, pass --job ID."
+            )
+        if len(runs) > 1:
+            raise catalog.several_runs(self._query, [files.name for files in runs])
+        self._runs.keep_only({files.path for files in runs})
+        return self._runs.observer(runs[0].path) if runs else None
+
+    def _of_enclosing_job(self, runs: list[RunFiles]) -> list[RunFiles]:
+        if own := [files for files in runs if self._is_own(files) and self._is_fresh(files)]:
+            return own
+        if len(runs) == 1 and (self._query.run or runs[0].path in self._query.paths):
+            return runs
+        # A log that names no job may be this one's, unless it is older. It is taken only where it is alone.
+        possible = any(files.job_id is None and self._is_fresh(files) for files in runs)
+        return runs if possible else []
+
+    def _is_own(self, files: RunFiles) -> bool:
+        return files.job_id in self.enclosing or any(
+            file.path.resolve() in self._outputs for file in files.files
+        )
+
+    def _is_fresh(self, files: RunFiles) -> bool:
+        """Whether it was written since this job began, as far as that is known."""
+        if self._is_requeued:
+            return files.modified >= self._job_began
+        if self._is_own(files):
+            return not self._knows_start or files.modified >= self._job_began - EARLIER_JOB_S
+        # The job before this one may have written under the same --name until a moment ago.
+        return files.modified >= (self._began if files.job_id else self._job_began - EARLIER_JOB_S)
+
+    def _is_left_over(self, run: Run, snapshot: Snapshot) -> bool:
+        if self._is_for_enclosing and not self._is_fresh(run.files):
+            return True
+        # A requeued job may append to the file that ends with Slurm's words on its last attempt.
+        cause = snapshot.diagnosis.cause if snapshot.diagnosis else None
+        self._shows_old_end &= snapshot.format != "harness" and cause in _REQUEUE_CAUSES
+        return self._shows_old_end or (snapshot.state in (*ENDED, "silent", "hung") and _is_relaunched(run))
+
+
+def _enclosing_ids() -> tuple[str, ...]:
+    job, array, task = (os.environ.get(f"SLURM_{name}_ID") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+    return () if not job else (job, f"{array}_{task}") if array and task else (job,)
+
+
+def _is_relaunched(run: Run) -> bool:
+    """A new launcher has written, and its ranks are still starting."""
+    began = max((life.began for life in run.attempts[-1].lives.values()), default=math.inf)
+    return time.time() < run.heard + RESTART_S and any(
+        history.launches[-1].time + run.clock_offset(history) > began
+        and all(record.line < history.launches[-1].line for record in history.exits)
+        for history in run.histories
+        if history.launches
+    )
