@@ -1,4 +1,4 @@
-"""The same faults in real jobs of three ranks: what dmon says under the harness, and what torchrun alone does.
+"""Faults in real jobs of three ranks: what dmon says under the harness, and what torchrun alone does.
 
 python -m benchmarks.verdicts [FAULT ...]
 """

@@ -6,6 +6,8 @@ from itertools import groupby
 
 # A list of ranks is cut after this many ranges, since nobody reads further.
 MAX_RANGES = 6
+# A century. Only a damaged number gives a longer time.
+LONGEST_S = 3.2e9
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
@@ -34,6 +36,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    if not abs(seconds) < LONGEST_S:
+        return "an unknown time"
     whole = round(seconds)
     if whole < 120:
         return f"{whole} s"

@@ -33,8 +33,14 @@ def poll_for_file() -> None:
 
 
 def decode_in_c() -> None:
-    """PyDLL does not let go of the GIL."""
-    ctypes.PyDLL(None).sleep(86_400)
+    """A deadlock in native code. PyDLL does not let go of the GIL."""
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+
+def resize_image() -> None:
+    ctypes.string_at(0)
 
 
 def read_label() -> None:
@@ -45,7 +51,7 @@ def read_label() -> None:
 AT_ONCE: dict[str, Callable[[], object]] = {
     "exception": read_label,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "segfault": lambda: ctypes.string_at(0),
+    "segfault": resize_image,
     "sleep": load_shard,
     "spin": poll_for_file,
     "gil": decode_in_c,

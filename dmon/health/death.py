@@ -12,7 +12,7 @@ from dmon.health.cause.reasoning import diagnose
 from dmon.health.findings import Diagnosis, Evidence, State, Verdict
 from dmon.model.cut import Cut
 from dmon.model.timeline import Moment
-from parsers.events import Hang, Launch, Restart
+from parsers.events import Hang, Launch, Restart, Signal
 
 STOPPED_BY = ("interrupted", "time_limit", "preempted")
 # A launcher that has restarts left begins the next attempt within this time, or is gone itself.
@@ -39,6 +39,8 @@ def judge_harness(cut: Cut) -> Verdict | None:
     found = cause_of_end(cut)
     if found and found.cause == "node_failure":
         states |= {life.rank: "silent" for life in cut.living if life.host == found.host}
+    if found and found.cause in STOPPED_BY and (hung := _hung_when_stopped(cut)):
+        return Verdict("stopped", replace(hung, message=f"{hung.message} {found.message}"), states)
     state = _state(found) if found else "failed" if "failed" in states.values() else "stopped"
     if found and found.rank is not None:
         states = {rank: "stopped" if its == "failed" else its for rank, its in states.items()} | {
@@ -107,6 +109,14 @@ def _hung_until_ended(cut: Cut) -> Diagnosis | None:
     """Where --hang-timeout ended the attempt, the hang is its cause."""
     times = [time for _, _, time in cut.launcher_notes(Hang)]
     return _hang_at(cut, min(times)) if times else None
+
+
+def _hung_when_stopped(cut: Cut) -> Diagnosis | None:
+    """A job that hangs is often ended by its time limit or by a person, and neither is the cause."""
+    ends = [life.end.time + life.clock_offset for life in cut.lives.values() if life.end]
+    first = min([*ends, *(time for _, _, time in cut.launcher_notes(Signal))], default=cut.run.last_time)
+    before = Cut(cut.run, Moment(cut.attempt.number, time=first - 1e-3), 0.0)
+    return hang.judge_living(before, None).diagnosis if before.living else None
 
 
 def _hang_at(cut: Cut, time: float) -> Diagnosis | None:

@@ -133,7 +133,9 @@ def seconds_per_step(cut: Cut) -> float | None:
 
 def eta_s(cut: Cut) -> float | None:
     step, total, pace = cut.step, cut.total_steps, seconds_per_step(cut)
-    return None if step is None or total is None or pace is None else (total - step) * pace
+    if step is None or total is None or pace is None or not 0 < pace < math.inf:
+        return None
+    return (total - step) * pace
 
 
 def steps_lost(cut: Cut) -> list[int]:

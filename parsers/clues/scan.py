@@ -1,16 +1,13 @@
 """Finds the clues in a stretch of text: tracebacks, launchers' reports, and single telling lines."""
 
-import math
 import re
-import signal
 from dataclasses import dataclass, replace
-from functools import cache
 
 from parsers.clues.clue import Clue
-from parsers.clues.signatures import SIGNATURES, TRIGGERS, Signature
+from parsers.clues.matching import Who, has_trigger, make_clue, match
+from parsers.clues.signatures import TRIGGERS
 from parsers.lines import LineSplitter
 from parsers.prefixes import launcher_prefix
-from parsers.timestamps import find_stamps, unix_time
 
 # Every signature is decided within this many characters, which also bounds what a pattern can cost.
 MAX_CHARACTERS = 1200
@@ -28,9 +25,7 @@ _AFTER_BAR = re.compile(
     r"\[rank\d+\]:|Traceback \(most|slurmstepd|srun: |Fatal Python|Segmentation fault|Killed$"
 )
 _ANY_CLASS = re.compile(r"(?:[A-Za-z_]\w{0,60}\.){0,9}[A-Z]\w{0,80}(?:: |$)")
-_WATCHDOG_DIED = re.compile(
-    r"watchdog thread terminated with exception: |Process \d+ terminated with the following"
-)
+_WATCHDOG_DIED = re.compile(r"watchdog thread terminated with exception: ")
 _CHAINED = re.compile(
     r"During handling of the above|The above exception was the direct cause|Original Traceback"
 )
@@ -40,27 +35,19 @@ _IN_THREAD = re.compile(r"Exception in thread")
 _LOG_LINE = re.compile(
     r"\[?[IWEF]\d{3,4} |\[[WE] |\[?\d{4}-\d\d-\d\d|[A-Z]{4,8}:|srun:|slurmstepd|\S+:\d+:\d+ \[\d|terminate "
 )
-_NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
-# Only the default group's numbers are global ranks.
-_OWN_RANK = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40}?)?Rank (\d{1,7})\]")
 _GPU_FAULTS = ("hardware", "gpu_oom", "cuda_error")
 _SUMMARY = re.compile(
     r" {1,4}(host|rank|exitcode) *: (-?[\w.-]{1,100})(?: \((?:local_rank|pid): (\d{1,9})\))?"
 )
+# MPI launchers spread one report over two lines.
+_WRAPPED = re.compile(r"noticed that process rank|^= +RANK \d")
+_SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
+# A time that a wrapper such as `ts` puts before every line, also those of a traceback.
+_STAMPED = re.compile(
+    r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}\]? (?:\| )?"
+    r"(?=\[rank|Traceback|  |Fatal |[\w.]{1,200}(?:Error|Exception):)"
+)
 _SECTION = re.compile(r"-+(Begin|End) global rank (\d{1,7}) STD")
-_SIGNAL_WORDS = {
-    "Killed": "SIGKILL", "Terminated": "SIGTERM", "Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV",
-    "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point": "SIGFPE", "Interrupt": "SIGINT",
-    "Hangup": "SIGHUP", "User defined signal": "SIGUSR1",
-}  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Who:
-    rank: int | None = None
-    task: int | None = None
-    local_rank: int | None = None
-    host: str | None = None
 
 
 @dataclass
@@ -93,9 +80,8 @@ def find_clues(data: bytes, first_line: int = 1) -> list[Clue]:
     for lines, numbers in (splitter.feed(data), splitter.finish()):
         texts = [_shortened(line).decode("utf-8", "replace").rstrip() for line in lines]
         for text, number, following in zip(texts, numbers, [*texts[1:], ""], strict=False):
-            # Open MPI wraps its report at 76 columns.
             scan.read(
-                f"{text} {following}" if "noticed that process rank" in text else text,
+                f"{text} {following}" if _WRAPPED.search(text) else text,
                 number + first_line - 1,
             )
     return scan.clues
@@ -106,30 +92,11 @@ def _shortened(line: bytes) -> bytes:
     return line if len(line) <= MAX_CHARACTERS else line[: MAX_CHARACTERS - 200] + b" ... " + line[-200:]
 
 
-def signal_number(name: str | int) -> int | None:
-    name = _SIGNAL_WORDS.get(str(name), str(name))
-    return int(name) if name.isdecimal() else signal.Signals.__members__.get(name)
-
-
-@cache
-def _compiled() -> tuple[re.Pattern[str], list[tuple[Signature, re.Pattern[str]]]]:
-    return re.compile("|".join(map(re.escape, TRIGGERS))), [
-        (each, re.compile(each.pattern, re.M)) for each in SIGNATURES
-    ]
-
-
-def _match(text: str, in_exception: bool) -> tuple[Signature, dict[str, str]] | None:
-    for signature, pattern in _compiled()[1]:
-        if (in_exception or signature.alone) and (found := pattern.search(text)):
-            return signature, {name: value for name, value in found.groupdict().items() if value}
-    return None
-
-
 class _Scan:
     def __init__(self) -> None:
         self.clues: list[Clue] = []
-        self._voices: dict[_Who, _Voice] = {}
-        # Composer's launcher prints each rank's output between two marks.
+        self._voices: dict[Who, _Voice] = {}
+        # Composer's launcher and torch's `spawn` say whose output follows.
         self._section: int | None = None
 
     def read(self, line: str, number: int) -> None:
@@ -137,6 +104,8 @@ class _Scan:
         voice = self._voices.setdefault(who, _Voice())
         if section := _SECTION.match(text):
             self._section = int(section[2]) if section[1] == "Begin" else None
+        elif spawned := _SPAWNED.match(text):
+            self._section, voice.message_lines = int(spawned[1]), 0
         elif field := _SUMMARY.match(text):
             self._read_summary(voice, who, field, number)
         elif chained := _CHAINED.search(text):
@@ -157,28 +126,29 @@ class _Scan:
             self._read_other(voice, who, text, number)
         voice.previous = text or voice.previous
 
-    def _split(self, line: str) -> tuple[_Who, str]:
+    def _split(self, line: str) -> tuple[Who, str]:
         # A progress bar leaves its line open, and the next words land on it.
         if "%||" in line and (joined := _AFTER_BAR.search(line, line.index("%||"))):
             line = line[: launcher_prefix(line).end] + line[joined.start() :]
+        line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
         prefix = launcher_prefix(line)
         spans = (prefix.rank, prefix.task, prefix.local_rank, prefix.host)
         rank, task, local, host = (line[slice(*span)] if span else None for span in spans)
         text = line[prefix.end :]
         if host and text.startswith("rank "):
-            return _Who(), line
+            return Who(), line
         # Alone before an error, `[rank3]:` is torch's own mark, and not torchrun's for a role called rank.
         if rank is None and f"[rank{local}]:" in line[: prefix.end]:
             rank, local = local, None
         task_number, local_number = (int(each) if each else None for each in (task, local))
         host = host.removeprefix("slurmstepd-") if host else None
-        who = _Who(int(rank) if rank else self._section, task_number, local_number, host)
+        who = Who(int(rank) if rank else self._section, task_number, local_number, host)
         return who, text.removeprefix(" ") if rank and not text.startswith("  File") else text
 
     def _ends_traceback(self, voice: _Voice, text: str) -> bool:
         return voice.began is not None and voice.previous.startswith("  ") and bool(_ANY_CLASS.match(text))
 
-    def _read_summary(self, voice: _Voice, who: _Who, field: re.Match[str], number: int) -> None:
+    def _read_summary(self, voice: _Voice, who: Who, field: re.Match[str], number: int) -> None:
         """torchrun's table of failures, in which one process takes several lines."""
         name, value, bracketed = field.groups()
         if name == "host":
@@ -197,7 +167,7 @@ class _Scan:
                 )
                 self.clues.append(clue)
 
-    def _read_exception(self, voice: _Voice, who: _Who, text: str, number: int) -> None:
+    def _read_exception(self, voice: _Voice, who: Who, text: str, number: int) -> None:
         if voice.message_lines and voice.last and voice.began is None and text.startswith("nccl"):
             self._read_other(voice, who, text, number)
             return
@@ -206,14 +176,16 @@ class _Scan:
         voice.began, voice.lines, voice.chained, voice.last, voice.message_lines = None, (), None, None, 0
         if "ChildFailedError" in text or "ProcessRaisedException" in text or _HANDLED.search(heralded):
             return
-        clue = _clue(_match(text, True), who, text, began or number, "\n".join([*lines, text]))
+        clue = make_clue(match(text, True), who, text, began or number, "\n".join([*lines, text]))
         # torch marks only the tracebacks that end a process with its rank.
         clue.fatal |= (
             (who.rank is not None and began is not None)
             or (not _EXCEPTION.match(text) and began is None)
             or "what()" in text
         )
-        if clue.cause == "exception" and _IN_THREAD.search(heralded):
+        # A helper thread's error leaves the process alive, and `Error:` alone is just how a script talks.
+        is_talk = began is None and text.startswith(("Error", "Exception"))
+        if (clue.cause == "exception" or clue.role == "victim") and (is_talk or _IN_THREAD.search(heralded)):
             clue.role = "hint"
         if "signal: Terminated" in "".join(earlier.text if earlier and chained else ""):
             return
@@ -240,7 +212,7 @@ class _Scan:
         earlier.text = "\n".join(f"{earlier.text}\n\n{later.text}".split("\n")[-TRACEBACK_LINES:])
         return earlier
 
-    def _read_other(self, voice: _Voice, who: _Who, text: str, number: int) -> None:
+    def _read_other(self, voice: _Voice, who: Who, text: str, number: int) -> None:
         in_dump = voice.crash and "Current thread" in voice.crash.text
         if voice.crash and (text.startswith("Current thread") or (in_dump and text.startswith("  File"))):
             voice.crash.text += f"\n{text}" * (voice.crash.text.count("\n") < TRACEBACK_LINES)
@@ -252,63 +224,17 @@ class _Scan:
                 *voice.lines[TRACEBACK_LINES // 4 :][-TRACEBACK_LINES // 2 :],
                 text,
             )
-        elif _compiled()[0].search(text.lower()) and (found := _match(text, False)):
-            self.clues.append(_clue(found, who, text, number, text))
+        elif has_trigger(text) and (found := match(text, False)):
+            self.clues.append(make_clue(found, who, text, number, text))
             voice.message_lines, voice.crash = 0, self.clues[-1] if text.startswith("Fatal") else None
-        elif _NATIVE_ERROR.match(text) and (found := _match(text, True)) and found[0].cause in _GPU_FAULTS:
-            self.clues.append(replace(_clue(found, who, text, number, text), fatal=True))
+        elif _NATIVE_ERROR.match(text) and (found := match(text, True)) and found[0].cause in _GPU_FAULTS:
+            self.clues.append(replace(make_clue(found, who, text, number, text), fatal=True))
         elif voice.message_lines and (last := voice.last) and not _LOG_LINE.match(text):
             voice.message_lines -= 1
             last.text += f"\n{text}"
             # NCCL gives the true reason on a later line, after "Last error:".
             vague = last.cause == "exception" or "NCCL" in last.summary.upper()
-            if vague and (found := _match(last.text[last.text.rfind(last.summary) :], True)):
+            if vague and (found := match(last.text[last.text.rfind(last.summary) :], True)):
                 last.role, last.cause, last.facts = found[0].role, found[0].cause, found[1]
         else:
             voice.message_lines = 0
-
-
-def _clue(
-    found: tuple[Signature, dict[str, str]] | None, who: _Who, summary: str, line: int, text: str
-) -> Clue:
-    facts = dict(found[1]) if found else {}
-
-    def number(name: str) -> int | None:
-        return int(facts.pop(name)[:12]) if name in facts else None
-
-    clue = Clue(
-        found[0].role if found else "own",
-        found[0].cause if found else "exception",
-        line,
-        summary.strip(),
-        text,
-    )
-    rank, task, local = number("rank"), number("task"), number("local")
-    nccl, own = _NCCL_LINE.match(summary), _OWN_RANK.search(summary[:200])
-    if clue.role == "exit":
-        # A launcher speaks of another process, so its own line's marks say nothing of that one.
-        who = replace(who, rank=None, local_rank=None)
-    clue.rank = next(
-        (each for each in (who.rank, rank, int(own[1]) if own else None) if each is not None), None
-    )
-    clue.task, clue.local_rank = (
-        who.task if task is None else task,
-        who.local_rank if local is None else local,
-    )
-    clue.host = facts.pop("host", None) or (nccl["host"] if nccl else who.host)
-    clue.pid = number("pid") or (int(nccl["pid"]) if nccl else None)
-    sent = signal_number(facts.pop("signal")) if "signal" in facts else None
-    clue.code = -sent if sent else number("code")
-    clue.fatal = bool(found and found[0].alone and clue.role != "hint")
-    clue.facts, clue.time = facts, _time_of(summary)
-    return clue
-
-
-def _time_of(text: str) -> float | None:
-    for stamp in find_stamps(text[:200]):
-        if stamp.dated:
-            time = unix_time(
-                *(text[slice(*span)].encode() for span in (stamp.minute, stamp.second, stamp.zone))
-            )
-            return time if math.isfinite(time) else None
-    return None

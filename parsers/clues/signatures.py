@@ -205,6 +205,21 @@ _LAUNCHERS = (
         r"^(?:\S+: line \d+: +(?P<pid>\d+) )?(?P<signal>Killed|Terminated|Aborted|Segmentation fault|Bus error|Illegal instruction)(?: +\(core dumped\))?(?(pid)\s|\s*$)",
         "job.sh: line 9: 4711 Killed    python a.py",
     ),
+    Signature(
+        "exit",
+        "",
+        r"^ +Process name: \[(?:\[[\d,]+\]|[\w@.-]+),(?P<rank>\d+)\]",
+        "  Process name: [[4711,1],3]",
+    ),
+    Signature(
+        "exit",
+        "",
+        r"^= +RANK (?P<rank>\d+) PID (?P<pid>\d+) RUNNING AT (?P<host>[\w.-]+) = +KILLED BY SIGNAL: (?P<signal>\d+)",
+        "=   RANK 2 PID 9 RUNNING AT n1 =   KILLED BY SIGNAL: 11 (Segmentation fault)",
+    ),
+    Signature(
+        "exit", "", r"^\[rank: (?P<rank>\d+)\] Received (?P<signal>SIGTERM)", "[rank: 0] Received SIGTERM: 15"
+    ),
 )
 
 _COLLECTIVES = (
@@ -377,7 +392,7 @@ _NETWORK = (
     _in_exception(
         "victim",
         "rendezvous",
-        r"client socket has (?:timed out|failed to connect)|Rendezvous\w+Error|connectFullMesh|connect\(\) timed out|Socket Timeout|wait timeout after \d+ms|retrieving ncclUniqueId|socketStartConnect|network addresses of .{0,80} cannot be retrieved|DistStoreError",
+        r"client socket has (?:timed out|failed to connect)|Rendezvous\w+Error|connectFullMesh|connect\(\) timed out|Socket Timeout|wait timeout after \d+ms|retrieving ncclUniqueId|socketStartConnect|network addresses of .{0,80} cannot be retrieved|DistStoreError|ncclSystemError(?!(?s:.*)(?:remote peer|recv from))|unhandled system error(?!(?s:.*)(?:remote peer|recv from))",
         "The client socket has timed out after 60s while trying to connect to (n1, 29500).",
     ),
     _in_exception(
@@ -389,7 +404,7 @@ _NETWORK = (
     _in_exception(
         "victim",
         "peer_lost",
-        r"Connection reset by peer|ncclRemoteError|remote process exit|Broken pipe|DistNetworkError|[Ff]ailed to recv|NCCL communicator was aborted|successfully reached monitoredBarrier|gloo/transport/|ncclSystemError|unhandled system error",
+        r"(?<!\d\] )(?<!\d, ')(?:Connection reset by peer|Broken pipe)|ncclRemoteError|remote process exit|DistNetworkError|[Ff]ailed to recv|NCCL communicator was aborted|successfully reached monitoredBarrier|gloo/transport/",
         "NCCL error: remote process exited or there was a network error",
     ),
     Signature(
@@ -406,5 +421,5 @@ SIGNATURES = _SCHEDULERS + _LAUNCHERS + _COLLECTIVES + _FAULTS + _NETWORK
 TRIGGERS = (
     "error", "exception", "traceback", "kill", "signal", "exit", "cancel", "watchdog", "nccl w", "abort", "term", "fault", "interrupt",
     "overflow", "xid", "failed", "collective", "restart", "harness: l", "jobenv", "lost comm", "deadline", "srun:", "crashed",
-    "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():",
+    "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():", "process name",
 )  # fmt: skip

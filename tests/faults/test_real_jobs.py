@@ -148,7 +148,7 @@ def test_a_good_restart_is_no_failure_and_counts_the_steps_lost(tmp_path):
     assert found.loss.step.tolist() == list(range(1, 161))
     assert 0 < found.goodput < 1
     (failure,) = (mark for mark in found.marks if mark.kind == "failure")
-    assert "Rank 1" in failure.text
+    assert "rank 1" in failure.text
 
 
 def test_a_node_that_falls_silent_is_named(tmp_path):

@@ -13,7 +13,8 @@ from dmon.model.cut import Cut
 from dmon.reading.follow import open_regular
 from dmon.reading.life import OUT_BYTES, Life
 from parsers.clues.clue import Clue
-from parsers.clues.scan import find_clues, signal_number
+from parsers.clues.matching import signal_number
+from parsers.clues.scan import find_clues
 from parsers.events import End, Exit, Signal
 
 # A dying process says all that it has to say in its last so many bytes.
@@ -97,17 +98,20 @@ def _of_error(life: Life, end: End) -> Clue:
     assert end.error
     summary = f"{end.error.type}: {end.error.message}".removesuffix(": ")
     text = end.error.traceback or summary
-    found = [clue for clue in find_clues(text.encode(errors="replace")) if clue.role != "exit"]
-    found = found or find_clues(f"RuntimeError: {summary}".encode(errors="replace"))
-    clue = found[-1] if found and found[-1].role != "exit" else Clue("own", "exception", 0, summary, text)
-    role = "own" if clue.role == "hint" and clue.cause != "ended_by_signal" else clue.role
-    shown = summary.split("\n")[0] if clue.cause == "exception" else clue.summary
+    clues = find_clues(f"{text}\nRuntimeError: {summary}".encode(errors="replace"))
+    telling = (
+        c for c in clues if c.role in ("own", "victim", "waiting", "outside") or c.cause == "ended_by_signal"
+    )
+    clue = next((c for c in telling if c.cause != "exception"), Clue("own", "exception", 0, summary, text))
+    shown = (
+        summary.split("\n")[0]
+        if clue.cause == "exception"
+        else clue.summary.removeprefix(f"RuntimeError: {end.error.type}: ")
+    )
     # The same traceback in the rank's output is where a person would look.
     printed = next((each for each in reversed(_last_words(life)) if each.text.startswith("Traceback")), None)
     file, line = (printed.file, printed.line) if printed and printed.line > 0 else (life.path, end.line)
-    return replace(
-        clue, role=role, summary=shown, text=text, file=file, line=line, time=end.time + life.clock_offset
-    )
+    return replace(clue, summary=shown, text=text, file=file, line=line, time=end.time + life.clock_offset)
 
 
 def _of_exit(cut: Cut, record: Exit, life: Life | None, explained: bool) -> list[Clue]:

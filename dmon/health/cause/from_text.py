@@ -61,13 +61,8 @@ def _standing(source: Source, stepping: list[Source], cut: Cut, finished: bool) 
         clues = lasting + _overtaken_by_buffers(clues, after, before_last, cut.quiet_s) + after
     elif stepping:
         clues = _not_overtaken_elsewhere(source, clues, stepping)
-    if finished:
-        # As ranks leave, the rest lose their store and their peers. Only a real fault in the last act counts.
-        real = any(clue.role == "own" and clue.cause != "rendezvous" for clue in clues)
-        confirmed = any(clue.role == "exit" and clue.host for clue in clues) or (
-            last and any(c.fatal or c.role == "exit" for c in clues)
-        )
-        clues = clues if real and confirmed else []
+    if finished and not _fails_in_last_act(clues, is_ordered=last > 0, says_so=bool(cut.run.facts.outcome)):
+        return []
     rank = _rank_of(source)
     return [
         replace(c, rank=rank)
@@ -75,6 +70,17 @@ def _standing(source: Source, stepping: list[Source], cut: Cut, finished: bool) 
         else c
         for c in clues
     ]
+
+
+def _fails_in_last_act(clues: list[Clue], is_ordered: bool, says_so: bool) -> bool:
+    """For a job that has done all its steps, or `says_so`.
+
+    As ranks leave, the rest lose their peers, harmlessly.
+    """
+    faults = [clue for clue in clues if clue.role in ("own", "waiting") and clue.cause != "rendezvous"]
+    summarised = any(clue.role == "exit" and clue.host for clue in clues)
+    fatal = any(clue.fatal for clue in faults) or any(clue.role == "exit" for clue in clues)
+    return bool(faults) and (summarised or (is_ordered and (fatal or not says_so)))
 
 
 def _overtaken_by_buffers(

@@ -29,6 +29,8 @@ def told(blame: Blame, clues: list[Clue], case: Case) -> Diagnosis:
             " The log does not tell which rank.",
         )
     advice = "Look in that rank's own output." if "no traceback" in blame.why else ADVICE[blame.cause]
+    if blame.cause == "segfault" and "Current thread" in blame.clues[0].text:
+        advice = "Check the native library that this code calls, and its version."
     rank = ranks[0] if len(ranks) == 1 else None
     return Diagnosis(
         blame.cause, rank, host, _sentence(text, case) + note, advice, tuple(map(_evidence, blame.clues))

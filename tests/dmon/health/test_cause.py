@@ -99,6 +99,32 @@ CASES = {
         "segfault",
         None,
     ),
+    "an error in the last save": (
+        steps(10, 100) + traceback(None, "OSError: [Errno 28] No space left on device"),
+        "disk_full",
+        None,
+    ),
+    "spawn says whose": (
+        "torch.multiprocessing.spawn.ProcessRaisedException:\n\n-- Process 2 terminated with the following error:\n"
+        + traceback(None, OOM),
+        "gpu_oom",
+        2,
+    ),
+    "mpirun says whose": (
+        traceback(None, "KeyError: 1") + "  Process name: [[9,1],3]\n  Exit code:    1\n",
+        "exception",
+        3,
+    ),
+    "every line has a time": (
+        "".join(f"[2026-01-02 03:04:05] {line}\n" for line in traceback(1, OOM).splitlines()),
+        "gpu_oom",
+        1,
+    ),
+    "a download is no peer": (
+        traceback(1, "ConnectionResetError: [Errno 104] Connection reset by peer") + lost(0),
+        "exception",
+        1,
+    ),
     "only victims": (lost(0, 1, 3), "peer_lost", 2),
     "every rank raises": (
         "".join(traceback(rank, "KeyError: 1") for rank in range(4)) + summary(1, 1),
@@ -141,8 +167,17 @@ def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
         traceback(1, "KeyError: 1") + "failed (exitcode: 1) local_rank: 1 (pid: 5)\n" + steps(1, 20),
         cancelled("DUE TO JOB REQUEUE ") + steps(5, 100),
         steps(10, 100) + lost(1, 2),
+        "Error: could not upload the plot\n",
+        "Exception in thread Net:\n" + traceback(None, "RuntimeError: Broken pipe"),
     ],
-    ids=["a caught error", "a restart", "a requeue", "noise after the end"],
+    ids=[
+        "a caught error",
+        "a restart",
+        "a requeue",
+        "noise after the end",
+        "a script's remark",
+        "a helper thread",
+    ],
 )
 def test_what_the_job_got_over_is_no_failure(tmp_path, ending):
     run = judge(tmp_path, job_out=RUNNING + ending)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.logs import append, record, snapshot, write_run
+from tests.logs import T0, append, record, snapshot, write_run
 
 WAITING = '  File "train.py", line 9, in <module>\n  File "/x/site-packages/torch/distributed/distributed_c10d.py", line 1, in all_reduce\n'
 LOADING = '  File "train.py", line 7, in <module>\n  File "/x/data.py", line 88, in load_shard\n'
@@ -96,3 +96,11 @@ def test_a_long_start_up_is_no_hang(tmp_path):
             *(record("beat", began + s, step=0, moving=False) for s in range(0, 900, 5)),
         )
     assert snapshot(tmp_path).state == "starting"
+
+
+def test_a_job_that_was_stopped_because_it_hung_still_names_the_hang(tmp_path):
+    stuck(tmp_path, 90, rank_5_loads)
+    for rank in range(8):
+        append(tmp_path / f"rank{rank}.jsonl", record("end", T0 + 111, status="stopped", signal="SIGTERM"))
+    run = snapshot(tmp_path)
+    assert (run.state, run.diagnosis.cause, run.diagnosis.rank) == ("stopped", "hang", 5)
