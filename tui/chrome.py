@@ -24,6 +24,7 @@ from tui.draw.lines import (
 )
 from tui.lens import MARK_SIGNS
 from tui.status_text import reading_remarks
+from tui.text import plain
 
 # The headline may take this share of the screen's rows.
 HEADLINE_SHARE = 1 / 7
@@ -42,6 +43,8 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
             f"Reading the history: {update.loading:.0%}. Until then, this is only the log's end.",
         )
     lines = wrapped(text, width - 4, TONES[tone], max(int(screen_height * HEADLINE_SHARE), 1))
+    if run.diagnosis:
+        lines = _toned_until(lines, len("".join(plain(run.diagnosis.message).split())))
     said: list[Line] = [
         [(f" {' ' if at else SIGNS[tone]} ", TONES[tone]), *line] for at, line in enumerate(lines)
     ]
@@ -50,6 +53,17 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
     if remarks and screen_height >= 16:
         said += [[(" · ", "yellow"), *line] for line in wrapped(" ".join(remarks), width - 4, "yellow", 1)]
     return [_job_line(run, update, width), *said]
+
+
+def _toned_until(lines: list[Line], letters: int) -> list[Line]:
+    """What happened keeps its tone. The advice that follows so many letters is plain."""
+    toned = []
+    for ((text, style),) in lines:
+        places = [at for at, char in enumerate(text) if not char.isspace()]
+        cut = len(text) if letters >= len(places) else places[max(letters, 0)]
+        toned.append([(text[:cut], style), (text[cut:], "")])
+        letters -= len(places)
+    return toned
 
 
 def _job_line(run: Snapshot, update: Update, width: int) -> Line:

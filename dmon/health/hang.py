@@ -86,7 +86,7 @@ def judge_living(cut: Cut, hang_after: float | None) -> Verdict:
     if all(rank.stale and not rank.state for rank in ranks):
         if now - heard < max(limit, STALE_S):
             return Verdict("running" if len(progress) else "starting")
-        return Verdict("silent", remark=f"No rank has written a record for {words.duration(now - heard)}.")
+        return _silent(cut, hang_after, f"No rank has written a record for {words.duration(now - heard)}.")
     if not len(progress):
         return Verdict("starting", remark=_missing(cut))
     # Measured between records, so that a log that is late to arrive cannot lengthen it.
@@ -94,6 +94,17 @@ def judge_living(cut: Cut, hang_after: float | None) -> Verdict:
     if stuck_s < limit or (cut.step == cut.total_steps and len(living) < len(cut.lives)):
         return Verdict("running", remark=_busy(ranks, now - since))
     return _hung(cut, ranks, stuck_s + now - heard)
+
+
+def _silent(cut: Cut, hang_after: float | None, remark: str) -> Verdict:
+    """A job that hung until its last record is not silent for no reason."""
+    if cut.quiet_s:
+        then = judge_living(Cut(cut.run, cut.moment, cut.run.heard), hang_after)
+        if then.diagnosis:
+            return replace(
+                then, diagnosis=replace(then.diagnosis, message=f"{then.diagnosis.message} {remark}")
+            )
+    return Verdict("silent", remark=remark)
 
 
 def _observe(cut: Cut, life: Life, since: float, limit: float) -> _Rank:

@@ -104,3 +104,10 @@ def test_a_job_that_was_stopped_because_it_hung_still_names_the_hang(tmp_path):
         append(tmp_path / f"rank{rank}.jsonl", record("end", T0 + 111, status="stopped", signal="SIGTERM"))
     run = snapshot(tmp_path)
     assert (run.state, run.diagnosis.cause, run.diagnosis.rank) == ("stopped", "hang", 5)
+
+
+def test_a_hang_is_still_named_after_the_heartbeats_have_stopped(tmp_path):
+    stuck(tmp_path, 90, rank_5_loads)
+    run = snapshot(tmp_path, later_s=7200)
+    assert (run.state, run.diagnosis.rank) == ("hung", 5)
+    assert run.diagnosis.message.endswith("No rank has written a record for 2h 00m.")
