@@ -97,7 +97,7 @@ def _header(length: int) -> bytes:
     return struct.pack("<QI", length, masked_crc(struct.pack("<Q", length)))
 
 
-def event_file(steps: int, scalars: int) -> bytes:
+def event_file(steps: int, scalars: int, loss: Callable[[int], float] = float) -> bytes:
     """Scalars as torch's SummaryWriter lays them out, less the checksum of the data."""
     tags = [b"train/loss", *(b"train/metric_%d" % index for index in range(1, scalars))]
     frames = [b"\x2a%c\x0a%c\x0a%c%b\x15" % (len(tag) + 9, len(tag) + 7, len(tag), tag) for tag in tags]
@@ -108,7 +108,9 @@ def event_file(steps: int, scalars: int) -> bytes:
             [*(g | 0x80 for g in groups[:-1]), groups[-1]]
         )
         for frame in frames:
-            event = opening + frame + struct.pack("<f", _random.random())
+            event = (
+                opening + frame + struct.pack("<f", loss(step) if frame is frames[0] else _random.random())
+            )
             records.append(_header(len(event)) + event + bytes(4))
     return b"".join(records)
 

@@ -26,7 +26,9 @@ class Reading(NamedTuple):
 
 def readings(run: Run) -> Iterator[Reading]:
     """Those that a later attempt replaced are here too, under their own attempt."""
+    rank_of = {run.gpu_of(rank): rank for rank in run.hosts if run.gpu_of(rank)}
     for source in run.sources:
+        held = source.history.gpus
         if run.reduced and source.spec.role == "log":
             # Its old rows have been freed, so it is read again, alone.
             source = Source(source.spec, run.options, "once")
@@ -35,11 +37,10 @@ def readings(run: Run) -> Iterator[Reading]:
         if source.spec.role == "log" or source.history in run.histories_with_readings:
             for table in source.history.tables.values():
                 yield from _of_table(table, run.facts.step_unit != "reading")
+        for key, track in source.history.gpus.items() if source.spec.role == "log" else ():
+            yield from _of_gpu(track, rank_of.get(held.get(key), track.rank))
     for table in run.printed:
         yield from _of_table(table, True)
-    rank_of = {run.gpu_of(rank): rank for rank in run.hosts}
-    for track in run.gpus:
-        yield from _of_gpu(track, rank_of.get(track, track.rank))
 
 
 def _of_table(table: Table, has_steps: bool) -> Iterator[Reading]:

@@ -25,6 +25,7 @@ _FEW_FILES = 64
 _HARNESS_FILE = re.compile(
     r"rank(?P<rank>\d{1,7})\.(?:(?P<output>out)|jsonl)(?:\.gz)?|node-.+\.jsonl(?:\.gz)?"
 )
+_ROTATED_FILE = re.compile(r"(?:rank\d+|node-.+)\.jsonl[.-][\d-]+(?:\.gz)?")
 _GPU_FILE = re.compile(r"gpus-.+\.jsonl")
 _SURELY_A_LOG = re.compile(
     r"\.(?:log|out|err|[oe]\d+)\b|std(?:out|err)|tfevents|^trainer_state\.json$", re.IGNORECASE
@@ -62,6 +63,10 @@ def _group(listing: Listing, root: Path, chosen: bool) -> Found:
     for folder, entries in listing.folders.items():
         harness, others = _harness_run(folder, entries)
         groups += [harness] if harness else []
+        # Only a file's own start records tell its attempts, so a rank's log cannot be read in pieces.
+        if harness and (rotated := [entry for entry in others if _ROTATED_FILE.fullmatch(entry.name)]):
+            listing.notices.append(f"{rotated[0].path} was rotated away, and is read only if you name it.")
+            others = [entry for entry in others if not _ROTATED_FILE.fullmatch(entry.name)]
         loose += others
     gpu_files = [entry for entry in loose if _GPU_FILE.fullmatch(entry.name)]
     loose = [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)]
@@ -105,7 +110,7 @@ def _harness_run(folder: Path, entries: list[Entry]) -> tuple[Group | None, list
     firsts = sorted(written, key=lambda member: -1 if member.rank is None else member.rank)[:2]
     peeks = [peek(member.entry) for member in firsts]
     if not any(member.role == "log" for member in members) or (
-        peeks and not any(each.harness for each in peeks)
+        peeks and not any(each.harness or each.unreadable for each in peeks)
     ):
         return None, entries
     job_ids = next((each.job_ids for each in peeks if each.job_ids), ())

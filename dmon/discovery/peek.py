@@ -39,6 +39,7 @@ _JOB_ID = re.compile(rb'"job_id": ?"?([\w.-]{1,40})')
 
 @dataclass(frozen=True)
 class Peek:
+    unreadable: bool = False
     binary: bool = False
     harness: bool = False
     evidence: bool = False
@@ -59,10 +60,17 @@ def is_evidence_name(name: str) -> bool:
     return bool(_EVIDENCE_NAME.search(name))
 
 
-@lru_cache(maxsize=1 << 14)
 def peek(entry: Entry) -> Peek:
-    """Remembered while the file's size and time stay the same."""
-    head, tail = read_ends(entry)
+    """Remembered while the file's size and time stay the same. A failure to read it is not."""
+    try:
+        return _peek(entry)
+    except OSError:
+        return Peek(unreadable=True)
+
+
+@lru_cache(maxsize=1 << 14)
+def _peek(entry: Entry) -> Peek:
+    head, tail = _ends(entry)
     if is_binary(entry.name.removesuffix(".gz"), head[:HEAD_BYTES]):
         return Peek(binary=True)
     if harness_log.claims(head[:HEAD_BYTES]):
@@ -111,17 +119,23 @@ def reads_as_training(entry: Entry) -> bool:
 def read_ends(entry: Entry) -> tuple[bytes, bytes]:
     """The first bytes, and the whole lines among the last ones that those do not include."""
     try:
-        descriptor = open_regular(entry.path)
-        try:
-            head = os.pread(descriptor, END_BYTES, 0)
-            if entry.name.endswith(".gz"):
-                return zlib.decompressobj(wbits=31).decompress(head, 2 * END_BYTES), b""
-            if entry.size <= 2 * END_BYTES:
-                return head + os.pread(descriptor, END_BYTES, len(head)), b""
-            tail = os.pread(descriptor, END_BYTES, entry.size - END_BYTES)
-            return head, re.split(rb"[\r\n]", tail, maxsplit=1)[-1]
-        finally:
-            os.close(descriptor)
-    except (OSError, zlib.error):
+        return _ends(entry)
+    except OSError:
         # Whoever reads the file reports why it cannot be read.
         return b"", b""
+
+
+def _ends(entry: Entry) -> tuple[bytes, bytes]:
+    descriptor = open_regular(entry.path)
+    try:
+        head = os.pread(descriptor, END_BYTES, 0)
+        if entry.name.endswith(".gz"):
+            return zlib.decompressobj(wbits=31).decompress(head, 2 * END_BYTES), b""
+        if entry.size <= 2 * END_BYTES:
+            return head + os.pread(descriptor, END_BYTES, len(head)), b""
+        tail = os.pread(descriptor, END_BYTES, entry.size - END_BYTES)
+        return head, re.split(rb"[\r\n]", tail, maxsplit=1)[-1]
+    except zlib.error:
+        return b"", b""
+    finally:
+        os.close(descriptor)

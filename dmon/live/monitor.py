@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dmon import catalog
+from dmon import catalog, words
 from dmon.catalog import Query
 from dmon.control.job_logs import as_slurm_tells, job_news, still_true
 from dmon.control.slurm import Job
@@ -33,7 +33,11 @@ REST_COSTS, LONGEST_REST_S = 5, 1.2
 # With nothing new, only the lengths of silences change. They are redrawn at this share of a core at most.
 IDLE_SHARE, IDLE_TICK_S = 0.002, 1.0
 # A load is cut into slices, between which the screen gets its progress and its wishes are heard.
-LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.02
+LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.01
+# Threads take turns in Python, so this one stands back while the screen draws its first frame of a run.
+FIRST_FRAME_S = 0.15
+# A round of reading that lasts this long is waiting for a file server.
+STUCK_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -85,10 +89,13 @@ class Monitor:
         self._marked: tuple[Observer | None, int, tuple[Mark, ...]] = (None, 0, ())
         self._ticked = time.monotonic()
         self._redraw_due = -math.inf
+        # When the round that is under way began.
+        self._reading_since = math.inf
 
     def start(self, post: Callable[[Update | Exception], object]) -> None:
         """A daemon, since a read from a dead file server can block for ever and must not keep dmon alive."""
         threading.Thread(target=self._loop, args=(post,), name="monitor", daemon=True).start()
+        threading.Thread(target=self._tell_if_stuck, args=(post,), name="stuck", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
@@ -140,18 +147,33 @@ class Monitor:
         asked, watched = True, None
         try:
             while not self._stopped:
-                began = time.thread_time()
+                began, self._reading_since, shown_before = (
+                    time.thread_time(),
+                    time.monotonic(),
+                    self._latest.run,
+                )
                 if update := self.tick(asked):
                     post(update)
+                    if update.run and not shown_before:
+                        time.sleep(FIRST_FRAME_S)
                 if not self._busy and watched is not self._runs.found:
                     watched = self._runs.found
                     shown = [self._latest.run.path] if self._latest.run else []
                     self._waker.watch([*self._runs.query.paths, *shown])
-                asked = self._rest(time.thread_time() - began)
+                was_stuck, self._reading_since = time.monotonic() - self._reading_since > STUCK_S, math.inf
+                asked = self._rest(time.thread_time() - began) or was_stuck
         except Exception as error:
             post(error)
         finally:
             self._waker.stop()
+
+    def _tell_if_stuck(self, post: Callable[[Update], object]) -> None:
+        """Or a run whose file server has gone would look as if it were running still."""
+        while not self._stopped:
+            time.sleep(STUCK_S / 4)
+            if (waited := time.monotonic() - self._reading_since) > STUCK_S:
+                news = f"The file system has not answered for {words.duration(waited)}."
+                post(replace(self._latest, message=news))
 
     def _rest(self, cost_s: float) -> bool:
         """Wait for the next tick, or for orders. Returns whether there were any."""
@@ -257,7 +279,7 @@ class Monitor:
         job = None
         if moment == LATEST and not self._replay:
             job = still_true(self._slurm.job(self._runs.query.job or run.job_id), observer.run.heard)
-            run = self._this_host.beside(as_slurm_tells(run, job))
+            run = self._this_host.beside(as_slurm_tells(run, job, observer.run))
         news, marks = self._selection.news, self._marked[2]
         return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks, job)
 

@@ -65,7 +65,9 @@ class LiveRuns:
             run.refresh(time.time(), budget_s)
         if run.exists or not run.caught_up:
             return run.exists or None
-        self._mute[files.path] = files.modified
+        # A file that becomes readable keeps its modification time.
+        if not any(source.out_of_reach for source in run.sources):
+            self._mute[files.path] = files.modified
         return False
 
     @property

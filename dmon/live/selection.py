@@ -10,7 +10,7 @@ from dmon.observe import Observer
 from dmon.snapshot import Snapshot
 
 # A candidate is read for this long before the ends of its files decide whether it is a run.
-PEEK_S = 0.02
+PEEK_S = 0.005
 READ_SLICE_S = 0.2
 
 
@@ -37,7 +37,8 @@ class Selection:
     @property
     def news(self) -> str | None:
         if self.observer and not self._runs.is_there(path := self.observer.run.files.path):
-            return f"{path} is gone. This is what it last held."
+            why = next(iter(self._runs.found.notices), f"{path} is gone.")
+            return f"{why} This is what it last held."
         if self._newer:
             return f"A new run has begun: {self._newer.name}. Press r to pick it."
         return next(iter(self._runs.found.notices), None)

@@ -1,6 +1,7 @@
 """Tells at once when a file appears or goes. Only a hint: another host's changes raise no event."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class Waker:
         if self._observer is None:
             self._observer = Observer()
             self._observer.start()
-        wanted = {folder for folder in folders if folder.is_dir()}
+        wanted = {folder for folder in folders if os.path.isdir(folder)}  # noqa: PTH112 (Path.is_dir raises on ESTALE)
         for folder in self._watches.keys() - wanted:
             if watch := self._watches.pop(folder):
                 self._observer.unschedule(watch)

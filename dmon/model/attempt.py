@@ -3,15 +3,13 @@
 import math
 from collections import defaultdict
 
-import numpy as np
-
-from dmon.model import curve
+from dmon.model import curve, pooling
 from dmon.model.curve import Curve, Summary
 from dmon.reading.columns import Columns
 from dmon.reading.life import Life
-from dmon.reading.table import ANY_READING, Table, last_for_each_step
+from dmon.reading.table import ANY_READING, Table
 from parsers import names
-from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Exit, Floats
+from parsers.events import LINE, STEP, TIME, Exit
 
 
 class Attempt:
@@ -28,7 +26,7 @@ class Attempt:
         self._holders: dict[str, dict[int, list[Table]]] = {}
         self._pools: dict[str, Columns] = {}
         self._stale_from: dict[str, float] = {}
-        self._reduced: dict[str, Curve] = {}
+        self._reduced: dict[str, Columns] = {}
 
     def index(self, tables: list[Table], printed: list[Table]) -> None:
         """`printed` tables only add metrics: their steps do not count as the run's progress."""
@@ -68,17 +66,18 @@ class Attempt:
             self._pools[name], self._stale_from[name] = Columns(curve.WIDTH), -math.inf
         pool = self._pools[name]
         if (step := self._stale_from.pop(name, None)) is not None:
-            entries = curve.of_ranks({rank: _merged(tables, name, step) for rank, tables in holders.items()})
-            reduced = self._reduced.get(name, curve.EMPTY)
-            entries = curve.joined([reduced[int(reduced.step.searchsorted(step)) :], entries])
-            pool.replace_from(int(pool.data[STEP].searchsorted(step)), curve.pooled(entries))
+            reduced = Curve(*self._reduced[name].data) if name in self._reduced else curve.EMPTY
+            row = int(pool.data[STEP].searchsorted(step))
+            for first, end in pooling.pieces(holders, step):
+                parts = [reduced.between(first, end), *pooling.of_ranks(holders, name, first, end)]
+                pool.replace_from(row, pooling.as_one(parts))
+                row = len(pool)
         return Curve(*pool.data)
 
     def rank_curve(self, rank: int, name: str) -> Curve:
         if not (tables := self.holders(name).get(rank)):
             return curve.EMPTY
-        block = _merged(tables, name, -math.inf)
-        return curve.single(block[STEP], block[TIME], block[FIRST_VALUE], rank)
+        return curve.single(*pooling.of_rank(tables, name), rank)
 
     def source_of(self, rank: int, name: str, step: float) -> tuple[str, int | None, float] | None:
         """The file, the line and the value of one reading."""
@@ -99,36 +98,19 @@ class Attempt:
                 cuts[rank] = float(longest.data[STEP, -keep_rows])
         for name, holders in self._holders.items():
             old = {
-                rank: _merged([t for t in holders[rank] if t in self.tables[rank]], name, -math.inf, cut)
+                rank: curve.single(*pooling.of_rank(own, name, before_step=cut), rank)
                 for rank, cut in cuts.items()
-                if rank in holders
+                if (own := [table for table in holders.get(rank, []) if table in self.tables[rank]])
             }
-            entries = curve.joined([self._reduced.get(name, curve.EMPTY), curve.of_ranks(old)])
-            if len(entries):
-                self._reduced[name] = Curve(*curve.pooled(entries))
+            if parts := [each for each in old.values() if len(each)]:
+                reduced = self._reduced.setdefault(name, Columns(curve.WIDTH))
+                row = int(reduced.data[STEP].searchsorted(min(each.step[0] for each in parts)))
+                reduced.replace_from(row, pooling.as_one([Curve(*reduced.data[:, row:]), *parts]))
             if name == names.LOSS:
-                for rank, block in old.items():
-                    if summary := Summary.of(block[FIRST_VALUE]):
+                for rank, losses in old.items():
+                    if summary := Summary.of(losses.mean):
                         before = self.reduced_loss.get(rank)
                         self.reduced_loss[rank] = before.then(summary) if before else summary
         for rank, cut in cuts.items():
             for table in self.tables[rank]:
                 table.keep(table.data[:, table.first_row_from(cut) :])
-
-
-def _merged(tables: list[Table], name: str, from_step: float, before_step: float = math.inf) -> Floats:
-    """One rank's series. Of two readings for a step, the later file's wins, and then the later line's."""
-    blocks = []
-    for table in tables:
-        start = table.first_row_from(from_step)
-        end = len(table) if before_step == math.inf else table.first_row_from(before_step)
-        if start < end:
-            blocks.append((table.path, table.series(name, start, end)))
-    if len(blocks) < 2:
-        return blocks[0][1] if blocks else np.empty((FIRST_VALUE + 1, 0))
-    order_of = {path: order for order, path in enumerate(dict.fromkeys(path for path, _ in blocks))}
-    block = np.concatenate([each for _, each in blocks], axis=1)
-    if (block[STEP, 1:] > block[STEP, :-1]).all():
-        return block
-    files = np.repeat([order_of[path] for path, _ in blocks], [each.shape[1] for _, each in blocks])
-    return last_for_each_step(block[:, np.lexsort((block[LINE], files))])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from parsers.events import FIRST_VALUE, STEP, TIME
+from parsers.events import STEP, TIME
 from parsers.events import Floats as Floats
 
 # A curve's columns, after STEP and TIME.
@@ -72,6 +72,9 @@ class Curve:
     def before(self, step: float) -> "Curve":
         return self[: int(self.step.searchsorted(step))]
 
+    def between(self, first: float, end: float) -> "Curve":
+        return self[slice(*self.step.searchsorted([first, end]))]
+
     def until(self, step: float, time: float) -> "Curve":
         count = int(self.step.searchsorted(step, "right"))
         if time != np.inf and self.timed:
@@ -99,16 +102,6 @@ def joined(curves: list[Curve]) -> Curve:
     return Curve(*map(np.concatenate, zip(*(curve.columns for curve in curves), strict=True)))
 
 
-def of_ranks(series: dict[int, Floats]) -> Curve:
-    """The ranks' series, as `Table.series` gives them, one after another and not yet pooled."""
-    if not series:
-        return EMPTY
-    block = np.concatenate(list(series.values()), axis=1)
-    ranks = np.repeat(np.array(list(series), dtype=np.float64), [each.shape[1] for each in series.values()])
-    values = block[FIRST_VALUE]
-    return Curve(block[STEP], block[TIME], values, values, values, np.ones(len(ranks)), ranks, ranks)
-
-
 def pooled(entries: Curve) -> Floats:
     """The columns of a curve in which the entries that share a step have become one."""
     steps = np.unique(entries.step)
@@ -123,6 +116,7 @@ def pooled(entries: Curve) -> Floats:
         np.minimum.at(block[LOW], place, entries.low)
         np.maximum.at(block[HIGH], place, entries.high)
     lowest, highest = entries.low == block[LOW][place], entries.high == block[HIGH][place]
-    block[LOW_RANK][place[lowest]] = entries.low_rank[lowest]
-    block[HIGH_RANK][place[highest]] = entries.high_rank[highest]
+    # The highest rank is named in a tie, in whatever order the entries came.
+    np.fmax.at(block[LOW_RANK], place[lowest], entries.low_rank[lowest])
+    np.fmax.at(block[HIGH_RANK], place[highest], entries.high_rank[highest])
     return block

@@ -9,6 +9,7 @@ import msgspec
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.model import printed
 from dmon.model.attempt import Attempt
+from dmon.model.ceiling import MEMORY_CEILING_BYTES, keep_under
 from dmon.model.clocks import Clocks
 from dmon.reading.gpu_track import GpuTrack, match_gpus
 from dmon.reading.history import History, stated
@@ -20,12 +21,6 @@ from parsers.events import Exit, Facts
 
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
 QUIET_POLL_S_PER_FILE = 0.006
-# The memory that the ranks' own readings may take before the old ones are pooled for good.
-MEMORY_CEILING_BYTES = 512 << 20
-# What a rank then keeps at least: enough for its row of the table and its recent curve.
-MIN_KEPT_ROWS = 200
-# Ranks are pooled a few at a time, which bounds the memory that pooling itself takes.
-RANKS_REDUCED_AT_ONCE = 32
 
 
 class Run:
@@ -165,7 +160,7 @@ class Run:
                 attempt.changed_from(changed_from[attempt.number])
         if relaid or printed_changed or self.printed:
             self._add_printed()
-        self._keep_under_ceiling()
+        self.reduced |= keep_under(self._ceiling, self.attempts, self.gpus)
 
     def _lay_out(self) -> None:
         histories = self.histories
@@ -258,22 +253,6 @@ class Run:
                 self.facts = msgspec.structs.replace(self.facts, total_steps=total)
         if before or self.printed:
             self._index_tables()
-
-    def _keep_under_ceiling(self) -> None:
-        size = sum(table.data.nbytes for table in self._tables)
-        # Pooled columns take as much as eight ranks' own, so a smaller job would gain nothing.
-        attempts = [attempt for attempt in self.attempts if len(attempt.tables) > 8]
-        if size <= self._ceiling or not attempts:
-            return
-        rows = max(len(table) for table in self._tables)
-        keep = max(int(rows * self._ceiling / size / 4), MIN_KEPT_ROWS)
-        if rows < 2 * keep:
-            return
-        self.reduced = True
-        for attempt in attempts:
-            ranks = list(attempt.tables)
-            for first in range(0, len(ranks), RANKS_REDUCED_AT_ONCE):
-                attempt.reduce(ranks[first : first + RANKS_REDUCED_AT_ONCE], keep)
 
     def _note_arrival(self, now: float) -> None:
         if self._mode == "follow" and self.caught_up and self.attempts and not self.attempts[-1].lives:

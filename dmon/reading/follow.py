@@ -11,7 +11,9 @@ from pathlib import Path
 from parsers.events import Unreadable
 
 # Large enough to keep NumPy busy, and small enough that a load can be paused between chunks.
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 512 << 10
+# A file of several chunks begins with a small one, which is enough to tell what it is.
+FIRST_CHUNK_BYTES = 32 << 10
 # The last bytes read are read again, which shows a file that was truncated and has grown back.
 OVERLAP_BYTES = 256
 # Each hole is looked at in every poll. NFS leaves one or two.
@@ -54,7 +56,8 @@ class PlainFile:
             self.size, self.modified = status.st_size, status.st_mtime
             kept = len(self._overlap)
             # A byte more than the size, which may lag.
-            wanted = kept + min(max(self.size - self.offset, 0) + 1, CHUNK_BYTES)
+            most = FIRST_CHUNK_BYTES if not self.offset and self.size > CHUNK_BYTES else CHUNK_BYTES
+            wanted = kept + min(max(self.size - self.offset, 0) + 1, most)
             data = os.pread(descriptor, wanted, self.offset - kept)
             if (
                 self._inode not in (None, status.st_ino)
@@ -65,6 +68,9 @@ class PlainFile:
         finally:
             os.close(descriptor)
         self._inode = status.st_ino
+        if self._watch_holes and len(data) < wanted:
+            # NULs at the end are left for the next read, which spares reading the file again once they fill.
+            data = data[: max(len(data.rstrip(b"\0")), kept)]
         self._overlap, data = data[-OVERLAP_BYTES:], data[kept:]
         if self._watch_holes and b"\0" in data:
             for _, hole in zip(range(MAX_HOLES - len(self._holes)), _NULS.finditer(data), strict=False):

@@ -53,6 +53,20 @@ class GpuTrack(Columns):
             rows.append((gpu.time, *sensors, self.throttles.index(reasons)))
         self.append(np.array(rows, dtype=np.float64).T)
 
+    def thin(self, rows: int) -> bool:
+        """Halve all but the newest rows until about this many are left.
+
+        Of two neighbours, the one with the rarer throttling stays, or else the fuller.
+        """
+        before = len(self)
+        while len(self) >= 2 * rows:
+            old = (len(self) - rows // 2) // 2 * 2
+            codes = self.data[THROTTLE, :old].astype(np.intp)
+            rarity, used = -np.bincount(codes)[codes], self.data[USED, :old]
+            second = np.where(rarity[1::2] == rarity[::2], used[1::2] > used[::2], rarity[1::2] > rarity[::2])
+            self.keep(self.data[:, np.append(np.arange(0, old, 2) + second, np.arange(old, len(self)))])
+        return len(self) < before
+
     def rows_until(self, time: float) -> int:
         return len(self) if time == math.inf else bisect_right(self.data[GPU_TIME], time - self.clock_offset)
 

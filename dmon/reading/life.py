@@ -11,6 +11,8 @@ from parsers.events import Beat, Checkpoint, End, Floats, Info, Start
 
 # A heartbeat's columns. NOTE is the index of its phase and stack, which seldom change.
 BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, NOTE = range(6)
+# Heartbeats decide a verdict only once a step has lasted somewhat longer than this.
+PAUSE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Life:
     is_last: bool = True
     # Seconds to add to this rank's times to get the run's clock.
     clock_offset: float = 0.0
+    _beats_after_thinning: int = 0
 
     @property
     def rank(self) -> int:
@@ -65,6 +68,19 @@ class Life:
             note = len(self.notes) - 1
             rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, note))
         self.beats.append(np.array(rows, dtype=np.float64).T)
+
+    def thin_beats(self, newest: int) -> bool:
+        """Of all but the newest, keep those of long pauses, so that a replay still finds each hang."""
+        if len(self.beats) < 2 * max(newest, self._beats_after_thinning):
+            return False
+        steps, times = self.beats.data[:COLLECTIVES]
+        firsts = np.flatnonzero(np.diff(steps, prepend=np.nan))
+        counts = np.diff(firsts, append=len(steps))
+        kept = np.repeat(times[firsts + counts - 1] - times[firsts] >= PAUSE_S, counts)
+        kept[-newest:] = True
+        self.beats.keep(self.beats.data[:, kept])
+        self._beats_after_thinning = len(self.beats)
+        return not kept.all()
 
     def beats_until(self, time: float) -> Floats:
         if time == math.inf:

@@ -37,6 +37,11 @@ class Source:
         self.next_poll = -math.inf
         self._start_over(None)
 
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether its problem is the file system's, and so may pass."""
+        return self.problem is not None and not self._refused
+
     def poll(self, now: float, longest_wait_s: float) -> bool:
         """Read one chunk, or conclude that there is none. Returns whether anything changed."""
         before = self.problem

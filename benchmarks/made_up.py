@@ -1,0 +1,90 @@
+"""Made-up jobs for load: logs in the harness's format, and a writer that keeps them growing."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# As the harness has them.
+BEAT_S, GPU_EVERY_S = 2.0, 5.0
+_random = random.Random(0)
+
+
+def loss_at(step: int) -> float:
+    return 2 + 2 * math.exp(-step / 5000) + _random.random() / 20
+
+
+def start_line(rank: int, ranks: int, when: float) -> str:
+    return (
+        f'{{"event":"start","v":1,"time":{when:.3f},"rank":{rank},"world_size":{ranks},'
+        f'"host":"node{rank // 8:04}","pid":{1000 + rank},"gpu_uuid":"u{rank}"}}\n'
+    )
+
+
+def step_line(step: int, when: float, step_s: float) -> str:
+    return (
+        f'{{"event":"step","time":{when:.3f},"step":{step},"loss":{loss_at(step):.6f},"lr":0.0003,'
+        f'"tokens":4096,"step_s":{step_s:.6f},"data_s":{step_s / 100:.6f},'
+        f'"wait_s":{step_s * (1 + _random.random()) / 50:.6f},"vram_bytes":64424509440}}\n'
+    )
+
+
+def signs_of_life(rank: int, step: int, when: float, step_s: float) -> str:
+    """The heartbeat and the GPU's reading, where they fall due with this step."""
+    text = ""
+    if step % max(round(BEAT_S / step_s), 1) == 0:
+        text += f'{{"event":"beat","time":{when:.3f},"step":{step},"collectives":{step},"out_bytes":0}}\n'
+    if step % max(round(GPU_EVERY_S / step_s), 1) == 0:
+        text += (
+            f'{{"event":"gpu","time":{when:.3f},"index":{rank % 8},"uuid":"GPU-u{rank}",'
+            '"used_bytes":66571993088,"total_bytes":85899345920,"util_pct":97,"temp_c":61,"power_w":612.5}\n'
+        )
+    return text
+
+
+def write_history(folder: Path, ranks: int, steps: int, step_s: float = 1.0, beats: bool = False) -> int:
+    """A job whose last step was just now. Returns its size in bytes."""
+    folder.mkdir(parents=True)
+    began = time.time() - steps * step_s
+    # Formatting is slow, so ranks take turns with a few series. A prime, so that no host repeats another.
+    series = [
+        [step_line(step, began + step * step_s, step_s) for step in range(1, steps + 1)]
+        for _ in range(min(ranks, 3))
+    ]
+    size = 0
+    for rank in range(ranks):
+        lines = series[rank % len(series)]
+        if beats:
+            lines = [
+                line + signs_of_life(rank, step, began + step * step_s, step_s)
+                for step, line in enumerate(lines, 1)
+            ]
+        size += (folder / f"rank{rank}.jsonl").write_text(start_line(rank, ranks, began) + "".join(lines))
+    return size
+
+
+@contextmanager
+def live_job(folder: Path, ranks: int, after_step: int, step_s: float) -> Iterator[dict[int, float]]:
+    """Goes on from a history. Gives the monotonic time at which each step began to be written."""
+    written: dict[int, float] = {}
+    stopped = threading.Event()
+
+    def write() -> None:
+        step, due = after_step, time.monotonic()
+        while not stopped.wait(max(due - time.monotonic(), 0)):
+            step, due, now = step + 1, due + step_s, time.time()
+            written[step] = time.monotonic()
+            for rank in range(ranks):
+                with (folder / f"rank{rank}.jsonl").open("a") as file:
+                    file.write(step_line(step, now, step_s) + signs_of_life(rank, step, now, step_s))
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        yield written
+    finally:
+        stopped.set()
+        writer.join()

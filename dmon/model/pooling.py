@@ -1,0 +1,87 @@
+"""Makes one curve of the ranks' tables, a piece at a time, so that it takes little memory to do so."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from dmon.model import curve
+from dmon.model.curve import Curve
+from dmon.reading.table import Table, last_for_each_step
+from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
+
+# A piece holds about this many readings, which fit the processor's cache, but no fewer steps than the second
+# figure, since each piece costs a visit to every rank.
+READINGS_AT_ONCE, MIN_STEPS_AT_ONCE = 32_000, 1000
+
+
+def pieces(holders: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
+    """Spans that cover every step from this one on. Each leaves out its end."""
+    first = max(next(iter(holders.values())), key=len)
+    size = max(READINGS_AT_ONCE // sum(map(len, holders.values())), MIN_STEPS_AT_ONCE)
+    borders = first.data[STEP, first.first_row_from(from_step) + size :: size].tolist()
+    return pairwise([from_step, *borders, math.inf])
+
+
+def of_ranks(holders: dict[int, list[Table]], name: str, from_step: float, before_step: float) -> list[Curve]:
+    """One curve for each set of ranks that report the same steps, as nearly always all of them do."""
+    alike: defaultdict[bytes, list[tuple[int, Floats, Floats]]] = defaultdict(list)
+    for rank in sorted(holders, reverse=True):
+        steps, times, values = of_rank(holders[rank], name, from_step, before_step)
+        if len(steps):
+            alike[steps.tobytes()].append((rank, times, values))
+    return [_together(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
+
+
+def of_rank(
+    tables: list[Table], name: str, from_step: float = -math.inf, before_step: float = math.inf
+) -> tuple[Floats, Floats, Floats]:
+    """Steps, times and values. Of two readings for a step, the later file's wins, then the later line's."""
+    spans = []
+    for table in tables:
+        start = table.first_row_from(from_step)
+        end = len(table) if before_step == math.inf else table.first_row_from(before_step)
+        if start < end:
+            spans.append((table, start, end))
+    if not spans:
+        return curve.EMPTY.step, curve.EMPTY.time, curve.EMPTY.mean
+    if len(spans) == 1:
+        table, start, end = spans[0]
+        times = table.data[TIME, start:end]
+        return (
+            table.data[STEP, start:end],
+            times + table.clock_offset if table.clock_offset else times,
+            table.values(name, start, end),
+        )
+    block = np.concatenate([table.series(name, start, end) for table, start, end in spans], axis=1)
+    if not (block[STEP, 1:] > block[STEP, :-1]).all():
+        paths = list(dict.fromkeys(table.path for table, _, _ in spans))
+        files = np.repeat([paths.index(table.path) for table, _, _ in spans], [b - a for _, a, b in spans])
+        block = last_for_each_step(block[:, np.lexsort((block[LINE], files))])
+    return block[STEP], block[TIME], block[FIRST_VALUE]
+
+
+def as_one(curves: list[Curve]) -> Floats:
+    """The columns of the curve that these make together."""
+    curves = [each for each in curves if len(each)]
+    return np.array(curves[0].columns) if len(curves) == 1 else curve.pooled(curve.joined(curves))
+
+
+def _together(
+    steps: Floats, ranks: tuple[int, ...], times: tuple[Floats, ...], values: tuple[Floats, ...]
+) -> Curve:
+    """The highest rank comes first, and so is the one that is named in a tie."""
+    if len(ranks) == 1:
+        return curve.single(steps, times[0], values[0], ranks[0])
+    earliest = np.array(times).min(axis=0)
+    grid, numbers = np.array(values), np.array(ranks, dtype=np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean, low, high = grid.sum(axis=0) / len(ranks), grid.min(axis=0), grid.max(axis=0)
+    low_rank, high_rank = (
+        np.where(np.isnan(edge), np.nan, numbers[(grid == edge).argmax(axis=0)]) for edge in (low, high)
+    )
+    return Curve(
+        steps, earliest, mean, low, high, np.full(len(steps), float(len(ranks))), low_rank, high_rank
+    )
