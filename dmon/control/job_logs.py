@@ -9,6 +9,7 @@ from pathlib import Path
 from dmon.control.slurm import Job
 from dmon.health.cause.advice import ADVICE
 from dmon.health.findings import ENDED, Diagnosis, State
+from dmon.model.run import Run
 from dmon.reading.follow import open_regular
 from dmon.snapshot import Snapshot
 
@@ -59,17 +60,20 @@ def job_news(job: Job) -> str:
 
 
 def still_true(job: Job | None, last_written: float) -> Job | None:
-    """None for another job with the same id, and for one that has left the queue since Slurm was asked."""
-    if job is None or not job.could_write(last_written) or (job.queued and last_written > job.asked):
+    """None for another job with the same id. One that has written since it was queued has begun."""
+    if job is None or not job.could_write(last_written):
         return None
+    if job.queued and last_written > job.asked:
+        return replace(job, state="RUNNING", reason=None, started=job.started or job.asked)
     return job
 
 
-def as_slurm_tells(run: Snapshot, job: Job | None) -> Snapshot:
-    """A log cannot say that its job is queued again, and often does not say that it has ended."""
+def as_slurm_tells(run: Snapshot, job: Job | None, read: Run) -> Snapshot:
+    """A log cannot say that its job is queued or begun again, and often does not say that it has ended."""
     if job and job.queued:
-        # How its last attempt ended stays among the run's events.
-        return replace(run, state="queued", remark=job_news(job), diagnosis=None, eta_s=None)
+        return _between_attempts(run, "queued", job_news(job))
+    if job and job.state == "RUNNING" and job.restarts and _shows_last_attempt(run, job, read):
+        return _between_attempts(run, "starting", f"Job {job.id} has begun again. No step yet.")
     if job is None or job.active or run.state in ENDED:
         return run
     state, cause = _ENDINGS.get(job.state, ("failed", None))
@@ -81,3 +85,23 @@ def as_slurm_tells(run: Snapshot, job: Job | None) -> Snapshot:
     return replace(
         run, state=state, remark=job_news(job), diagnosis=run.diagnosis or found, eta_s=None, ranks=ranks
     )
+
+
+def _between_attempts(run: Snapshot, state: State, remark: str) -> Snapshot:
+    """How the last attempt ended stays among the run's events, and its alerts have passed."""
+    alerts = tuple(replace(each, end_step=run.step) if each.end_step is None else each for each in run.alerts)
+    return replace(run, state=state, remark=remark, diagnosis=None, eta_s=None, alerts=alerts)
+
+
+def _shows_last_attempt(run: Snapshot, job: Job, read: Run) -> bool:
+    if run.state in ("starting", "running", "finished"):
+        return False
+    # A batch script or a launcher may have written again, but only the ranks' own files count.
+    heard = [source.heard for source in read.sources if source.history.lives]
+    return (job.started or 0) > max(heard or [read.heard]) or ends_with_requeue(run)
+
+
+def ends_with_requeue(run: Snapshot) -> bool:
+    """A requeued job may append to a plain log, which ends with Slurm's words on the last attempt."""
+    cause = run.diagnosis.cause if run.diagnosis else None
+    return run.format != "harness" and cause in ("preempted", "time_limit", "node_failure")

@@ -3,11 +3,12 @@
 import math
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.control.job_logs import job_news
+from dmon.control.job_logs import ends_with_requeue, job_news
 from dmon.control.slurm import TIMEOUT_S
 from dmon.discovery.files import RunFiles
 from dmon.errors import Refusal
@@ -20,13 +21,13 @@ from dmon.snapshot import Snapshot
 
 # A file server's clock and Slurm's may differ by this much.
 EARLIER_JOB_S = 5.0
-_REQUEUE_CAUSES = ("preempted", "time_limit", "node_failure")
 
 
 class OwnRun:
     def __init__(self, query: Query) -> None:
         self._query, self._runs = query, LiveRuns(query)
         self._observer: Observer | None = None
+        self._known_runs: set[Path] = set()
         self.why_none = ""
         # The ids of the Slurm job that this process runs in: its number, and its name as an array's task.
         self.enclosing = _enclosing_ids()
@@ -57,12 +58,14 @@ class OwnRun:
         run.refresh(time.time())
         snapshot = self._observer.snapshot(time.time())
         if self._is_left_over(run, snapshot):
-            self.why_none = f"{snapshot.name} holds only an earlier attempt. Waiting for this job's."
+            self.why_none = f"{snapshot.name} holds only an earlier attempt. Waiting for the next to log."
             return None, None
         return run, snapshot
 
     def _choose(self) -> Observer | None:
-        runs = [files for files in self._runs.candidates if self._runs.is_run(files)]
+        runs = [files for files in self._runs.candidates if self._is_run(files)]
+        if not runs:
+            self._refuse_unreadable()
         job = self._query.slurm_job
         self.why_none = job_news(job) if job else f"Waiting for a run in {self._query.where}."
         if self._is_for_enclosing and runs:
@@ -75,6 +78,23 @@ class OwnRun:
             raise catalog.several_runs(self._query, [files.name for files in runs])
         self._runs.keep_only({files.path for files in runs})
         return self._runs.observer(runs[0].path) if runs else None
+
+    def _is_run(self, files: RunFiles) -> bool:
+        """The folder may hold many long runs of other jobs, so each is read only a little, and once."""
+        while files.path not in self._known_runs:
+            if (is_run := self._runs.is_run(files, catalog.PEEK_S)) is False:
+                return False
+            if is_run:
+                self._known_runs.add(files.path)
+        return True
+
+    def _refuse_unreadable(self) -> None:
+        """Waiting cannot help a log of a newer format. A stray file in the folder is no reason to give up."""
+        for files in self._runs.found.runs:
+            if files.path in self._query.paths or (files.path.is_dir() and not self.enclosing):
+                for source in self._runs.observer(files.path).run.sources:
+                    if source.problem and not source.out_of_reach:
+                        raise Refusal(f"{source.spec.path} {source.problem}")
 
     def _of_enclosing_job(self, runs: list[RunFiles]) -> list[RunFiles]:
         if own := [files for files in runs if self._is_own(files) and self._is_fresh(files)]:
@@ -100,11 +120,9 @@ class OwnRun:
         return files.modified >= (self._began if files.job_id else self._job_began - EARLIER_JOB_S)
 
     def _is_left_over(self, run: Run, snapshot: Snapshot) -> bool:
-        if self._is_for_enclosing and not self._is_fresh(run.files):
+        if self._is_for_enclosing and not self._is_fresh(replace(run.files, modified=run.heard)):
             return True
-        # A requeued job may append to the file that ends with Slurm's words on its last attempt.
-        cause = snapshot.diagnosis.cause if snapshot.diagnosis else None
-        self._shows_old_end &= snapshot.format != "harness" and cause in _REQUEUE_CAUSES
+        self._shows_old_end &= ends_with_requeue(snapshot)
         return self._shows_old_end or (snapshot.state in (*ENDED, "silent", "hung") and _is_relaunched(run))
 
 

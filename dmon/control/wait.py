@@ -86,7 +86,9 @@ class _Waiting:
         is_busy = run.state == "running" and run.quiet_s < SETTLE_QUIET_S
         job = None if is_busy else self._query.slurm.job(self._job_id, TIMEOUT_S)
         self._job = still_true(job, self._run.heard)
-        run = as_slurm_tells(run, self._job) if run.quiet_s >= SETTLE_QUIET_S or self._is_queued else run
+        # The last lines of a job that has ended may still be on their way.
+        if self._job and (self._job.active or run.quiet_s >= SETTLE_QUIET_S):
+            run = as_slurm_tells(run, self._job, self._run)
         if self._input_ended and run.state in ("running", "starting", "silent"):
             return replace(run, state="silent", remark="The input has ended, and nothing says why.")
         return run
@@ -98,14 +100,9 @@ class _Waiting:
             return (hurried or self._has_settled(run)) and not self._may_come_back(run, hurried)
         self._failed = None
         if run.state == "silent":
-            long_enough = run.format == "harness" or self._query.hang_after or run.quiet_s > PLAIN_SILENCE_S
-            return bool(long_enough) and not self._has_begun_again()
+            return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
         # A run that has diverged for good is alive, but has failed.
         return run.state in ("finished", "hung") or run.diagnosis is not None
-
-    @property
-    def _is_queued(self) -> bool:
-        return self._job is not None and self._job.queued
 
     def _has_settled(self, run: Snapshot) -> bool:
         if self._failed is None or self._failed[0] != (run.attempts, run.step):
@@ -131,20 +128,11 @@ class _Waiting:
         return min(max(SETTLE_PAUSES * float(pauses.max()), SETTLE_QUIET_S), PLAIN_SILENCE_S)
 
     def _may_come_back(self, run: Snapshot, hurried: bool) -> bool:
-        """Whether Slurm may still requeue the job, or has done so already."""
+        """Whether Slurm may still requeue the job."""
         if self._job is None or self._run is None:
             return not hurried and self._job_id is not None and not self._query.slurm.has_asked(self._job_id)
-        if not self._job.active:
-            return False
-        if self._has_begun_again():
-            return True
-        if hurried:
+        if hurried or not self._job.active:
             return False
         grace_s = REQUEUE_S if run.state == "stopped" else 0.0
         ended = min(self._run.heard, self._failed[1] if self._failed else math.inf)
         return self._job.state == "COMPLETING" or self._job.asked < ended + grace_s
-
-    def _has_begun_again(self) -> bool:
-        """The job runs again after a requeue, and its training has not logged yet."""
-        job, run = self._job, self._run
-        return bool(job and run and job.restarts and job.active and (job.started or 0) > run.heard)

@@ -80,6 +80,7 @@ def _blocks(file_rank: int | None, texts: list[str]) -> list[tuple[int | None, s
     """Each line with its rank. A traceback is one piece, so that different ones are not shuffled together."""
     blocks: list[tuple[int | None, list[str]]] = []
     unfinished: dict[int | None, list[str]] = {}
+    heard: set[int | None] = set()
     for text in texts:
         marked, body = split_rank(text)
         rank = marked if file_rank is None else file_rank
@@ -89,7 +90,10 @@ def _blocks(file_rank: int | None, texts: list[str]) -> list[tuple[int | None, s
                 del unfinished[rank]
         else:
             blocks.append((rank, [body]))
-            if rank is not None and body.startswith("Traceback (most recent call last)"):
+            # The end of a file may begin in the middle of a traceback.
+            is_cut = rank not in heard and body.startswith("  ")
+            heard.add(rank)
+            if rank is not None and (is_cut or body.startswith("Traceback (most recent call last)")):
                 unfinished[rank] = blocks[-1][1]
     return [(rank, "\n".join(block)) for rank, block in blocks]
 

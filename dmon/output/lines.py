@@ -1,8 +1,12 @@
 """A line of output, and who printed it."""
 
+import re
 from typing import NamedTuple
 
 from parsers.prefixes import launcher_prefix, rank_tag
+
+# torch puts a space between this and each line of a traceback.
+_TORCH_PREFIX = re.compile(r"\[rank\d+\]:$")
 
 
 class Line(NamedTuple):
@@ -28,6 +32,8 @@ def split_rank(text: str) -> tuple[int | None, str]:
     """The rank that a line's marks give, and the line without its launcher's prefix."""
     prefix = launcher_prefix(text[:200])
     body = text[prefix.end :]
+    if _TORCH_PREFIX.search(text, 0, prefix.end):
+        body = body.removeprefix(" ")
     if prefix.rank:
         return int(text[slice(*prefix.rank)]), body
     # Where a task stands for a node, neither its number nor the local rank is the rank.

@@ -5,7 +5,6 @@ import sys
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.errors import Refusal
 from dmon.live.monitor import Replay
 from tui import arguments
 from tui.commands.status import print_status
@@ -38,7 +37,6 @@ def play(query: Query, options: argparse.Namespace) -> int:
     if not sys.stdout.isatty():
         print_status(query, at=options.at, ascii_only=options.ascii)
         return 0
-    catalog.require_paths(query)
-    if not (found := catalog.find(query)).runs:
-        raise Refusal(catalog.nothing_found(query, found))
+    if not catalog.has_run(query):
+        next(catalog.read_runs(query))  # It refuses, and says why.
     return open_screen(query, options.ascii, Replay(options.speed, options.at))

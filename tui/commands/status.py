@@ -50,7 +50,8 @@ def print_status(
     for observer in catalog.read_runs(query, notices):
         moment = LATEST if at is None else moment_at_step(observer.run, at)
         snapshot = observer.snapshot(time.time(), moment)
-        snapshot = as_slurm_tells(snapshot, still_true(job, observer.run.heard)) if at is None else snapshot
+        if at is None:
+            snapshot = as_slurm_tells(snapshot, still_true(job, observer.run.heard), observer.run)
         whole = report.run_report(observer.run, moment, snapshot) if as_json else status_lines(snapshot)
         found.append((observer.run.heard, whole, tables.RunLine.of(snapshot)))
     found.sort(key=lambda each: -each[0])
