@@ -17,39 +17,14 @@ from sample_logs import FOLDER, SCENARIOS
 
 ROOT = FOLDER.parent
 # A sleep stands for a GPU's work, so that four ranks keep an even pace on two cores.
-_FAULTS = ["--nproc", "4", "examples/faults.py", "--step-seconds", "0.1", "--batch-size", "4"]
+_FAULTS = "--nproc 4 examples/faults.py --step-seconds 0.1 --batch-size 4 --fault"
 COMMANDS = {
-    "healthy": ["--nproc", "2", "examples/train_gpt.py", "--steps", "600", "--save", "gpt.pt"],
-    "straggler": [
-        *_FAULTS,
-        "--fault",
-        "slow-loader",
-        "--rank",
-        "3",
-        "--at",
-        "200",
-        "--until",
-        "360",
-        "--seconds",
-        "0.06",
-        "--steps",
-        "440",
-    ],
-    "hang": [*_FAULTS, "--fault", "sleep", "--rank", "2", "--at", "150"],
-    "crash": [*_FAULTS, "--fault", "exception", "--rank", "1", "--at", "170"],
-    "restart": [
-        "--max-restarts",
-        "1",
-        *_FAULTS,
-        "--fault",
-        "kill",
-        "--at",
-        "160",
-        "--steps",
-        "300",
-        "--once",
-        "once",
-    ],
+    "healthy": "--nproc 2 examples/train_gpt.py --steps 600 --save gpt.pt",
+    "straggler": f"--total-steps 440 {_FAULTS} slow-loader --rank 3 --at 200 --until 360 "
+    "--seconds 0.06 --steps 440",
+    "hang": f"{_FAULTS} sleep --rank 2 --at 150",
+    "crash": f"{_FAULTS} exception --rank 1 --at 170",
+    "restart": f"--max-restarts 1 {_FAULTS} kill --at 160 --steps 300 --once once",
 }
 # The hang is recorded for this long after its last step, which is past the threshold of 60 s.
 HANG_S = 76
@@ -59,7 +34,7 @@ def record(name: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(ROOT / "examples", Path(scratch, "examples"))
         logs = Path(scratch, "logs", name)
-        command = [sys.executable, "-m", "harness", "--name", name, *COMMANDS[name]]
+        command = [sys.executable, "-m", "harness", "--name", name, *COMMANDS[name].split()]
         environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         with subprocess.Popen(command, cwd=scratch, env=environment, stdout=subprocess.DEVNULL) as job:
             if name == "hang":

@@ -42,7 +42,7 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
             "calm",
             f"Reading the history: {update.loading:.0%}. Until then, this is only the log's end.",
         )
-    lines = wrapped(text, width - 4, TONES[tone], max(int(screen_height * HEADLINE_SHARE), 1))
+    lines = wrapped(text, width - 4, TONES[tone], max(int(screen_height * HEADLINE_SHARE), 2))
     if run.diagnosis:
         lines = _toned_until(lines, len("".join(plain(run.diagnosis.message).split())))
     said: list[Line] = [

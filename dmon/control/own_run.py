@@ -1,9 +1,7 @@
 """Picks the run that `dmon wait` may judge: never another job's, and never what an earlier job left."""
 
-import math
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from dmon import catalog
@@ -12,8 +10,6 @@ from dmon.control.job_logs import ends_with_requeue, job_news
 from dmon.control.slurm import TIMEOUT_S
 from dmon.discovery.files import RunFiles
 from dmon.errors import Refusal
-from dmon.health.death import RESTART_S
-from dmon.health.findings import ENDED
 from dmon.live.runs import LiveRuns
 from dmon.model.run import Run
 from dmon.observe import Observer
@@ -120,23 +116,12 @@ class OwnRun:
         return files.modified >= (self._began if files.job_id else self._job_began - EARLIER_JOB_S)
 
     def _is_left_over(self, run: Run, snapshot: Snapshot) -> bool:
-        if self._is_for_enclosing and not self._is_fresh(replace(run.files, modified=run.heard)):
+        if self._is_for_enclosing and not self._is_fresh(run.files):
             return True
         self._shows_old_end &= ends_with_requeue(snapshot)
-        return self._shows_old_end or (snapshot.state in (*ENDED, "silent", "hung") and _is_relaunched(run))
+        return self._shows_old_end
 
 
 def _enclosing_ids() -> tuple[str, ...]:
     job, array, task = (os.environ.get(f"SLURM_{name}_ID") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
     return () if not job else (job, f"{array}_{task}") if array and task else (job,)
-
-
-def _is_relaunched(run: Run) -> bool:
-    """A new launcher has written, and its ranks are still starting."""
-    began = max((life.began for life in run.attempts[-1].lives.values()), default=math.inf)
-    return time.time() < run.heard + RESTART_S and any(
-        history.launches[-1].time + run.clock_offset(history) > began
-        and all(record.line < history.launches[-1].line for record in history.exits)
-        for history in run.histories
-        if history.launches
-    )

@@ -39,6 +39,11 @@ def judge_harness(cut: Cut) -> Verdict | None:
     found = cause_of_end(cut)
     if found and found.cause == "node_failure":
         states |= {life.rank: "silent" for life in cut.living if life.host == found.host}
+    job_id = next((life.start.job_id for life in cut.lives.values()), None)
+    if found and found.cause == "interrupted" and job_id:
+        found = replace(
+            found, advice=f"sacct -j {job_id} says whether it was cancelled, preempted or out of time."
+        )
     if found and found.cause in STOPPED_BY and (hung := _hung_when_stopped(cut)):
         return Verdict("stopped", replace(hung, message=f"{hung.message} {found.message}"), states)
     state = _state(found) if found else "failed" if "failed" in states.values() else "stopped"

@@ -1,5 +1,6 @@
 """Decides the state of a run, and whom to blame."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +34,8 @@ def judge(cut: Cut, alerts: list[Alert], hang_after: float | None) -> Verdict:
 
 
 def _judge_harness(cut: Cut, hang_after: float | None) -> Verdict:
+    if _is_relaunched(cut):
+        return Verdict("starting", remark="A new launcher has begun, and its ranks are starting.")
     if dead := death.judge_harness(cut):
         return dead
     if not cut.living:
@@ -40,6 +43,19 @@ def _judge_harness(cut: Cut, hang_after: float | None) -> Verdict:
     verdict = hang.judge_living(cut, hang_after)
     ended = cut.lives.keys() - {life.rank for life in cut.living}
     return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
+
+
+def _is_relaunched(cut: Cut) -> bool:
+    """The same run was started again, and its ranks have not yet written."""
+    if not any(history.launches[1:] for history in cut.run.histories) and cut.living:
+        return False
+    heard = max((hang.last_heard(cut, life) for life in cut.lives.values()), default=math.inf)
+    return cut.quiet_s < death.RESTART_S and any(
+        heard < launch.time + cut.run.clock_offset(history) <= cut.moment.time
+        and all(record.line < launch.line for record in history.exits if record.attempt == cut.attempt.number)
+        for history in cut.run.histories
+        for launch in history.launches[-1:]
+    )
 
 
 def _judge_text(cut: Cut, hang_after: float | None) -> Verdict:

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
 
 def play(query: Query, options: argparse.Namespace) -> int:
     if not sys.stdout.isatty():
-        print_status(query, at=options.at, ascii_only=options.ascii)
+        print_status(query, at=options.at, ascii_only=options.ascii, replayed=True)
         return 0
     if not catalog.has_run(query):
         next(catalog.read_runs(query))  # It refuses, and says why.

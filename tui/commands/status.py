@@ -35,8 +35,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def print_status(
-    query: Query, as_json: bool = False, at: int | None = None, ascii_only: bool = False
+    query: Query,
+    as_json: bool = False,
+    at: int | None = None,
+    ascii_only: bool = False,
+    replayed: bool = False,
 ) -> None:
+    """A run that is `replayed` stands as it did at its last record, however long ago that was."""
     if ascii_only:
         sys.stdout.reconfigure(encoding="ascii", errors="replace")  # type: ignore[union-attr]
     job = query.slurm_job
@@ -49,7 +54,7 @@ def print_status(
     found: list[tuple[float, Any, tables.RunLine]] = []
     for observer in catalog.read_runs(query, notices):
         moment = LATEST if at is None else moment_at_step(observer.run, at)
-        snapshot = observer.snapshot(time.time(), moment)
+        snapshot = observer.snapshot(observer.run.heard if replayed else time.time(), moment)
         if at is None:
             snapshot = as_slurm_tells(snapshot, still_true(job, observer.run.heard), observer.run)
         whole = report.run_report(observer.run, moment, snapshot) if as_json else status_lines(snapshot)

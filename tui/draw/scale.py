@@ -35,7 +35,9 @@ class Scale:
             low, high = float(values[values > _SMALLEST].min()), float(values.max())
             return Scale(low, high, True) if high > low * 1.000001 else Scale(low / 2, high * 2, True)
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-        if reach.zero and low >= 0 and high > 0:
+        if reach.zero and low == high == 0:
+            return Scale(0.0, 1.0)
+        if reach.zero and low >= 0:
             return Scale(
                 0.0, max(high, reach.ceiling) if reach.ceiling and reach.ceiling < _LARGEST else high * 1.08
             )

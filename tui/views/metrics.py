@@ -3,7 +3,6 @@
 from dmon.live.monitor import Wishes
 from dmon.model import curve
 from dmon.snapshot import Snapshot
-from tui import figures
 from tui.draw.lines import CURSOR, Line, beside, box, centred, fit, shares, styled
 from tui.draw.table import Cursor
 from tui.views import panels
@@ -107,5 +106,5 @@ class Metrics(View):
         if others := self.stage.update.overlay:
             traces = panels.overlaid(name, [run, *others], lambda each: each.curves.get((name, None)))
         if name.endswith("_bytes"):
-            return Panel(traces, figures.size, panels.GIB, from_zero=True)
+            return panels.sizes(traces)
         return Panel(traces)

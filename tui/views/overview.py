@@ -7,7 +7,7 @@ from tui import figures
 from tui.draw.lines import FAINT, Line, beside, block, box, centred, shares
 from tui.status_text import evidence_lines, standing_out_first
 from tui.views import panels
-from tui.views.panels import GIB, Charts, Panel, Trace
+from tui.views.panels import Charts, Panel, Trace
 from tui.views.rank_table import all_rows, rank_table
 from tui.views.view import View
 
@@ -115,14 +115,7 @@ def _memory(run: Snapshot) -> Panel:
         highest=True,
     )
     suffix = (f" of {figures.size(total)}" if total else "") if run.memory_is_vram else " (no GPU)"
-    return Panel(
-        [trace],
-        figures.size,
-        GIB,
-        from_zero=True,
-        suffix=suffix,
-        ceiling=total if run.memory_is_vram else None,
-    )
+    return panels.sizes([trace], suffix, total if run.memory_is_vram else None)
 
 
 def _evidence(run: Snapshot, width: int, most: int) -> list[Line]:

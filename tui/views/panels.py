@@ -12,7 +12,7 @@ from tui.draw.lines import FAINT, SERIES, Line, box, centred
 from tui.draw.scale import Reach
 from tui.lens import Lens
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,12 @@ class Charts:
         )
 
 
+def sizes(traces: Sequence[Trace], suffix: str = "", ceiling: float | None = None) -> Panel:
+    """A panel of bytes, whose axis is in the unit that its title uses."""
+    large = ceiling or any(trace.curve.high[-1] >= GIB for trace in traces if len(trace.curve))
+    return Panel(traces, figures.size, GIB if large else MIB, True, suffix, ceiling)
+
+
 def point_cursor(lens: Lens, x: int, panel_width: int) -> None:
     """For a click at a column of a panel."""
     lens.point_at((x - LABEL_WIDTH - 2) / max(panel_width - LABEL_WIDTH - 4, 1))
@@ -105,9 +111,9 @@ def overlaid(
     label: str, runs: Sequence[Snapshot], curve_of: Callable[[Snapshot], Curve | None]
 ) -> list[Trace]:
     """One trace for each run, in a colour that is the run's own in every panel."""
-    traces = [(run, curve_of(run), SERIES[index % len(SERIES)]) for index, run in enumerate(runs)]
+    curves = [(run, curve_of(run), SERIES[index % len(SERIES)]) for index, run in enumerate(runs)]
+    drawn = [(run, curve, style) for run, curve, style in curves if curve is not None]
     return [
-        Trace(f"{label}: {run.name}" if run is runs[0] else run.name, run, curve, style)
-        for run, curve, style in traces
-        if curve is not None
+        Trace(f"{label}: " * (run is drawn[0][0]) + run.name, run, curve, style)
+        for run, curve, style in drawn
     ]

@@ -8,7 +8,7 @@ from tui.draw.lines import FAINT, Line, beside, box, centred, shares
 from tui.text import plain_lines
 from tui.views import panels
 from tui.views.pager import Choice, Pager
-from tui.views.panels import GIB, Charts, Panel, Trace
+from tui.views.panels import Charts, Panel, Trace
 from tui.views.rank_table import rank_table
 from tui.views.view import Stage, View
 
@@ -75,7 +75,7 @@ class RankDetail(View):
                 _seconds,
                 from_zero=True,
             ),
-            Panel(own("VRAM", "blue") or own("RAM", "blue"), figures.size, GIB, from_zero=True),
+            panels.sizes(own("VRAM", "blue") or own("RAM", "blue")),
         ]
         found = [panel for panel in found if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
         if not found:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.logs import T0, append, observe, record, write_run
+from tests.logs import T0, append, observe, record, snapshot, write_run
 
 
 def steps(first, last, total=100):
@@ -226,3 +226,14 @@ def test_slurms_file_says_why_a_harness_job_was_stopped(tmp_path):
     write_run(tmp_path / "run-5", 2, 20, end="stopped", job_id="5", began=T0)
     assert judge(tmp_path).diagnosis.cause == "interrupted"
     assert judge(tmp_path, **{"slurm-5_out": cancelled("DUE TO TIME LIMIT ")}).diagnosis.cause == "time_limit"
+
+
+def test_a_run_that_is_launched_again_is_starting_before_its_ranks_write(tmp_path):
+    last = write_run(tmp_path, 2, 20, end="stopped")
+    append(
+        tmp_path / "node-node01.jsonl",
+        *(record("launch", at, v=1, host="node01", pid=1) for at in (T0 - 1, last + 9)),
+    )
+    run = snapshot(tmp_path)
+    assert (run.state, run.diagnosis) == ("starting", None)
+    assert snapshot(tmp_path, later_s=900).state == "stopped"
