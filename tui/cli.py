@@ -59,6 +59,12 @@ def main(argv: list[str] | None = None) -> int:
         # The reader has what it wanted. Python would try to flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        # Such as a full disk behind standard output.
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"dmon: {plain(f'{where}{error.strerror or error}')}.", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return USAGE_ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
     return code

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -149,6 +150,15 @@ def test_export_of_a_sweep_has_one_header(dmon, sweep):
     assert names.count("run") == 1 and set(names) == {"run", "slow", "fast", "broken"}
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_export_to_a_full_disk_says_so(sweep, tmp_path):
+    with (
+        Path("/dev/full").open("w") as full,
+        running(DMON, "export", tmp_path, stdout=full, stderr=subprocess.PIPE) as export,
+    ):
+        assert (export.stderr.read(), export.wait()) == ("dmon: No space left on device.\n", 2)
+
+
 def test_tail_folds_the_lines_that_ranks_share(dmon, tmp_path):
     logs.write_run(tmp_path / "run", 3)
     for rank in range(3):
@@ -168,6 +178,12 @@ def test_tail_tells_ranks_apart_by_a_launchers_prefix(dmon, tmp_path, prefix):
     assert dmon("tail", "job.out").out == dmon("tail", "old.out.gz").out == folded
     assert dmon("tail", "job.out", "--rank", 1).out.splitlines() == text.splitlines()[1::2]
     assert refused(dmon("tail", "job.out", "--rank", 2), "rank 2")
+
+
+def test_tail_does_not_label_a_line_that_names_its_rank(dmon, tmp_path):
+    text = steps_text(1, 2, prefix="[rank 0] ")
+    (tmp_path / "job.out").write_text(text)
+    assert dmon("tail", "job.out").out == text
 
 
 def test_tail_reads_only_the_end_of_a_huge_file(dmon, tmp_path):

@@ -14,6 +14,7 @@ from dmon.errors import Refusal
 from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile, output_files
 from dmon.output.folded_pane import fold
+from dmon.output.lines import Line, split_rank
 from tui import arguments
 from tui.text import plain
 
@@ -108,10 +109,14 @@ def _print(
     if options.rank is not None or (len(files) == 1 and files[0].rank is not None):
         texts = [text for _, lines in tails for text in lines]
     else:
-        texts = [
-            f"[{words.ranks_phrase(line.ranks)}] {line.text}" if line.ranks else line.text
-            for line in fold(tails)
-        ]
+        texts = list(map(_labelled, fold(tails)))
     sys.stdout.writelines(plain(text) + "\n" for text in texts)
     sys.stdout.flush()
     return bool(texts)
+
+
+def _labelled(line: Line) -> str:
+    """A line that names its own rank needs no label."""
+    if not line.ranks or line.ranks == (split_rank(line.text)[0],):
+        return line.text
+    return f"[{words.ranks_phrase(line.ranks)}] {line.text}"

@@ -10,6 +10,7 @@ import pytest
 from dmon.catalog import Query
 from dmon.control import hook, wait
 from dmon.live import runs
+from dmon.reading import source
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
 from tests.screens import DMON
@@ -23,7 +24,9 @@ def quick(monkeypatch):
     monkeypatch.setattr(wait, "POLL_S", 0.02)
     monkeypatch.setattr(wait, "SETTLE_QUIET_S", 0.0)
     monkeypatch.setattr(runs, "RELIST_S", 0.0)
-    monkeypatch.setattr(runs, "RELIST_COSTS", 1)
+    monkeypatch.setattr(runs, "RELIST_COSTS", 1e-9)
+    monkeypatch.setattr(source, "SOONEST_POLL_S", 1e-5)
+    monkeypatch.setattr(source, "POLL_SHARE", 0.0)
 
 
 def recent(folder, steps=20, **options):
