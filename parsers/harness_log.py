@@ -1,20 +1,15 @@
 """The project's own format: one JSON record a line. docs/log-format.md defines it."""
 
 import re
-import sys
 from collections import defaultdict
-from functools import cache, reduce
+from functools import reduce
 from operator import or_
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from parsers import names
 from parsers.events import (
-    FIRST_VALUE,
-    LINE,
     MAX_RANKS,
     Beat,
     Checkpoint,
@@ -23,7 +18,6 @@ from parsers.events import (
     Event,
     Exit,
     Facts,
-    Floats,
     Gpu,
     Hang,
     Info,
@@ -35,58 +29,12 @@ from parsers.events import (
     Start,
     Unreadable,
 )
+from parsers.harness_steps import Step, as_readings, in_range
 
 FORMAT = "harness"
 VERSION = 1
 # Far above any traceback, and small enough that a file with no newline cannot fill memory.
 MAX_RECORD_BYTES = 8 << 20
-# Past this, float64 no longer holds every whole number.
-MAX_STEP = 1 << 53
-# The year 9999, after which a time cannot be shown as a date.
-MAX_TIME = 253_400_000_000
-
-# Stands for a field that is left out, since NaN is a value that jobs really log.
-_ABSENT = -sys.float_info.max
-_FIELDS = (
-    names.LOSS,
-    names.LR,
-    names.GRAD_NORM,
-    names.TOKENS,
-    names.SAMPLES,
-    names.STEP_S,
-    names.DATA_S,
-    names.WAIT_S,
-    names.VRAM_BYTES,
-    names.RAM_BYTES,
-)
-# The step is taken twice: its second copy keeps the place of the line number.
-_ROW_FIELDS = ("step", "time", "step", *_FIELDS)
-
-
-class _Step(msgspec.Struct, tag_field="event", tag="step", gc=False):
-    time: float
-    step: float
-    loss: float | None = _ABSENT
-    lr: float | None = _ABSENT
-    grad_norm: float | None = _ABSENT
-    tokens: float | None = _ABSENT
-    samples: float | None = _ABSENT
-    step_s: float | None = _ABSENT
-    data_s: float | None = _ABSENT
-    wait_s: float | None = _ABSENT
-    vram_bytes: float | None = _ABSENT
-    ram_bytes: float | None = _ABSENT
-    metrics: dict[str, float | None] | None = None
-
-
-_pack = msgspec.msgpack.Encoder().encode
-_MARKED = _pack(_Step(**{name: _ROW_FIELDS.index(name) + 0.5 for name in _ROW_FIELDS}))  # type: ignore[arg-type]
-_PACKED_BYTES = len(_MARKED)
-# Where the eight bytes of each of a row's numbers lie in a packed step.
-_PLACES = np.concatenate(
-    [_MARKED.index(_pack(_ROW_FIELDS.index(name) + 0.5)) + np.arange(1, 9) for name in _ROW_FIELDS]
-)
-_BITS = 1 << np.arange(len(_ROW_FIELDS))
 
 
 class _Metrics(msgspec.Struct, tag_field="event", tag="metrics", gc=False):
@@ -101,7 +49,7 @@ class _AnyRecord(msgspec.Struct):
 
 
 _KNOWN = (
-    _Step,
+    Step,
     _Metrics,
     Start,
     Info,
@@ -184,7 +132,7 @@ class _Batch:
 
     def __init__(self, events: list[Event]) -> None:
         self._events = events
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._step_lines: list[int] = []
         self._metrics: defaultdict[tuple[str, ...], list[tuple[float | None, ...]]] = defaultdict(list)
         self._damaged = 0
@@ -192,7 +140,7 @@ class _Batch:
     def take(self, records: list[Any], first_line: int) -> None:
         add_step, add_line = self._steps.append, self._step_lines.append
         for line, record in enumerate(records, first_line):
-            if type(record) is _Step:
+            if type(record) is Step:
                 add_step(record)
                 add_line(line)
                 if record.metrics is not None:
@@ -211,70 +159,25 @@ class _Batch:
         if self._damaged:
             self._events.append(Damaged(self._damaged))
 
-    def _take_metrics(self, record: _Step | _Metrics, line: int) -> None:
+    def _take_metrics(self, record: Step | _Metrics, line: int) -> None:
         metrics = record.metrics or {}
         if None in metrics.values():
             metrics = {name: value for name, value in metrics.items() if value is not None}
-        if not _in_range(record.step, record.time):
+        if not in_range(record.step, record.time):
             self._damaged += type(record) is _Metrics
         elif metrics:
             self._metrics[tuple(metrics)].append((record.step, record.time, line, *metrics.values()))
 
     def _flush(self) -> None:
         if self._steps:
-            self._flush_steps()
+            tables = as_readings(self._steps, self._step_lines)
+            self._events += tables
+            self._damaged += len(self._steps) - sum(len(table.rows) for table in tables)
         for metric_names, rows in self._metrics.items():
             self._events.append(Readings(None, metric_names, np.array(rows, dtype=np.float64)))
         self._steps.clear()
         self._step_lines.clear()
         self._metrics.clear()
-
-    def _flush_steps(self) -> None:
-        rows = _as_rows(self._steps)
-        rows[:, LINE] = self._step_lines
-        if not (sound := _in_range(rows[:, 0], rows[:, 1])).all():
-            self._damaged += int((~sound).sum())
-            rows = rows[sound]
-        self._events.extend(_by_fields_present(rows))
-
-
-def _as_rows(steps: list[_Step]) -> Floats:
-    """By way of MessagePack, which gives each step's numbers the same places: ten times as fast as asking
-    each step for each of its fields.
-    """
-    packed = _pack(steps)
-    # Null is no reading. It takes less room than a number, and so would move those after it.
-    if len(packed) <= len(steps) * _PACKED_BYTES:
-        for step in steps:
-            for name in _FIELDS:
-                if getattr(step, name) is None:
-                    setattr(step, name, _ABSENT)
-        packed = _pack(steps)
-    grid = np.frombuffer(packed, np.uint8, offset=len(packed) - len(steps) * _PACKED_BYTES)
-    rows: Floats = grid.reshape(-1, _PACKED_BYTES).take(_PLACES, axis=1).view(">f8").astype(np.float64)
-    return rows
-
-
-def _by_fields_present(rows: Floats) -> list[Readings]:
-    patterns = (rows != _ABSENT) @ _BITS
-    kinds = dict.fromkeys(patterns.tolist())
-    readings = []
-    for pattern in kinds:
-        present, columns = _fields_of(pattern)
-        alike = rows if len(kinds) == 1 else rows[patterns == pattern]
-        readings.append(Readings(None, present, alike.take(columns, axis=1)))
-    return readings
-
-
-@cache
-def _fields_of(pattern: int) -> tuple[tuple[str, ...], NDArray[np.intp]]:
-    columns = np.flatnonzero(pattern & _BITS)
-    return tuple(_ROW_FIELDS[column] for column in columns[FIRST_VALUE:]), columns
-
-
-def _in_range(step: Any, time: Any) -> Any:
-    """Takes numbers or arrays."""
-    return (step >= 0) & (step < MAX_STEP) & (time >= 0) & (time < MAX_TIME)
 
 
 def _is_sound(record: Any) -> bool:
@@ -283,7 +186,7 @@ def _is_sound(record: Any) -> bool:
     if type(record) is Start and not 0 < record.world_size <= MAX_RANKS:
         return False
     return bool(
-        _in_range(getattr(record, "step", 0), record.time) and 0 <= getattr(record, "rank", 0) < MAX_RANKS
+        in_range(getattr(record, "step", 0), record.time) and 0 <= getattr(record, "rank", 0) < MAX_RANKS
     )
 
 

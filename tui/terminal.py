@@ -11,6 +11,8 @@ from dmon.live.monitor import Monitor, Replay
 
 # How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
 HANG_UP_CHECK_S = 2.0
+# The screen waits this long for the monitor's thread at each of the many system calls that a key takes.
+SWITCH_S = 0.001
 
 
 def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) -> int:
@@ -22,6 +24,7 @@ def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) ->
 
     gc.freeze()
     gc.enable()
+    sys.setswitchinterval(SWITCH_S)
     app = Dmon(Monitor(query, replay), ascii_only or not sys.stdout.encoding.lower().startswith("utf"))
 
     def leave_if_hung_up() -> None:

@@ -78,7 +78,17 @@ def _group(listing: Listing, root: Path, chosen: bool) -> Found:
         listing.notices.append(f"{root} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
         del groups[MAX_RUNS:]
     _share_evidence(groups, evidence, root)
-    return Found(tuple(group.as_run(root) for group in groups), listing.files_seen, tuple(listing.notices))
+    return Found(_one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices))
+
+
+def _one_for_each_path(groups: list[Group], root: Path) -> tuple[RunFiles, ...]:
+    """A job may fill its folder in two formats. The harness's counts, and never whichever was written last."""
+    runs = {group: group.as_run(root) for group in groups}
+    worst_first = sorted(
+        groups, key=lambda group: (not group.is_harness, runs[group].files[0].path), reverse=True
+    )
+    kept = {runs[group].path: group for group in worst_first}
+    return tuple(run for group, run in runs.items() if kept[run.path] is group)
 
 
 def _named_outright(entry: Entry) -> RunFiles:

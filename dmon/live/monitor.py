@@ -25,8 +25,8 @@ from dmon.observe import Observer
 from dmon.output.files import OutputFile, output_files_at
 from dmon.snapshot import Mark, Snapshot
 
-# New readings are drawn about twice a second, which a slow link can carry. A replay moves more smoothly.
-LIVE_TICK_S, PLAYING_TICK_S = 0.5, 0.2
+# As seldom as still puts a new step on the screen within a second. A replay moves more smoothly.
+LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
 # A tick is followed by a rest of this many times its cost, up to a limit that keeps a large job's screen
 # fresh.
 REST_COSTS, LONGEST_REST_S = 5, 1.2

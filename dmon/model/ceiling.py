@@ -1,4 +1,4 @@
-"""Keeps what grows with both ranks and time under a ceiling. docs/performance.md says what that leaves out."""
+"""Keeps what grows with both ranks and time under a ceiling. docs/performance.md has the limits."""
 
 from dmon.model.attempt import Attempt
 from dmon.reading.gpu_track import GpuTrack

@@ -18,9 +18,9 @@ FIRST_CHUNK_BYTES = 32 << 10
 OVERLAP_BYTES = 256
 # Each hole is looked at in every poll. NFS leaves one or two.
 MAX_HOLES = 16
-# Logs shrink 10 to 50 times. A small file gets the floor, since repeated lines shrink far more.
+# Logs shrink 10 to 50 times. Repeated lines shrink far more, so this many bytes and lines are always read.
 MAX_GZIP_RATIO = 100
-MIN_GZIP_LIMIT = 64 << 20
+MIN_GZIP_BYTES, MIN_GZIP_LINES = 64 << 20, 1_000_000
 
 # A first look reads a file's opening, where the job introduces itself, and its last few hundred lines.
 FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
@@ -89,7 +89,7 @@ class GzipFile:
         self.size = 0
         self.modified = 0.0
         self._stream: gzip.GzipFile | None = None
-        self._expanded = 0
+        self._expanded = self._lines = 0
 
     def read(self) -> bytes:
         status = self.path.stat()
@@ -114,9 +114,11 @@ class GzipFile:
                 raise Unreadable(f"is a damaged gzip file ({error}).") from None
         self.offset = min(self._file.tell(), self.size - 1)
         self._expanded += len(data)
+        self._lines += data.count(b"\n") + data.count(b"\r")
+        is_much = self._expanded > MIN_GZIP_BYTES or self._lines > MIN_GZIP_LINES
         if not data:
             self._close()
-        if self._expanded > max(MIN_GZIP_LIMIT, MAX_GZIP_RATIO * self.size):
+        if is_much and self._expanded > MAX_GZIP_RATIO * self.offset:
             self._close()
             raise Unreadable(f"unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it to read it all.")
         return bytes(data)

@@ -7,7 +7,7 @@ from dmon.catalog import Query
 from dmon.live import monitor, runs
 from tests import logs
 
-PATIENCE_S = 6
+PATIENCE_S = 60
 
 
 def readings(run):

@@ -214,3 +214,14 @@ def test_polling_finds_new_steps_and_files_without_inotify(tmp_path, watch, monk
     logs.write_run(tmp_path / "run", ranks=2, first=21, steps=30, began=logs.T0 + 100, end=None)
     live.catches_up(30)
     assert len(live.update.run.ranks) == 2
+
+
+def test_a_trainers_state_in_the_runs_folder_never_takes_the_runs_place(tmp_path, watch):
+    state = {"log_history": [{"step": 1, "loss": 9.0}, {"step": 2, "loss": 8.0}]}
+    (tmp_path / "trainer_state.json").write_text(json.dumps(state))
+    logs.write_run(tmp_path, steps=20, end=None)
+    live = watch(tmp_path)
+    live.catches_up(20)
+    logs.write_run(tmp_path, first=21, steps=30, began=logs.T0 + 100, end=None)
+    (tmp_path / "trainer_state.json").touch()
+    live.catches_up(30)

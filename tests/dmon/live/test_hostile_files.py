@@ -37,7 +37,8 @@ with log.open("a") as file:
 live = run_at(31)
 fresh = next(catalog.read_runs(query)).snapshot(0)
 said = [live.message or "", *(notice for run in live.listing for notice in run.notices)]
-print(json.dumps([live.run.loss.mean.tolist(), fresh.loss.mean.tolist(), len(live.run.ranks), " ".join(said)]))
+losses = [run.loss.mean.tolist() for run in (live.run, fresh)]
+print(json.dumps([*losses, len(live.run.ranks), " ".join(said)]))
 """
 
 
