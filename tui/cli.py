@@ -1,6 +1,7 @@
 """The `dmon` command: picks a subcommand and turns refusals into a sentence."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -36,7 +37,10 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     arguments = sys.argv[1:] if argv is None else argv
     name = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    # Nothing that imports make is garbage.
+    gc.disable()
     command = importlib.import_module(f"tui.commands.{name or 'watch'}")
+    gc.enable()
     listing = "".join(f"\n  {each:9}{job}" for each, job in COMMANDS.items())
     parser = _Parser(
         prog=f"dmon {name}" if name else "dmon",

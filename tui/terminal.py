@@ -13,6 +13,8 @@ from dmon.live.monitor import Monitor, Replay
 HANG_UP_CHECK_S = 2.0
 # The screen waits this long for the monitor's thread at each of the many system calls that a key takes.
 SWITCH_S = 0.001
+# A large job's update makes some ten thousand objects, and frees them without the collector's help.
+GC_EVERY_OBJECTS = 50_000
 
 
 def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) -> int:
@@ -23,6 +25,7 @@ def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) ->
     from tui.app import Dmon
 
     gc.freeze()
+    gc.set_threshold(GC_EVERY_OBJECTS)
     gc.enable()
     sys.setswitchinterval(SWITCH_S)
     app = Dmon(Monitor(query, replay), ascii_only or not sys.stdout.encoding.lower().startswith("utf"))

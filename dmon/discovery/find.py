@@ -82,7 +82,7 @@ def _group(listing: Listing, root: Path, chosen: bool) -> Found:
 
 
 def _one_for_each_path(groups: list[Group], root: Path) -> tuple[RunFiles, ...]:
-    """A job may fill its folder in two formats. The harness's counts, and never whichever was written last."""
+    """A job may fill its folder in two formats. The harness's counts, never the one written last."""
     runs = {group: group.as_run(root) for group in groups}
     worst_first = sorted(
         groups, key=lambda group: (not group.is_harness, runs[group].files[0].path), reverse=True

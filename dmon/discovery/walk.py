@@ -84,15 +84,15 @@ def walk(root: Path) -> Listing:
 
 
 @lru_cache(maxsize=1 << 16)
-def _path_in(folder: str, name: str) -> Path:
+def _path_in(folder: Path, name: str) -> Path:
     """A live monitor lists the same files again and again, and making a Path costs more than a stat."""
-    return Path(folder, name)
+    return folder / name
 
 
 def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
     files: list[Entry] = []
     inner: list[tuple[bool, str]] = []
-    count, where = 0, str(folder)
+    count = 0
     with os.scandir(folder) as items:
         for count, item in enumerate(items, 1):
             if count > MAX_ENTRIES_PER_FOLDER:
@@ -114,7 +114,9 @@ def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
                     if _LOG_NAME.search(name):
                         status = item.stat()
                         files.append(
-                            Entry(_path_in(where, name), name, status.st_size, status.st_mtime, status.st_ino)
+                            Entry(
+                                _path_in(folder, name), name, status.st_size, status.st_mtime, status.st_ino
+                            )
                         )
             except OSError:
                 # Gone since it was listed, or a link that leads nowhere.

@@ -1,5 +1,6 @@
 """The latest step and loss of a large run, from the ends of a few of its files, while the rest loads."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -20,7 +21,8 @@ def first_look(files: RunFiles, query: Query) -> Snapshot | None:
     """None if those ends hold no training lines. It judges nothing, since it has seen too little."""
     logs = [file for file in files.files if file.role == "log"]
     logs = [file for file in logs if file.rank is not None] or logs
-    picked = np.unique(np.linspace(0, len(logs) - 1, min(FILES_READ, len(logs))).round().astype(int))
+    picked = np.linspace(0, len(logs) - 1, min(FILES_READ, len(logs))).round().astype(int)
+    query = replace(query, hang_after=math.inf)
     observer = catalog.open_run(replace(files, files=tuple(logs[index] for index in picked)), query, "ends")
     observer.run.refresh(time.time())
     if not observer.run.exists:

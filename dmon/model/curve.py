@@ -104,7 +104,9 @@ def joined(curves: list[Curve]) -> Curve:
 
 def pooled(entries: Curve) -> Floats:
     """The columns of a curve in which the entries that share a step have become one."""
-    steps = np.unique(entries.step)
+    # Not np.unique, which imports masked arrays and so delays the first frame.
+    steps = np.sort(entries.step)
+    steps = steps[np.diff(steps, prepend=np.nan) != 0]
     place = steps.searchsorted(entries.step)
     block = np.empty((WIDTH, len(steps)))
     block[STEP], block[TIME], block[LOW], block[HIGH] = steps, np.inf, np.inf, -np.inf
