@@ -14,12 +14,12 @@ from dmon.catalog import Query
 from dmon.control.job_logs import as_slurm_tells, job_news, still_true
 from dmon.control.slurm import Job
 from dmon.live.first_look import first_look
+from dmon.live.listing import Listing
 from dmon.live.playback import Playback
 from dmon.live.runs import LiveRuns
 from dmon.live.selection import Selection
 from dmon.live.this_host import ThisHost
 from dmon.live.waker import Waker
-from dmon.model.curve import EMPTY
 from dmon.model.timeline import LATEST, Timeline
 from dmon.observe import Observer
 from dmon.output.files import OutputFile, output_files_at
@@ -85,7 +85,7 @@ class Monitor:
         self._waker = Waker(self._wake)
         self._latest, self._busy = Update(), True
         self._looked_at: Path | None = None
-        self._listed: dict[Path, tuple[float, Snapshot]] = {}
+        self._listing = Listing(self._runs)
         self._marked: tuple[Observer | None, int, tuple[Mark, ...]] = (None, 0, ())
         self._ticked = time.monotonic()
         self._redraw_due = -math.inf
@@ -222,13 +222,9 @@ class Monitor:
             self._begin_replay(observer)
             return None
         self._busy = True
-        look = (
-            self._latest.run
-            if not fresh
-            else None
-            if self._replay
-            else first_look(run.files, self._runs.query)
-        )
+        look = self._latest.run
+        if fresh:
+            look = None if self._replay else first_look(run.files, self._runs.query)
         return Update(look, f"Reading {run.files.name} ...", run.share_read)
 
     def _begin_replay(self, observer: Observer) -> None:
@@ -271,8 +267,9 @@ class Monitor:
             for each in self._selection.overlaid
             if each.run.caught_up
         ]
-        listing, unlisted = self._listing(run, now) if wishes.listing else ((), 0)
-        self._runs.keep_only(self._selection.paths | self._listing_next())
+        listing, unlisted = self._listing.read_on(run, now, LOAD_SLICE_S) if wishes.listing else ((), 0)
+        self._busy |= unlisted > 0
+        self._runs.keep_only(self._selection.paths | (self._listing.open_paths if wishes.listing else set()))
         idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
         self._redraw_due = time.monotonic() + idle_s
         outputs = output_files_at(observer.run, moment) if wishes.output else ()
@@ -282,44 +279,3 @@ class Monitor:
             run = self._this_host.beside(as_slurm_tells(run, job, observer.run))
         news, marks = self._selection.news, self._marked[2]
         return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks, job)
-
-    def _listing_next(self) -> set[Path]:
-        """The runs that a listing keeps open: those it is reading, and those that still change."""
-        if not self._wishes.listing:
-            return set()
-        live = {
-            path for path, (_, run) in self._listed.items() if run.state in ("running", "starting", "hung")
-        }
-        return live | {files.path for files in self._runs.candidates if files.path not in self._listed}
-
-    def _listing(self, shown: Snapshot, now: float) -> tuple[tuple[Snapshot, ...], int]:
-        deadline, listing, unlisted = time.monotonic() + LOAD_SLICE_S, [], 0
-        for files in self._runs.candidates:
-            modified, run = self._listed.get(files.path, (None, None))
-            if files.path == shown.path:
-                run = shown
-            elif (
-                modified != files.modified or files.path in self._listing_next()
-            ) and time.monotonic() < deadline:
-                observer = self._runs.observer(files.path)
-                observer.run.refresh(now, LOAD_SLICE_S)
-                if observer.run.caught_up:
-                    if not self._runs.is_run(files):
-                        continue
-                    run = _without_history(observer.snapshot(now))
-                    self._listed[files.path] = (files.modified, run)
-            if run is None:
-                unlisted += 1
-            else:
-                listing.append(run)
-        self._busy |= unlisted > 0
-        return tuple(listing), unlisted
-
-
-def _without_history(run: Snapshot) -> Snapshot:
-    """Copies of the little that a listing shows, since a curve keeps its whole table alive."""
-    rate = run.tokens and replace(run.tokens, curve=EMPTY)
-    loss, evaluations = run.loss[-1:].copied(), run.eval_loss.copied()
-    return replace(
-        run, loss=loss, eval_loss=evaluations, progress=EMPTY, memory=EMPTY, tokens=rate, throughput=None
-    )

@@ -1,0 +1,56 @@
+"""A snapshot of each run under the paths, for the picker. They are read a slice at a time, and kept small."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from dmon.live.runs import LiveRuns
+from dmon.model.curve import EMPTY
+from dmon.snapshot import Snapshot
+
+
+class Listing:
+    def __init__(self, runs: LiveRuns) -> None:
+        self._runs = runs
+        # Each run that has been read, with its modification time then.
+        self._listed: dict[Path, tuple[float, Snapshot]] = {}
+
+    @property
+    def open_paths(self) -> set[Path]:
+        """The runs to keep open: those still being read, and those that still change."""
+        live = {
+            path for path, (_, run) in self._listed.items() if run.state in ("running", "starting", "hung")
+        }
+        return live | {files.path for files in self._runs.candidates if files.path not in self._listed}
+
+    def read_on(self, shown: Snapshot, now: float, budget_s: float) -> tuple[tuple[Snapshot, ...], int]:
+        """The runs that have been read, and how many have not."""
+        deadline, open_paths = time.monotonic() + budget_s, self.open_paths
+        listing, unlisted = [], 0
+        for files in self._runs.candidates:
+            modified, run = self._listed.get(files.path, (None, None))
+            is_due = modified != files.modified or files.path in open_paths
+            if files.path == shown.path:
+                run = shown
+            elif is_due and time.monotonic() < deadline:
+                observer = self._runs.observer(files.path)
+                observer.run.refresh(now, budget_s)
+                if observer.run.caught_up:
+                    if not self._runs.is_run(files):
+                        continue
+                    run = _without_history(observer.snapshot(now))
+                    self._listed[files.path] = (files.modified, run)
+            if run is None:
+                unlisted += 1
+            else:
+                listing.append(run)
+        return tuple(listing), unlisted
+
+
+def _without_history(run: Snapshot) -> Snapshot:
+    """Copies of the little that a listing shows, since a curve keeps its whole table alive."""
+    rate = run.tokens and replace(run.tokens, curve=EMPTY)
+    loss, evaluations = run.loss[-1:].copied(), run.eval_loss.copied()
+    return replace(
+        run, loss=loss, eval_loss=evaluations, progress=EMPTY, memory=EMPTY, tokens=rate, throughput=None
+    )
