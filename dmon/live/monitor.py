@@ -31,11 +31,11 @@ LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
 # fresh.
 REST_COSTS, LONGEST_REST_S = 5, 1.2
 # With nothing new, only the lengths of silences change. They are redrawn at this share of a core at most.
-IDLE_SHARE, IDLE_TICK_S = 0.002, 1.0
+IDLE_SHARE, IDLE_TICK_S = 0.002, 3.0
 # A load is cut into slices, between which the screen gets its progress and its wishes are heard.
 LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.01
 # Threads take turns in Python, so this one stands back while the screen draws its first frame of a run.
-FIRST_FRAME_S = 0.15
+FIRST_FRAME_S = 0.3
 # A round of reading that lasts this long is waiting for a file server.
 STUCK_S = 10.0
 

@@ -60,6 +60,8 @@ class Watch:
 @pytest.fixture
 def watch(monkeypatch):
     monkeypatch.setattr(monitor, "LIVE_TICK_S", 0.03)
+    monkeypatch.setattr(monitor, "IDLE_TICK_S", 0.5)
+    monkeypatch.setattr(monitor, "FIRST_FRAME_S", 0)
     monkeypatch.setattr(runs, "RELIST_S", 0.1)
     watches = []
 

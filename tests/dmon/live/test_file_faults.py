@@ -175,7 +175,7 @@ def test_a_failing_file_system_is_named_and_outlasted(log, live, calls, code):
     with failing(calls, live.path, code):
         log.append(log.steps(41, 50))
         live.until_it_says(os.strerror(code))
-        # The next update comes a second later, by when the folder has been listed again.
+        # The next update comes half a second later, by when the folder has been listed again.
         seen = live.update
         live.until(lambda update: update is not seen)
         assert live.update.run.step == 40
