@@ -202,11 +202,10 @@ class Pass:
         return batch
 
     def place(self) -> dict[str, Any]:
-        states = [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self.origin["random"]]
         return {
             "loader": _describe(self._loader),
             "handed": self._handed,
-            "random": states,
+            "random": self.origin["random"],
             "own": self.origin["own"],
             "order": self.feed.plan.order if self.feed.plan else [],
         }
@@ -263,7 +262,7 @@ class Pass:
             self._replay(0)
 
     def _resume(self, place: dict[str, Any]) -> None:
-        self.origin = {"random": [bytes(state.tolist()) for state in place["random"]], "own": place["own"]}
+        self.origin = {"random": place["random"], "own": place["own"]}
         if plan := self.feed.plan:
             plan.order, plan.share.active, plan.share.withheld = list(place["order"]), True, None
         self._undecided, self.feed.used, self.feed.trains = False, True, True

@@ -1,9 +1,9 @@
 """Ranks draw alike while they build the model and split the data, and differently once they train."""
 
-import pickle
 import random
 import sys
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,14 +20,16 @@ from harness.training.role import Role
 
 # The widest seed that NumPy takes.
 SEEDS = 2**32
+# More than a script holds on to. A data set may make one for each sample, and drop it.
+MOST_UNSEEDED = 1024
 
 
 @dataclass(frozen=True)
 class Source:
-    """One of the process's global generators. States are bytes, so that they compare and travel."""
+    """One of the process's global generators. States are plain values, which compare and fit a checkpoint."""
 
-    get: Callable[[], bytes]
-    set: Callable[[bytes], object]
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
     seed: Callable[[int], object]
 
 
@@ -42,30 +44,32 @@ def _set_torch_state(state: bytes) -> None:
     torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def _pickled(get: Function, set_state: Function, seed: Function) -> Source:
-    return Source(lambda: pickle.dumps(get()), lambda state: set_state(pickle.loads(state)), seed)
+def _numpy_state() -> dict[str, Any]:
+    state = sys.modules["numpy"].random.get_state(legacy=False)
+    inner = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in state["state"].items()}
+    return {**state, "state": inner}
 
 
 SOURCES = [
     Source(_torch_state, _set_torch_state, torch.manual_seed),
-    _pickled(random.getstate, random.setstate, random.seed),
+    Source(random.getstate, random.setstate, random.seed),
 ]
 # torch has imported NumPy if it is installed.
 if numpy := sys.modules.get("numpy"):
-    SOURCES.append(_pickled(numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
+    SOURCES.append(Source(_numpy_state, numpy.random.set_state, numpy.random.seed))
 
 
-def capture() -> list[bytes]:
+def capture() -> list[Any]:
     return [source.get() for source in SOURCES]
 
 
-def restore(states: list[bytes]) -> None:
+def restore(states: list[Any]) -> None:
     for source, state in zip(SOURCES, states, strict=True):
         source.set(state)
 
 
 @contextmanager
-def under(states: list[bytes]) -> Iterator[None]:
+def under(states: list[Any]) -> Iterator[None]:
     """Draw from these states, and leave the global generators as they were."""
     outside = capture()
     restore(states)
@@ -79,13 +83,18 @@ def _mix(*parts: object) -> int:
     return zlib.crc32(repr(parts).encode())
 
 
+def _reseed(generator: Any, rank: int) -> None:
+    bits = generator.bit_generator
+    bits.state = type(bits)(_mix(generator.random(), rank)).state
+
+
 class Stream:
     """Random numbers that are the same on all ranks, for a sampler that draws from the global generators.
 
     While nothing else draws, rank 0's generators move along with it, just as one process's would.
     """
 
-    def __init__(self, states: list[bytes]) -> None:
+    def __init__(self, states: list[Any]) -> None:
         self._states = states
         self._in_step = [own == shared for own, shared in zip(capture(), states, strict=True)]
 
@@ -110,9 +119,12 @@ class Seeds:
     def __init__(self, context: Context, role: Role, peers: Peers) -> None:
         self._context, self._role, self._peers = context, role, peers
         self._given: int | None = None
-        self._fresh: list[bytes] = []
+        self._fresh: list[Any] = []
         # torch's seed as it was when this rank last went its own way.
         self._parted_at: int | None = None
+        # What `default_rng()` has given out, alike on all ranks. None once training has begun.
+        self._unseeded: deque[Any] | None = deque(maxlen=MOST_UNSEEDED)
+        self._unseeded_count = 0
 
     def install(self) -> None:
         seed = self._context.options.seed
@@ -129,12 +141,16 @@ class Seeds:
             self._fresh = capture()
         if self._role.manages:
             torch.utils.data.random_split = around(torch.utils.data.dataset, "random_split")(self._split)
+            if numpy:
+                around(numpy.random, "default_rng")(self._default_rng)
 
     def shared(self) -> Stream:
         return Stream(self._peers.follow(f"random/{self._peers.here()}", capture()))
 
     def before_backward(self) -> None:
         """Part ways at the first backward, and again whenever the script has seeded all ranks anew."""
+        if self._unseeded is not None:
+            self._part_unseeded()
         # A script that knows its rank and seeds itself may count on equal draws, to shard by hand.
         if not self._role.opened or torch.initial_seed() == self._given:
             self.part_ways_if_alike()
@@ -159,8 +175,7 @@ class Seeds:
             elif numpy and kind is numpy.random.RandomState:
                 value.seed(_mix(value.rand(), self._peers.rank))
             elif numpy and kind is numpy.random.Generator:
-                bits = value.bit_generator
-                bits.state = type(bits)(_mix(value.random(), self._peers.rank)).state
+                _reseed(value, self._peers.rank)
 
     def state_dict(self) -> dict[str, Any]:
         return {"parted_at": self._parted_at}
@@ -173,6 +188,21 @@ class Seeds:
         for i, source in enumerate(SOURCES):
             if torch.initial_seed() == self._given if i == 0 else source.get() == self._fresh[i]:
                 source.seed(random.SystemRandom().randrange(SEEDS))
+        self._part_unseeded()
+
+    def _default_rng(self, original: Function, seed: Any = None) -> Any:
+        """Unseeded, it would give each rank another split, and one would train on another's test set."""
+        if seed is not None or self._unseeded is None:
+            return original(seed)
+        self._unseeded_count += 1
+        generator = original([self._given, self._unseeded_count])
+        self._unseeded.append(generator)
+        return generator
+
+    def _part_unseeded(self) -> None:
+        for generator in self._unseeded or ():
+            _reseed(generator, self._peers.rank)
+        self._unseeded = None
 
     def _split(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if not self._role.manages:

@@ -42,6 +42,6 @@ class Variety:
     def _refuse(self) -> None:
         raise Refusal(
             f"all {self._channel.size} ranks trained on the same batches for {self._equal_steps} steps, so "
-            "the extra ranks gain nothing. Read the data through a torch DataLoader, draw the batches at "
-            "random, or run with --nproc 1."
+            "the extra ranks gain nothing. Read the data through a torch DataLoader, draw each batch at "
+            "random in its own step (the first epoch's shuffle is alike on all ranks), or run with --nproc 1."
         )
