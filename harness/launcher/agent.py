@@ -182,6 +182,9 @@ class Agent(SimpleElasticAgent):
         if place.launcher == "harness" or self._team.seat.nproc > 1:
             # Tells Lightning and others that the ranks exist, and that Slurm's task numbers are not theirs.
             defaults["TORCHELASTIC_RUN_ID"] = self._run_dir.name
+        if place.world_size > 1 and not self._options.observe:
+            # Or a vocabulary from `list(set(text))` would number its words differently on each rank.
+            defaults["PYTHONHASHSEED"] = 0
         if place.local_world_size > 1:
             defaults["OMP_NUM_THREADS"] = 1
         if self._team.host == LOOPBACK and sys.platform == "linux":
