@@ -4,6 +4,7 @@ python -m benchmarks [ROW ...] [--scale 0.1]
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ def main() -> int:
         parser.error(f"there is no row named {min(unknown)}")
     compile_everything()
     for name in options.rows or ROWS:
-        print(name, flush=True)
+        print(f"{name} (load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             ROWS[name](Path(scratch), options.scale)
     print(f"Missed: {'; '.join(figures.missed)}." if figures.missed else "Every target holds.")

@@ -21,12 +21,15 @@ class Watched:
     # For each step, the seconds from its first byte on disk to the screen.
     delays: list[float]
     key_ms: list[float]
+    # Both threads' CPU time until the answer, which is how long a key takes where a core is free.
+    key_cpu_ms: list[float]
     peak_mb: float
 
     def __str__(self) -> str:
         return (
             f"{self.core_pct:.1f}% of a core, {self.kb_per_s:.1f} kB/s, {self.peak_mb:.0f} MB; "
-            f"median step {median(self.delays):.2f} s, median key {median(self.key_ms):.0f} ms"
+            f"median step {median(self.delays):.2f} s, median key {median(self.key_ms):.0f} ms; "
+            f"a key's CPU time: median {median(self.key_cpu_ms):.0f} ms, most {max(self.key_cpu_ms):.0f} ms"
         )
 
 
@@ -80,17 +83,16 @@ def _watch(folder: Path, ranks: int, steps: int, step_s: float) -> Watched:
             shown = max(shown, screen.step)
         core_pct = 100 * (screen.cost.cpu_s - cpu_s) / elapsed
         kb_per_s = (screen.bytes_received - received) / elapsed / 1000
-        watched = Watched(
-            core_pct, kb_per_s, delays, [_press(screen, key) for key in KEYS], screen.cost.peak_mb
-        )
+        key_ms, key_cpu_ms = map(list, zip(*(_press(screen, key) for key in KEYS), strict=True))
+        watched = Watched(core_pct, kb_per_s, delays, key_ms, key_cpu_ms, screen.cost.peak_mb)
     shutil.rmtree(folder)
     return watched
 
 
-def _press(screen: Screen, key: str) -> float:
-    """The milliseconds until the footer marks that key's view."""
+def _press(screen: Screen, key: str) -> tuple[float, float]:
+    """The milliseconds, of wall and of CPU time, until the footer marks that key's view."""
     screen.watch(0.17)
-    pressed = time.monotonic()
+    pressed, cpu_s = time.monotonic(), screen.cpu_s
     screen.child.send(key)
     screen.wait_until(lambda: screen.marked_tab.startswith(key))
-    return (screen.last_came - pressed) * 1000
+    return (screen.last_came - pressed) * 1000, (screen.cpu_s_then - cpu_s) * 1000

@@ -69,7 +69,6 @@ class Screen:
         self.bytes_received = 0
         # When the latest bytes came, and the program's CPU time then.
         self.last_came = self.cpu_s_then = 0.0
-        self._process = psutil.Process(child.pid)
         self._screen = pyte.Screen(COLUMNS, ROWS)
         self._stream = pyte.ByteStream(self._screen)
 
@@ -92,6 +91,11 @@ class Screen:
         return "".join(cells[column].data for column in range(COLUMNS) if cells[column].reverse).strip()
 
     @property
+    def cpu_s(self) -> float:
+        """To the nanosecond, from the clock that Linux's clock_getcpuclockid names."""
+        return time.clock_gettime(~int(self.child.pid) << 3 | 2)
+
+    @property
     def cost(self) -> Cost:
         return cost_so_far(self.child.pid)
 
@@ -102,7 +106,7 @@ class Screen:
             return
         except pexpect.EOF:
             raise AssertionError(f"The program ended:\n{self.text}") from None
-        self.last_came, self.cpu_s_then = time.monotonic(), sum(self._process.cpu_times()[:2])
+        self.last_came, self.cpu_s_then = time.monotonic(), self.cpu_s
         # A terminal hands over 4 kB at a time, and the rest of a frame is already waiting.
         with suppress(pexpect.TIMEOUT):
             while True:

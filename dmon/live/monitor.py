@@ -27,15 +27,15 @@ from dmon.snapshot import Mark, Snapshot
 
 # As seldom as still puts a new step on the screen within a second. A replay moves more smoothly.
 LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
-# A tick is followed by a rest of this many times its cost, up to a limit that keeps a large job's screen
-# fresh.
-REST_COSTS, LONGEST_REST_S = 5, 1.2
+# Ticks begin this many times their cost apart, up to a limit that keeps a large job's screen fresh.
+TICK_COSTS, LONGEST_TICK_S = 6, 1.2
 # With nothing new, only the lengths of silences change. They are redrawn at this share of a core at most.
 IDLE_SHARE, IDLE_TICK_S = 0.002, 3.0
 # A load is cut into slices, between which the screen gets its progress and its wishes are heard.
 LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.01
-# Threads take turns in Python, so this one stands back while the screen draws its first frame of a run.
-FIRST_FRAME_S = 0.3
+# Threads take turns in Python, so this one stands back while the screen draws its first frame of a run,
+# and its answer to a key.
+FIRST_FRAME_S, KEY_FRAME_S = 0.3, 0.1
 # A round of reading that lasts this long is waiting for a file server.
 STUCK_S = 10.0
 
@@ -147,11 +147,8 @@ class Monitor:
         asked, watched = True, None
         try:
             while not self._stopped:
-                began, self._reading_since, shown_before = (
-                    time.thread_time(),
-                    time.monotonic(),
-                    self._latest.run,
-                )
+                began, shown_before = time.thread_time(), self._latest.run
+                self._reading_since = time.monotonic()
                 if update := self.tick(asked):
                     post(update)
                     if update.run and not shown_before:
@@ -160,8 +157,8 @@ class Monitor:
                     watched = self._runs.found
                     shown = [self._latest.run.path] if self._latest.run else []
                     self._waker.watch([*self._runs.query.paths, *shown])
-                was_stuck, self._reading_since = time.monotonic() - self._reading_since > STUCK_S, math.inf
-                asked = self._rest(time.thread_time() - began) or was_stuck
+                took_s, self._reading_since = time.monotonic() - self._reading_since, math.inf
+                asked = self._rest(time.thread_time() - began, took_s) or took_s > STUCK_S
         except Exception as error:
             post(error)
         finally:
@@ -175,14 +172,15 @@ class Monitor:
                 news = f"The file system has not answered for {words.duration(waited)}."
                 post(replace(self._latest, message=news))
 
-    def _rest(self, cost_s: float) -> bool:
+    def _rest(self, cost_s: float, took_s: float) -> bool:
         """Wait for the next tick, or for orders. Returns whether there were any."""
         tick_s = PLAYING_TICK_S if self._playback and self._playback.playing else LIVE_TICK_S
+        tick_s = max(tick_s, min(cost_s * TICK_COSTS, LONGEST_TICK_S))
         try:
-            rest_s = 0 if self._busy else max(tick_s, min(cost_s * REST_COSTS, LONGEST_REST_S))
-            self._orders.get(timeout=rest_s)()
+            self._orders.get(timeout=0 if self._busy else max(tick_s - took_s, min(cost_s, LONGEST_TICK_S)))()
         except queue.Empty:
             return False
+        time.sleep(min(cost_s, KEY_FRAME_S))
         while not self._orders.empty():
             self._orders.get()()
         return True
@@ -240,7 +238,7 @@ class Monitor:
     def _refresh(self, observer: Observer, now: float) -> bool:
         changed = False
         for each in [observer, *self._selection.overlaid]:
-            changed |= each.run.refresh(now, LOAD_SLICE_S * (REST_COSTS if each is observer else 1))
+            changed |= each.run.refresh(now, LOAD_SLICE_S * (TICK_COSTS if each is observer else 1))
             self._busy |= not each.run.caught_up
         return changed
 
