@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from harness.resuming import State
 from harness.training import callers, loops
 
 # These pass on what they wrap, one for one.
@@ -20,7 +21,7 @@ class Doubt(Exception):
 
 def certain_total(steps_before: int) -> int | None:
     """Called inside the first step. A step under an `if`, or a loop that may be left, is doubtful."""
-    total, found = 1, False
+    total, found, is_resumable = 1, False, False
     try:
         for frame in callers.frames():
             if frame.f_globals.get("__name__") == "transformers.trainer" and "self" in frame.f_locals:
@@ -30,13 +31,14 @@ def certain_total(steps_before: int) -> int | None:
             if callers.is_script(frame.f_code.co_filename):
                 for loop in _loops_around(frame):
                     total, found = total * _rounds(loop.iter, frame), True
+                    is_resumable = _is_resumable(loop.iter, frame)
             elif callers.is_package(frame.f_code.co_filename) and package != "torch" and not found:
                 # A framework decides when to step.
                 raise Doubt
     except Doubt:
         return None
     # A continued run may have gone back to a checkpoint, or be skipping what it has done.
-    return total if found and steps_before == 0 else None
+    return total if found and (steps_before == 0 or is_resumable) else None
 
 
 def _loops_around(frame: FrameType) -> Iterator[ast.For]:
@@ -59,12 +61,22 @@ def _statements(node: ast.AST) -> Iterator[ast.stmt]:
     return (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt))
 
 
+def _is_resumable(source: ast.expr, frame: FrameType) -> bool:
+    """`state.steps(n)` and `state.epochs(n)` go round n times over all of a run's attempts."""
+    return (
+        isinstance(source, ast.Call)
+        and isinstance(source.func, ast.Attribute)
+        and source.func.attr in ("steps", "epochs")
+        and isinstance(_value(source.func.value, frame), State)
+    )
+
+
 def _rounds(source: ast.expr, frame: FrameType) -> int:
     if isinstance(source, ast.Call) and source.args:
         name = ast.unparse(source.func).rpartition(".")[2]
         if name in TRANSPARENT:
             return _rounds(source.args[0], frame)
-        if name in ("range", "trange"):
+        if name in ("range", "trange") or _is_resumable(source, frame):
             bounds = [_value(argument, frame) for argument in source.args]
             if all(type(bound) is int for bound in bounds):
                 return len(range(*bounds))
