@@ -48,6 +48,8 @@ def age(path, seconds):
 def outcome(path, *changes, **query):
     """The state in which a wait ends. Each change is made after three looks that ended nothing."""
     waiting, changes = wait._Waiting(Query((path,), **query)), list(changes)
+    # The kernel stamps files with a clock that ticks every few milliseconds.
+    time.sleep(0.02)
     for look in range(1, 3 * len(changes) + 4):
         if (run := waiting.look()) and waiting.is_over(run, hurried=False):
             assert not changes, f"ended too soon: {run.state}"
