@@ -57,7 +57,7 @@ def judge_harness(cut: Cut) -> Verdict | None:
 
 
 def cause_of_end(cut: Cut) -> Diagnosis | None:
-    found = _hung_until_ended(cut) or diagnose(case_from_harness(cut, _reached(cut)))
+    found = _refused(cut) or _hung_until_ended(cut) or diagnose(case_from_harness(cut, _reached(cut)))
     if found is None or (found.cause in ("peer_lost", "collective_timeout", "node_failure") and cut.lives):
         found = _vanished(cut, found) or found
     if found and found.cause == "collective_timeout" and found.rank is None:
@@ -99,15 +99,23 @@ def _will_restart(cut: Cut) -> bool:
             for h in cut.run.histories
             for note in h.notes
         )
-    refused = any(
-        life.end and life.end.error and life.end.error.type == "Refusal" for life in cut.lives.values()
-    )
     history = next((history for history in cut.run.histories if history.launches), None)
-    if history is None or refused:
+    if history is None or _refused(cut):
         return False
     launch: Launch = history.launches[-1]
     restarts = [note for note in history.notes if isinstance(note, Restart) and note.line > launch.line]
     return sum((note.attempt or 0) <= cut.attempt.number for note in restarts) < (launch.max_restarts or 0)
+
+
+def _refused(cut: Cut) -> Diagnosis | None:
+    """The harness's own sentence has the cause and the way out, and no rank is to blame."""
+    for life in cut.lives.values():
+        if (end := life.end_by(cut.moment.time)) and end.error and end.error.type == "Refusal":
+            message, advice = f"The harness stopped the job: {end.error.message}", "See docs/scripts.md."
+            return Diagnosis(
+                "exception", None, None, message, advice, (Evidence(life.path, end.line, end.error.message),)
+            )
+    return None
 
 
 def _hung_until_ended(cut: Cut) -> Diagnosis | None:

@@ -19,6 +19,8 @@ NAN_GAP = 3
 # The loss's usual jitter is taken from the changes between this many readings, and the largest few are left
 # out, so that one spike does not hide the next.
 JITTER_READINGS, JITTER_QUANTILE = 100, 0.95
+# A spike makes that rise within this many readings.
+JUMP_READINGS = 3
 # Fewer readings than this show too little of the jitter.
 MIN_READINGS = 20
 # A spike rises by four times the jitter, which is 11 standard deviations of normal noise; by a quarter of the
@@ -48,11 +50,13 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     values = np.where(np.isfinite(loss.mean), loss.mean, np.nan)
     usual = blocks.quantiles(blocks.windows_before(values, BLOCK)[::BLOCK], 0.5)
     changes = blocks.windows_before(np.abs(np.diff(values, prepend=np.nan)), JITTER_READINGS)[::BLOCK]
-    margin = np.maximum(
-        SPIKE_JITTERS * blocks.quantiles(changes, JITTER_QUANTILE), SPIKE_SHARE * np.abs(usual)
-    )
+    jitter = SPIKE_JITTERS * blocks.quantiles(changes, JITTER_QUANTILE)
+    margin = np.maximum(jitter, SPIKE_SHARE * np.abs(usual))
     margin = np.maximum(margin, SPIKE_SHARE_OF_FIRST * abs(np.nan_to_num(whole.mean[0], posinf=0, neginf=0)))
     above = values > np.repeat(usual + margin, BLOCK)[: len(values)]
+    # A loss that climbs steadily leaves the last block's median behind too, but never jumps.
+    lately = np.fmin.reduce(blocks.windows_before(values, JUMP_READINGS), axis=1)
+    above &= values - lately > np.repeat(jitter, BLOCK)[: len(values)]
     clear_from = MIN_READINGS
     for row in np.flatnonzero(above).tolist():
         if row < clear_from:

@@ -139,3 +139,8 @@ def test_a_live_watch_raises_the_alerts_that_a_replay_shows(tmp_path):
         assert [alert.key for alert in live.alerts] == [alert.key for alert in replayed]
     assert live.alerts == observe(tmp_path / "whole").snapshot(0).alerts
     assert len(live.alerts) == 5
+
+
+def test_a_loss_that_climbs_steadily_is_no_spike(tmp_path):
+    write_run(tmp_path, 1, 60, change=lambda rank, step: {"loss": step + 0.5})
+    assert alerts(tmp_path) == []

@@ -139,3 +139,15 @@ def test_the_report_is_strict_json_with_unknowns_as_null(tmp_path):
     found = report(observe(tmp_path))
     assert found["loss"] == {"points": 2, "first": 1, "last": "nan", "min": 1, "max": 1}
     assert [found[name] for name in ("tokens_per_s", "eval_loss", "total_steps", "eta_s")] == [None] * 4
+
+
+def test_the_harnesss_refusal_is_told_whole(tmp_path):
+    last, sentence = (
+        write_run(tmp_path, 1, 2, end=None),
+        "every rank has the same batches. " * 9 + "Use a loader.",
+    )
+    append(
+        tmp_path / "rank0.jsonl",
+        record("end", last, status="failed", error={"type": "Refusal", "message": sentence}),
+    )
+    assert snapshot(tmp_path).diagnosis.message == f"The harness stopped the job: {sentence}"
