@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from parsers.clues.clue import Clue
 from parsers.clues.matching import Who, has_trigger, make_clue, match
-from parsers.clues.signatures import TRIGGERS
+from parsers.clues.signatures import TRIGGERS, Signature
 from parsers.lines import LineSplitter
 from parsers.prefixes import launcher_prefix
 
@@ -34,7 +34,9 @@ _HANDLED = re.compile(r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|[Rr
 _IN_THREAD = re.compile(r"Exception in thread")
 _LOG_LINE = re.compile(
     r"\[?[IWEF]\d{3,4} |\[[WE] |\[?\d{4}-\d\d-\d\d|[A-Z]{4,8}:|srun:|slurmstepd|\S+:\d+:\d+ \[\d|terminate "
+    r"|.{0,200}\d%\|"
 )
+_LAUNCHERS_FRAME = re.compile(r"torch/distributed/(?:launcher/api|elastic/(?:agent|rendezvous)/[\w/]+)\.py")
 _GPU_FAULTS = ("hardware", "gpu_oom", "cuda_error")
 _SUMMARY = re.compile(
     r" {1,4}(host|rank|exitcode) *: (-?[\w.-]{1,100})(?: \((?:local_rank|pid): (\d{1,9})\))?"
@@ -47,6 +49,8 @@ _STAMPED = re.compile(
     r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}\]? (?:\| )?"
     r"(?=\[rank|Traceback|  |Fatal |[\w.]{1,200}(?:Error|Exception):)"
 )
+# torch adds its mark again each time that a process group is set up.
+_REPEATED_MARK = re.compile(r"(\[rank\d{1,7}\]:)(?: ?\1)+")
 _SECTION = re.compile(r"-+(Begin|End) global rank (\d{1,7}) STD")
 
 
@@ -92,6 +96,16 @@ def _shortened(line: bytes) -> bytes:
     return line if len(line) <= MAX_CHARACTERS else line[: MAX_CHARACTERS - 200] + b" ... " + line[-200:]
 
 
+def _goes_on(voice: _Voice, signature: Signature, text: str) -> bool:
+    """Within an exception's message, running out of memory is that exception's cause and no mere hint."""
+    return bool(voice.message_lines) and signature.cause == "gpu_oom" and not _LOG_LINE.match(text)
+
+
+def _is_launchers_slip(lines: tuple[str, ...], error: str) -> bool:
+    frames = [line for line in lines if line.lstrip().startswith("File ")]
+    return error.startswith("AttributeError") and bool(frames and _LAUNCHERS_FRAME.search(frames[-1]))
+
+
 class _Scan:
     def __init__(self) -> None:
         self.clues: list[Clue] = []
@@ -131,6 +145,7 @@ class _Scan:
         if "%||" in line and (joined := _AFTER_BAR.search(line, line.index("%||"))):
             line = line[: launcher_prefix(line).end] + line[joined.start() :]
         line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
+        line = _REPEATED_MARK.sub(r"\1", line, count=1)
         prefix = launcher_prefix(line)
         spans = (prefix.rank, prefix.task, prefix.local_rank, prefix.host)
         rank, task, local, host = (line[slice(*span)] if span else None for span in spans)
@@ -168,7 +183,8 @@ class _Scan:
                 self.clues.append(clue)
 
     def _read_exception(self, voice: _Voice, who: Who, text: str, number: int) -> None:
-        if voice.message_lines and voice.last and voice.began is None and text.startswith("nccl"):
+        last = voice.last if voice.message_lines and voice.began is None else None
+        if last and (text.startswith("nccl") or last.text.endswith("Last error:")):
             self._read_other(voice, who, text, number)
             return
         began, lines, heralded = voice.began, voice.lines, voice.heralded if voice.began else ""
@@ -187,6 +203,9 @@ class _Scan:
         is_talk = began is None and text.startswith(("Error", "Exception"))
         if (clue.cause == "exception" or clue.role == "victim") and (is_talk or _IN_THREAD.search(heralded)):
             clue.role = "hint"
+        # torchrun's agent runs none of the script, and trips when another node's agent leaves.
+        if clue.role == "own" and clue.cause == "exception" and _is_launchers_slip(lines, text):
+            clue.role, clue.cause = "victim", "rendezvous"
         if "signal: Terminated" in "".join(earlier.text if earlier and chained else ""):
             return
         if earlier and chained and earlier in self.clues[-50:]:
@@ -224,7 +243,7 @@ class _Scan:
                 *voice.lines[TRACEBACK_LINES // 4 :][-TRACEBACK_LINES // 2 :],
                 text,
             )
-        elif has_trigger(text) and (found := match(text, False)):
+        elif has_trigger(text) and (found := match(text, False)) and not _goes_on(voice, found[0], text):
             self.clues.append(make_clue(found, who, text, number, text))
             voice.message_lines, voice.crash = 0, self.clues[-1] if text.startswith("Fatal") else None
         elif _NATIVE_ERROR.match(text) and (found := match(text, True)) and found[0].cause in _GPU_FAULTS:

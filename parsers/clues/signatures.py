@@ -304,6 +304,13 @@ _FAULTS = (
         r"NCCL WARN (?:Cuda failure (?:2 )?'out of memory'|Failed to CUDA calloc)",
         "n1:5:6 [0] alloc.h:1 NCCL WARN Failed to CUDA calloc 64 bytes",
     ),
+    # A rank that catches this and prints it has left the step that the others are still in.
+    Signature(
+        "hint",
+        "gpu_oom",
+        r"(?:CUDA|HIP) out of memory\. Tried to allocate",
+        "skipping a batch: CUDA out of memory. Tried to allocate 2.00 GiB",
+    ),
     _in_exception(
         "hint",
         "ended_by_signal",
@@ -421,5 +428,5 @@ SIGNATURES = _SCHEDULERS + _LAUNCHERS + _COLLECTIVES + _FAULTS + _NETWORK
 TRIGGERS = (
     "error", "exception", "traceback", "kill", "signal", "exit", "cancel", "watchdog", "nccl w", "abort", "term", "fault", "interrupt",
     "overflow", "xid", "failed", "collective", "restart", "harness: l", "jobenv", "lost comm", "deadline", "srun:", "crashed",
-    "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():", "process name",
+    "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():", "process name", "out of memory.",
 )  # fmt: skip

@@ -27,6 +27,8 @@ class Blame:
     # What those ranks did. With no ranks, it may instead be a clause with a subject of its own.
     why: str
     clues: list[Clue]
+    # True where processes of unknown rank did the same.
+    widespread: bool = False
 
     @property
     def has_subject(self) -> bool:

@@ -6,6 +6,7 @@ import signal
 from dmon.health.cause.advice import HAPPENED
 from dmon.health.cause.case import ASKED_TO_END, Blame, Case, signal_of
 from dmon.health.cause.collectives import judge_mismatch, judge_timeout
+from dmon.health.cause.roster import same_host
 from dmon.health.cause.telling import from_outside, told
 from dmon.health.findings import Diagnosis
 from dmon.health.stacks import place_in
@@ -39,7 +40,13 @@ OVERFLOWS_AT_FLOOR = 5
 _BEFORE_MESSAGE = re.compile(
     r"^.{0,200}(?:with exception|what\(\)|ProcessGroup abort): +|^(?:\w+\.)+(?=\w+: )"
 )
+# NCCL's first line is its own source file and version. The reason comes later, if at all.
+_NCCL_REASON = re.compile(r"NCCL error(?s:.*?)\nLast error:\n(.+)")
+# What a pool or a cluster says when one of its processes is killed under it.
+_LOST_A_CHILD = re.compile(r"abruptly|unexpectedly|SIGKILL|BrokenProcessPool|WorkerLost|BrokenPipe|EOFError")
 _SPEAKS_FOR_ITSELF = ("gpu_oom", "host_oom", "loss_scale_collapse")
+# One process can print its traceback this often: through its logger, and again as it exits.
+REPRINTS = 2
 # The sentence quotes this much of an error's line.
 QUOTED_CHARACTERS = 140
 
@@ -109,6 +116,7 @@ def _own_fault(own: list[Clue], clues: list[Clue], case: Case) -> Blame | None:
     else:
         first = min(firsts, key=lambda clue: _DEEPEST_FIRST.index(clue.cause))
     # A later line of the same process, or of no known one, may name what the first only suffered from.
+    lost_a_child = first.cause == "dataloader" or bool(_LOST_A_CHILD.search(first.summary))
     akin = [
         clue
         for clue in own
@@ -116,7 +124,7 @@ def _own_fault(own: list[Clue], clues: list[Clue], case: Case) -> Blame | None:
         or clue.cause == "hardware"
         or (
             first.cause in ("exception", "dataloader")
-            and (clue.rank == first.rank or (_is_slurms(clue) and first.cause != "exception"))
+            and (clue.rank == first.rank or (_is_slurms(clue) and lost_a_child))
         )
     ]
     cause = min((clue.cause for clue in akin), key=_DEEPEST_FIRST.index)
@@ -138,17 +146,26 @@ def _own_fault(own: list[Clue], clues: list[Clue], case: Case) -> Blame | None:
     if not ranks and cause not in ("rendezvous", "loss_scale_collapse"):
         ranks = _by_elimination(same, clues, case)
     first = next((clue for clue in same if clue.rank is not None), next((c for c in same if c.host), first))
-    quoted = re.sub(_BEFORE_MESSAGE, "", first.summary)
-    quoted = quoted[:QUOTED_CHARACTERS].rstrip(". ") + "…" * (len(quoted) > QUOTED_CHARACTERS)
+    quoted = _quoted(first)
     why = (
         f"raised {quoted}"
         if cause == "exception"
         else HAPPENED[cause] + ("" if cause in _SPEAKS_FOR_ITSELF else f" ({quoted})")
     )
     # Interleaved tracebacks without ranks lend each other their frames.
-    if cause in ("exception", "segfault") and len(ranks) == 1 and (place := place_in(first.text)):
+    agreed = bool(ranks) and all(place_in(clue.text) == place_in(first.text) for clue in same)
+    is_sure = len(ranks) == 1 or len(own) == 1 or agreed
+    if cause in ("exception", "segfault") and is_sure and (place := place_in(first.text)):
         why = f"{why if cause == 'exception' else HAPPENED[cause]} {place}"
-    return Blame(cause, ranks, why, [first])
+    alike = sum(clue.text.startswith("Traceback") for clue in same)
+    return Blame(cause, ranks, why, [first], widespread=not ranks and alike > REPRINTS)
+
+
+def _quoted(clue: Clue) -> str:
+    said = re.sub(_BEFORE_MESSAGE, "", clue.summary)
+    if reason := _NCCL_REASON.search(clue.text):
+        said = f"an NCCL error: {reason[1].removeprefix('Error: ')}"
+    return said[:QUOTED_CHARACTERS].rstrip(". ") + "…" * (len(said) > QUOTED_CHARACTERS)
 
 
 def _gist(clue: Clue) -> str:
@@ -170,7 +187,9 @@ def _by_elimination(errors: list[Clue], clues: list[Clue], case: Case) -> list[i
         exits = [clue for clue in exits if signal_of(clue) == signal.SIGKILL]
     host = next((clue.host for clue in errors if clue.host), None)
     near: set[int | None] = {
-        clue.rank for clue in exits if first.task in (None, clue.task) and host in (None, clue.host)
+        clue.rank
+        for clue in exits
+        if first.task in (None, clue.task) and (host is None or same_host(host, clue.host))
     }
     if not near and host and all(map(case.roster.host_of, case.roster.ranks)):
         near = {*case.roster.ranks_on(host)}
@@ -209,7 +228,7 @@ def _only_victims(causes: list[Clue], case: Case) -> Blame | None:
         return Blame(
             "rendezvous",
             [],
-            f"the ranks never met ({never_met[0].summary[:QUOTED_CHARACTERS]})",
+            f"the ranks never met ({_quoted(never_met[0])})",
             never_met[:1],
         )
     suffered = {clue.rank for clue in victims}
@@ -267,7 +286,9 @@ def _explained(blame: Blame, clues: list[Clue], case: Case) -> Blame:
             return Blame(
                 cause,
                 ranks,
-                f"{HAPPENED[cause]} ({hints[0].summary[-QUOTED_CHARACTERS:]})",
+                f"{HAPPENED[cause]} ({hints[0].summary[-QUOTED_CHARACTERS:]})"
+                if cause not in _SPEAKS_FOR_ITSELF
+                else HAPPENED[cause],
                 [hints[0], *blame.clues],
             )
     return blame

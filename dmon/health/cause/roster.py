@@ -6,6 +6,12 @@ from dataclasses import replace
 from parsers.clues.clue import Clue, Place
 
 
+def same_host(one: str, other: str | None) -> bool:
+    """Slurm gives a host's short name where torchrun gives its full one."""
+    is_name = one[:1].isalpha()
+    return one == other or (is_name and other is not None and one.split(".")[0] == other.split(".")[0])
+
+
 class Roster:
     def __init__(
         self, clues: list[Clue], places: Iterable[Place], hosts: dict[int, str | None], world_size: int | None
@@ -27,6 +33,7 @@ class Roster:
                 self._nodes.setdefault((clue.file, clue.task), set()).add((first, clue.host))
                 for rank in range(max(first, clue.rank - 1024), clue.rank):
                     self._learn(rank, clue.host, None)
+        self._forget_shared_files(clues)
         self._learn_single_node(clues)
         # Where a task is a launcher, or a line's task and rank differ, tasks are no ranks.
         self._tasks_are_ranks = not any(
@@ -56,7 +63,7 @@ class Roster:
         return peer if peer in self._host_of.values() else next(iter(known), peer)
 
     def ranks_on(self, host: str) -> list[int]:
-        return [rank for rank, its in self._host_of.items() if its.split(".")[0] == host.split(".")[0]]
+        return [rank for rank, its in self._host_of.items() if same_host(host, its)]
 
     def placed(self, clue: Clue) -> Clue:
         """The clue with its global rank and its host, where the log tells them."""
@@ -81,6 +88,23 @@ class Roster:
         a task is.
         """
         return self._tasks_are_ranks and (self._labelled or self._highest_rank >= (clue.task or 0) > 0)
+
+    def _forget_shared_files(self, clues: list[Clue]) -> None:
+        """A torchrun can die before its summary. Its unlabelled lines then look like those of the one that
+        did print a summary, and only a second report of a failure, or srun, shows that there were two.
+        """
+        for (file, task), nodes in list(self._nodes.items()):
+            exits = [clue for clue in clues if clue.role == "exit" and clue.file == file]
+            summarised = {clue.pid for clue in exits if clue.rank is not None}
+            unsummarised = any(
+                c.task == task and c.local_rank is not None and c.pid not in (None, *summarised)
+                for c in exits
+            )
+            elsewhere = task is None and any(
+                c.host and not any(same_host(c.host, host) for _, host in nodes) for c in exits
+            )
+            if unsummarised or elsewhere:
+                del self._nodes[file, task]
 
     def _learn_single_node(self, clues: list[Clue]) -> None:
         """The only torchrun names every process that it ends or that fails, and all those are on its host."""

@@ -1,5 +1,6 @@
 """Puts a conclusion into words: the rank, the host, the evidence and the next step."""
 
+import re
 import signal
 
 from dmon import words
@@ -18,11 +19,15 @@ def told(blame: Blame, clues: list[Clue], case: Case) -> Diagnosis:
         text, note = blame.why, f" That peer is on {host}." if host and blame.cause == "peer_lost" else ""
     elif ranks:
         everyone = len(ranks) == case.roster.world_size and len(ranks) > 1
-        who = f"all {len(ranks):,} ranks" if everyone else words.ranks_phrase(ranks)
-        text = f"{who}{f' ({host})' if host else ''} {blame.why.replace('was ', 'were ', len(ranks) > 1)}"
+        whole = "both ranks" if len(ranks) == 2 else f"all {len(ranks):,} ranks"
+        who = whole if everyone else words.ranks_phrase(ranks)
+        why = _of_many(blame.why) if len(ranks) > 1 else blame.why
+        text = f"{who}{f' ({host})' if host else ''} {why}"
         note = _victims(ranks, clues)
     elif len(case.roster.ranks) == 1 and not any(clue.role == "exit" for clue in clues):
         text, note = f"the job {blame.why}", ""
+    elif blame.widespread:
+        text, note = f"several processes {_of_many(blame.why)}", " The log does not tell their ranks."
     else:
         text, note = (
             f"a process{f' on {host}' if host else ''} {blame.why}",
@@ -41,8 +46,13 @@ def from_outside(clue: Clue, case: Case) -> Diagnosis:
     host = clue.host if clue.cause == "node_failure" else None
     sent = signal_of(clue) or clue.code
     by = f" by {signal.Signals(sent).name}" if sent in ASKED_TO_END else ""
+    by = " by Ctrl-C or SIGINT" if "KeyboardInterrupt" in clue.summary else by
     what = f"node {host} failed" if host else FROM_OUTSIDE[clue.cause] + by
     return Diagnosis(clue.cause, None, host, _sentence(what, case), ADVICE[clue.cause], (_evidence(clue),))
+
+
+def _of_many(why: str) -> str:
+    return re.sub(r"^was ", "were ", why)
 
 
 def _host(blame: Blame, clues: list[Clue], case: Case) -> str | None:
@@ -69,7 +79,8 @@ def _victims(culprits: list[int], clues: list[Clue]) -> str:
 
 
 def _sentence(text: str, case: Case) -> str:
-    return f"After {case.reached}, {text}." if case.reached else f"{words.sentence(text)}."
+    text += "" if text.endswith(("?", "!", "…")) else "."
+    return f"After {case.reached}, {text}" if case.reached else words.sentence(text)
 
 
 def _evidence(clue: Clue) -> Evidence:

@@ -47,6 +47,10 @@ def judge(folder, **files):
 
 RUNNING = "world_size=4\n" + steps(1, 9)
 OOM = "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has 1 MiB free."
+OOM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0.\n"
+AGENT_TRIPS = traceback(None, "AttributeError: 'NoneType' object has no attribute 'is_failed'").replace(
+    "train.py", "/env/torch/distributed/launcher/api.py"
+)
 CASES = {
     "root cause names a victim": (lost(0) + traceback(2, OOM) + lost(1) + summary(0, 1), "gpu_oom", 2),
     "a kill among victims": (lost(0, 1) + summary(3, -9) + summary(0, 1), "killed", 3),
@@ -125,6 +129,32 @@ CASES = {
         "exception",
         1,
     ),
+    "torch's mark printed twice": (
+        lost(0, 1, 3).replace("[rank0]: ", "[rank0]: [rank0]: ") + summary(0, 1),
+        "peer_lost",
+        2,
+    ),
+    "slurm explains a pool's lost worker": (
+        traceback(None, "concurrent.futures.process.BrokenProcessPool: A worker ended abruptly") + OOM_KILL,
+        "host_oom",
+        None,
+    ),
+    "an oom kill explains no other error": (traceback(1, "KeyError: 1") + OOM_KILL, "exception", 1),
+    "a host's short and full name": (
+        summary(2, -9, "n1.example.org") + OOM_KILL.replace("slurmstepd", "slurmstepd-n1"),
+        "host_oom",
+        2,
+    ),
+    "a caught oom before a timeout": (
+        "skipping: CUDA out of memory. Tried to allocate 1 GiB\n" + "".join(map(timeout, range(4))),
+        "gpu_oom",
+        None,
+    ),
+    "an oom on an error's second line": (
+        traceback(1, "RuntimeError: the step failed\n[rank1]: CUDA out of memory. Tried to allocate 1 GiB"),
+        "gpu_oom",
+        1,
+    ),
     "only victims": (lost(0, 1, 3), "peer_lost", 2),
     "every rank raises": (
         "".join(traceback(rank, "KeyError: 1") for rank in range(4)) + summary(1, 1),
@@ -169,6 +199,8 @@ def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
         steps(10, 100) + lost(1, 2),
         "Error: could not upload the plot\n",
         "Exception in thread Net:\n" + traceback(None, "RuntimeError: Broken pipe"),
+        steps(10, 100) + AGENT_TRIPS + "srun: error: n1: task 0: Exited with exit code 1\n" + cancelled(),
+        "skipping: CUDA out of memory. Tried to allocate 1 GiB\n",
     ],
     ids=[
         "a caught error",
@@ -177,6 +209,8 @@ def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
         "noise after the end",
         "a script's remark",
         "a helper thread",
+        "the launcher trips after the end",
+        "a caught oom",
     ],
 )
 def test_what_the_job_got_over_is_no_failure(tmp_path, ending):
@@ -193,6 +227,41 @@ def test_the_evidence_is_the_culprits_own_traceback_with_its_line(tmp_path):
         run.diagnosis.message
         == "After step 9, rank 2 raised KeyError: 'x' at train.py:3. 3 other ranks went down with it."
     )
+
+
+def test_a_node_that_left_no_summary_is_not_taken_for_the_one_that_did(tmp_path):
+    report = "Sending process {0} closing signal SIGTERM\nfailed (exitcode: 1) local_rank: 1 (pid: {1})\n"
+    ending = traceback(1, "KeyError: 1") + traceback(3, "KeyError: 1")
+    ending += report.format(500, 501) + summary(1, 1) + report.format(900, 901)
+    found = judge(tmp_path, job_out=RUNNING + ending).diagnosis
+    assert (found.host, "ranks 1, 3 raised" in found.message) == (None, True)
+
+
+NCCL_REFUSES = "RuntimeError: NCCL error in: a.cpp:1, invalid usage\nncclInvalidUsage: x\nLast error:\n"
+
+
+@pytest.mark.parametrize(
+    ("ending", "said"),
+    [
+        (
+            "".join(traceback(rank, "RuntimeError: CUDA error: a fault was met") for rank in (0, 1)),
+            "ranks 0, 1 hit a GPU error (RuntimeError: CUDA error: a fault was met).",
+        ),
+        (traceback(None, "NameError: Did you mean: 'b'?") * 2, "Did you mean: 'b'? The log"),
+        (traceback(None, "KeyError: 1"), "raised KeyError: 1 at train.py:3."),
+        (traceback(0, "KeyError: 1") + traceback(1, "KeyError: 1"), "raised KeyError: 1 at train.py:3."),
+        (traceback(None, NCCL_REFUSES + "Error: no such network."), "an NCCL error: no such network at"),
+        (traceback(None, "KeyError: 1") * 4, "several processes raised KeyError: 1."),
+        (traceback(None, "KeyboardInterrupt"), "by Ctrl-C or SIGINT."),
+    ],
+)
+def test_the_sentence_quotes_what_matters_as_it_was_printed(tmp_path, ending, said):
+    assert said in judge(tmp_path, job_out=RUNNING + ending).diagnosis.message
+
+
+def test_another_ranks_progress_bar_is_no_part_of_the_evidence(tmp_path):
+    ending = traceback(None, "KeyError: 1") + "Mapping: 50%|#  | 1/2 [00:01<00:01]\n"
+    assert judge(tmp_path, job_out=RUNNING + ending).diagnosis.evidence[0].text.endswith("KeyError: 1")
 
 
 def test_an_error_in_the_err_file_is_over_once_the_out_file_has_gone_on(tmp_path):
