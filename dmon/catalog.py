@@ -82,6 +82,7 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[Observ
     require_paths(query)
     found = find(query)
     problems: list[str] = []
+    unread: list[Path] = []
     some = False
     for files in found.runs:
         observer = open_run(files, query, "once")
@@ -93,10 +94,13 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[Observ
             problems += [
                 f"{source.spec.path} {source.problem}" for source in observer.run.sources if source.problem
             ]
+            if files.path in query.paths and not any(source.problem for source in observer.run.sources):
+                unread.append(files.path)
     if not some:
         raise Refusal(problems[0] if problems else nothing_found(query, found))
     if notices is not None:
         notices += [*found.notices, *problems[:MAX_NAMES]]
+        notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]
 
 
 def has_run(query: Query) -> bool:

@@ -71,7 +71,7 @@ def _job_line(run: Snapshot, update: Update, width: int) -> Line:
     badge = (f" {state.upper()} ", f"{STATE_STYLES.get(state, '')} bold {CURSOR}")
     steps: Line = [(f"  {headline.progress(run)} ", "bold")] if run.step is not None else []
     eta: Line = [] if run.eta_s is None else [(f"ETA {words.duration(run.eta_s)} ", "")]
-    name = run.name[: max(width - width_of([badge, *steps, *eta]) - 2, 8)]
+    name = run.name[: max(width - width_of([badge, *steps, *eta]) - 3, 8)]
     left: Line = [(f" {name}{'…' * (name != run.name)} ", "bold"), badge]
     has_bar = bool(run.total_steps and steps)
     room = width - width_of([*left, *steps, *eta])

@@ -24,5 +24,18 @@ def test_a_log_without_training_lines_points_to_a_pattern_which_then_reads_it(tm
     assert "step 7: loss=2.5" in shown(capsys, log, "--pattern", r"@(?P<step>\d+) J<(?P<loss>.*)>")
 
 
+def test_it_shows_as_many_lines_as_asked(tmp_path, capsys):
+    log = tmp_path / "job.out"
+    log.write_text("".join(f"step {step} loss 2.5\n" for step in range(1, 9)))
+    assert shown(capsys, log, "-n", 2).count("loss=2.5") == 2
+
+
+def test_status_says_which_of_the_named_files_it_left_out(tmp_path, capsys):
+    (tmp_path / "a.out").write_text("step 1 loss 2.5\n")
+    (tmp_path / "b.out").write_text("hello\n")
+    assert main(["status", str(tmp_path / "a.out"), str(tmp_path / "b.out")]) == 0
+    assert "b.out has no training lines" in capsys.readouterr().err
+
+
 def test_without_a_path_it_lists_the_formats(capsys):
     assert "torchtitan" in shown(capsys)

@@ -89,6 +89,21 @@ async def test_ranks_sort_and_open(tmp_path):
 
 
 @driven
+async def test_evidence_keeps_a_frames_file_and_function_when_its_path_is_long(tmp_path):
+    frame = f'  File "/{"deep/" * 30}loader.py", line 88, in load_shard'
+    (tmp_path / "job.out").write_text(f"Traceback (most recent call last):\n{frame}\nKeyError: 1\n")
+    async with opened(tmp_path) as screen:
+        await screen.sees("deep/loader.py:88 in load_shard")
+
+
+@driven
+async def test_evidence_of_one_long_line_keeps_its_end(tmp_path):
+    (tmp_path / "job.out").write_text("[" + "'--flag', " * 60 + "] exits with return code = -9\n")
+    async with opened(tmp_path) as screen:
+        await screen.sees("exits with return code = -9")
+
+
+@driven
 async def test_the_odd_rank_of_1024_shows_in_the_grid_at_80_by_24(tmp_path):
     write_run(tmp_path, 1024, 2, change=lambda rank, step: {"loss": 9 if rank == 1001 else 2})
     async with opened(tmp_path) as screen:

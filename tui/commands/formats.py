@@ -20,6 +20,7 @@ _GENERAL = {"text": "text (the general reader)", "pattern": "your pattern"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_query(parser)
     parser.add_argument(
+        "-n",
         "--lines",
         metavar="N",
         type=arguments.step_number,

@@ -35,6 +35,8 @@ class Output(View):
     def draw(self, run: Snapshot, width: int, height: int) -> list[Line]:
         self._choices, self._height = _choices(run, self.stage.update.outputs), max(height - 2, 1)
         if not self._choices:
+            if self.stage.update.loading is not None:
+                return centred("The output shows once the history has been read.", width, height)
             return centred("This run has no file of printed output.", width, height)
         self._chosen %= len(self._choices)
         choice = self._choices[self._chosen]

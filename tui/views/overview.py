@@ -6,6 +6,7 @@ from dmon.snapshot import Snapshot
 from tui import figures
 from tui.draw.lines import FAINT, Line, beside, block, box, centred, shares
 from tui.status_text import evidence_lines, standing_out_first
+from tui.text import frame_within
 from tui.views import panels
 from tui.views.panels import Charts, Panel, Trace
 from tui.views.rank_table import all_rows, rank_table
@@ -14,6 +15,8 @@ from tui.views.view import View
 # A chart needs this many rows, and the side charts this many columns of screen, to be worth drawing.
 MIN_CHART_ROWS, MIN_WIDTH_FOR_SIDE = 5, 70
 MAIN_SHARE = 0.58
+# Evidence of a single line may take this many rows.
+ONE_LINE_ROWS = 2
 
 
 class Overview(View):
@@ -122,5 +125,20 @@ def _evidence(run: Snapshot, width: int, most: int) -> list[Line]:
     if not run.diagnosis or not run.diagnosis.evidence or most < 4:
         return []
     where, *text = evidence_lines(run.diagnosis.evidence[0], most - 2)
+    if len(text) == 1:
+        text = _spread(text[0].strip(), max(width - 4, 2), min(most - 2, ONE_LINE_ROWS))
     title = [("evidence ", "red"), (where.rsplit("/", 1)[-1], "bold")]
-    return box(title, [[(line[1:], "")] for line in text], width, len(text) + 2, "5 shows all")
+    return box(
+        title,
+        [[(frame_within(line[1:], width - 2), "")] for line in text],
+        width,
+        len(text) + 2,
+        "5 shows all",
+    )
+
+
+def _spread(line: str, width: int, most: int) -> list[str]:
+    """A launcher gives its reason at the end of a long line, so the middle is what goes."""
+    if len(line) > width * most:
+        line = f"{line[: width * (most - 1) - 1]}…{line[-width:]}"
+    return [f"  {line[at : at + width]}" for at in range(0, len(line), width)]

@@ -8,7 +8,7 @@ from dmon.observe import TOKENS_SEEN
 from dmon.snapshot import Snapshot
 from tui import figures
 from tui.draw.chart import LABEL_WIDTH, Frame, Series, chart
-from tui.draw.lines import FAINT, SERIES, Line, box, centred
+from tui.draw.lines import FAINT, SERIES, Line, box, centred, width_of
 from tui.draw.scale import Reach
 from tui.lens import Lens
 
@@ -69,6 +69,11 @@ class Charts:
                 )
                 band = (low, high) if trace.band and curve.low is not curve.mean else None
                 series.append(Series(x, mean, trace.style, band, trace.points))
+        if width_of(title) > width - 4 and not noted and len({id(each.run) for each in panel.traces}) > 1:
+            # The main chart names the runs, in the same order and colours.
+            values = zip(title[1::2], panel.traces, strict=True)
+            title = [(panel.traces[0].label.partition(": ")[0], "")]
+            title += [(f"  {value}", f"bold {trace.style}") for (value, _), trace in values]
         if series or not any(len(trace.curve) for trace in panel.traces):
             lines = chart(
                 series,

@@ -5,7 +5,7 @@ from dmon.model import curve
 from dmon.snapshot import RANK_READINGS, Snapshot
 from tui import figures
 from tui.draw.lines import FAINT, Line, beside, box, centred, shares
-from tui.text import plain_lines
+from tui.text import frame_within, plain_lines
 from tui.views import panels
 from tui.views.pager import Choice, Pager
 from tui.views.panels import Charts, Panel, Trace
@@ -41,7 +41,8 @@ class RankDetail(View):
         widths = shares(width, 2) if stack else [width]
         boxes = [self._output(widths[0], text_rows)]
         if stack:
-            boxes.insert(0, box([("stack", "bold")], [[(line, "")] for line in stack], widths[1], text_rows))
+            fitted = [frame_within(line, widths[1] - 2) for line in stack]
+            boxes.insert(0, box([("stack", "bold")], [[(line, "")] for line in fitted], widths[1], text_rows))
         return [*head, *self._charts(run, width, chart_rows), *beside(*boxes)]
 
     def hints(self) -> list[tuple[str, str]]:
@@ -106,10 +107,7 @@ class RankDetail(View):
 
 
 def _seconds(value: float | None) -> str:
-    return (
-        figures.UNKNOWN
-        if value is None
-        else f"{figures.short(value * 1000)} ms"
-        if value < 1
-        else f"{figures.short(value)} s"
-    )
+    """Brief, since three of them share half a line."""
+    if value is None:
+        return figures.UNKNOWN
+    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{figures.short(value)} s"

@@ -82,7 +82,11 @@ def _signs(
             )
             for rank in ranks
         ]
-        shown = {sign: rank.state for sign, rank in zip(signs, ranks, strict=True) if rank.state}
+        shown = {
+            marked.get(rank.rank, sign): rank.state
+            for sign, rank in zip(signs, ranks, strict=True)
+            if rank.state
+        }
         legend: Line = [piece for sign, state in shown.items() for piece in (sign, (f" {state}  ", FAINT))]
     else:
         signs, legend = _shaded(np.array([column.value(rank) for rank in ranks], dtype=np.float64), column)
