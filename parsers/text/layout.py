@@ -19,7 +19,9 @@ from parsers.vocabulary import UNSPOKEN, Meaning, key_of, meaning_of, plain_name
 _BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
-    r"|(?:\s--\w.{0,200}){2}|Arguments\(",
+    r"|(?:\s--\w.{0,200}){2}|Arguments\("
+    # Megatron and its offspring list their arguments with a row of dots before each value.
+    r"|\s\s[a-z]{1,30}_\w{1,60}(?<!loss) \.{3,80} ",
     re.IGNORECASE,
 )
 _CODE = re.compile(r"^\W*(?:def|if|for|assert|return|print\w*|import)\b[ (]|\+= |f['\"].{0,200}\{")

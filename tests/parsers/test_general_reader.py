@@ -45,6 +45,7 @@ def test_reads_the_step_and_loss_of_a_home_made_print(form):
         "step 3: path loss 80.5 dB",
         "OVERFLOW! Skipping step. Attempted loss scale: 65536, reducing to 32768",
         "Namespace(epochs=3, loss=0.5, lr=0.1)",
+        "  setup_files .......... {'a.yml': 'train_iters: 900, loss: 0.5, lr: 0.1'}",
         "aux_loss: 0.01",
         "saved /ckpt/run/model--val_loss=0.25-step=47.ckpt",
         "Best model saved at step 40 with loss 0.25",
