@@ -10,7 +10,7 @@ from dmon.discovery.files import Found, RunFiles
 from dmon.observe import Observer
 
 # Folders are listed again after this many seconds, or after this many times what the listing cost.
-RELIST_S, RELIST_COSTS = 2.0, 300
+RELIST_S, RELIST_COSTS = 2.0, 500
 # A file event brings the listing forward, but a job that creates files all the time must not keep it busy.
 WOKEN_RELIST_COSTS = 20
 

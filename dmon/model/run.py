@@ -35,6 +35,7 @@ class Run:
         self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
+        self._files_changed = False
         self._forget()
         self.set_files(files)
 
@@ -97,6 +98,7 @@ class Run:
         wanted = _worth_reading(files.files)
         if wanted != list(self._sources):
             self._sources = {spec: self._sources.get(spec) or self._open(spec) for spec in wanted}
+            self._files_changed = True
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
@@ -113,7 +115,7 @@ class Run:
                 if unweighed > self._ceiling // 4:
                     unweighed = 0
                     self._index(printed_changed=False)
-        if changed or self._seen.keys() != self._sources.keys():
+        if changed or self._files_changed:
             self._index(printed_changed)
             self._note_arrival(now)
             return True
@@ -137,7 +139,7 @@ class Run:
         self._seen: dict[RunFile, tuple[History, int]] = {}
 
     def _index(self, printed_changed: bool) -> None:
-        self.version += 1
+        self.version, self._files_changed = self.version + 1, False
         seen = {spec: (source.history, source.history.layout) for spec, source in self._sources.items()}
         if any(spec not in seen or seen[spec][0] is not old for spec, (old, _) in self._seen.items()):
             if self.reduced:

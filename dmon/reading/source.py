@@ -18,7 +18,7 @@ from parsers.events import Event, Parser, Reread, Unreadable
 Mode: TypeAlias = Literal["follow", "once", "ends"]
 
 # A quiet file is polled after this share of its silence, and no file sooner than after these seconds.
-POLL_SHARE, SOONEST_POLL_S = 0.05, 0.05
+POLL_SHARE, SOONEST_POLL_S = 0.1, 0.05
 # After this long no more of a half-written last line is coming, so it is taken as it is.
 ABANDONED_S = 600
 # Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
