@@ -32,7 +32,9 @@ _STEP = re.compile(rb"(?:step|iter(?:ation)?|epoch)\W{1,12}(\d{1,12})")
 _DECLARED = re.compile(
     rb"rank(?<![a-z_]rank)(?<!local rank)[ =:]{1,2}(\d{1,7})(?: of |/|,? world_size[ =:]{1,2})(\d{1,7})"
 )
-_MENTIONED = re.compile(rb"\[rank ?(\d{1,7})\]|rank +: (\d{1,7}) \(local_rank")
+_MENTIONED = re.compile(rb"\[rank ?(\d{1,7})\]")
+# A rank in torchrun's summary shares its node, and so its file, with all those of a lower local rank.
+_SUMMARISED = re.compile(rb"rank +: (\d{1,7}) \(local_rank: (\d{1,3})")
 _MEETING = re.compile(rb"--nnodes[= ](\d{1,5})\b[^\n]{0,300}?--(?:rdzv.endpoint|master.addr)[= ](\S{1,100})")
 _JOB_ID = re.compile(rb'"job_id": ?"?([\w.-]{1,40})')
 
@@ -91,7 +93,8 @@ def _peek(entry: Entry) -> Peek:
         declared=frozenset(int(rank) for rank, _ in declared),
         world_size=int(declared[0][1]) if declared else None,
         ranks=frozenset(int(rank) for rank, _ in declared)
-        | {int(a or b) for a, b in _MENTIONED.findall(text)},
+        | set(map(int, _MENTIONED.findall(text)))
+        | {int(rank) - below for rank, local in _SUMMARISED.findall(text) for below in range(int(local) + 1)},
         meeting=(int(meeting[1]), meeting[2]) if meeting else None,
     )
 

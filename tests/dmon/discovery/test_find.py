@@ -84,6 +84,11 @@ def test_nodes_whose_ranks_complement_each_other_are_one_run(tmp_path):
     assert runs(tmp_path, files | other_job) == [["ada.log@0", "bo.log@1"], ["solo.log"]]
 
 
+def test_a_job_whose_rank_0_died_in_silence_is_not_joined_to_another_jobs_rank_0(tmp_path):
+    files = {"sft1.log": f"[rank0] {LOSS}", "sft2.log": "[rank1]: timeout\n  rank      : 1 (local_rank: 1)\n"}
+    assert runs(tmp_path, files) == [["sft1.log"], ["sft2.log"]]
+
+
 def test_nodes_that_never_met_are_one_run_by_their_command(tmp_path):
     command = "+ torchrun --nnodes=2 --rdzv_endpoint=head:29400 train.py\n"
     assert runs(tmp_path, {"srv-a.log": command, "srv-b.log": command}) == [["srv-a.log", "srv-b.log"]]
