@@ -229,7 +229,8 @@ class Monitor:
         if replay := self._replay:
             timeline = Timeline.of(observer.run)
             if replay.at_step is None:
-                self._playback = Playback.of(timeline, timeline.start, True, replay.speed)
+                # From the first step, since a start-up can be minutes of nothing to see.
+                self._playback = Playback.of(timeline, timeline.position_of(0), True, replay.speed)
             else:
                 position = timeline.stepped(timeline.position_of(replay.at_step), 0)
                 self._playback = Playback.of(timeline, position, False, replay.speed)
