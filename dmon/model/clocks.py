@@ -38,7 +38,9 @@ class Clocks:
             if not len(here):
                 continue
             gaps = (known[TIME, there] - other[TIME, here])[:STEPS_COMPARED]
-            skew = float(np.sort(gaps)[[(len(gaps) - 1) // 2, len(gaps) // 2]].mean()) + self.offset(reference)
+            # Not np.median, which imports masked arrays and so delays the first frame.
+            middle = np.sort(gaps)[[(len(gaps) - 1) // 2, len(gaps) // 2]]
+            skew = float(middle.mean()) + self.offset(reference)
             offset = skew if abs(skew) >= MIN_SKEW_S else 0.0
             changed |= offset != self.offset(host)
             self._offsets[host] = offset
