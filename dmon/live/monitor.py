@@ -79,7 +79,8 @@ class Monitor:
         self._selection = Selection(self._runs, fixed=replay is not None)
         self._replay, self._wishes = replay, Wishes()
         self._playback: Playback | None = None
-        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose `get` waits for ever on Python 3.10 if its timeout has just run out.
+        self._orders: queue.Queue[Callable[[], None]] = queue.Queue()
         self._woken = self._stopped = False
         self._slurm, self._this_host = query.slurm, ThisHost()
         self._waker = Waker(self._wake)

@@ -47,7 +47,7 @@ class Page:
 class Pager:
     def __init__(self, changed: Callable[[], object]) -> None:
         self._changed = changed
-        self._orders: queue.SimpleQueue[Callable[[Pane], None] | None] = queue.SimpleQueue()
+        self._orders: queue.Queue[Callable[[Pane], None] | None] = queue.Queue()
         self._wanted: tuple[Choice, int] | None = None
         self._page: Page | None = None
         self._thread: threading.Thread | None = None
