@@ -25,7 +25,7 @@ class Watch:
 
     def __init__(self, path):
         self.path, self.update = path, monitor.Update()
-        self._posted = queue.SimpleQueue()
+        self._posted = queue.Queue()
         self.monitor = monitor.Monitor(Query((path,)))
         self.monitor.start(self._posted.put)
 
