@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -132,6 +133,8 @@ def test_the_example_batch_file_saves_on_a_signal_and_requeues_into_the_same_run
     wait_until(lambda: job.steps(1) or slurm.state(job_id) == "FAILED")
     slurm.run("scancel", "--signal=USR1", job_id)
     assert wait_until(lambda: {slurm.state(job_id)} & {"PENDING", "FAILED"}) == {"PENDING"}
+    # Slurm holds a requeued job back for two minutes, and can fail one that starts in the second it ended.
+    time.sleep(3)
     slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now")
     assert slurm.wait(job_id) == "COMPLETED"
 
