@@ -57,6 +57,8 @@ def test_wait_outlasts_a_requeue_and_believes_slurm_about_the_end(slurm, tmp_pat
         wait_until(lambda: log.exists() and log.read_text())
         slurm.run("scontrol", "requeue", job_id)
         assert any("queued again" in line for line in waiting.stderr)
+        # Slurm can fail a requeued job that starts in the second it ended.
+        time.sleep(3)
         slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now")
         assert waiting.wait() == 0
         assert "Finished at step 9" in waiting.stdout.read()
