@@ -21,10 +21,21 @@ class Driver:
         canvas = self.app.canvas
         return "\n".join(canvas.render_line(y).text.rstrip() for y in range(len(canvas.lines)))
 
+    @property
+    def line_widths(self):
+        canvas = self.app.canvas
+        return [canvas.render_line(y).cell_length for y in range(len(canvas.lines))]
+
     async def sees(self, wanted):
-        """Waits until the screen holds this text, or this function of its text is true."""
+        """Waits until the screen holds this text, or this function of its text is true.
+
+        A run that is still loading does not count. Its screen already shows the last step and loss, but
+        it ignores the playback keys, and only a busy machine shows it for a log as small as a test's.
+        """
         deadline = time.monotonic() + PATIENCE_S
-        while not (wanted(self.text) if callable(wanted) else wanted in self.text):
+        while " LOADING " in self.text or not (
+            wanted(self.text) if callable(wanted) else wanted in self.text
+        ):
             assert time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
             await asyncio.sleep(0.02)
 

@@ -1,4 +1,3 @@
-import asyncio
 import math
 import random
 import re
@@ -263,6 +262,5 @@ async def test_random_keys_clicks_and_sizes_during_live_updates_never_crash(tmp_
             for key in chance.choices(KEYS, k=12):
                 screen.app.simulate_key(key)
             await screen.pilot.click(offset=(chance.randrange(width), chance.randrange(height)))
-            await asyncio.sleep(0.02)
-            assert [screen.app.canvas.render_line(y).cell_length for y in range(height)] == [width] * height
+            await screen.sees(lambda _, full=[width] * height: screen.line_widths == full)
         assert screen.app.is_running
