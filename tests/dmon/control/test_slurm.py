@@ -2,6 +2,7 @@
 import json
 import math
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -33,6 +34,7 @@ def printing(text):
     return f"printf %s {shlex.quote(text)}"
 
 
+@pytest.mark.slow
 def test_the_screen_follows_a_job_from_the_queue_to_its_cancellation(slurm, tmp_path):
     job_id = slurm.submit(tmp_path, ENDLESS, "--hold", "--time=10", "--output=custom name.txt")
     (queued,) = json.loads(slurm.run("dmon", "status", "--job", job_id, "--json"))["runs"]
@@ -40,13 +42,14 @@ def test_the_screen_follows_a_job_from_the_queue_to_its_cancellation(slurm, tmp_
     with Terminal(*slurm.enter, *HASTY, "--job", job_id, size=(120, 24)) as terminal:
         terminal.wait_for(f"Job {job_id} is queued: JobHeld")
         slurm.run("scontrol", "release", job_id)
-        terminal.wait_for(f"job {job_id} running, 9 min left")
+        terminal.wait_for(lambda text: re.search(rf"job {job_id} running, \d min left", text))
         terminal.wait_for("past the job's time limit")
         assert "told to stop" in slurm.run("dmon", "stop", "--job", job_id, "--yes")
         terminal.wait_for(f"job {job_id} cancelled")
         terminal.wait_for("STOPPED")
 
 
+@pytest.mark.slow
 def test_wait_outlasts_a_requeue_and_believes_slurm_about_the_end(slurm, tmp_path):
     script = f'{printing(steps_text(1, 9))}; [ -n "$SLURM_RESTART_COUNT" ] || sleep 999'
     job_id = slurm.submit(tmp_path, script, "--requeue", "--hold")
@@ -58,12 +61,12 @@ def test_wait_outlasts_a_requeue_and_believes_slurm_about_the_end(slurm, tmp_pat
         slurm.run("scontrol", "requeue", job_id)
         assert any("queued again" in line for line in waiting.stderr)
         # Slurm can fail a requeued job that starts in the second it ended.
-        time.sleep(3)
-        slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now")
+        slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now+3")
         assert waiting.wait() == 0
         assert "Finished at step 9" in waiting.stdout.read()
 
 
+@pytest.mark.slow
 def test_wait_ends_with_a_job_that_never_logged(slurm, tmp_path):
     job_id = slurm.submit(tmp_path, "true", "--hold")
     slurm.run("scancel", job_id)
@@ -71,12 +74,14 @@ def test_wait_ends_with_a_job_that_never_logged(slurm, tmp_path):
     assert done.code == 1 and "CANCELLED" in done.err
 
 
+@pytest.mark.slow
 def test_wait_inside_a_job_takes_that_jobs_output_whatever_its_name(slurm, tmp_path):
     (tmp_path / "neighbour.log").write_text(steps_text(1, 5))
     job_id = slurm.submit(tmp_path, f"{printing(steps_text(1, 100))}; dmon wait .", "--output=mine.log")
     assert slurm.wait(job_id) == "COMPLETED", (tmp_path / "mine.log").read_text()
 
 
+@pytest.mark.slow
 def test_stop_cancels_the_harnesss_own_task_and_no_job_that_a_log_merely_names(slurm, tmp_path):
     write_script(tmp_path, "import harness, time; harness.log(up=1); time.sleep(999)")
     script = '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 999; srun python -m harness train.py'

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from dmon.live import runs
 from dmon.reading import source
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
+from tests.harness.jobs import wait_until
 from tests.screens import DMON
 
 TRACEBACK = "Traceback (most recent call last):\n  File \"t.py\", line 3, in f\n    g()\nKeyError: 'a'\n"
@@ -45,11 +47,17 @@ def age(path, seconds):
         os.utime(file, (time.time() - seconds,) * 2)
 
 
+def file_clock():
+    """The time that the kernel would stamp on a file now, which lags `time.time()` by up to a tick."""
+    with tempfile.TemporaryFile() as file:
+        return os.fstat(file.fileno()).st_mtime
+
+
 def outcome(path, *changes, **query):
     """The state in which a wait ends. Each change is made after three looks that ended nothing."""
     waiting, changes = wait._Waiting(Query((path,), **query)), list(changes)
-    # The kernel stamps files with a clock that ticks every few milliseconds.
-    time.sleep(0.02)
+    began = time.time()
+    wait_until(lambda: file_clock() > began)
     for look in range(1, 3 * len(changes) + 4):
         if (run := waiting.look()) and waiting.is_over(run, hurried=False):
             assert not changes, f"ended too soon: {run.state}"
@@ -82,7 +90,8 @@ def test_every_exit_code(dmon, tmp_path):
     crashed, hung = dmon("wait", "crashed"), dmon("wait", "hung")
     assert crashed.code == 1 and "KeyError" in crashed.out
     assert hung.code == 3 and "rank 1" in hung.out
-    assert [dmon("wait", name, "--timeout", 0.1).code for name in ("alive", "missing")] == [4, 4]
+    for name in ("alive", "missing"):
+        assert dmon("wait", name, "--timeout", 0.1, "--hang-after", 9000).code == 4
     assert refused(dmon("wait", "."), "several runs", "--run NAME")
     assert dmon("wait", ".", "--run", "good").code == 0
 
@@ -227,7 +236,19 @@ def test_on_alert_gets_each_alert_once_and_as_data(dmon, tmp_path):
     [("exit 7", "code 7"), ("no-such-program", "code 127"), ("/bin/sleep 999", "was ended")],
 )
 def test_a_command_that_fails_or_hangs_changes_nothing(dmon, tmp_path, monkeypatch, command, said):
-    monkeypatch.setattr(hook, "PARTING_S", 0.5 if said == "was ended" else 60)
+    monkeypatch.setattr(hook, "COMMAND_LIMIT_S", 0.1 if said == "was ended" else 600)
+    monkeypatch.setattr(hook, "PARTING_S", 600)
     recent(tmp_path / "run", change=lambda _, step: step == 9 and {"loss": math.nan})
     done = dmon("wait", "run", "--on-alert", command)
     assert done.code == 0 and said in done.err
+
+
+def test_a_command_that_outlasts_the_wait_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(hook, "PARTING_S", 0)
+    monkeypatch.chdir(tmp_path)
+    warnings = []
+    command = hook.Hook("read -r line; : > began; exec sleep 999", warnings.append)
+    command.tell({})
+    wait_until((tmp_path / "began").exists)
+    command.close()
+    assert warnings == ["--on-alert did not finish, and was ended."]

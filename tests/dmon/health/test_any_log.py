@@ -8,7 +8,6 @@ import time
 import pytest
 
 from dmon import catalog, report
-from dmon.errors import Refusal
 from dmon.export import readings
 from dmon.model.timeline import LATEST, Timeline, moment_at_step
 from parsers.clues.signatures import SIGNATURES
@@ -61,10 +60,7 @@ def random_record(chance, rank, step, when):
 
 
 def judge_throughout(folder, chance):
-    try:
-        observers = list(catalog.read_runs(catalog.Query((folder,), hang_after=chance.choice([None, 1]))))
-    except Refusal:
-        return 0
+    observers = list(catalog.read_runs(catalog.Query((folder,), hang_after=chance.choice([None, 1]))))
     for observer in observers:
         timeline = Timeline.of(observer.run)
         places = (timeline.stepped(chance.uniform(timeline.start, timeline.end), by) for by in (-1, 0, 1))
@@ -114,4 +110,4 @@ def test_any_mix_of_failures(tmp_path, seed):
             labelled(chance.randrange(3), each) if chance.random() < 0.3 else each for each in chosen
         )
         (tmp_path / name).write_text(text)
-    assert judge_throughout(tmp_path, chance) <= 1
+    assert judge_throughout(tmp_path, chance) == 1

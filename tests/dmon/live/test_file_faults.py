@@ -173,8 +173,9 @@ FAULTS = {
 @pytest.mark.parametrize("calls, code", FAULTS.values(), ids=FAULTS)
 def test_a_failing_file_system_is_named_and_outlasted(log, live, calls, code):
     with failing(calls, live.path, code):
-        log.append(log.steps(41, 50))
         live.until_it_says(os.strerror(code))
+        # Only now: a read that was under way when the fault began could still have got these steps.
+        log.append(log.steps(41, 50))
         # The next update comes half a second later, by when the folder has been listed again.
         seen = live.update
         live.until(lambda update: update is not seen)
