@@ -49,6 +49,7 @@ def hung(job):
     return wait_until(verdict)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "rank", "cause", "evidence"),
     [
@@ -67,6 +68,7 @@ def test_a_death_is_pinned_on_the_rank_that_died_first(tmp_path, fault, rank, ca
     assert [each.rank for each in found.ranks if each.state == "failed"] == [rank]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "rank", "more", "words"),
     [
@@ -87,18 +89,21 @@ def test_a_hang_names_the_rank_that_the_others_wait_for(tmp_path, fault, rank, m
     assert found.evidence[1].text.startswith(f"ranks {others}:")
 
 
+@pytest.mark.slow
 def test_the_hang_is_the_cause_of_a_job_that_hang_timeout_ended(tmp_path):
     run(tmp_path, "--hang-timeout", HANG_AFTER_S, *faulty("sleep", 1), check=False)
     found = look(tmp_path)
     assert (found.state, found.diagnosis.cause, found.diagnosis.rank) == ("failed", "hang", 1)
 
 
+@pytest.mark.slow
 def test_a_collective_that_times_out_blames_the_rank_that_never_came(tmp_path):
     run(tmp_path, *faulty("sleep", 0, "--ddp", 20), check=False)
     found = look(tmp_path).diagnosis
     assert (found.cause, found.rank) == ("collective_timeout", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "rank", "why"), [("slow-loader", 0, "data loader"), ("slow-compute", 2, "compute is slow")]
 )
@@ -117,6 +122,7 @@ def test_nan_is_pinned_on_its_first_step_and_rank(tmp_path):
     assert (found.state, found.diagnosis.cause, found.diagnosis.rank) == ("failed", "nan_loss", 1)
 
 
+@pytest.mark.slow
 def test_a_long_evaluation_on_rank_0_alone_is_no_hang(tmp_path):
     states = set()
     with started(tmp_path, *faulty("long-eval", 0, "--seconds", 2 * HANG_AFTER_S, "--steps", 40)) as job:
@@ -128,14 +134,16 @@ def test_a_long_evaluation_on_rank_0_alone_is_no_hang(tmp_path):
     assert (look(tmp_path).state, look(tmp_path).diagnosis) == ("finished", None)
 
 
+@pytest.mark.slow
 def test_a_healthy_job_raises_nothing(tmp_path):
-    run(tmp_path, "--nproc", 2, SCRIPT, "--batch-size", 2, "--steps", 150, "--step-seconds", 0.03)
+    """Its steps are mostly a sleep, so that other work on the machine cannot really slow it."""
+    run(tmp_path, "--nproc", 2, SCRIPT, "--batch-size", 2, "--steps", 150, "--step-seconds", 0.4)
     found = look(tmp_path)
     assert (found.state, found.diagnosis, len(found.eval_loss)) == ("finished", None, 3)
-    # Other work on the machine can really slow the job, or one of its ranks.
-    assert {alert.kind for alert in found.alerts} <= {"slowdown", "straggler"}
+    assert [alert.message for alert in found.alerts] == []
 
 
+@pytest.mark.slow
 def test_a_good_restart_is_no_failure_and_counts_the_steps_lost(tmp_path):
     run(
         tmp_path,
@@ -151,6 +159,7 @@ def test_a_good_restart_is_no_failure_and_counts_the_steps_lost(tmp_path):
     assert "rank 1" in failure.text
 
 
+@pytest.mark.slow
 def test_a_node_that_falls_silent_is_named(tmp_path):
     """The second node is frozen whole, launcher and rank, as a lost power supply or network leaves it."""
     with socket.socket() as probe:

@@ -60,6 +60,7 @@ def program(name, *folders):
     return path or shutil.which(name) or pytest.skip(f"{name} is not installed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "openmpi", "mpich", "deepspeed", "composer"])
 def test_under_a_launcher_on_one_host_nothing_needs_exporting(tmp_path, launcher):
     need_namespaces()
@@ -87,6 +88,7 @@ def test_under_a_launcher_on_one_host_nothing_needs_exporting(tmp_path, launcher
     assert len(list(job.run_dir.glob("node-*.jsonl"))) == 2
 
 
+@pytest.mark.slow
 def test_srun_with_a_task_per_gpu_restarts_after_a_crash_on_another_node(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, TRAIN)
     srun = "srun python -m harness --max-restarts 1 train.py crash"
@@ -99,6 +101,7 @@ def test_srun_with_a_task_per_gpu_restarts_after_a_crash_on_another_node(slurm, 
     assert starts == [("node02", job_id, 0), ("node02", job_id, 1)]
 
 
+@pytest.mark.slow
 def test_srun_with_a_task_per_node_and_nproc(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, TRAIN)
     job_id = slurm.submit(tmp_path, "srun python -m harness --nproc 2 train.py", "--nodes=2")
@@ -109,6 +112,7 @@ def test_srun_with_a_task_per_node_and_nproc(slurm, tmp_path):  # noqa: F811
     assert places == [("node01", 0), ("node01", 1), ("node02", 0), ("node02", 1)]
 
 
+@pytest.mark.slow
 def test_array_tasks_share_a_node_and_an_exported_port_but_no_store(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, TRAIN)
     srun = "MASTER_PORT=29500 srun python -m harness train.py"
@@ -119,12 +123,14 @@ def test_array_tasks_share_a_node_and_an_exported_port_but_no_store(slurm, tmp_p
         assert (records[0]["local_rank"], records[-1]["status"]) == (1, "finished")
 
 
+@pytest.mark.slow
 def test_a_batch_script_without_srun_waits_for_nobody(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, "import os; assert 'RANK' not in os.environ")
     assert slurm.wait(slurm.submit(tmp_path, "python -m harness train.py", "--ntasks=4")) == "COMPLETED"
     assert Job(tmp_path).records(0, "start")[0]["world_size"] == 1
 
 
+@pytest.mark.slow
 def test_the_example_batch_file_saves_on_a_signal_and_requeues_into_the_same_run(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, RESUMING)
     options = ["--parsable", "--ntasks-per-node=1"]
@@ -148,6 +154,7 @@ def test_the_example_batch_file_saves_on_a_signal_and_requeues_into_the_same_run
         assert job.out(rank).count("heard") == 1
 
 
+@pytest.mark.slow
 def test_scancel_lets_a_rank_with_loader_workers_save(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, RESUMING)
     job_id = slurm.submit(tmp_path, "srun python -m harness train.py")
@@ -166,6 +173,7 @@ def by_hand(slurm, tmp_path, stack, nnodes, index, *options):  # noqa: F811
     return stack.enter_context(started(tmp_path, "train.py", command=command))
 
 
+@pytest.mark.slow
 def test_nnodes_on_two_hosts(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, TRAIN)
     with ExitStack() as stack:
@@ -178,6 +186,7 @@ def test_nnodes_on_two_hosts(slurm, tmp_path):  # noqa: F811
     }
 
 
+@pytest.mark.slow
 def test_a_node_that_loses_the_first_launcher_ends_its_ranks_and_says_so(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, "import harness, time; harness.log(up=1); time.sleep(999)")
     with ExitStack() as stack:
@@ -189,6 +198,7 @@ def test_a_node_that_loses_the_first_launcher_ends_its_ranks_and_says_so(slurm, 
     assert second.records(1, "end")[0]["status"] == "stopped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "missing"), [(0, "for node 1, 2 of 3"), (1, "for node 0 at")])
 def test_a_rendezvous_that_cannot_complete_says_where_and_who(slurm, tmp_path, index, missing):  # noqa: F811
     write_script(tmp_path, TRAIN)

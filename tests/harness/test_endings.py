@@ -78,6 +78,7 @@ def is_running(job):
     return all((out := job.run_dir / f"rank{n}.out").exists() and "child" in out.read_text() for n in (0, 1))
 
 
+@pytest.mark.slow
 def test_each_kind_of_crash_is_logged_and_restarted_in_the_same_folder(tmp_path):
     faults = ["raises", "segfaults", "is_killed", "healthy"]
     job = run(tmp_path, "--nproc", 2, "--max-restarts", 3, write_script(tmp_path, FAULTY), *faults)
@@ -102,6 +103,7 @@ def test_a_crash_ends_a_rank_that_would_never_notice(tmp_path):
     assert {r["rank"]: r["by_launcher"] for r in job.node_records("exit")} == {0: True, 1: False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_every_rank_and_its_children_without_a_restart(tmp_path, number):
     with started(tmp_path, "--nproc", 2, "--max-restarts", 1, write_script(tmp_path, ENDLESS)) as job:
@@ -131,6 +133,7 @@ def test_a_scripts_own_handlers_run(tmp_path):
     assert job.records(1, "end")[0]["status"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(tmp_path):
     with started(tmp_path, "--nproc", 2, "--grace", 1, write_script(tmp_path, ENDLESS), "deaf") as job:
         job.until(lambda: job.records(1) and is_running(job))
@@ -139,6 +142,7 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(tmp_path):
     assert [(r["signal"], r["by_launcher"]) for r in job.node_records("exit")] == [("SIGKILL", True)] * 2
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
     with started(tmp_path, "--nproc", 2, write_script(tmp_path, ENDLESS), "orphan") as job:
         job.until(lambda: job.records(1) and is_running(job))
@@ -146,6 +150,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
     assert_nothing_is_left(job)
 
 
+@pytest.mark.slow
 def test_the_five_hangs_differ_in_the_records(tmp_path):
     faults = "sleeps,spins,extra_barrier,holds_gil,is_stopped"
     with started(tmp_path, "--nproc", 6, write_script(tmp_path, FAULTY), faults) as job:
@@ -171,6 +176,7 @@ def test_the_five_hangs_differ_in_the_records(tmp_path):
     assert_nothing_is_left(job, range(6))
 
 
+@pytest.mark.slow
 def test_hang_timeout_logs_the_stacks_and_restarts(tmp_path):
     script = write_script(tmp_path, FAULTY)
     job = run(
@@ -182,6 +188,7 @@ def test_hang_timeout_logs_the_stacks_and_restarts(tmp_path):
     assert "in backward" in job.out(0)
 
 
+@pytest.mark.slow
 def test_start_up_and_long_work_on_rank_0_alone_are_no_hang(tmp_path):
     script = write_script(
         tmp_path,

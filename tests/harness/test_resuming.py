@@ -63,6 +63,7 @@ def folders(tmp_path, source):
     return tmp_path / "whole", tmp_path / "broken"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nproc", "epochs"), [(2, "state.epochs(3)"), (1, "range(state.epoch, 3)")])
 def test_killed_in_mid_epoch_and_at_its_end_it_reaches_the_same_weights(tmp_path, nproc, epochs):
     whole, broken = folders(tmp_path, EPOCHS.replace("EPOCHS", epochs))
@@ -79,6 +80,7 @@ def test_killed_in_mid_epoch_and_at_its_end_it_reaches_the_same_weights(tmp_path
     assert [torch.load(path, weights_only=True)["step"] for path in kept] == [16, 18]
 
 
+@pytest.mark.slow
 def test_preempted_twice_it_saves_at_one_step_and_keeps_one_rising_curve(tmp_path):
     whole, broken = folders(tmp_path, STEPS)
     options = ["--name", "run", "--max-restarts", 1, "--grace", 200, "train.py"]
@@ -103,6 +105,7 @@ def test_preempted_twice_it_saves_at_one_step_and_keeps_one_rising_curve(tmp_pat
     assert (smaller.code, smaller.output.count("saved by 2 ranks and this job has 1")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_script_that_resumes_by_itself_goes_on_from_its_optimizers_step(tmp_path):
     source = """
         import os, signal, torch
@@ -133,12 +136,14 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     assert resumed == result(run(tmp_path, FIXTURES / "checkpoint_v1.py"))
 
 
+@pytest.mark.slow
 def test_a_loop_with_no_place_to_save_is_refused_with_the_way_out(tmp_path):
     script = write_script(tmp_path, STEPS.replace("state.steps(120)", "range(state.step, 120)"))
     job = run(tmp_path, script, check=False)
     assert (job.code, "state.steps(total)" in job.output, "Traceback" in job.output) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_sharded_state_is_refused(tmp_path):
     source = """
         import torch, harness

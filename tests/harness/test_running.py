@@ -48,6 +48,7 @@ def test_a_script_sees_what_plain_python_shows_it(tmp_path, target):
     assert (launch["v"], launch["pid"], exited["exit_code"]) == (1, job.process.pid, 7)
 
 
+@pytest.mark.slow
 def test_the_same_name_continues_a_run_and_refuses_a_second_writer(tmp_path):
     script = write_script(
         tmp_path,
@@ -82,6 +83,7 @@ def test_the_same_name_continues_a_run_and_refuses_a_second_writer(tmp_path):
     assert [step["step"] for step in first.steps()] == [1, 2, 3, 4, 5, 3, 4, 5, 6, 7]
 
 
+@pytest.mark.slow
 def test_a_rank_logs_its_own_gpu_and_keeps_its_last_lines_through_os_exit(tmp_path):
     (tmp_path / "driver").mkdir()
     driver = """
@@ -130,6 +132,7 @@ def test_a_slurm_job_continues_only_the_run_of_the_same_command(tmp_path):
     assert [claim("--lr=1"), claim("--lr=2"), claim("--lr=1")] == ["train-77", "train-77-2", "train-77"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["full", "unwritable"])
 def test_a_bad_log_disk_costs_one_warning(tmp_path, fault):
     if fault == "full":
@@ -144,6 +147,7 @@ def test_a_bad_log_disk_costs_one_warning(tmp_path, fault):
     assert "done" in job.output
 
 
+@pytest.mark.slow
 def test_a_script_on_a_terminal_sees_one_and_can_read_it(tmp_path):
     script = write_script(tmp_path, "import os; print(os.get_terminal_size().columns, input('name? ') * 2)")
     child = pexpect.spawn(
@@ -200,6 +204,7 @@ def needed_by(name):
             yield from needed_by(requirement.name)
 
 
+@pytest.mark.slow
 def test_runs_from_a_mounted_checkout_where_only_torch_is_installed(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "image"], check=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path / "image")}))
@@ -226,6 +231,7 @@ def test_runs_from_a_mounted_checkout_where_only_torch_is_installed(tmp_path):
     assert job.records(0, "checkpoint")
 
 
+@pytest.mark.slow
 def test_ranks_order_a_set_of_words_alike(tmp_path):
     script = write_script(tmp_path, 'print("vocabulary", list(set("the quick brown fox jumps")))')
     job = run(tmp_path, "--nproc", 2, script)

@@ -60,7 +60,7 @@ def test_shards_are_disjoint_and_reshuffled_each_epoch(train, loader):
     first, second = (result["epochs"] for result in run.results())
     assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [list(range(48))] * 3
     assert len({frozenset(epoch) for epoch in first}) == 3
-    (line,) = run.out().splitlines()
+    (line,) = (line for line in run.out().splitlines() if line.startswith("harness: "))
     assert "DistributedSampler" in line and "Global batch size 8 (2 x 4)" in line
     run.assert_weights()
 

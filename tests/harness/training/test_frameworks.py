@@ -102,6 +102,7 @@ def assert_right(steps, own, plain):
     assert [step["loss"] for step in steps] == pytest.approx(means.tolist(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "source"),
     [("deepspeed", DEEPSPEED), ("transformers", TRAINER), ("lightning", LIGHTNING)],
@@ -116,12 +117,13 @@ def test_a_framework_is_only_observed(train, package, source):
         assert observed.info(rank)["dp_rank"] == rank
 
 
+@pytest.mark.slow
 def test_composer_is_only_observed(tmp_path):
     """Composer's environment holds an older torch, and nothing of this project's."""
     programs = ROOT / ".venv-composer/bin"
     if not (programs / "composer").exists():
         pytest.skip("composer is not installed")
-    shutil.copy(ROOT / "tests/harness/training/toy.py", tmp_path)
+    shutil.copy(ROOT / "tests/harness/toy.py", tmp_path)
     script = write_script(tmp_path, COMPOSER)
 
     def results():

@@ -20,7 +20,7 @@ report(model.cpu(), losses=losses, gpu=torch.cuda.current_device())
 
 def launch(folder, source, ranks, batch=4, env=None):
     folder.mkdir(exist_ok=True)
-    shutil.copy(ROOT / "tests/harness/training/toy.py", folder)
+    shutil.copy(ROOT / "tests/harness/toy.py", folder)
     job = run(folder, "--nproc", ranks, write_script(folder, "from toy import *" + source), batch, env=env)
     return job, [torch.load(path) for path in sorted(folder.glob("result*.bin"))]
 

@@ -1,7 +1,9 @@
 """Every private name of torch's that the harness leans on. A failure here names what a new torch moved."""
 
+import ast
 import inspect
 import pkgutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,7 +21,6 @@ from harness.training import losses, peers
         "torch.autograd:Variable._execution_engine.queue_callback",
         "torch.cuda:_lazy_call",
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
-        "torch.distributed:ProcessGroupGloo._Options._timeout",
         "torch.distributed:Work.wait",
         "torch.distributed.distributed_c10d:_update_default_pg",
         "torch.distributed.distributed_c10d:_world.pg_map",
@@ -50,6 +51,16 @@ def test_the_name_exists(name):
 )
 def test_the_code_still_works_as_assumed(name, words):
     assert words in inspect.getsource(pkgutil.resolve_name(name))
+
+
+def test_nccls_options_take_a_timeout():
+    """A build without NCCL still ships its type stubs."""
+    if torch.distributed.is_nccl_available():
+        assert hasattr(torch.distributed.ProcessGroupNCCL.Options(), "_timeout")
+    stubs = ast.parse((Path(torch.__file__).parent / "_C/_distributed_c10d.pyi").read_text())
+    classes = {node.name: node for node in stubs.body if isinstance(node, ast.ClassDef)}
+    assert "class Options(Backend.Options)" in ast.unparse(classes["ProcessGroupNCCL"])
+    assert "def _timeout(self, val: timedelta)" in ast.unparse(classes["Backend"])
 
 
 def test_a_constant_factor_can_be_read_from_the_graph():

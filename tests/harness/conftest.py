@@ -53,7 +53,7 @@ class Run:
 
 @pytest.fixture(scope="session")
 def warm_process():
-    command = [sys.executable, "-m", "tests.harness.training.warm"]
+    command = [sys.executable, "-m", "tests.harness.warm"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=environment(CUDA_VISIBLE_DEVICES=""), **pipes) as process:
         yield process
