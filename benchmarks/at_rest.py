@@ -11,7 +11,7 @@ from benchmarks.figures import at_most, note
 from benchmarks.formats import megatron
 from benchmarks.made_up import start_line, step_line, write_history
 from benchmarks.programs import DMON, Cost, Screen, on_screen, run_to_end
-from dmon.model.ceiling import MEMORY_CEILING_BYTES
+from dmon.model.memory_limit import MEMORY_CEILING_BYTES
 
 REPEATS = 3
 BARE_DECODE = """

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 
 import sample_logs
 from dmon.catalog import Query
-from dmon.live.monitor import Monitor, Replay
+from dmon.live import Monitor, ReplayOptions
 from tui.app import Dmon
 from tui.draw.lines import Line
 
@@ -28,7 +28,7 @@ DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
 
 async def screen(options: argparse.Namespace) -> list[Line]:
     app = Dmon(
-        Monitor(Query(tuple(options.logs)), None if options.at is None else Replay(at_step=options.at))
+        Monitor(Query(tuple(options.logs)), None if options.at is None else ReplayOptions(at_step=options.at))
     )
     columns, rows = map(int, options.size.split("x"))
     async with app.run_test(size=(columns, rows)) as pilot:

@@ -6,9 +6,9 @@ import random
 import time
 
 from dmon import catalog
+from dmon.actions.status import run_report, strict
 from dmon.catalog import Query
 from dmon.model.timeline import LATEST, moment_at_step
-from dmon.report import run_report, strict
 
 GIB = 2**30
 T0 = 1_790_000_000.0
@@ -82,11 +82,11 @@ def observe(path, **query):
 
 def snapshot(path, at=None, later_s=0.0, **query):
     """The run as it stood at a step, or this long after its last record."""
-    observer = observe(path, **query)
-    return observer.snapshot(
-        observer.run.heard + later_s, LATEST if at is None else moment_at_step(observer.run, at)
+    opened = observe(path, **query)
+    return opened.snapshot(
+        opened.run.last_write + later_s, LATEST if at is None else moment_at_step(opened.run, at)
     )
 
 
-def report(observer):
-    return strict(run_report(observer.run, LATEST, observer.snapshot(time.time())))
+def report(opened):
+    return strict(run_report(opened.run, opened.snapshot(time.time())))

@@ -8,7 +8,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.message import Message
 
-from dmon.live.monitor import Monitor, Update, Wishes
+from dmon.live import Monitor, Update, ViewRequest
 from tui import chrome, transport
 from tui.canvas import Canvas
 from tui.draw.lines import CURSOR, KEY, Line, block, centred
@@ -53,7 +53,7 @@ class Dmon(App[None]):
         self._prompt: Prompt | None = None
         # The first line of the list of keys, while that is open.
         self._help_top: int | None = None
-        self._wishes = Wishes()
+        self._wishes = ViewRequest()
         self._announced: set[object] | None = None
         self._view_top, self._tab_ends = 0, [0]
 
@@ -97,7 +97,7 @@ class Dmon(App[None]):
                 next((tab for tab, end in zip(TABS, self._tab_ends, strict=False) if x < end), self.view.name)
             )
         elif y == height - 2 and self.stage.update.playback:
-            self.stage.monitor.steer(transport.seek_to(chrome.share_at(x, width)))
+            self.stage.monitor.control_playback(transport.seek_to(chrome.share_at(x, width)))
         elif y >= self._view_top:
             self.view.click(x, y - self._view_top)
         self._redraw()
@@ -120,7 +120,7 @@ class Dmon(App[None]):
         elif key == "?":
             self._help_top = 0
         elif move := transport.move_for(key, self.stage.update):
-            self.stage.monitor.steer(move)
+            self.stage.monitor.control_playback(move)
 
     def _type(self, prompt: Prompt, key: str) -> None:
         typed = " " if key == "space" else key if len(key) == 1 else ""
@@ -145,7 +145,7 @@ class Dmon(App[None]):
         self.canvas.redraw()
         if (wishes := self.view.wishes()) != self._wishes:
             self._wishes = wishes
-            self.stage.monitor.wish(wishes)
+            self.stage.monitor.request(wishes)
 
     def _ring_for_news(self, update: Update) -> None:
         """Not for what a run already held when it was opened, nor for its past."""

@@ -11,10 +11,8 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from dmon.catalog import DEFAULT_PATH, Query
-from dmon.control import slurm
+from dmon.catalog import DEFAULT_PATH, Query, read_options
 from dmon.errors import Refusal
-from dmon.settings import read_options
 
 # A live command starts without Slurm's answer after this long, and takes it when it comes.
 FIRST_ANSWER_S = 2.0
@@ -54,7 +52,10 @@ def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
     query = Query((), options.run, options.job, options.hang_after)
     if options.job and not options.paths:
-        query.slurm.job(options.job, FIRST_ANSWER_S if live else slurm.TIMEOUT_S)
+        if live:
+            query.slurm.job(options.job, FIRST_ANSWER_S)
+        else:
+            query.slurm.wait_for(options.job)
         return replace(query, options=read_options(query.all_paths, options.pattern))
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
     paths = tuple(

@@ -4,9 +4,7 @@ import time
 from collections.abc import Sequence
 
 from dmon import words
-from dmon.control.slurm import Job
-from dmon.live.monitor import Update
-from dmon.live.playback import Playback
+from dmon.live import Playback, SlurmJob, Update
 from dmon.snapshot import Snapshot
 from tui import figures, headline
 from tui.draw.lines import (
@@ -92,12 +90,12 @@ def _job_line(run: Snapshot, update: Update, width: int) -> Line:
     return spread(left, steps + eta, width)
 
 
-def _slurm_fact(job: Job) -> str:
+def _slurm_fact(job: SlurmJob) -> str:
     left = "" if job.deadline is None else f", {words.duration(max(job.deadline - time.time(), 0))} left"
     return f"job {job.id} {job.state.lower()}{left}"
 
 
-def _past_limit(run: Snapshot, job: Job | None) -> list[str]:
+def _past_limit(run: Snapshot, job: SlurmJob | None) -> list[str]:
     if job is None or job.deadline is None or run.eta_s is None or time.time() + run.eta_s <= job.deadline:
         return []
     over = words.duration(time.time() + run.eta_s - job.deadline)
@@ -115,7 +113,7 @@ def timeline(update: Update, playback: Playback, width: int) -> Line:
     head = cell(playback.position)
     cells = [("━", "cyan")] * head + [("─", FAINT)] * (size - head)
     for kind, sign in MARK_SIGNS.items():
-        for mark in (mark for mark in update.all_marks if mark.kind == kind):
+        for mark in (mark for mark in update.all_events if mark.kind == kind):
             cells[cell(mark.position)] = sign
     cells[head] = ("●", "bold cyan")
     done, whole = playback.position - span.start, span.end - span.start

@@ -3,8 +3,7 @@
 from typing import Literal, TypeAlias
 
 from dmon import words
-from dmon.health.findings import ENDED
-from dmon.snapshot import Snapshot
+from dmon.snapshot import ENDED, Snapshot
 from tui import figures
 
 Tone: TypeAlias = Literal["good", "calm", "warning", "bad"]

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmon.model.curve import Floats
-from dmon.observe import TOKENS_SEEN
-from dmon.snapshot import Snapshot
+from dmon.snapshot import TOKENS_SEEN, Floats, Snapshot
 from tui import figures
 from tui.draw.chart import Frame
 from tui.draw.scale import round_numbers
@@ -63,7 +61,7 @@ class Lens:
             else (float(low - room), float(high + room))
         )
         self._readings = xs[0] if xs else None
-        marked = [mark for mark in run.marks if mark.kind in MARK_SIGNS and mark.step is not None]
+        marked = [mark for mark in run.events if mark.kind in MARK_SIGNS and mark.step is not None]
         marked.sort(key=lambda mark: list(MARK_SIGNS).index(mark.kind))
         places = self.x_of(run, np.array([mark.step for mark in marked], dtype=np.float64))
         marks = (

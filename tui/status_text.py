@@ -1,8 +1,7 @@
 """One run as `dmon status` prints it."""
 
 from dmon import words
-from dmon.health.findings import Evidence
-from dmon.snapshot import RankView, Snapshot
+from dmon.snapshot import Evidence, RankView, Snapshot
 from tui import figures, headline, tables
 from tui.text import plain, plain_lines
 

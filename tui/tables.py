@@ -55,7 +55,7 @@ RANK_COLUMNS: tuple[Column[RankView], ...] = (
     Column("wait", lambda rank: rank.wait_share, figures.percent, spare=4),
     Column(
         "throttle",
-        lambda rank: ",".join(rank.gpu.throttle) or None if rank.gpu else None,
+        lambda rank: ",".join(rank.gpu.throttle or ()) or None if rank.gpu else None,
         plain,
         numeric=False,
         spare=6,

@@ -4,10 +4,13 @@ import gc
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from dmon.catalog import Query
 from dmon.errors import Refusal
-from dmon.live.monitor import Monitor, Replay
+
+if TYPE_CHECKING:
+    from dmon.live import ReplayOptions
 
 # How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
 HANG_UP_CHECK_S = 2.0
@@ -17,11 +20,12 @@ SWITCH_S = 0.001
 GC_EVERY_OBJECTS = 50_000
 
 
-def open_screen(query: Query, ascii_only: bool, replay: Replay | None = None) -> int:
+def open_screen(query: Query, ascii_only: bool, replay: "ReplayOptions | None" = None) -> int:
     _take_keys_from_terminal()
     # Imported here: a report that is piped somewhere never needs Textual. Nothing that imports make is
     # garbage, and looking for some would take a fifth of the time to the first frame.
     gc.disable()
+    from dmon.live import Monitor
     from tui.app import Dmon
 
     gc.freeze()

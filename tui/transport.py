@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from dmon.live.monitor import Update
-from dmon.live.playback import Playback
-from dmon.model.timeline import Timeline
+from dmon.live import Playback, Timeline, Update
 
 Move = Callable[[Playback, Timeline], Playback | None]
 
@@ -13,7 +11,7 @@ SEEK_SHARE = 0.05
 
 
 def move_for(key: str, update: Update) -> Move | None:
-    alerts = [mark.position for mark in update.all_marks if mark.kind in ("alert", "failure")]
+    alerts = [mark.position for mark in update.all_events if mark.kind in ("alert", "failure")]
 
     def paused(position: Callable[[float, Timeline], float]) -> Move:
         return lambda playback, line: replace(

@@ -6,13 +6,13 @@ from typing import Literal, TypeAlias
 
 # "log" gives readings. "output" is a rank's captured output in a harness run, which only adds to what the
 # harness logged. "evidence" gives no readings, and is only searched for the cause of a failure.
-Role: TypeAlias = Literal["log", "output", "evidence"]
+FileRole: TypeAlias = Literal["log", "output", "evidence"]
 
 
 @dataclass(frozen=True)
 class RunFile:
     path: Path
-    role: Role = "log"
+    role: FileRole = "log"
     # The rank that the file's name gives, to which its unmarked lines belong.
     rank: int | None = None
     # The attempt that the file begins with, where each attempt has files of its own.
@@ -34,7 +34,7 @@ class RunFiles:
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundRuns:
     # The most recently modified first.
     runs: tuple[RunFiles, ...]
     files_seen: int

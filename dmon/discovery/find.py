@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dmon.discovery.files import Found, RunFile, RunFiles
-from dmon.discovery.groups import Group, Member
+from dmon.discovery.files import FoundRuns, RunFile, RunFiles
+from dmon.discovery.groups import FileGroup, GroupedFile
 from dmon.discovery.naming import read_name
-from dmon.discovery.nodes import join_nodes, rank_by_greeting
+from dmon.discovery.nodes import assign_declared_ranks, join_nodes
 from dmon.discovery.peek import is_evidence_name, peek, read_ends, reads_as_training
-from dmon.discovery.walk import Entry, Listing, entry_at, walk
+from dmon.discovery.walk import FileEntry, Listing, entry_at, walk
 from parsers.events import MAX_RANKS
 
 # A large sweep has some hundred runs. Past this, the oldest are left out.
@@ -33,20 +33,20 @@ _SURELY_A_LOG = re.compile(
 _OTHER_STREAM = {"out": "err", "err": "out", "o": "e", "e": "o"}
 
 
-def discover(path: Path) -> Found:
+def discover(path: Path) -> FoundRuns:
     """The runs at or under a path, which need not exist."""
     if entry := entry_at(path):
-        return Found((_named_outright(entry),), 1)
+        return FoundRuns((_named_outright(entry),), 1)
     return _group(walk(path), path, chosen=False)
 
 
-def discover_all(paths: Sequence[Path]) -> list[Found]:
+def discover_all(paths: Sequence[Path]) -> list[FoundRuns]:
     """What each path holds. Files of one folder that are named together are grouped as a folder's are."""
     entries = {path: entry_at(path) for path in paths}
-    together: dict[Path, list[Entry]] = defaultdict(list)
+    together: dict[Path, list[FileEntry]] = defaultdict(list)
     for file in filter(None, entries.values()):
         together[file.path.parent].append(file)
-    found: dict[Path, Found] = {}
+    found: dict[Path, FoundRuns] = {}
     for path, entry in entries.items():
         if entry is None or len(together[path.parent]) == 1:
             found[path] = discover(path)
@@ -56,10 +56,10 @@ def discover_all(paths: Sequence[Path]) -> list[Found]:
     return list(found.values())
 
 
-def _group(listing: Listing, root: Path, chosen: bool) -> Found:
+def _group(listing: Listing, root: Path, chosen: bool) -> FoundRuns:
     """With `chosen`, the person named each file, so none is passed over as clutter."""
-    groups: list[Group] = []
-    loose: list[Entry] = []
+    groups: list[FileGroup] = []
+    loose: list[FileEntry] = []
     for folder, entries in listing.folders.items():
         harness, others = _harness_run(folder, entries)
         groups += [harness] if harness else []
@@ -78,10 +78,10 @@ def _group(listing: Listing, root: Path, chosen: bool) -> Found:
         listing.notices.append(f"{root} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
         del groups[MAX_RUNS:]
     _share_evidence(groups, evidence, root)
-    return Found(_one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices))
+    return FoundRuns(_one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices))
 
 
-def _one_for_each_path(groups: list[Group], root: Path) -> tuple[RunFiles, ...]:
+def _one_for_each_path(groups: list[FileGroup], root: Path) -> tuple[RunFiles, ...]:
     """A job may fill its folder in two formats. The harness's counts, never the one written last."""
     runs = {group: group.as_run(root) for group in groups}
     worst_first = sorted(
@@ -91,7 +91,7 @@ def _one_for_each_path(groups: list[Group], root: Path) -> tuple[RunFiles, ...]:
     return tuple(run for group, run in runs.items() if kept[run.path] is group)
 
 
-def _named_outright(entry: Entry) -> RunFiles:
+def _named_outright(entry: FileEntry) -> RunFiles:
     """The file, with the same job's other stream if that lies beside it."""
     folder = entry.path.parent
     named = read_name(entry.path, folder)
@@ -105,14 +105,14 @@ def _named_outright(entry: Entry) -> RunFiles:
     return RunFiles(entries[-1].path, entries[-1].name, files, max(each.modified for each in entries), job_id)
 
 
-def _harness_run(folder: Path, entries: list[Entry]) -> tuple[Group | None, list[Entry]]:
+def _harness_run(folder: Path, entries: list[FileEntry]) -> tuple[FileGroup | None, list[FileEntry]]:
     """The harness's run in a folder, and the folder's other files."""
     members, others = [], []
     for entry in entries:
         found = _HARNESS_FILE.fullmatch(entry.name)
         if found and int(found["rank"] or 0) < MAX_RANKS:
             rank = int(found["rank"]) if found["rank"] else None
-            members.append(Member(entry, "output" if found["output"] else "log", rank))
+            members.append(GroupedFile(entry, "output" if found["output"] else "log", rank))
         else:
             others.append(entry)
     written = [member for member in members if member.role == "log" and member.entry.size]
@@ -124,16 +124,16 @@ def _harness_run(folder: Path, entries: list[Entry]) -> tuple[Group | None, list
     ):
         return None, entries
     job_ids = next((each.job_ids for each in peeks if each.job_ids), ())
-    return Group(folder, "", members, job_ids, is_text=False, is_harness=True), others
+    return FileGroup(folder, "", members, job_ids, is_text=False, is_harness=True), others
 
 
 def _sort_out(
-    entries: list[Entry], root: Path, notices: list[str], chosen: bool
-) -> tuple[list[Entry], list[Entry]]:
+    entries: list[FileEntry], root: Path, notices: list[str], chosen: bool
+) -> tuple[list[FileEntry], list[FileEntry]]:
     """The files that may be logs, and those that are evidence."""
-    logs: list[Entry] = []
-    evidence: list[Entry] = []
-    doubtful: list[Entry] = []
+    logs: list[FileEntry] = []
+    evidence: list[FileEntry] = []
+    doubtful: list[FileEntry] = []
     few = len(entries) <= _FEW_FILES
     for entry in entries:
         suspect = is_evidence_name(entry.name) and len(evidence) < MAX_PEEKS
@@ -159,18 +159,18 @@ def _sort_out(
     return logs, evidence
 
 
-def _by_name(logs: list[Entry], root: Path) -> list[Group]:
-    groups: dict[tuple[Path, str, str], Group] = {}
+def _by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
+    groups: dict[tuple[Path, str, str], FileGroup] = {}
     for entry in logs:
         named = read_name(entry.path, root)
         key = (named.folder, named.stem, named.table_kind)
         if key not in groups:
             job_ids = (named.job_id,) if named.job_id else ()
-            groups[key] = Group(named.folder, named.stem, job_ids=job_ids, is_text=not named.table_kind)
+            groups[key] = FileGroup(named.folder, named.stem, job_ids=job_ids, is_text=not named.table_kind)
         groups[key].members.append(
-            Member(entry, "log", named.rank, named.attempt, named.is_stderr, named.order)
+            GroupedFile(entry, "log", named.rank, named.attempt, named.is_stderr, named.order)
         )
-    texts: dict[Path, list[Group]] = defaultdict(list)
+    texts: dict[Path, list[FileGroup]] = defaultdict(list)
     for (folder, _, kind), group in groups.items():
         if kind == "trainer_state":
             # Each checkpoint's state repeats all the earlier ones.
@@ -179,17 +179,17 @@ def _by_name(logs: list[Entry], root: Path) -> list[Group]:
             texts[folder] += _apart_if_a_sweep(group)
     joined = [group for together in texts.values() for group in join_nodes(together)]
     for group in joined:
-        rank_by_greeting(group)
+        assign_declared_ranks(group)
     return joined + [group for group in groups.values() if not group.is_text]
 
 
-def _apart_if_a_sweep(group: Group) -> list[Group]:
+def _apart_if_a_sweep(group: FileGroup) -> list[FileGroup]:
     """`rank8` and `rank16`, with no rank below 4, are the sizes of LoRA adapters in different jobs."""
     ranks = {member.rank for member in group.members}
     if len(ranks) < 2 or not all(rank and rank >= 4 and rank.bit_count() == 1 for rank in ranks):
         return [group]
     return [
-        Group(
+        FileGroup(
             group.folder,
             f"{group.stem}{rank}",
             [m._replace(rank=None) for m in group.members if m.rank == rank],
@@ -198,9 +198,9 @@ def _apart_if_a_sweep(group: Group) -> list[Group]:
     ]
 
 
-def _join_launchers(groups: list[Group], root: Path) -> list[Group]:
+def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
     """Make the output of Slurm or torchrun evidence for the run whose ranks have files of their own."""
-    by_job: dict[str, list[Group]] = defaultdict(list)
+    by_job: dict[str, list[FileGroup]] = defaultdict(list)
     for group in groups:
         for job_id in set(group.job_ids) if group.is_harness else ():
             by_job[job_id].append(group)
@@ -224,11 +224,11 @@ def _join_launchers(groups: list[Group], root: Path) -> list[Group]:
     return kept
 
 
-def _is_torchruns(member: Member) -> bool:
+def _is_torchruns(member: GroupedFile) -> bool:
     return member.entry.path.parent.parent.name.startswith("attempt_")
 
 
-def _trees_launched_in(group: Group, trees: list[Group]) -> Iterator[Group]:
+def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> Iterator[FileGroup]:
     below = [tree for tree in trees if tree.folder.is_relative_to(group.folder)]
     if below:
         text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
@@ -240,24 +240,24 @@ def _trees_launched_in(group: Group, trees: list[Group]) -> Iterator[Group]:
         )
 
 
-def _share_gpu_files(groups: list[Group], entries: list[Entry]) -> list[Group]:
+def _share_gpu_files(groups: list[FileGroup], entries: list[FileEntry]) -> list[FileGroup]:
     """Add what `dmon record` wrote to the runs in its folder. Gives the runs that it forms alone."""
-    alone: dict[Path, Group] = {}
+    alone: dict[Path, FileGroup] = {}
     for entry in entries:
         folder = entry.path.parent
         near = [group for group in groups if folder in (group.folder, group.folder.parent)]
         # Only a job can share its GPUs' readings: any other file would become a run through them.
         jobs = [group for group in near if not group.is_text or _is_a_job(group)]
-        for group in jobs or [alone.setdefault(folder, Group(folder, "", is_text=False))]:
-            group.members.append(Member(entry, order=(-1,)))
+        for group in jobs or [alone.setdefault(folder, FileGroup(folder, "", is_text=False))]:
+            group.members.append(GroupedFile(entry, order=(-1,)))
     return list(alone.values())
 
 
-def _is_a_job(group: Group) -> bool:
+def _is_a_job(group: FileGroup) -> bool:
     return bool(group.job_ids) or any(peek(member.entry).about_a_job for member in group.members[:2])
 
 
-def _share_evidence(newest_first: list[Group], entries: list[Entry], root: Path) -> None:
+def _share_evidence(newest_first: list[FileGroup], entries: list[FileEntry], root: Path) -> None:
     """Give each piece to the run that its name or folder points to, or else to the newest run beside it."""
     for entry in entries:
         named = read_name(entry.path, root)
@@ -266,4 +266,4 @@ def _share_evidence(newest_first: list[Group], entries: list[Entry], root: Path)
         near = near or [group for group in newest_first if group.folder == named.folder.parent]
         meant = [group for group in near if words.intersection(group.job_ids) or group.stem in words - {""}]
         for group in (meant or near)[:1]:
-            group.members.append(Member(entry, "evidence", named.rank, named.attempt))
+            group.members.append(GroupedFile(entry, "evidence", named.rank, named.attempt))

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dmon.discovery.files import Role, RunFile, RunFiles
-from dmon.discovery.walk import Entry
+from dmon.discovery.files import FileRole, RunFile, RunFiles
+from dmon.discovery.walk import FileEntry
 
 
-class Member(NamedTuple):
-    entry: Entry
-    role: Role = "log"
+class GroupedFile(NamedTuple):
+    entry: FileEntry
+    role: FileRole = "log"
     rank: int | None = None
     attempt: int = 0
     is_stderr: bool = False
@@ -18,11 +18,11 @@ class Member(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
+class FileGroup:
     folder: Path
     # Empty where the run is the folder's.
     stem: str
-    members: list[Member] = field(default_factory=list)
+    members: list[GroupedFile] = field(default_factory=list)
     job_ids: tuple[str, ...] = ()
     # Printed output, as opposed to the harness's records, a table or TensorBoard's events.
     is_text: bool = True
@@ -35,8 +35,8 @@ class Group:
         own = [entry for entry in logs if not entry.name.startswith("gpus-")]
         return max(entry.modified for entry in own or logs)
 
-    def add_evidence(self, entries: list[Entry]) -> None:
-        self.members += [Member(entry, "evidence") for entry in entries]
+    def add_evidence(self, entries: list[FileEntry]) -> None:
+        self.members += [GroupedFile(entry, "evidence") for entry in entries]
 
     def as_run(self, root: Path) -> RunFiles:
         members = sorted(self.members, key=_reading_order)
@@ -61,7 +61,7 @@ class Group:
         return RunFiles(path, name, files, self.modified, self.job_ids[-1] if self.job_ids else None)
 
 
-def _reading_order(member: Member) -> tuple[object, ...]:
+def _reading_order(member: GroupedFile) -> tuple[object, ...]:
     rank = -1 if member.rank is None else member.rank
     roles = ("log", "output", "evidence")
     return (

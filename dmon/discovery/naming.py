@@ -34,7 +34,7 @@ _TABLE_KINDS = ("jsonl", "ndjson", "csv", "tsv", "json")
 
 
 @dataclass(frozen=True)
-class Named:
+class NameParts:
     # Files with the same folder, stem and table kind are one run. The stem may be empty.
     folder: Path
     stem: str
@@ -49,15 +49,15 @@ class Named:
 
 
 @lru_cache(maxsize=1 << 16)
-def read_name(path: Path, root: Path) -> Named:
+def read_name(path: Path, root: Path) -> NameParts:
     """`root` is the folder being searched; no run reaches above it."""
     folder = path.parent
     if "tfevents" in path.name:
-        return Named(folder, "", "tfevents", order=tuple(map(int, re.findall(r"\d{1,18}", path.name))))
+        return NameParts(folder, "", "tfevents", order=tuple(map(int, re.findall(r"\d{1,18}", path.name))))
     if path.name == "trainer_state.json":
         saved = _CHECKPOINT_FOLDER.fullmatch(folder.name) and folder != root
         step = int(folder.name.partition("-")[2][:18]) if saved else 1 << 62
-        return Named(folder.parent if saved else folder, "", "trainer_state", order=(step,))
+        return NameParts(folder.parent if saved else folder, "", "trainer_state", order=(step,))
     ending = _ENDING.search(path.name)
     assert ending
     kind = (ending["kind"] or ending["pbs"] or "").lower()
@@ -78,7 +78,7 @@ def read_name(path: Path, root: Path) -> Named:
     rotation = re.sub(r"\D", "", ending["rotation"] or "")[:18]
     # logrotate counts back from the newest file, while dates count forward.
     age = 0 if not rotation else -int(rotation) if len(rotation) < 6 else int(rotation) - 10**18
-    return Named(
+    return NameParts(
         folder=folder,
         stem=stem,
         table_kind=kind if kind in _TABLE_KINDS else "",

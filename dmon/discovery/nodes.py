@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from dmon.discovery.groups import Group
+from dmon.discovery.groups import FileGroup
 from dmon.discovery.peek import peek
 
 # When one node dies, the others write their last lines within NCCL's timeout, which few set longer.
@@ -15,8 +15,8 @@ _SAME_STEP_SHARE = 0.05
 
 
 @dataclass
-class _Part:
-    group: Group
+class _NodeLog:
+    group: FileGroup
     words: list[str]
     ranks: set[int]
     world_size: int | None
@@ -26,17 +26,17 @@ class _Part:
     nodes: int = 1
 
 
-def join_nodes(groups: list[Group]) -> list[Group]:
+def join_nodes(groups: list[FileGroup]) -> list[FileGroup]:
     """The text logs of one folder, with those whose ranks complement each other made one."""
-    by_job: dict[tuple[str, ...], list[Group]] = {}
+    by_job: dict[tuple[str, ...], list[FileGroup]] = {}
     for group in groups:
         by_job.setdefault(group.job_ids, []).append(group)
-    joined: list[Group] = []
+    joined: list[FileGroup] = []
     for job_ids, alike in by_job.items():
         if not 1 < len(alike) <= _MAX_COMPARED:
             joined += alike
             continue
-        runs: list[_Part] = []
+        runs: list[_NodeLog] = []
         for part in sorted(
             map(_part, alike),
             key=lambda part: (min(part.ranks, default=0), _is_stderr(part.group), part.words),
@@ -50,7 +50,7 @@ def join_nodes(groups: list[Group]) -> list[Group]:
     return joined
 
 
-def rank_by_greeting(group: Group) -> None:
+def assign_declared_ranks(group: FileGroup) -> None:
     """Give each file of several the rank that it greets with, if its name gave none."""
     unranked = [member for member in group.members if member.rank is None and member.role == "log"]
     if not 1 < len(unranked) <= _MAX_COMPARED or len({member.is_stderr for member in unranked}) == len(
@@ -62,14 +62,14 @@ def rank_by_greeting(group: Group) -> None:
             group.members[index] = member._replace(rank=min(declared))
 
 
-def _is_stderr(group: Group) -> bool:
+def _is_stderr(group: FileGroup) -> bool:
     return all(member.is_stderr for member in group.members)
 
 
-def _part(group: Group) -> _Part:
+def _part(group: FileGroup) -> _NodeLog:
     named = {member.rank for member in group.members if member.rank is not None}
     peeks = [peek(member.entry) for member in group.members[:2]]
-    return _Part(
+    return _NodeLog(
         group,
         words=re.split(r"[._-]", group.stem),
         ranks=named.union(*(each.ranks for each in peeks)),
@@ -80,7 +80,7 @@ def _part(group: Group) -> _Part:
     )
 
 
-def _belong_together(run: _Part, part: _Part, same_job_id: bool) -> bool:
+def _belong_together(run: _NodeLog, part: _NodeLog, same_job_id: bool) -> bool:
     if same_job_id and (
         _is_stderr(part.group) or _is_stderr(run.group) or not (run.has_loss and part.has_loss)
     ):
@@ -107,7 +107,7 @@ def _belong_together(run: _Part, part: _Part, same_job_id: bool) -> bool:
     ] and not re.search(r"run|exp|job|try|seed|v\d", run.group.stem)
 
 
-def _absorb(run: _Part, part: _Part) -> None:
+def _absorb(run: _NodeLog, part: _NodeLog) -> None:
     run.group.members += part.group.members
     run.ranks |= part.ranks
     run.has_loss |= part.has_loss

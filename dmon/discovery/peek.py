@@ -6,8 +6,8 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dmon.discovery.walk import Entry
-from dmon.reading.follow import open_regular
+from dmon.discovery.walk import FileEntry
+from dmon.follow import open_regular
 from parsers import harness_log
 from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser, is_binary
 from parsers.events import Greeting, Readings, Reread, Unreadable
@@ -62,7 +62,7 @@ def is_evidence_name(name: str) -> bool:
     return bool(_EVIDENCE_NAME.search(name))
 
 
-def peek(entry: Entry) -> Peek:
+def peek(entry: FileEntry) -> Peek:
     """Remembered while the file's size and time stay the same. A failure to read it is not."""
     try:
         return _peek(entry)
@@ -71,7 +71,7 @@ def peek(entry: Entry) -> Peek:
 
 
 @lru_cache(maxsize=1 << 14)
-def _peek(entry: Entry) -> Peek:
+def _peek(entry: FileEntry) -> Peek:
     head, tail = _ends(entry)
     if is_binary(entry.name.removesuffix(".gz"), head[:HEAD_BYTES]):
         return Peek(binary=True)
@@ -100,7 +100,7 @@ def _peek(entry: Entry) -> Peek:
 
 
 @lru_cache(maxsize=1 << 12)
-def reads_as_training(entry: Entry) -> bool:
+def reads_as_training(entry: FileEntry) -> bool:
     """Whether either end of a large file gives readings. A corpus may well hold the word "loss"."""
     for data in read_ends(entry):
         parser = choose_parser(entry.name.removesuffix(".gz"), data[:HEAD_BYTES], ReadOptions())
@@ -119,7 +119,7 @@ def reads_as_training(entry: Entry) -> bool:
     return False
 
 
-def read_ends(entry: Entry) -> tuple[bytes, bytes]:
+def read_ends(entry: FileEntry) -> tuple[bytes, bytes]:
     """The first bytes, and the whole lines among the last ones that those do not include."""
     try:
         return _ends(entry)
@@ -128,7 +128,7 @@ def read_ends(entry: Entry) -> tuple[bytes, bytes]:
         return b"", b""
 
 
-def _ends(entry: Entry) -> tuple[bytes, bytes]:
+def _ends(entry: FileEntry) -> tuple[bytes, bytes]:
     descriptor = open_regular(entry.path)
     try:
         head = os.pread(descriptor, END_BYTES, 0)

@@ -29,7 +29,7 @@ _LOG_NAME = re.compile(
 _NEVER_LOGS = {"__pycache__", "node_modules", "site-packages", "conda-meta", "latest-run"}
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     path: Path
     name: str
     size: int
@@ -39,17 +39,19 @@ class Entry(NamedTuple):
 
 @dataclass
 class Listing:
-    folders: dict[Path, list[Entry]] = field(default_factory=dict)
+    folders: dict[Path, list[FileEntry]] = field(default_factory=dict)
     files_seen: int = 0
     notices: list[str] = field(default_factory=list)
 
 
-def entry_at(path: Path) -> Entry | None:
+def entry_at(path: Path) -> FileEntry | None:
     """The regular file at a path, if there is one."""
     try:
         status = path.stat()
         return (
-            Entry(path, path.name, status.st_size, status.st_mtime, status.st_ino) if path.is_file() else None
+            FileEntry(path, path.name, status.st_size, status.st_mtime, status.st_ino)
+            if path.is_file()
+            else None
         )
     except (OSError, ValueError):
         return None
@@ -90,7 +92,7 @@ def _path_in(folder: Path, name: str) -> Path:
 
 
 def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
-    files: list[Entry] = []
+    files: list[FileEntry] = []
     inner: list[tuple[bool, str]] = []
     count = 0
     with os.scandir(folder) as items:
@@ -114,7 +116,7 @@ def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
                     if _LOG_NAME.search(name):
                         status = item.stat()
                         files.append(
-                            Entry(
+                            FileEntry(
                                 _path_in(folder, name), name, status.st_size, status.st_mtime, status.st_ino
                             )
                         )

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-State: TypeAlias = Literal["queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"]
+RunState: TypeAlias = Literal[
+    "queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"
+]
 ENDED = ("finished", "failed", "stopped")
 
 
@@ -29,7 +31,7 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Verdict:
-    state: State
+    state: RunState
     diagnosis: Diagnosis | None = None
     # A word for each rank whose state is not simply the run's.
     rank_states: dict[int, str] = field(default_factory=dict)

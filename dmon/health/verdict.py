@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from dmon import words
-from dmon.health import death, hang
-from dmon.health.cause.advice import ADVICE
+from dmon.health import endings, hang
+from dmon.health.failure.causes import ADVICE
 from dmon.health.findings import ENDED, Alert, Diagnosis, Evidence, Verdict
-from dmon.model.cut import Cut
-from dmon.reading.table import ANY_READING
+from dmon.model.reading.table import Derived
+from dmon.model.run_at import RunAt
 from parsers import names
 
 # With no times in it, a log shows nothing of its pace, and Python holds printed lines back for minutes.
@@ -23,84 +23,82 @@ DIVERGED_READINGS = 20
 DIVERGED_AT_END = 3
 
 
-def judge(cut: Cut, alerts: list[Alert], hang_after: float | None) -> Verdict:
-    verdict = _judge_harness(cut, hang_after) if cut.lives or cut.exits else _judge_text(cut, hang_after)
-    if verdict.diagnosis is None and (
-        diverged := _diverged(cut, alerts, verdict.state in (*ENDED, "silent"))
-    ):
+def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
+    verdict = _judge_harness(at, hang_after) if at.procs or at.exits else _judge_text(at, hang_after)
+    if verdict.diagnosis is None and (diverged := _diverged(at, alerts, verdict.state in (*ENDED, "silent"))):
         state = "failed" if verdict.state == "finished" else verdict.state
         return Verdict(state, diverged, verdict.rank_states, verdict.remark)
     return verdict
 
 
-def _judge_harness(cut: Cut, hang_after: float | None) -> Verdict:
-    if _is_relaunched(cut):
+def _judge_harness(at: RunAt, hang_after: float | None) -> Verdict:
+    if _is_relaunched(at):
         return Verdict("starting", remark="A new launcher has begun, and its ranks are starting.")
-    if dead := death.judge_harness(cut):
+    if dead := endings.judge_harness(at):
         return dead
-    if not cut.living:
+    if not at.alive:
         return Verdict("finished")
-    verdict = hang.judge_living(cut, hang_after)
-    ended = cut.lives.keys() - {life.rank for life in cut.living}
+    verdict = hang.judge_alive(at, hang_after)
+    ended = at.procs.keys() - {proc.rank for proc in at.alive}
     return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
 
 
-def _is_relaunched(cut: Cut) -> bool:
+def _is_relaunched(at: RunAt) -> bool:
     """The same run was started again, and its ranks have not yet written."""
-    if not any(history.launches[1:] for history in cut.run.histories) and cut.living:
+    if not any(parsed.launches[1:] for parsed in at.run.parsed_logs) and at.alive:
         return False
-    heard = max((hang.last_heard(cut, life) for life in cut.lives.values()), default=math.inf)
-    return cut.quiet_s < death.RESTART_S and any(
-        heard < launch.time + cut.run.clock_offset(history) <= cut.moment.time
-        and all(record.line < launch.line for record in history.exits if record.attempt == cut.attempt.number)
-        for history in cut.run.histories
-        for launch in history.launches[-1:]
+    last_write = max((hang.last_record_time(at, proc) for proc in at.procs.values()), default=math.inf)
+    return at.quiet_s < endings.RESTART_S and any(
+        last_write < launch.time + at.run.clock_offset(parsed) <= at.moment.time
+        and all(record.line < launch.line for record in parsed.exits if record.attempt == at.attempt.number)
+        for parsed in at.run.parsed_logs
+        for launch in parsed.launches[-1:]
     )
 
 
-def _judge_text(cut: Cut, hang_after: float | None) -> Verdict:
-    finished = cut.is_latest and (cut.run.facts.outcome == "finished" or _reached_total(cut))
-    if dead := death.judge_text(cut, finished):
+def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
+    finished = at.is_latest and (at.run.facts.outcome == "finished" or _reached_total(at))
+    if dead := endings.judge_text(at, finished):
         return dead
     if finished:
         return Verdict("finished")
-    if cut.quiet_s > (silence_limit_s(cut) if hang_after is None else hang_after):
-        return Verdict("silent", remark=f"No output for {words.duration(cut.quiet_s)}, and nothing says why.")
-    return Verdict("running" if len(cut.attempt_curve(cut.attempt, ANY_READING)) else "starting")
+    if at.quiet_s > (silence_limit_s(at) if hang_after is None else hang_after):
+        return Verdict("silent", remark=f"No output for {words.duration(at.quiet_s)}, and nothing says why.")
+    return Verdict("running" if len(at.attempt_curve(at.attempt, Derived.STEP)) else "starting")
 
 
-def _reached_total(cut: Cut) -> bool:
-    progress, total = cut.curve(ANY_READING), cut.total_steps
+def _reached_total(at: RunAt) -> bool:
+    progress, total = at.curve(Derived.STEP), at.total_steps
     if not total or not len(progress):
         return False
-    counts_from_zero = progress.step[0] == 0 and cut.quiet_s > hang.HANG_FLOOR_S
+    counts_from_zero = progress.step[0] == 0 and at.quiet_s > hang.HANG_FLOOR_S
     return bool(progress.step[-1] >= total - counts_from_zero)
 
 
-def silence_limit_s(cut: Cut) -> float:
-    progress = cut.attempt_curve(cut.attempt, ANY_READING)[-PAUSES_SEEN:]
+def silence_limit_s(at: RunAt) -> float:
+    progress = at.attempt_curve(at.attempt, Derived.STEP)[-PAUSES_SEEN:]
     if len(progress) > 2 and progress.timed:
         pauses, floor = np.diff(progress.time), hang.HANG_FLOOR_S
     else:
-        pauses, floor = np.diff([time for time, _ in cut.run.arrivals]), UNTIMED_SILENCE_S
+        pauses, floor = np.diff([time for time, _ in at.run.arrivals]), UNTIMED_SILENCE_S
     if not len(pauses := pauses[np.isfinite(pauses)]):
         return floor
     return max(floor, hang.HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))
 
 
-def _diverged(cut: Cut, alerts: list[Alert], ended: bool) -> Diagnosis | None:
+def _diverged(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
     alert = next((a for a in reversed(alerts) if a.kind == "nan_loss" and a.end_step is None), None)
     if alert is None:
         return None
-    loss = cut.attempt_curve(cut.attempt, names.LOSS)
+    loss = at.attempt_curve(at.attempt, names.LOSS)
     if len(loss) - len(loss.before(alert.step)) < (DIVERGED_AT_END if ended else DIVERGED_READINGS):
         return None
-    ranks = list(cut.attempt.holders(names.LOSS)) if alert.rank is None else [alert.rank]
-    sources = filter(None, (cut.attempt.source_of(rank, names.LOSS, alert.step) for rank in ranks[:1]))
+    ranks = list(at.attempt.tables_by_rank(names.LOSS)) if alert.rank is None else [alert.rank]
+    sources = filter(None, (at.attempt.source_of(rank, names.LOSS, alert.step) for rank in ranks[:1]))
     return Diagnosis(
         "nan_loss",
         alert.rank,
-        None if alert.rank is None else cut.host_of(alert.rank),
+        None if alert.rank is None else at.host_of(alert.rank),
         f"{alert.message.removesuffix('.')}, and has not recovered.",
         ADVICE["nan_loss"],
         tuple(Evidence(path, line, f"loss {value} at step {alert.step:,}") for path, line, value in sources),

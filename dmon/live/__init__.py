@@ -1,1 +1,8 @@
-"""Keeps runs up to date in the background, for a screen that never waits."""
+"""Keeps runs up to date on a background thread, so that the screen never waits for a file."""
+
+from dmon.live.monitor import Monitor, ReplayOptions, Update, ViewRequest
+from dmon.live.playback import Playback
+from dmon.model.timeline import Timeline
+from dmon.slurm.jobs import SlurmJob
+
+__all__ = ["Monitor", "Playback", "ReplayOptions", "SlurmJob", "Timeline", "Update", "ViewRequest"]

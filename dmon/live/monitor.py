@@ -11,19 +11,19 @@ from pathlib import Path
 
 from dmon import catalog, words
 from dmon.catalog import Query
-from dmon.control.job_logs import as_slurm_tells, job_news, still_true
-from dmon.control.slurm import Job
-from dmon.live.first_look import first_look
-from dmon.live.listing import Listing
+from dmon.catalog.live_runs import LiveRuns
+from dmon.live.file_events import FileEvents
+from dmon.live.local_gpus import LocalGpus
 from dmon.live.playback import Playback
-from dmon.live.runs import LiveRuns
+from dmon.live.preview import preview
+from dmon.live.run_list import RunList
 from dmon.live.selection import Selection
-from dmon.live.this_host import ThisHost
-from dmon.live.waker import Waker
 from dmon.model.timeline import LATEST, Timeline
-from dmon.observe import Observer
 from dmon.output.files import OutputFile, output_files_at
-from dmon.snapshot import Mark, Snapshot
+from dmon.slurm.jobs import SlurmJob
+from dmon.snapshot import CurveKey, RunEvent, Snapshot
+from dmon.snapshot.build import OpenRun
+from dmon.snapshot.slurm_state import with_slurm_state
 
 # As seldom as still puts a new step on the screen within a second. A replay moves more smoothly.
 LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
@@ -41,16 +41,16 @@ STUCK_S = 10.0
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ViewRequest:
     """What the screen shows, beyond the run's snapshot."""
 
-    curves: tuple[tuple[str, int | None], ...] = ()
+    curves: tuple[CurveKey, ...] = ()
     output: bool = False
     listing: bool = False
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayOptions:
     speed: float | None = None
     at_step: int | None = None
 
@@ -69,25 +69,25 @@ class Update:
     unlisted: int = 0
     outputs: tuple[OutputFile, ...] = ()
     # The whole run's, also those that a replay has not reached.
-    all_marks: tuple[Mark, ...] = ()
-    job: Job | None = None
+    all_events: tuple[RunEvent, ...] = ()
+    job: SlurmJob | None = None
 
 
 class Monitor:
-    def __init__(self, query: Query, replay: Replay | None = None) -> None:
+    def __init__(self, query: Query, replay: ReplayOptions | None = None) -> None:
         self._runs = LiveRuns(query)
         self._selection = Selection(self._runs, fixed=replay is not None)
-        self._replay, self._wishes = replay, Wishes()
+        self._replay, self._request = replay, ViewRequest()
         self._playback: Playback | None = None
         # Not a SimpleQueue, whose `get` waits for ever on Python 3.10 if its timeout has just run out.
         self._orders: queue.Queue[Callable[[], None]] = queue.Queue()
         self._woken = self._stopped = False
-        self._slurm, self._this_host = query.slurm, ThisHost()
-        self._waker = Waker(self._wake)
+        self._slurm, self._local_gpus = query.slurm, LocalGpus()
+        self._file_events = FileEvents(self._wake)
         self._latest, self._busy = Update(), True
         self._looked_at: Path | None = None
-        self._listing = Listing(self._runs)
-        self._marked: tuple[Observer | None, int, tuple[Mark, ...]] = (None, 0, ())
+        self._run_list = RunList(self._runs)
+        self._marked: tuple[OpenRun | None, int, tuple[RunEvent, ...]] = (None, 0, ())
         self._ticked = time.monotonic()
         self._redraw_due = -math.inf
         # When the round that is under way began.
@@ -96,14 +96,14 @@ class Monitor:
     def start(self, post: Callable[[Update | Exception], object]) -> None:
         """A daemon, since a read from a dead file server can block for ever and must not keep dmon alive."""
         threading.Thread(target=self._loop, args=(post,), name="monitor", daemon=True).start()
-        threading.Thread(target=self._tell_if_stuck, args=(post,), name="stuck", daemon=True).start()
+        threading.Thread(target=self._warn_if_stuck, args=(post,), name="stuck", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
         self._orders.put(lambda: None)
 
-    def wish(self, wishes: Wishes) -> None:
-        self._orders.put(lambda: setattr(self, "_wishes", wishes))
+    def request(self, request: ViewRequest) -> None:
+        self._orders.put(lambda: setattr(self, "_request", request))
 
     def select(self, path: Path) -> None:
         self._orders.put(lambda: self._selection.pick(path))
@@ -111,12 +111,12 @@ class Monitor:
     def toggle_overlay(self, path: Path) -> None:
         self._orders.put(lambda: self._selection.toggle_overlay(path))
 
-    def steer(self, move: Callable[[Playback, Timeline], Playback | None]) -> None:
+    def control_playback(self, move: Callable[[Playback, Timeline], Playback | None]) -> None:
         """Move through the run's history. A live run is paused first, and None rejoins it."""
 
         def order() -> None:
-            if (observer := self._selection.observer) and observer.run.caught_up:
-                timeline = Timeline.of(observer.run)
+            if (opened := self._selection.opened) and opened.run.caught_up:
+                timeline = Timeline.of(opened.run)
                 before = self._playback or Playback.of(timeline, timeline.end, playing=False)
                 self._playback = move(before, timeline)
                 if self._replay and self._playback is None:
@@ -130,17 +130,17 @@ class Monitor:
         now, was_busy, self._busy = time.time(), self._busy, False
         if relisted := self._runs.relist(self._woken):
             self._woken = False
-        before = self._selection.observer
-        self._busy |= self._selection.review(relisted, self._latest.run)
-        if (observer := self._selection.observer) is None:
+        before = self._selection.opened
+        self._busy |= self._selection.refresh(relisted, self._latest.run)
+        if (opened := self._selection.opened) is None:
             update = Update(message=self._waiting())
-        elif (loading := self._load(observer, now, fresh=observer is not before)) is not None:
+        elif (loading := self._load(opened, now, fresh=opened is not before)) is not None:
             update = loading
         else:
-            changed = self._refresh(observer, now) | self._play(observer)
+            changed = self._refresh(opened, now) | self._play(opened)
             if not (asked or changed or was_busy or self._busy or time.monotonic() >= self._redraw_due):
                 return None
-            update = self._look(observer, now)
+            update = self._look(opened, now)
         self._latest = update
         return update
 
@@ -157,21 +157,21 @@ class Monitor:
                 if not self._busy and watched is not self._runs.found:
                     watched = self._runs.found
                     shown = [self._latest.run.path] if self._latest.run else []
-                    self._waker.watch([*self._runs.query.paths, *shown])
+                    self._file_events.watch([*self._runs.query.paths, *shown])
                 took_s, self._reading_since = time.monotonic() - self._reading_since, math.inf
                 asked = self._rest(time.thread_time() - began, took_s) or took_s > STUCK_S
         except Exception as error:
             post(error)
         finally:
-            self._waker.stop()
+            self._file_events.stop()
 
-    def _tell_if_stuck(self, post: Callable[[Update], object]) -> None:
+    def _warn_if_stuck(self, post: Callable[[Update], object]) -> None:
         """Or a run whose file server has gone would look as if it were running still."""
         while not self._stopped:
             time.sleep(STUCK_S / 4)
             if (waited := time.monotonic() - self._reading_since) > STUCK_S:
-                news = f"The file system has not answered for {words.duration(waited)}."
-                post(replace(self._latest, message=news))
+                notice = f"The file system has not answered for {words.duration(waited)}."
+                post(replace(self._latest, message=notice))
 
     def _rest(self, cost_s: float, took_s: float) -> bool:
         """Wait for the next tick, or for orders. Returns whether there were any."""
@@ -195,7 +195,7 @@ class Monitor:
             return f"Reading {query.where} ..."
         if query.job and (job := self._slurm.job(query.job)):
             return (
-                f"{job_news(job)} {'Waiting for its log.' if job.active else 'It printed no training lines.'}"
+                f"{job.summary} {'Waiting for its log.' if job.active else 'It printed no training lines.'}"
             )
         if not query.paths:
             return f"Slurm does not answer for job {query.job}. Waiting for its log to appear here."
@@ -205,30 +205,30 @@ class Monitor:
         why = next(iter(self._runs.problems), catalog.nothing_found(query, found) if found.files_seen else "")
         return f"Waiting for a run in {query.where}. {why}".rstrip()
 
-    def _load(self, observer: Observer, now: float, fresh: bool) -> Update | None:
+    def _load(self, opened: OpenRun, now: float, fresh: bool) -> Update | None:
         """What to show while a run's history is first read; None once it is in."""
-        run = observer.run
+        run = opened.run
         if fresh:
             self._playback, self._looked_at = None, None
         if self._looked_at == run.files.path:
             return None
         if not fresh:
             run.refresh(now, LOAD_SLICE_S)
-        elif not run.caught_up and sum(source.file.offset for source in run.sources) == 0:
+        elif not run.caught_up and sum(log.reader.offset for log in run.logs) == 0:
             run.refresh(now, FIRST_SLICE_S)
         if run.caught_up:
             self._looked_at, self._busy = run.files.path, True
-            self._begin_replay(observer)
+            self._begin_replay(opened)
             return None
         self._busy = True
         look = self._latest.run
         if fresh:
-            look = None if self._replay else first_look(run.files, self._runs.query)
+            look = None if self._replay else preview(run.files, self._runs.query)
         return Update(look, f"Reading {run.files.name} ...", run.share_read)
 
-    def _begin_replay(self, observer: Observer) -> None:
+    def _begin_replay(self, opened: OpenRun) -> None:
         if replay := self._replay:
-            timeline = Timeline.of(observer.run)
+            timeline = Timeline.of(opened.run)
             if replay.at_step is None:
                 # From the first step, since a start-up can be minutes of nothing to see.
                 self._playback = Playback.of(timeline, timeline.position_of(0), True, replay.speed)
@@ -237,45 +237,50 @@ class Monitor:
                 self._playback = Playback.of(timeline, position, False, replay.speed)
             self._ticked = time.monotonic()
 
-    def _refresh(self, observer: Observer, now: float) -> bool:
+    def _refresh(self, opened: OpenRun, now: float) -> bool:
         changed = False
-        for each in [observer, *self._selection.overlaid]:
-            changed |= each.run.refresh(now, LOAD_SLICE_S * (TICK_COSTS if each is observer else 1))
+        for each in [opened, *self._selection.overlaid]:
+            changed |= each.run.refresh(now, LOAD_SLICE_S * (TICK_COSTS if each is opened else 1))
             self._busy |= not each.run.caught_up
         return changed
 
-    def _play(self, observer: Observer) -> bool:
+    def _play(self, opened: OpenRun) -> bool:
         seconds, self._ticked = time.monotonic() - self._ticked, time.monotonic()
         if not (before := self._playback) or not before.playing:
             return False
-        self._playback = before.after(seconds, Timeline.of(observer.run))
+        self._playback = before.after(seconds, Timeline.of(opened.run))
         if not self._playback.playing and not self._replay:
             self._playback = None
         return True
 
-    def _look(self, observer: Observer, now: float) -> Update:
-        began, wishes = time.thread_time(), self._wishes
-        moment = Timeline.of(observer.run).moment(self._playback.position) if self._playback else LATEST
+    def _look(self, opened: OpenRun, now: float) -> Update:
+        began, request = time.thread_time(), self._request
+        moment = Timeline.of(opened.run).moment(self._playback.position) if self._playback else LATEST
         # The end of a replay is the run as it stood at its last record, however long ago that was.
-        at = max(observer.run.heard, 0) if self._replay else now
-        run = observer.snapshot(at, moment, wishes.curves)
-        if moment == LATEST or self._marked[:2] != (observer, observer.run.version):
-            whole = run if moment == LATEST else observer.snapshot(at)
-            self._marked = (observer, observer.run.version, whole.marks)
+        at = max(opened.run.last_write, 0) if self._replay else now
+        run = opened.snapshot(at, moment, request.curves)
+        if moment == LATEST or self._marked[:2] != (opened, opened.run.version):
+            whole = run if moment == LATEST else opened.snapshot(at)
+            self._marked = (opened, opened.run.version, whole.events)
         overlay = [
-            each.snapshot(now, LATEST, wishes.curves)
+            each.snapshot(now, LATEST, request.curves)
             for each in self._selection.overlaid
             if each.run.caught_up
         ]
-        listing, unlisted = self._listing.read_on(run, now, LOAD_SLICE_S) if wishes.listing else ((), 0)
+        listing, unlisted = self._run_list.refresh(run, now, LOAD_SLICE_S) if request.listing else ((), 0)
         self._busy |= unlisted > 0
-        self._runs.keep_only(self._selection.paths | (self._listing.open_paths if wishes.listing else set()))
+        self._runs.keep_only(
+            self._selection.paths | (self._run_list.open_paths if request.listing else set())
+        )
         idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
         self._redraw_due = time.monotonic() + idle_s
-        outputs = output_files_at(observer.run, moment) if wishes.output else ()
+        outputs = output_files_at(opened.run, moment) if request.output else ()
         job = None
         if moment == LATEST and not self._replay:
-            job = still_true(self._slurm.job(self._runs.query.job or run.job_id), observer.run.heard)
-            run = self._this_host.beside(as_slurm_tells(run, job, observer.run))
-        news, marks = self._selection.news, self._marked[2]
-        return Update(run, news, None, self._playback, tuple(overlay), listing, unlisted, outputs, marks, job)
+            job = self._slurm.job(self._runs.query.job or run.job_id)
+            job = job and job.checked_against(opened.run.last_write)
+            run = self._local_gpus.add_to(with_slurm_state(run, job, opened.run))
+        notice, events = self._selection.notice, self._marked[2]
+        return Update(
+            run, notice, None, self._playback, tuple(overlay), listing, unlisted, outputs, events, job
+        )

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from dmon.catalog.live_runs import LiveRuns
 from dmon.discovery.files import RunFiles
 from dmon.health.findings import ENDED
-from dmon.live.first_look import first_look
-from dmon.live.runs import LiveRuns
-from dmon.observe import Observer
+from dmon.live.preview import preview
 from dmon.snapshot import Snapshot
+from dmon.snapshot.build import OpenRun
 
 # A candidate is read for this long before the ends of its files decide whether it is a run.
 PEEK_S = 0.005
@@ -17,7 +17,7 @@ READ_SLICE_S = 0.2
 class Selection:
     def __init__(self, runs: LiveRuns, fixed: bool) -> None:
         self._runs = runs
-        self.observer: Observer | None = None
+        self.opened: OpenRun | None = None
         self._overlay: list[Path] = []
         # Once the person has picked a run, dmon no longer moves to a newer one by itself.
         self._fixed = fixed
@@ -26,17 +26,17 @@ class Selection:
         self._undecided = False
 
     @property
-    def overlaid(self) -> list[Observer]:
-        others = (path for path in self._overlay if self._runs.is_there(path))
-        return [observer for path in others if (observer := self._runs.observer(path)) is not self.observer]
+    def overlaid(self) -> list[OpenRun]:
+        others = (path for path in self._overlay if self._runs.exists(path))
+        return [opened for path in others if (opened := self._runs.open(path)) is not self.opened]
 
     @property
     def paths(self) -> set[Path]:
-        return {*self._overlay, *([self.observer.run.files.path] if self.observer else [])}
+        return {*self._overlay, *([self.opened.run.files.path] if self.opened else [])}
 
     @property
-    def news(self) -> str | None:
-        if self.observer and not self._runs.is_there(path := self.observer.run.files.path):
+    def notice(self) -> str | None:
+        if self.opened and not self._runs.exists(path := self.opened.run.files.path):
             why = next(iter(self._runs.found.notices), f"{path} is gone.")
             return f"{why} This is what it last held."
         if self._newer:
@@ -44,8 +44,8 @@ class Selection:
         return next(iter(self._runs.found.notices), None)
 
     def pick(self, path: Path) -> None:
-        if self._runs.is_there(path):
-            self.observer, self._fixed, self._newer = self._runs.observer(path), True, None
+        if self._runs.exists(path):
+            self.opened, self._fixed, self._newer = self._runs.open(path), True, None
 
     def toggle_overlay(self, path: Path) -> None:
         self._overlay = (
@@ -54,18 +54,18 @@ class Selection:
             else [*self._overlay, path]
         )
 
-    def review(self, relisted: bool, shown: Snapshot | None) -> bool:
+    def refresh(self, relisted: bool, shown: Snapshot | None) -> bool:
         """Open a first run, or notice a new one. Returns whether there is more to read before it can."""
         if relisted or self._undecided:
             self._undecided = False
-            if self.observer is None:
+            if self.opened is None:
                 self._open_first()
             else:
                 self._notice_new()
-        gone = self.observer is not None and not self._runs.is_there(self.observer.run.files.path)
+        gone = self.opened is not None and not self._runs.exists(self.opened.run.files.path)
         if self._newer and (gone or (not self._fixed and shown and shown.state in (*ENDED, "silent"))):
-            if self._runs.is_there(self._newer.path):
-                self.observer = self._runs.observer(self._newer.path)
+            if self._runs.exists(self._newer.path):
+                self.opened = self._runs.open(self._newer.path)
             self._newer = None
         return self._undecided
 
@@ -81,7 +81,7 @@ class Selection:
         )
         firsts = [files for group in groups or [candidates] if (files := self._first_run(group))]
         if firsts and not self._undecided:
-            self.observer = self._runs.observer(firsts[0].path)
+            self.opened = self._runs.open(firsts[0].path)
             self._overlay = list(dict.fromkeys(files.path for files in firsts[1:]))
             self._known = {files.path for files in candidates}
 
@@ -95,7 +95,7 @@ class Selection:
         for files in candidates:
             is_run = self._runs.is_run(files, PEEK_S)
             if is_run is None:
-                is_run = bool(first_look(files, self._runs.query)) or self._runs.is_run(files, READ_SLICE_S)
+                is_run = bool(preview(files, self._runs.query)) or self._runs.is_run(files, READ_SLICE_S)
             if is_run is None:
                 self._undecided = True
                 return None

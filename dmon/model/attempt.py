@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from dmon.model import curve, pooling
-from dmon.model.curve import Curve, Summary
-from dmon.reading.columns import Columns
-from dmon.reading.life import Life
-from dmon.reading.table import ANY_READING, Table
+from dmon.model.curve import EMPTY_CURVE, Curve, Summary
+from dmon.model.reading.columns import Columns
+from dmon.model.reading.rank_process import RankProcess
+from dmon.model.reading.table import Derived, Metric, Table
 from parsers import names
 from parsers.events import LINE, STEP, TIME, Exit
 
@@ -15,7 +15,7 @@ from parsers.events import LINE, STEP, TIME, Exit
 class Attempt:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.lives: dict[int, Life] = {}
+        self.procs: dict[int, RankProcess] = {}
         # What the launcher saw of each rank's end, and the file that says so.
         self.exits: dict[int, tuple[Exit, str]] = {}
         self.tables: dict[int, list[Table]] = {}
@@ -23,23 +23,25 @@ class Attempt:
         self.reduced_loss: dict[int, Summary] = {}
         # The lowest step whose readings have changed since the alerts were last judged.
         self.unjudged_from = -math.inf
-        self._holders: dict[str, dict[int, list[Table]]] = {}
-        self._pools: dict[str, Columns] = {}
-        self._stale_from: dict[str, float] = {}
-        self._reduced: dict[str, Columns] = {}
+        self._tables_by_name: dict[Metric, dict[int, list[Table]]] = {}
+        self._pools: dict[Metric, Columns] = {}
+        self._stale_from: dict[Metric, float] = {}
+        self._reduced: dict[Metric, Columns] = {}
 
     def index(self, tables: list[Table], printed: list[Table]) -> None:
         """`printed` tables only add metrics: their steps do not count as the run's progress."""
-        holders: defaultdict[str, defaultdict[int, list[Table]]] = defaultdict(lambda: defaultdict(list))
+        tables_by_rank: defaultdict[Metric, defaultdict[int, list[Table]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
         for table in tables:
             for name in table.column_of:
-                holders[name][table.rank].append(table)
+                tables_by_rank[name][table.rank].append(table)
         for table in printed:
             for name in table.names:
-                holders[name][table.rank].append(table)
+                tables_by_rank[name][table.rank].append(table)
                 self._stale_from[name] = -math.inf
-        self._holders = {name: dict(ranks) for name, ranks in holders.items()}
-        self.tables = self._holders.get(ANY_READING, {})
+        self._tables_by_name = {name: dict(ranks) for name, ranks in tables_by_rank.items()}
+        self.tables = self._tables_by_name.get(Derived.STEP, {})
 
     def changed_from(self, step: float) -> None:
         self.unjudged_from = min(step, self.unjudged_from)
@@ -47,18 +49,18 @@ class Attempt:
             self._stale_from[name] = min(step, self._stale_from.get(name, step))
 
     @property
-    def names(self) -> list[str]:
-        return list(self._holders)
+    def names(self) -> list[Metric]:
+        return list(self._tables_by_name)
 
-    def holders(self, name: str) -> dict[int, list[Table]]:
-        return self._holders.get(name, {})
+    def tables_by_rank(self, name: Metric) -> dict[int, list[Table]]:
+        return self._tables_by_name.get(name, {})
 
-    def curve(self, name: str) -> Curve:
-        holders = self.holders(name)
-        if not holders:
-            return curve.EMPTY
-        if len(holders) == 1 and name not in self._reduced:
-            ((table, *others),) = holders.values()
+    def curve(self, name: Metric) -> Curve:
+        tables_by_rank = self.tables_by_rank(name)
+        if not tables_by_rank:
+            return EMPTY_CURVE
+        if len(tables_by_rank) == 1 and name not in self._reduced:
+            ((table, *others),) = tables_by_rank.values()
             if not others and not table.clock_offset:
                 values = table.values(name, 0, len(table))
                 return curve.single(table.data[STEP], table.data[TIME], values, table.rank)
@@ -66,22 +68,22 @@ class Attempt:
             self._pools[name], self._stale_from[name] = Columns(curve.WIDTH), -math.inf
         pool = self._pools[name]
         if (step := self._stale_from.pop(name, None)) is not None:
-            reduced = Curve(*self._reduced[name].data) if name in self._reduced else curve.EMPTY
+            reduced = Curve(*self._reduced[name].data) if name in self._reduced else EMPTY_CURVE
             row = int(pool.data[STEP].searchsorted(step))
-            for first, end in pooling.pieces(holders, step):
-                parts = [reduced.between(first, end), *pooling.of_ranks(holders, name, first, end)]
+            for first, end in pooling.pieces(tables_by_rank, step):
+                parts = [reduced.between(first, end), *pooling.of_ranks(tables_by_rank, name, first, end)]
                 pool.replace_from(row, pooling.as_one(parts))
                 row = len(pool)
         return Curve(*pool.data)
 
-    def rank_curve(self, rank: int, name: str) -> Curve:
-        if not (tables := self.holders(name).get(rank)):
-            return curve.EMPTY
+    def rank_curve(self, rank: int, name: Metric) -> Curve:
+        if not (tables := self.tables_by_rank(name).get(rank)):
+            return EMPTY_CURVE
         return curve.single(*pooling.of_rank(tables, name), rank)
 
-    def source_of(self, rank: int, name: str, step: float) -> tuple[str, int | None, float] | None:
+    def source_of(self, rank: int, name: Metric, step: float) -> tuple[str, int | None, float] | None:
         """The file, the line and the value of one reading."""
-        for table in reversed(self.holders(name).get(rank, [])):
+        for table in reversed(self.tables_by_rank(name).get(rank, [])):
             row = table.first_row_from(step)
             if row < len(table) and table.data[STEP, row] == step:
                 line = table.data[LINE, row]
@@ -96,11 +98,11 @@ class Attempt:
             longest = max(self.tables[rank], key=len)
             if len(longest) > keep_rows:
                 cuts[rank] = float(longest.data[STEP, -keep_rows])
-        for name, holders in self._holders.items():
+        for name, tables_by_rank in self._tables_by_name.items():
             old = {
                 rank: curve.single(*pooling.of_rank(own, name, before_step=cut), rank)
                 for rank, cut in cuts.items()
-                if (own := [table for table in holders.get(rank, []) if table in self.tables[rank]])
+                if (own := [table for table in tables_by_rank.get(rank, []) if table in self.tables[rank]])
             }
             if parts := [each for each in old.values() if len(each)]:
                 reduced = self._reduced.setdefault(name, Columns(curve.WIDTH))

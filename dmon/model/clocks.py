@@ -3,7 +3,7 @@
 import numpy as np
 
 from dmon.model.attempt import Attempt
-from dmon.reading.table import Table
+from dmon.model.reading.table import Table
 from parsers.events import STEP, TIME
 
 # Ranks can really end a step this many seconds apart, and so little skew changes no verdict.
@@ -12,7 +12,7 @@ MIN_SKEW_S = 2.0
 STEPS_COMPARED = 9
 
 
-class Clocks:
+class HostClocks:
     def __init__(self) -> None:
         self._offsets: dict[str, float] = {}
         self._settled: set[str] = set()
@@ -24,8 +24,8 @@ class Clocks:
     def align(self, attempt: Attempt) -> bool:
         """Learn from an attempt's steps. Returns whether any host's offset changed."""
         tables: dict[str, Table] = {}
-        for rank in sorted(attempt.lives.keys() & attempt.tables.keys()):
-            if (host := attempt.lives[rank].host) not in tables:
+        for rank in sorted(attempt.procs.keys() & attempt.tables.keys()):
+            if (host := attempt.procs[rank].host) not in tables:
                 tables[host] = max(attempt.tables[rank], key=len)
         if not tables:
             return False

@@ -86,7 +86,7 @@ class Curve:
         return single(self.step, self.time, self.mean * factor)
 
 
-EMPTY = Curve(*np.empty((WIDTH, 0)))
+EMPTY_CURVE = Curve(*np.empty((WIDTH, 0)))
 
 
 def single(step: Floats, time: Floats, values: Floats, rank: int = 0) -> Curve:
@@ -98,7 +98,7 @@ def single(step: Floats, time: Floats, values: Floats, rank: int = 0) -> Curve:
 def joined(curves: list[Curve]) -> Curve:
     curves = [curve for curve in curves if len(curve)]
     if len(curves) < 2:
-        return curves[0] if curves else EMPTY
+        return curves[0] if curves else EMPTY_CURVE
     return Curve(*map(np.concatenate, zip(*(curve.columns for curve in curves), strict=True)))
 
 

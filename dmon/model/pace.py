@@ -7,8 +7,8 @@ import numpy as np
 
 from dmon.model import curve
 from dmon.model.curve import Curve
-from dmon.model.cut import RECENT_STEPS, Cut
-from dmon.reading.table import ANY_READING, OWN_SAMPLES_PER_S, OWN_TOKENS_PER_S
+from dmon.model.reading.table import Derived, Metric
+from dmon.model.run_at import RECENT_STEPS, RunAt
 from parsers import names
 
 # The ETA follows this many readings: enough to take in the pauses for evaluation and checkpoints.
@@ -16,19 +16,21 @@ PACE_READINGS = 500
 
 
 @dataclass(frozen=True)
-class Work:
+class RateNames:
     """The names under which one kind of work can be logged."""
 
     unit: str
     count: str
-    own_rate: str
+    own_rate: Derived
     job_rate: str
     device_rate: str
 
 
-TOKENS = Work("tokens/s", names.TOKENS, OWN_TOKENS_PER_S, names.TOKENS_PER_S, names.TOKENS_PER_S_PER_DEVICE)
-SAMPLES = Work(
-    "samples/s", names.SAMPLES, OWN_SAMPLES_PER_S, names.SAMPLES_PER_S, names.SAMPLES_PER_S_PER_DEVICE
+TOKENS = RateNames(
+    "tokens/s", names.TOKENS, Derived.TOKENS_PER_S, names.TOKENS_PER_S, names.TOKENS_PER_S_PER_DEVICE
+)
+SAMPLES = RateNames(
+    "samples/s", names.SAMPLES, Derived.SAMPLES_PER_S, names.SAMPLES_PER_S, names.SAMPLES_PER_S_PER_DEVICE
 )
 
 
@@ -47,42 +49,42 @@ class Throughput:
         return finite_median(self.curve.mean[-RECENT_STEPS:].tolist()) if known is None else known
 
 
-def throughput(cut: Cut, work: Work) -> Throughput | None:
-    world = cut.world_size
-    if len(printed := cut.curve(work.job_rate)):
-        job, device = _as_printed(cut, work.job_rate, printed), cut.curve(work.device_rate).last
+def throughput(at: RunAt, work: RateNames) -> Throughput | None:
+    world = at.world_size
+    if len(printed := at.curve(work.job_rate)):
+        job, device = _as_printed(at, work.job_rate, printed), at.curve(work.device_rate).last
         if device is None and job is not None and world:
             device = job / world
         return Throughput(work.unit, job, device, printed.scaled(1))
-    if len(own := cut.curve(work.own_rate)):
+    if len(own := at.curve(work.own_rate)):
         # A median, since a step that includes an evaluation says nothing of the job's speed.
-        rate, groups = finite_median(own.mean[-RECENT_STEPS:].tolist()), batch_groups(cut, own)
+        rate, groups = finite_median(own.mean[-RECENT_STEPS:].tolist()), batch_groups(at, own)
         if groups is None or rate is None:
             return Throughput(f"{work.unit} per rank", None, None, own)
         return Throughput(work.unit, rate * groups, rate * groups / (world or groups), own.scaled(groups))
-    if len(each := cut.curve(work.device_rate)):
+    if len(each := at.curve(work.device_rate)):
         if world and each.count.max() == world:
             return Throughput(work.unit, each.mean[-1] * world, each.last, each.scaled(world))
         return Throughput(f"{work.unit} per device", None, each.last, each)
     return None
 
 
-def _as_printed(cut: Cut, name: str, pooled: Curve) -> float | None:
+def _as_printed(at: RunAt, name: Metric, pooled: Curve) -> float | None:
     """Where several ranks print the job's rate, the lowest one's, so that the figure is found in the log."""
-    for rank in sorted(cut.attempt.holders(name)):
-        own = cut.rank_curve(rank, name)
+    for rank in sorted(at.attempt.tables_by_rank(name)):
+        own = at.rank_curve(rank, name)
         if len(own) and own.step[-1] == pooled.step[-1]:
             return own.last
     return pooled.last
 
 
-def step_rate(cut: Cut) -> Throughput | None:
+def step_rate(at: RunAt) -> Throughput | None:
     """For a job that counts neither tokens nor samples."""
-    durations, progress = cut.curve(names.STEP_S), cut.curve(ANY_READING)
+    durations, progress = at.curve(names.STEP_S), at.curve(Derived.STEP)
     with np.errstate(divide="ignore", invalid="ignore"):
         if len(durations):
             rates = curve.single(durations.step, durations.time, 1 / durations.mean)
-        elif progress.timed and len(progress) > 2 and cut.run.facts.step_unit in (None, "step"):
+        elif progress.timed and len(progress) > 2 and at.run.facts.step_unit in (None, "step"):
             # Printed times are whole seconds, so fast steps are timed over several readings.
             span = max(1, min(RECENT_STEPS, len(progress) // 4))
             steps, times = progress.step, progress.time
@@ -98,60 +100,60 @@ def step_rate(cut: Cut) -> Throughput | None:
     )
 
 
-def rank_rate(recent: dict[str, list[float]], work: Work) -> float | None:
+def rank_rate(recent: dict[Metric, list[float]], work: RateNames) -> float | None:
     if work.count in recent and names.STEP_S in recent:
         pairs = zip(reversed(recent[work.count]), reversed(recent[names.STEP_S]), strict=False)
         return finite_median([count / seconds for count, seconds in pairs if seconds > 0])
     return recent[work.device_rate][-1] if work.device_rate in recent else None
 
 
-def batch_groups(cut: Cut, own: Curve) -> int | None:
+def batch_groups(at: RunAt, own: Curve) -> int | None:
     """How many different batches the ranks work on. Unknown while any rank's share is."""
-    for attempt in reversed(cut.attempts):
-        lives = attempt.lives.values()
-        if lives and attempt.tables:
-            if len(lives) < max(life.start.world_size for life in lives):
+    for attempt in reversed(at.attempts):
+        procs = attempt.procs.values()
+        if procs and attempt.tables:
+            if len(procs) < max(proc.start.world_size for proc in procs):
                 return None
-            if any(life.info.dp_known is False for life in lives):
+            if any(proc.info.dp_known is False for proc in procs):
                 return None
-            return len({life.rank if life.info.dp_rank is None else life.info.dp_rank for life in lives})
-    return cut.world_size if own.count.max() == cut.world_size else None
+            return len({proc.rank if proc.info.dp_rank is None else proc.info.dp_rank for proc in procs})
+    return at.world_size if own.count.max() == at.world_size else None
 
 
-def seconds_per_step(cut: Cut) -> float | None:
+def seconds_per_step(at: RunAt) -> float | None:
     """The recent pace on the wall clock, pauses included."""
-    progress = cut.attempt_curve(cut.attempt, ANY_READING)[-PACE_READINGS:]
+    progress = at.attempt_curve(at.attempt, Derived.STEP)[-PACE_READINGS:]
     if len(progress) > 1 and progress.timed and progress.time[-1] > progress.time[0]:
         return float((progress.time[-1] - progress.time[0]) / (progress.step[-1] - progress.step[0]))
-    if cut.run.facts.step_unit in (None, "step") and len(durations := cut.curve(names.STEP_S)):
+    if at.run.facts.step_unit in (None, "step") and len(durations := at.curve(names.STEP_S)):
         return finite_median(durations.mean[-RECENT_STEPS:].tolist())
-    if cut.is_latest and len(arrivals := cut.run.arrivals) > 2:
+    if at.is_latest and len(arrivals := at.run.arrivals) > 2:
         (began, first), (ended, last) = arrivals[1], arrivals[-1]
         return (ended - began) / (last - first) if last > first else None
     return None
 
 
-def eta_s(cut: Cut) -> float | None:
-    step, total, pace = cut.step, cut.total_steps, seconds_per_step(cut)
+def eta_s(at: RunAt) -> float | None:
+    step, total, pace = at.step, at.total_steps, seconds_per_step(at)
     if step is None or total is None or pace is None or not 0 < pace < math.inf:
         return None
     return (total - step) * pace
 
 
-def steps_lost(cut: Cut) -> list[int]:
+def steps_lost(at: RunAt) -> list[int]:
     """For each attempt, how many of its steps a later one did again."""
     lost = []
-    for attempt, limit in zip(cut.attempts, cut.replaced_from, strict=False):
-        steps = cut.attempt_curve(attempt, ANY_READING).step
+    for attempt, limit in zip(at.attempts, at.replaced_from, strict=False):
+        steps = at.attempt_curve(attempt, Derived.STEP).step
         lost.append(int(steps[-1] - max(limit, steps[0]) + 1) if len(steps) and steps[-1] >= limit else 0)
     return lost
 
 
-def goodput(cut: Cut, started: float | None, until: float | None) -> float | None:
+def goodput(at: RunAt, started: float | None, until: float | None) -> float | None:
     """The share of the wall time that went into steps that were kept."""
     kept_s = 0.0
-    for attempt, limit in zip(cut.attempts, cut.replaced_from, strict=False):
-        if not len(kept := cut.attempt_curve(attempt, ANY_READING).before(limit)):
+    for attempt, limit in zip(at.attempts, at.replaced_from, strict=False):
+        if not len(kept := at.attempt_curve(attempt, Derived.STEP).before(limit)):
             continue
         if not kept.timed:
             return None

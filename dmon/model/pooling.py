@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from dmon.model import curve
-from dmon.model.curve import Curve
-from dmon.reading.table import Table, last_for_each_step
+from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.model.reading.table import Metric, Table, last_for_each_step
 from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 
 # A piece holds about this many readings, which fit the processor's cache, but no fewer steps than the second
@@ -17,26 +17,28 @@ from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 READINGS_AT_ONCE, MIN_STEPS_AT_ONCE = 32_000, 1000
 
 
-def pieces(holders: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
+def pieces(tables_by_rank: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
     """Spans that cover every step from this one on. Each leaves out its end."""
-    first = max(next(iter(holders.values())), key=len)
-    size = max(READINGS_AT_ONCE // sum(map(len, holders.values())), MIN_STEPS_AT_ONCE)
+    first = max(next(iter(tables_by_rank.values())), key=len)
+    size = max(READINGS_AT_ONCE // sum(map(len, tables_by_rank.values())), MIN_STEPS_AT_ONCE)
     borders = first.data[STEP, first.first_row_from(from_step) + size :: size].tolist()
     return pairwise([from_step, *borders, math.inf])
 
 
-def of_ranks(holders: dict[int, list[Table]], name: str, from_step: float, before_step: float) -> list[Curve]:
+def of_ranks(
+    tables_by_rank: dict[int, list[Table]], name: Metric, from_step: float, before_step: float
+) -> list[Curve]:
     """One curve for each set of ranks that report the same steps, as nearly always all of them do."""
     alike: defaultdict[bytes, list[tuple[int, Floats, Floats]]] = defaultdict(list)
-    for rank in sorted(holders, reverse=True):
-        steps, times, values = of_rank(holders[rank], name, from_step, before_step)
+    for rank in sorted(tables_by_rank, reverse=True):
+        steps, times, values = of_rank(tables_by_rank[rank], name, from_step, before_step)
         if len(steps):
             alike[steps.tobytes()].append((rank, times, values))
     return [_together(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
 
 
 def of_rank(
-    tables: list[Table], name: str, from_step: float = -math.inf, before_step: float = math.inf
+    tables: list[Table], name: Metric, from_step: float = -math.inf, before_step: float = math.inf
 ) -> tuple[Floats, Floats, Floats]:
     """Steps, times and values. Of two readings for a step, the later file's wins, then the later line's."""
     spans = []
@@ -46,7 +48,7 @@ def of_rank(
         if start < end:
             spans.append((table, start, end))
     if not spans:
-        return curve.EMPTY.step, curve.EMPTY.time, curve.EMPTY.mean
+        return EMPTY_CURVE.step, EMPTY_CURVE.time, EMPTY_CURVE.mean
     if len(spans) == 1:
         table, start, end = spans[0]
         times = table.data[TIME, start:end]

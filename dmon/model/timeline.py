@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dmon.model.attempt import Attempt
+from dmon.model.reading.table import Derived
 from dmon.model.run import Run
-from dmon.reading.table import ANY_READING
 from parsers.events import TIME, Floats
 
 
@@ -39,7 +39,7 @@ class Timeline:
 
     @staticmethod
     def of(run: Run) -> "Timeline":
-        curves = [(attempt, attempt.curve(ANY_READING)) for attempt in run.attempts]
+        curves = [(attempt, attempt.curve(Derived.STEP)) for attempt in run.attempts]
         timed = math.isfinite(run.last_time) and all(curve.timed for _, curve in curves if len(curve))
         spans: list[tuple[int, float, Floats, Floats | None]] = []
         count = 0
@@ -47,7 +47,7 @@ class Timeline:
             if not timed:
                 spans.append((attempt.number, count, curve.step, None))
                 count += len(curve)
-            elif times := [life.began for life in attempt.lives.values()] + curve.time[:1].tolist():
+            elif times := [proc.began for proc in attempt.procs.values()] + curve.time[:1].tolist():
                 spans.append((attempt.number, min(times), curve.step, curve.time))
         if not timed:
             return Timeline(False, 0, max(count - 1, 0), tuple(spans))
@@ -87,13 +87,13 @@ class Timeline:
 
 def moment_at_step(run: Run, step: float) -> Moment:
     """When the last rank had reported this step, in the attempt whose reading of it was kept."""
-    attempts = [(attempt, curve) for attempt in run.attempts if len(curve := attempt.curve(ANY_READING))]
+    attempts = [(attempt, curve) for attempt in run.attempts if len(curve := attempt.curve(Derived.STEP))]
     if not attempts or step > attempts[-1][1].step[-1]:
         return LATEST
     attempt, curve = next((pair for pair in reversed(attempts) if pair[1].step[0] <= step), attempts[0])
     if not curve.timed:
         return Moment(attempt.number, step)
-    times = [life.began for life in attempt.lives.values()] + curve.until(step, math.inf).time[-1:].tolist()
+    times = [proc.began for proc in attempt.procs.values()] + curve.until(step, math.inf).time[-1:].tolist()
     for tables in attempt.tables.values():
         for table in tables:
             if table.timed and (rows := table.rows_until(step, math.inf)):

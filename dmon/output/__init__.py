@@ -1,1 +1,8 @@
-"""What a job printed: read a page at a time, or folded over its ranks."""
+"""What a job printed: read a page at a time, or with the lines that its ranks share folded."""
+
+from dmon.output.file_pane import FilePane
+from dmon.output.files import OutputFile, output_files
+from dmon.output.folded_pane import FoldedPane, fold
+from dmon.output.lines import OutputLine, split_rank
+
+__all__ = ["FilePane", "FoldedPane", "OutputFile", "OutputLine", "fold", "output_files", "split_rank"]

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from dmon.follow import GzipFile, open_regular
 from dmon.output.files import OutputFile
-from dmon.output.lines import Line, as_shown, split_rank
-from dmon.reading.follow import GzipFile, open_regular
+from dmon.output.lines import OutputLine, as_shown, split_rank
 from parsers.events import Unreadable
 
 # A longer line is shown as several.
@@ -40,10 +40,10 @@ class FilePane:
         elif file.until_line is not None:
             self.end = self.start_of_line(file.until_line + 1)
 
-    def after(self, position: int, count: int) -> list[Line]:
+    def after(self, position: int, count: int) -> list[OutputLine]:
         return list(islice(self._forwards(position), count))
 
-    def before(self, position: int, count: int) -> list[Line]:
+    def before(self, position: int, count: int) -> list[OutputLine]:
         return list(islice(self._backwards(position), count))[::-1]
 
     def find(self, pattern: re.Pattern[bytes], position: int, backwards: bool = False) -> int | None:
@@ -94,7 +94,7 @@ class FilePane:
     def _open(self) -> BinaryIO:
         return os.fdopen(open_regular(self._path), "rb")
 
-    def _forwards(self, position: int) -> Iterator[Line]:
+    def _forwards(self, position: int) -> Iterator[OutputLine]:
         limit = self.end if self._only_rank is None else min(self.end, position + MAX_FILTERED_BYTES)
         with self._open() as file:
             file.seek(position)
@@ -102,7 +102,7 @@ class FilePane:
                 yield from self._line(position, raw)
                 position += len(raw)
 
-    def _backwards(self, position: int) -> Iterator[Line]:
+    def _backwards(self, position: int) -> Iterator[OutputLine]:
         limit = 0 if self._only_rank is None else max(position - MAX_FILTERED_BYTES, 0)
         with self._open() as file:
             while position > limit:
@@ -114,10 +114,10 @@ class FilePane:
                     position -= len(raw)
                     yield from self._line(position, raw)
 
-    def _line(self, start: int, raw: bytes) -> Iterator[Line]:
+    def _line(self, start: int, raw: bytes) -> Iterator[OutputLine]:
         text = as_shown(raw)
         if self._only_rank is None or (split_rank(text)[0] or 0) == self._only_rank:
-            yield Line(start, start + len(raw), text)
+            yield OutputLine(start, start + len(raw), text)
 
 
 @lru_cache(maxsize=64)

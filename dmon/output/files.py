@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dmon.discovery.files import RunFile, RunFiles
+from dmon.model.reading.rank_process import OUT_BYTES
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
-from dmon.reading.life import OUT_BYTES
 from parsers.events import LINE
 
 _NOT_PRINTED = re.compile(r"tfevents|^(?:rank\d+|node-.*|gpus-.*)\.jsonl")
@@ -48,8 +48,8 @@ def _printed(run: RunFiles) -> list[RunFile]:
 
 def _bytes_written_by(run: Run, rank: int, moment: Moment) -> int:
     for attempt in reversed(run.attempts):
-        if life := attempt.lives.get(rank):
-            for count in reversed(life.beats_until(moment.time)[OUT_BYTES, -2:].tolist()):
+        if proc := attempt.procs.get(rank):
+            for count in reversed(proc.beats_until(moment.time)[OUT_BYTES, -2:].tolist()):
                 if math.isfinite(count):
                     return int(count)
     return 0

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile
-from dmon.output.lines import Line, split_rank
+from dmon.output.lines import OutputLine, split_rank
 
 # The lines that are folded, shared out among the files. Each file gets at least a traceback's worth.
 FOLDED_LINES, MIN_LINES_PER_FILE = 20_000, 60
 
 
 @dataclass
-class _Entry:
+class _FoldedLine:
     order: tuple[float, int, int]
     text: str
     ranks: list[int] = field(default_factory=list)
@@ -27,20 +27,20 @@ class FoldedPane:
     def __init__(self, files: Sequence[OutputFile], most_lines: int = FOLDED_LINES) -> None:
         tails = []
         # Whether any file has earlier lines than those here.
-        self.cut = False
+        self.truncated = False
         for file in files:
             with contextlib.suppress(OSError):  # The run's notices name a file that cannot be read.
                 pane = FilePane(file)
                 lines = pane.before(pane.end, max(most_lines // len(files), MIN_LINES_PER_FILE))
-                self.cut |= bool(lines) and lines[0].start > 0
+                self.truncated |= bool(lines) and lines[0].start > 0
                 tails.append((file.rank, [line.text for line in lines]))
         self.lines = fold(tails)
         self.end = len(self.lines)
 
-    def after(self, position: int, count: int) -> list[Line]:
+    def after(self, position: int, count: int) -> list[OutputLine]:
         return self.lines[position : position + count]
 
-    def before(self, position: int, count: int) -> list[Line]:
+    def before(self, position: int, count: int) -> list[OutputLine]:
         return self.lines[max(position - count, 0) : position]
 
     def find(self, pattern: re.Pattern[bytes], position: int, backwards: bool = False) -> int | None:
@@ -48,13 +48,13 @@ class FoldedPane:
         return next((line.start for line in lines if pattern.search(line.text.encode().lower())), None)
 
 
-def fold(files: Iterable[tuple[int | None, list[str]]]) -> list[Line]:
+def fold(files: Iterable[tuple[int | None, list[str]]]) -> list[OutputLine]:
     """Takes each file's rank, if it has one, and its lines.
 
     The nth time that one rank printed a text is the same line as the nth time that another did. A file's
     other lines go where it printed them: after the last line that it shares, level with the others' own.
     """
-    entries: dict[tuple[str, int, int | None], _Entry] = {}
+    entries: dict[tuple[str, int, int | None], _FoldedLine] = {}
     for number, (file_rank, texts) in enumerate(files):
         times: Counter[tuple[int | None, str]] = Counter()
         keyed = []
@@ -66,13 +66,15 @@ def fold(files: Iterable[tuple[int | None, list[str]]]) -> list[Line]:
         follows = file_rank is None and all(place is None for place in shared)
         places = _places(shared, len(entries) if follows else 0)
         for index, ((key, rank), place) in enumerate(zip(keyed, places, strict=True)):
-            entry = entries.setdefault(key, _Entry((place, number, index), key[0]))
+            entry = entries.setdefault(key, _FoldedLine((place, number, index), key[0]))
             if rank is not None:
                 entry.ranks.append(rank)
-    lines: list[Line] = []
+    lines: list[OutputLine] = []
     for entry in sorted(entries.values(), key=lambda entry: entry.order):
         ranks = tuple(sorted(set(entry.ranks)))
-        lines += [Line(at, at + 1, text, ranks) for at, text in enumerate(entry.text.split("\n"), len(lines))]
+        lines += [
+            OutputLine(at, at + 1, text, ranks) for at, text in enumerate(entry.text.split("\n"), len(lines))
+        ]
     return lines
 
 
@@ -80,7 +82,7 @@ def _blocks(file_rank: int | None, texts: list[str]) -> list[tuple[int | None, s
     """Each line with its rank. A traceback is one piece, so that different ones are not shuffled together."""
     blocks: list[tuple[int | None, list[str]]] = []
     unfinished: dict[int | None, list[str]] = {}
-    heard: set[int | None] = set()
+    seen_ranks: set[int | None] = set()
     for text in texts:
         marked, body = split_rank(text)
         rank = marked if file_rank is None else file_rank
@@ -91,8 +93,8 @@ def _blocks(file_rank: int | None, texts: list[str]) -> list[tuple[int | None, s
         else:
             blocks.append((rank, [body]))
             # The end of a file may begin in the middle of a traceback.
-            is_cut = rank not in heard and body.startswith("  ")
-            heard.add(rank)
+            is_cut = rank not in seen_ranks and body.startswith("  ")
+            seen_ranks.add(rank)
             if rank is not None and (is_cut or body.startswith("Traceback (most recent call last)")):
                 unfinished[rank] = blocks[-1][1]
     return [(rank, "\n".join(block)) for rank, block in blocks]

@@ -9,7 +9,7 @@ from parsers.prefixes import launcher_prefix, rank_tag
 _TORCH_PREFIX = re.compile(r"\[rank\d+\]:$")
 
 
-class Line(NamedTuple):
+class OutputLine(NamedTuple):
     # Where it begins and ends in its pane.
     start: int
     end: int

@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager
 
 from dmon.catalog import Query
-from dmon.live.monitor import Monitor
+from dmon.live import Monitor
 from tui.app import Dmon
 
 PATIENCE_S = 60

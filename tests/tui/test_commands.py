@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from dmon import record
-from dmon.control.slurm import parse_job
+from dmon.actions import record
+from dmon.actions.status import queued_report
 from dmon.probes.reading import GpuReading
-from dmon.report import queued_report
+from dmon.slurm.jobs import parse_job
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
 from tests.harness.jobs import ROOT
@@ -240,7 +240,7 @@ def test_record_adds_a_nodes_gpus_to_a_plain_log(dmon, tmp_path, monkeypatch):
     assert refused(dmon("record", "logs"), "no NVIDIA or AMD GPU")
     gpu = GpuReading(index=0, uuid="GPU-a", used_bytes=3 << 30, total_bytes=80 << 30)
     monkeypatch.setattr(record, "read_gpus", lambda: [gpu])
-    recorder = record.Recorder(tmp_path / "logs")
+    recorder = record.GpuRecorder(tmp_path / "logs")
     (tmp_path / "logs/slurm-5.out").write_text(steps_text(1, 5))
     recorder.path.write_text('{"event": "gp')
     recorder.record()

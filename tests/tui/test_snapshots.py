@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dmon.live.monitor import Replay
+from dmon.live import ReplayOptions
 from tests.logs import T0, append, record, write_run
 from tests.tui.driving import driven, opened
 from tui.views.help import KEYS
@@ -57,7 +57,7 @@ def logs(tmp_path, monkeypatch):
 @driven
 async def test_a_view_looks_as_it_did(logs, view, size):
     path = FOLDER / f"{view}-{size[0]}x{size[1]}.txt"
-    async with opened(logs, size=size, replay=Replay(at_step=320)) as screen:
+    async with opened(logs, size=size, replay=ReplayOptions(at_step=320)) as screen:
         await screen.sees("step 320")
         await screen.press(*VIEWS[view])
         if os.environ.get("UPDATE_SNAPSHOTS"):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from dmon.live.monitor import Replay
+from dmon.live import ReplayOptions
 from tests.logs import GIB, append, record, start, write_run
 from tests.tui.driving import driven, opened
 
@@ -150,7 +150,7 @@ async def test_a_replay_plays_steps_seeks_and_jumps(tmp_path):
         tmp_path, 2, 300, total_steps=300, change=lambda rank, step: {"loss": 30} if step == 200 else None
     )
     append(tmp_path / "rank0.jsonl", record("checkpoint", 1_790_000_100, step=100, path="c.pt"))
-    async with opened(tmp_path, replay=Replay(at_step=50)) as screen:
+    async with opened(tmp_path, replay=ReplayOptions(at_step=50)) as screen:
         await screen.sees("step 50 /")
         await screen.press(".", ".", ",", then="step 51 /")
         await screen.press("a", then="jumped from")

@@ -4,9 +4,9 @@ import argparse
 import time
 from dataclasses import replace
 
-from dmon import catalog, report
-from dmon.compare import Compared, compare
-from dmon.model.timeline import LATEST
+from dmon import catalog
+from dmon.actions import status
+from dmon.actions.compare import ComparedRun, compare
 from tui import arguments, figures
 from tui.commands.status import print_json
 from tui.tables import Column, as_lines
@@ -27,9 +27,9 @@ def run(options: argparse.Namespace) -> int:
     query = arguments.query_of(options)
     runs, reports = [], []
     for one in [replace(query, paths=(path,)) for path in query.paths] or [query]:
-        for observer in sorted(catalog.read_runs(one), key=lambda each: each.run.files.name):
-            runs.append(observer.snapshot(time.time()))
-            reports.append(report.run_report(observer.run, LATEST, runs[-1]) if options.json else {})
+        for opened in sorted(catalog.read_runs(one), key=lambda each: each.run.files.name):
+            runs.append(opened.snapshot(time.time()))
+            reports.append(status.run_report(opened.run, runs[-1]) if options.json else {})
     step, compared = compare(runs)
     if options.json:
         print_json(
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         )
         return 0
     names = [each.name for each in runs]
-    columns: list[Column[Compared]] = [
+    columns: list[Column[ComparedRun]] = [
         Column(
             "run",
             lambda each: each.run.name if names.count(each.run.name) == 1 else str(each.run.path),

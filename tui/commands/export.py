@@ -8,7 +8,7 @@ import sys
 from functools import cache
 
 from dmon import catalog
-from dmon.export import Reading, readings
+from dmon.actions.export import ExportRow, readings
 from tui import arguments
 from tui.text import plain
 
@@ -16,7 +16,7 @@ EXAMPLES = """
   dmon export logs/gpt-48211 > gpt.csv
   dmon export slurm-48211.out --format jsonl | jq 'select(.metric == "loss").value'
 """
-COLUMNS = ("run", *Reading._fields)
+COLUMNS = ("run", *ExportRow._fields)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     notices: list[str] = []
-    for number, observer in enumerate(catalog.read_runs(arguments.query_of(options), notices)):
-        name, rows = observer.run.files.name, readings(observer.run)
+    for number, opened in enumerate(catalog.read_runs(arguments.query_of(options), notices)):
+        name, rows = opened.run.files.name, readings(opened.run)
         if options.format == "jsonl":
             records = (dict(zip(COLUMNS, (name, *row[:-1], _value(row.value)), strict=True)) for row in rows)
             sys.stdout.writelines(json.dumps(record) + "\n" for record in records)

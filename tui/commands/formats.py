@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from collections.abc import Iterator
 
-from dmon.explain import Explanation, ReadLine, explain, format_names
+from dmon.actions.formats import ExplainedLine, FileExplanation, explain, format_names
 from tui import arguments
 from tui.text import plain
 
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _account(file: Explanation) -> Iterator[str]:
+def _account(file: FileExplanation) -> Iterator[str]:
     yield f"{file.path}" + (f" (run {file.run})" if file.run != file.path.name else "")
     if file.format:
         yield f"  format: {_GENERAL.get(file.format, file.format)}; the x axis counts {file.step_unit}s"
@@ -59,7 +59,7 @@ def _account(file: Explanation) -> Iterator[str]:
         yield f"          -> {_reading(line, file.step_unit)}"
 
 
-def _reading(line: ReadLine, unit: str) -> str:
+def _reading(line: ExplainedLine, unit: str) -> str:
     rank = "" if line.rank is None else f"rank {line.rank}, "
     return f"{rank}{unit} {line.step:.0f}: " + ", ".join(
         f"{name}={value:g}" for name, value in line.values.items()

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from dmon import words
-from dmon.record import Recorder
+from dmon.actions.record import GpuRecorder
 from tui import arguments
 from tui.text import plain
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    recorder = Recorder(options.folder)
+    recorder = GpuRecorder(options.folder)
     # Being ended with its job is how a recording ends well.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(plain(f"Recording {words.counted(recorder.gpus, 'GPU')} to {recorder.path}."), flush=True)

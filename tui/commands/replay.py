@@ -5,7 +5,7 @@ import sys
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.live.monitor import Replay
+from dmon.live import ReplayOptions
 from tui import arguments
 from tui.commands.status import print_status
 from tui.terminal import open_screen
@@ -39,4 +39,4 @@ def play(query: Query, options: argparse.Namespace) -> int:
         return 0
     if not catalog.has_run(query):
         next(catalog.read_runs(query))  # It refuses, and says why.
-    return open_screen(query, options.ascii, Replay(options.speed, options.at))
+    return open_screen(query, options.ascii, ReplayOptions(options.speed, options.at))

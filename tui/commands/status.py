@@ -3,13 +3,11 @@
 import argparse
 import json
 import sys
-import time
 from typing import Any
 
-from dmon import catalog, report
+from dmon import catalog
+from dmon.actions import status
 from dmon.catalog import Query
-from dmon.control.job_logs import as_slurm_tells, job_news, still_true
-from dmon.model.timeline import LATEST, moment_at_step
 from tui import arguments, tables
 from tui.status_text import status_lines
 from tui.text import plain
@@ -41,24 +39,19 @@ def print_status(
     ascii_only: bool = False,
     replayed: bool = False,
 ) -> None:
-    """A run that is `replayed` stands as it did at its last record, however long ago that was."""
     if ascii_only:
         sys.stdout.reconfigure(encoding="ascii", errors="replace")  # type: ignore[union-attr]
     job = query.slurm_job
     if job and job.active and not catalog.has_run(query):
-        said = job_news(job) + ("" if job.queued else " It has printed no training lines yet.")
-        print(json.dumps(report.document([report.queued_report(job)])) if as_json else plain(said))
+        said = job.summary + ("" if job.queued else " It has printed no training lines yet.")
+        print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(said))
         return
     notices: list[str] = []
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
     found: list[tuple[float, Any, tables.RunLine]] = []
-    for observer in catalog.read_runs(query, notices):
-        moment = LATEST if at is None else moment_at_step(observer.run, at)
-        snapshot = observer.snapshot(observer.run.heard if replayed else time.time(), moment)
-        if at is None:
-            snapshot = as_slurm_tells(snapshot, still_true(job, observer.run.heard), observer.run)
-        whole = report.run_report(observer.run, moment, snapshot) if as_json else status_lines(snapshot)
-        found.append((observer.run.heard, whole, tables.RunLine.of(snapshot)))
+    for run, snapshot, moment in status.read_status(query, at, replayed, notices):
+        whole = status.run_report(run, snapshot, moment) if as_json else status_lines(snapshot)
+        found.append((run.last_write, whole, tables.RunLine.of(snapshot)))
     found.sort(key=lambda each: -each[0])
     if as_json:
         print_json([whole for _, whole, _ in found])
@@ -73,4 +66,4 @@ def print_status(
 
 
 def print_json(runs: list[dict[str, Any]]) -> None:
-    print(json.dumps(report.document(runs), allow_nan=False))
+    print(json.dumps(status.document(runs), allow_nan=False))

@@ -5,7 +5,7 @@ import sys
 import time
 
 from dmon import catalog
-from dmon.control.stop import find_target
+from dmon.actions.stop import find_target
 from dmon.errors import Refusal
 from tui import arguments, headline
 from tui.text import plain
@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     query = arguments.query_of(options)
-    observer = catalog.read_one_run(query)
-    snapshot = observer.snapshot(time.time())
-    target = find_target(observer.run, snapshot, query)
+    opened = catalog.read_one_run(query)
+    snapshot = opened.snapshot(time.time())
+    target = find_target(opened.run, snapshot, query)
     print(plain(f"{snapshot.name}: {snapshot.state}, {headline.progress(snapshot)}."))
     if not options.yes:
         print(f"About to {target.action}. Go ahead? [y/N] ", end="", flush=True)

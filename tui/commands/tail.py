@@ -9,12 +9,8 @@ from pathlib import Path
 
 from dmon import catalog, words
 from dmon.catalog import Query
-from dmon.control.job_logs import job_news
 from dmon.errors import Refusal
-from dmon.output.file_pane import FilePane
-from dmon.output.files import OutputFile, output_files
-from dmon.output.folded_pane import fold
-from dmon.output.lines import Line, split_rank
+from dmon.output import FilePane, OutputFile, OutputLine, fold, output_files, split_rank
 from tui import arguments
 from tui.text import plain
 
@@ -67,7 +63,7 @@ def _first_run(query: Query, patient: bool) -> tuple[Path, tuple[OutputFile, ...
     found = catalog.find(query)
     if not found.runs and patient:
         job = query.slurm_job
-        _remark(f"{job_news(job)} Waiting for its log." if job else f"Waiting for a log in {query.where}.")
+        _remark(f"{job.summary} Waiting for its log." if job else f"Waiting for a log in {query.where}.")
         while not (found := catalog.find(query)).runs:
             time.sleep(FOLLOW_S)
     if not found.runs:
@@ -115,7 +111,7 @@ def _print(
     return bool(texts)
 
 
-def _labelled(line: Line) -> str:
+def _labelled(line: OutputLine) -> str:
     """A line that names its own rank needs no label."""
     if not line.ranks or line.ranks == (split_rank(line.text)[0],):
         return line.text

@@ -9,8 +9,8 @@ import os
 import sys
 from typing import TextIO
 
-from dmon.control.hook import Hook, news
-from dmon.control.wait import EndedWithoutRun, wait
+from dmon.actions.on_alert import AlertCommand, notifications
+from dmon.actions.wait import EndedWithoutRun, wait
 from dmon.snapshot import Snapshot
 from tui import arguments
 from tui.headline import headline
@@ -39,16 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     query = arguments.query_of(options, live=True)
-    hook = Hook(options.on_alert, _remark) if options.on_alert else None
+    hook = AlertCommand(options.on_alert, _remark) if options.on_alert else None
     told: set[object] = set()
 
     def tell(snapshot: Snapshot) -> None:
-        for key, alert in news(snapshot).items():
+        for key, alert in notifications(snapshot).items():
             if key not in told:
                 told.add(key)
                 _print(alert["text"], sys.stdout)
                 if hook:
-                    hook.tell({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
+                    hook.run({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
 
     def tell_alerts(snapshot: Snapshot) -> None:
         # A failure's first sign may be a victim's, and a silence may pass, so they are told once they stand.

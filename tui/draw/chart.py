@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmon.model.curve import Floats
+from dmon.snapshot import Floats
 from tui.draw import raster, scale
 from tui.draw.lines import FAINT, Line, centred
 from tui.draw.raster import DOTS_ACROSS, Raster, Reduced

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from dmon.model.curve import Floats
+from dmon.snapshot import Floats
 from tui.draw.lines import Line
 
 DOTS_ACROSS, DOTS_DOWN = 2, 4

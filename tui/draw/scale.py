@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmon.model.curve import Floats
+from dmon.snapshot import Floats
 from tui import figures
 
 # The first readings are left off the scale when they would squeeze all the others into this share of it.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dmon.snapshot import Mark, Snapshot
+from dmon.snapshot import RunEvent, Snapshot
 from tui import figures
 from tui.draw.lines import CURSOR, FAINT, Line, box, centred, fit, styled, wrapped
 from tui.draw.table import Cursor
@@ -20,19 +20,19 @@ class Events(View):
         super().__init__(stage)
         # It starts on the last event, which is the one that the person came for.
         self._cursor = Cursor(row=1 << 30)
-        self._marks: tuple[Mark, ...] = ()
+        self._marks: tuple[RunEvent, ...] = ()
         self._detail_top, self._detail_rows = 0, 1
 
     def draw(self, run: Snapshot, width: int, height: int) -> list[Line]:
-        if not run.marks:
+        if not run.events:
             return centred("No events yet.", width, height)
-        self._marks = run.marks
-        rows = max(min(len(run.marks), (height - 4) // (3 if run.diagnosis else 2) + 1), 1)
-        visible = self._cursor.visible(len(run.marks), rows)
+        self._marks = run.events
+        rows = max(min(len(run.events), (height - 4) // (3 if run.diagnosis else 2) + 1), 1)
+        visible = self._cursor.visible(len(run.events), rows)
         lines = [self._line(run, row, width - 2) for row in visible]
-        note = f"{self._cursor.row + 1} of {len(run.marks):,}"
+        note = f"{self._cursor.row + 1} of {len(run.events):,}"
         listing = box([("events", "bold")], lines, width, rows + 2, note)
-        mark, self._detail_rows = run.marks[self._cursor.row], max(height - len(listing) - 2, 1)
+        mark, self._detail_rows = run.events[self._cursor.row], max(height - len(listing) - 2, 1)
         detail = _detail(run, mark, width - 4)
         self._detail_top = max(min(self._detail_top, len(detail) - self._detail_rows), 0)
         shown: list[Line] = [[(" ", ""), *line] for line in detail[self._detail_top :]]
@@ -45,7 +45,7 @@ class Events(View):
     def press(self, key: str) -> bool:
         if key == "enter" and self._marks:
             position = self._marks[min(self._cursor.row, len(self._marks) - 1)].position
-            self.stage.monitor.steer(
+            self.stage.monitor.control_playback(
                 lambda playback, line: replace(playback.at(position, line), playing=False)
             )
             self.stage.show("overview")
@@ -64,7 +64,7 @@ class Events(View):
             self._cursor.row = self._cursor.top + y - 1
 
     def _line(self, run: Snapshot, row: int, width: int) -> Line:
-        mark = run.marks[row]
+        mark = run.events[row]
         sign, style = MARK_SIGNS.get(mark.kind, ("·", ""))
         when = f"{figures.clock(max(mark.position - run.span.start, 0)):>8}  " if run.span.timed else ""
         step = "" if mark.step is None else f"{run.step_unit} {mark.step:,}"
@@ -72,7 +72,7 @@ class Events(View):
         return styled(line, CURSOR) if row == self._cursor.row else line
 
 
-def _detail(run: Snapshot, mark: Mark, width: int) -> list[Line]:
+def _detail(run: Snapshot, mark: RunEvent, width: int) -> list[Line]:
     lines = wrapped(mark.text, width)
     if mark.kind == "start" and run.argv:
         lines += [[], *wrapped(" ".join(run.argv), width, FAINT)]

@@ -1,8 +1,7 @@
 """Every scalar in the log, with a filter. Several ranks draw as their mean inside a band."""
 
-from dmon.live.monitor import Wishes
-from dmon.model import curve
-from dmon.snapshot import Snapshot
+from dmon.live import ViewRequest
+from dmon.snapshot import EMPTY_CURVE, Snapshot
 from tui.draw.lines import CURSOR, Line, beside, box, centred, fit, shares, styled
 from tui.draw.table import Cursor
 from tui.views import panels
@@ -52,8 +51,10 @@ class Metrics(View):
     def hints(self) -> list[tuple[str, str]]:
         return [("↑↓", "metric"), ("/", "filter"), ("s", "smooth"), ("l", "log"), ("+-", "zoom")]
 
-    def wishes(self) -> Wishes:
-        return Wishes(curves=(*((name, None) for name in self._drawn), *panels.axis_wishes(self.stage.lens)))
+    def wishes(self) -> ViewRequest:
+        return ViewRequest(
+            curves=(*((name, None) for name in self._drawn), *panels.axis_wishes(self.stage.lens))
+        )
 
     def press(self, key: str) -> bool:
         if key == "/":
@@ -102,7 +103,7 @@ class Metrics(View):
         return lines
 
     def _panel(self, run: Snapshot, name: str) -> Panel:
-        traces = [Trace(name, run, run.curves.get((name, None), curve.EMPTY), "cyan", band=True)]
+        traces = [Trace(name, run, run.curves.get((name, None), EMPTY_CURVE), "cyan", band=True)]
         if others := self.stage.update.overlay:
             traces = panels.overlaid(name, [run, *others], lambda each: each.curves.get((name, None)))
         if name.endswith("_bytes"):

@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 from dmon import words
-from dmon.live.monitor import Wishes
-from dmon.output.files import OutputFile
-from dmon.output.lines import Line as OutputLine
+from dmon.live import ViewRequest
+from dmon.output import OutputFile, OutputLine
 from dmon.snapshot import Snapshot
 from tui.draw.lines import CURSOR, FAINT, Line, box, centred, fit
 from tui.text import plain
@@ -61,8 +60,8 @@ class Output(View):
     def hints(self) -> list[tuple[str, str]]:
         return [("/", "search"), ("e", "first error"), ("←→", "rank"), ("f", "follow"), ("n", "next")]
 
-    def wishes(self) -> Wishes:
-        return Wishes(output=True)
+    def wishes(self) -> ViewRequest:
+        return ViewRequest(output=True)
 
     def press(self, key: str) -> bool:
         scrolls = {"up": -1, "k": -1, "down": 1, "j": 1, "pageup": -self._height, "pagedown": self._height}

@@ -1,7 +1,7 @@
 """Loss, throughput and memory, and a row for each rank."""
 
 from dmon import words
-from dmon.live.monitor import Wishes
+from dmon.live import ViewRequest
 from dmon.snapshot import Snapshot
 from tui import figures
 from tui.draw.lines import FAINT, Line, beside, block, box, centred, shares
@@ -41,8 +41,8 @@ class Overview(View):
     def hints(self) -> list[tuple[str, str]]:
         return [("s", "smooth"), ("l", "log"), ("x", "axis"), ("+-", "zoom"), ("←→", "cursor")]
 
-    def wishes(self) -> Wishes:
-        return Wishes(curves=panels.axis_wishes(self.stage.lens))
+    def wishes(self) -> ViewRequest:
+        return ViewRequest(curves=panels.axis_wishes(self.stage.lens))
 
     def press(self, key: str) -> bool:
         return self.stage.lens.press(key)

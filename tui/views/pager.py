@@ -8,10 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from dmon.output.file_pane import FilePane
-from dmon.output.files import OutputFile
-from dmon.output.folded_pane import FoldedPane
-from dmon.output.lines import Line
+from dmon.output import FilePane, FoldedPane, OutputFile, OutputLine
 
 Pane: TypeAlias = FilePane | FoldedPane
 
@@ -36,7 +33,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Page:
-    lines: tuple[Line, ...] = ()
+    lines: tuple[OutputLine, ...] = ()
     following: bool = True
     # How far into the output it ends, and the start of the line that a search or a jump found.
     share: float = 1.0
@@ -159,7 +156,7 @@ class Pager:
     def _read(self, pane: Pane) -> Page:
         top = None if self._top is None or self._top >= pane.end else self._top
         lines = pane.before(pane.end, self._height) if top is None else pane.after(top, self._height)
-        cut = isinstance(pane, FoldedPane) and pane.cut
+        cut = isinstance(pane, FoldedPane) and pane.truncated
         remark = self._remark or ("only the end is folded; → shows each file whole" if cut else "")
         share = lines[-1].end / pane.end if lines else 1.0
         return Page(tuple(lines), self._top is None, share, self._found, remark)

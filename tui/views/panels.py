@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dmon.model.curve import Curve
-from dmon.observe import TOKENS_SEEN
-from dmon.snapshot import Snapshot
+from dmon.snapshot import TOKENS_SEEN, Curve, CurveKey, Snapshot
 from tui import figures
 from tui.draw.chart import LABEL_WIDTH, Frame, Series, chart
 from tui.draw.lines import FAINT, SERIES, Line, box, centred, width_of
@@ -108,7 +106,7 @@ def point_cursor(lens: Lens, x: int, panel_width: int) -> None:
     lens.point_at((x - LABEL_WIDTH - 2) / max(panel_width - LABEL_WIDTH - 4, 1))
 
 
-def axis_wishes(lens: Lens) -> tuple[tuple[str, int | None], ...]:
+def axis_wishes(lens: Lens) -> tuple[CurveKey, ...]:
     return ((TOKENS_SEEN, None),) if lens.axis == "tokens" else ()
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dmon import words
-from dmon.live.monitor import Wishes
+from dmon.live import ViewRequest
 from dmon.snapshot import Snapshot
 from tui import tables
 from tui.draw.lines import STATE_STYLES, Line, box, centred
@@ -54,8 +54,8 @@ class Picker(View):
     def hints(self) -> list[tuple[str, str]]:
         return [("enter", "open"), ("space", "overlay"), ("o", "sort"), ("O", "reverse"), ("esc", "back")]
 
-    def wishes(self) -> Wishes:
-        return Wishes(listing=True)
+    def wishes(self) -> ViewRequest:
+        return ViewRequest(listing=True)
 
     def press(self, key: str) -> bool:
         path = self._paths[min(self._cursor.row, len(self._paths) - 1)] if self._paths else None

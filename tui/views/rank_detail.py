@@ -1,8 +1,7 @@
 """One rank: its curves beside the job's, its stack, and the end of its output."""
 
-from dmon.live.monitor import Wishes
-from dmon.model import curve
-from dmon.snapshot import RANK_READINGS, Snapshot
+from dmon.live import ViewRequest
+from dmon.snapshot import EMPTY_CURVE, RANK_READINGS, Snapshot
 from tui import figures
 from tui.draw.lines import FAINT, Line, beside, box, centred, shares
 from tui.text import frame_within, plain_lines
@@ -48,9 +47,9 @@ class RankDetail(View):
     def hints(self) -> list[tuple[str, str]]:
         return [("esc", "back"), ("↑↓", "rank"), ("s", "smooth"), ("l", "log")]
 
-    def wishes(self) -> Wishes:
+    def wishes(self) -> ViewRequest:
         curves = tuple((name, self.rank) for name in RANK_READINGS.values())
-        return Wishes(curves=curves + panels.axis_wishes(self.stage.lens), output=True)
+        return ViewRequest(curves=curves + panels.axis_wishes(self.stage.lens), output=True)
 
     def press(self, key: str) -> bool:
         run = self.stage.update.run
@@ -65,7 +64,7 @@ class RankDetail(View):
 
     def _charts(self, run: Snapshot, width: int, height: int) -> list[Line]:
         def own(label: str, style: str) -> list[Trace]:
-            found = run.curves.get((RANK_READINGS[label], self.rank), curve.EMPTY)
+            found = run.curves.get((RANK_READINGS[label], self.rank), EMPTY_CURVE)
             return [Trace(label, run, found, style)] if len(found) else []
 
         job = [Trace("all ranks", run, run.loss, FAINT)] if len(run.ranks) > 1 and own("loss", "") else []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dmon.live.monitor import Monitor, Update, Wishes
+from dmon.live import Monitor, Update, ViewRequest
 from dmon.snapshot import Snapshot
 from tui.draw.lines import Line
 from tui.lens import Lens
@@ -37,8 +37,8 @@ class View:
         """Its most useful keys, for the last line of the screen."""
         return []
 
-    def wishes(self) -> Wishes:
-        return Wishes()
+    def wishes(self) -> ViewRequest:
+        return ViewRequest()
 
     def press(self, key: str) -> bool:
         """Returns whether the view took the key."""

@@ -124,17 +124,17 @@ def test_a_live_watch_raises_the_alerts_that_a_replay_shows(tmp_path):
         for name in ("rank0.jsonl", "rank1.jsonl")
     }
     (tmp_path / "live").mkdir()
-    observer = None
+    opened = None
     for first in range(0, 1201, 53):
         for name, its in lines.items():
             with (tmp_path / "live" / name).open("a") as file:
                 file.writelines(its[first : first + 53])
         query = Query((tmp_path / "live",))
-        observer = observer or catalog.open_run(catalog.find(query).runs[0], query, "follow")
-        observer.run.refresh(observer.run.heard + 1 if first else 0.0)
-        for source in observer.run.sources:
-            source.next_poll = 0
-        live = observer.snapshot(time.time())
+        opened = opened or catalog.open_run(catalog.find(query).runs[0], query, "follow")
+        opened.run.refresh(opened.run.last_write + 1 if first else 0.0)
+        for log in opened.run.logs:
+            log.next_poll = 0
+        live = opened.snapshot(time.time())
         replayed = snapshot(tmp_path / "whole", at=live.step).alerts
         assert [alert.key for alert in live.alerts] == [alert.key for alert in replayed]
     assert live.alerts == observe(tmp_path / "whole").snapshot(0).alerts

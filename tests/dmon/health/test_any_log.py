@@ -7,11 +7,12 @@ import time
 
 import pytest
 
-from dmon import catalog, report
-from dmon.export import readings
+from dmon import catalog
+from dmon.actions import status
+from dmon.actions.export import readings
 from dmon.model.timeline import LATEST, Timeline, moment_at_step
 from parsers.clues.signatures import SIGNATURES
-from tests.dmon.health.test_cause import CASES, labelled, steps
+from tests.dmon.health.test_failure import CASES, labelled, steps
 from tests.logs import T0, append, record, start
 from tui.status_text import status_lines
 
@@ -60,20 +61,20 @@ def random_record(chance, rank, step, when):
 
 
 def judge_throughout(folder, chance):
-    observers = list(catalog.read_runs(catalog.Query((folder,), hang_after=chance.choice([None, 1]))))
-    for observer in observers:
-        timeline = Timeline.of(observer.run)
+    open_runs = list(catalog.read_runs(catalog.Query((folder,), hang_after=chance.choice([None, 1]))))
+    for opened in open_runs:
+        timeline = Timeline.of(opened.run)
         places = (timeline.stepped(chance.uniform(timeline.start, timeline.end), by) for by in (-1, 0, 1))
         for moment in (
             LATEST,
-            moment_at_step(observer.run, chance.randrange(40)),
+            moment_at_step(opened.run, chance.randrange(40)),
             *map(timeline.moment, places),
         ):
-            snapshot = observer.snapshot(chance.choice([observer.run.heard, time.time()]), moment)
-            json.dumps(report.document([report.run_report(observer.run, moment, snapshot)]), allow_nan=False)
+            snapshot = opened.snapshot(chance.choice([opened.run.last_write, time.time()]), moment)
+            json.dumps(status.document([status.run_report(opened.run, snapshot, moment)]), allow_nan=False)
             assert len(status_lines(snapshot)) >= 2
-        assert all(reading.metric for reading in readings(observer.run))
-    return len(observers)
+        assert all(reading.metric for reading in readings(opened.run))
+    return len(open_runs)
 
 
 @pytest.mark.filterwarnings("error")

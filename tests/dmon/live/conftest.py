@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from dmon.catalog import Query
-from dmon.live import monitor, runs
+from dmon.catalog import Query, live_runs
+from dmon.live import monitor
 from tests import logs
 
 PATIENCE_S = 60
@@ -62,7 +62,7 @@ def watch(monkeypatch):
     monkeypatch.setattr(monitor, "LIVE_TICK_S", 0.03)
     monkeypatch.setattr(monitor, "IDLE_TICK_S", 0.5)
     monkeypatch.setattr(monitor, "FIRST_FRAME_S", 0)
-    monkeypatch.setattr(runs, "RELIST_S", 0.1)
+    monkeypatch.setattr(live_runs, "RELIST_S", 0.1)
     watches = []
 
     def start(path):

@@ -16,12 +16,12 @@ import json, pathlib, queue, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (400 << 20, 400 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from dmon import catalog
-from dmon.live.monitor import Monitor, Wishes
+from dmon.live.monitor import Monitor, ViewRequest
 
 log, line = pathlib.Path(sys.argv[1]), sys.argv[2]
 query, posted = catalog.Query((log.parent,)), queue.SimpleQueue()
 monitor = Monitor(query)
-monitor.wish(Wishes(listing=True, output=True))
+monitor.request(ViewRequest(listing=True, output=True))
 monitor.start(posted.put)
 
 def run_at(step):

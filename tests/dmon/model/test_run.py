@@ -5,11 +5,11 @@ import time
 import pytest
 
 from dmon import catalog
+from dmon.actions.export import readings
 from dmon.catalog import Query
-from dmon.export import readings
 from dmon.model.run import Run
 from dmon.model.timeline import Timeline
-from dmon.observe import Observer
+from dmon.snapshot.build import OpenRun
 from parsers.choose import ReadOptions
 from tests.logs import GIB, T0, append, observe, record, report, snapshot, start, write_run
 
@@ -70,9 +70,9 @@ def test_at_a_step_the_run_is_as_it_stood_then(tmp_path):
 
 def test_a_log_without_times_plays_by_step(tmp_path):
     (tmp_path / "job.log").write_text("".join(f"step {n * 10} loss {1 / n}\n" for n in range(1, 6)))
-    observer = observe(tmp_path)
-    timeline = Timeline.of(observer.run)
-    assert [observer.snapshot(0, timeline.moment(at)).step for at in range(5)] == [10, 20, 30, 40, 50]
+    opened = observe(tmp_path)
+    timeline = Timeline.of(opened.run)
+    assert [opened.snapshot(0, timeline.moment(at)).step for at in range(5)] == [10, 20, 30, 40, 50]
     assert timeline.stepped(timeline.position_of(30), -1) == 1
 
 
@@ -111,7 +111,7 @@ def test_a_rank_gets_the_gpu_with_its_uuid_from_a_recorders_file(tmp_path):
 def test_past_the_memory_ceiling_old_rows_are_pooled_and_export_still_has_all(tmp_path):
     write_run(tmp_path, 12, 700, change=lambda rank, step: {"loss": 50} if (rank, step) == (7, 90) else None)
     whole = observe(tmp_path)
-    small = Observer(Run(catalog.find(Query((tmp_path,))).runs[0], ReadOptions(), "once", ceiling=200_000))
+    small = OpenRun(Run(catalog.find(Query((tmp_path,))).runs[0], ReadOptions(), "once", ceiling=200_000))
     small.run.refresh(time.time())
     assert sum(len(table) for tables in small.run.attempts[0].tables.values() for table in tables) <= 12 * 400
     got, wanted = small.snapshot(0), whole.snapshot(0)

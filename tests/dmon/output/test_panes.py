@@ -88,12 +88,12 @@ def test_a_jobs_two_streams_are_not_shuffled_together():
     ]
 
 
-def test_the_folded_pane_holds_each_files_end_and_says_that_it_is_cut(tmp_path):
+def test_the_folded_pane_holds_each_files_end_and_says_that_it_is_truncated(tmp_path):
     files = [OutputFile(tmp_path / f"rank{rank}.out", rank) for rank in range(3)]
     for file in files[:2]:
         file.path.write_text("".join(f"Line {n}\n" for n in range(500)))
     pane = FoldedPane(files, most_lines=300)
-    assert pane.cut and pane.end == 100
+    assert pane.truncated and pane.end == 100
     assert [(line.ranks, line.text) for line in pane.before(pane.end, 1)] == [((0, 1), "Line 499")]
     assert pane.find(re.compile(b"line 410"), 0) == 10
     assert pane.find(re.compile(b"line 410"), 10, backwards=True) is None

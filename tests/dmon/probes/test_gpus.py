@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from dmon.actions.record import GpuRecorder
 from dmon.errors import Refusal
-from dmon.live.this_host import READ_EVERY_S, ThisHost
+from dmon.live.local_gpus import READ_EVERY_S, LocalGpus
 from dmon.probes import amd, nvidia
 from dmon.probes.gpus import read_gpu, read_gpus
 from dmon.probes.reading import GpuReading
-from dmon.record import Recorder
 from tests.logs import snapshot, write_run
 
 ANSWERS = {
@@ -66,7 +66,7 @@ def nvml(monkeypatch):
 def test_without_a_driver_there_are_no_gpus_and_nothing_to_record(tmp_path):
     assert (read_gpus(), read_gpu("1f")) == ([], None)
     with pytest.raises(Refusal, match="no NVIDIA or AMD GPU"):
-        Recorder(tmp_path)
+        GpuRecorder(tmp_path)
 
 
 def test_a_gpu_is_found_by_torchs_spelling_of_its_uuid(nvml):
@@ -119,7 +119,7 @@ def test_amd_gpus_are_read_from_sysfs_in_the_order_of_their_addresses(tmp_path):
 
 def test_a_recording_gives_a_plain_log_its_gpus(nvml, tmp_path):
     (tmp_path / "job.out").write_text("step 1 loss 2.0\nstep 2 loss 1.0\n")
-    recorder = Recorder(tmp_path)
+    recorder = GpuRecorder(tmp_path)
     recorder.path.write_text('{"event":"gpu","ti')
     recorder.record()
     assert [json.loads(line)["event"] for line in recorder.path.read_text().splitlines()[1:]] == [
@@ -133,17 +133,17 @@ def test_a_recording_gives_a_plain_log_its_gpus(nvml, tmp_path):
         [(recorder.host, 10), (recorder.host, 11)],
     )
     with pytest.raises(Refusal, match="already being recorded"):
-        Recorder(tmp_path)
+        GpuRecorder(tmp_path)
 
 
 def test_this_hosts_gpus_show_only_beside_a_live_plain_log(nvml, tmp_path):
     (tmp_path / "job.out").write_text("step 1 loss 2.0\nstep 2 loss 1.0\n")
     write_run(tmp_path / "wrapped", end=None)
-    host = ThisHost()
+    host = LocalGpus()
     host._read -= READ_EVERY_S
     assert all(
-        gpu.host.startswith("this host") for gpu in host.beside(snapshot(tmp_path / "job.out")).other_gpus
+        gpu.host.startswith("this host") for gpu in host.add_to(snapshot(tmp_path / "job.out")).other_gpus
     )
-    assert len(host.beside(snapshot(tmp_path / "job.out")).other_gpus) == 2
-    assert host.beside(snapshot(tmp_path / "job.out", later_s=9000)).other_gpus == ()
-    assert host.beside(snapshot(tmp_path / "wrapped")).other_gpus == ()
+    assert len(host.add_to(snapshot(tmp_path / "job.out")).other_gpus) == 2
+    assert host.add_to(snapshot(tmp_path / "job.out", later_s=9000)).other_gpus == ()
+    assert host.add_to(snapshot(tmp_path / "wrapped")).other_gpus == ()

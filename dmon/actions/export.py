@@ -1,0 +1,64 @@
+"""Every reading of a run, one after another."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dmon.model.reading.gpu_track import SENSORS, GpuTrack
+from dmon.model.reading.log_file import LogFile
+from dmon.model.reading.table import Table
+from dmon.model.run import Run
+
+# Rows become Python objects this many at a time.
+ROWS_AT_ONCE = 10_000
+
+
+class ExportRow(NamedTuple):
+    attempt: int | None
+    rank: int | None
+    step: int | None
+    # As the writer's clock had it.
+    time: float | None
+    metric: str
+    value: float
+
+
+def readings(run: Run) -> Iterator[ExportRow]:
+    """Those that a later attempt replaced are here too, under their own attempt."""
+    rank_of = {run.gpu_of(rank): rank for rank in run.hosts if run.gpu_of(rank)}
+    for log in run.logs:
+        held = log.parsed.gpus
+        if run.reduced and log.spec.role == "log":
+            # Its old rows have been freed, so it is read again, alone.
+            log = LogFile(log.spec, run.options, "once")
+            while not log.caught_up:
+                log.poll(time.time(), 0)
+        if log.spec.role == "log" or log.parsed in run.logs_with_readings:
+            for table in log.parsed.tables.values():
+                yield from _of_table(table, run.facts.step_unit != "reading")
+        for key, track in log.parsed.gpus.items() if log.spec.role == "log" else ():
+            yield from _of_gpu(track, rank_of.get(held.get(key), track.rank))
+    for table in run.printed:
+        yield from _of_table(table, True)
+
+
+def _of_table(table: Table, has_steps: bool) -> Iterator[ExportRow]:
+    for first in range(0, len(table), ROWS_AT_ONCE):
+        for step, when, _, *values in table.data[:, first : first + ROWS_AT_ONCE].T.tolist():
+            place = (
+                table.attempt,
+                table.rank,
+                int(step) if has_steps else None,
+                None if math.isnan(when) else when,
+            )
+            for name, value in zip(table.names, values, strict=True):
+                yield ExportRow(*place, name, value)
+
+
+def _of_gpu(track: GpuTrack, rank: int | None) -> Iterator[ExportRow]:
+    prefix = "gpu" if rank is not None else f"gpu/{track.host}/{track.index}"
+    for when, *values in track.data.T.tolist():
+        for name, value in zip(SENSORS, values, strict=False):
+            if not math.isnan(value):
+                yield ExportRow(None, rank, None, when, f"{prefix}/{name}", value)

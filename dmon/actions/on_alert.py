@@ -1,0 +1,103 @@
+"""Runs the user's `--on-alert` command.
+
+Text from logs reaches it as data, and never as part of the command.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from dmon.actions.status import alert_report
+from dmon.snapshot import Snapshot
+
+# A command is ended after this long, and `dmon wait` gives those still running this long when it is done.
+COMMAND_LIMIT_S, CLOSE_WAIT_S = 60.0, 10.0
+# A run that is opened late may hold hundreds of alerts. Only this many commands run at once.
+MOST_AT_ONCE = 4
+# The system refuses to start a command with a huge variable. The JSON holds the whole text.
+VARIABLE_LENGTH = 4000
+
+
+def notifications(run: Snapshot) -> dict[object, dict[str, Any]]:
+    """All that is worth telling of a run, each under a key that stays the same while it lasts."""
+    found: dict[object, dict[str, Any]] = {alert.key: alert_report(alert) for alert in run.alerts}
+    ending = {"rank": None, "step": run.step, "end_step": None}
+    if (cause := run.diagnosis) and cause.cause != "nan_loss":
+        message = f"{cause.message} {cause.advice}"
+        found[run.attempts] = {"kind": cause.cause, **ending, "rank": cause.rank, "message": message}
+    elif cause is None and run.state in ("failed", "stopped", "silent"):
+        found[run.attempts] = {
+            "kind": run.state,
+            **ending,
+            "message": run.remark or f"The run has {run.state}.",
+        }
+    hosts = {rank.rank: rank.host for rank in run.ranks} if found else {}
+    return {
+        key: {"run": run.name, "state": run.state, "host": hosts.get(alert["rank"]), **alert}
+        | {"text": f"{run.name}: {alert['message']}"}
+        for key, alert in found.items()
+    }
+
+
+class AlertCommand:
+    def __init__(self, command: str, warn: Callable[[str], None]) -> None:
+        self._command, self._warn = command, warn
+        self._threads: list[threading.Thread] = []
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._slots = threading.Semaphore(MOST_AT_ONCE)
+        self._closed = False
+
+    def run(self, alert: dict[str, Any]) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(
+            threading.Thread(target=self._execute, args=(alert,), name="on-alert", daemon=True)
+        )
+        self._threads[-1].start()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + CLOSE_WAIT_S
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._closed = True
+        for process in list(self._running):
+            self._end(process)
+
+    def _execute(self, alert: dict[str, Any]) -> None:
+        variables = {
+            f"DMON_ALERT_{name.upper()}": "" if value is None else str(value)[:VARIABLE_LENGTH]
+            for name, value in alert.items()
+        }
+        with self._slots:
+            if self._closed:
+                return
+            try:
+                process = subprocess.Popen(
+                    self._command,
+                    shell=True,
+                    stdin=subprocess.PIPE,
+                    env=os.environ | variables,
+                    start_new_session=True,
+                )
+            except (OSError, ValueError) as error:
+                self._warn(f"--on-alert could not start: {error}")
+                return
+            self._running.add(process)
+            try:
+                process.communicate(json.dumps(alert).encode() + b"\n", COMMAND_LIMIT_S)
+                if process.returncode > 0:
+                    self._warn(f"--on-alert exited with code {process.returncode}.")
+            except subprocess.TimeoutExpired:
+                self._end(process)
+            self._running.discard(process)
+
+    def _end(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        self._warn("--on-alert did not finish, and was ended.")

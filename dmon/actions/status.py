@@ -1,0 +1,118 @@
+"""`dmon status`: reads each run once, and gives the JSON that docs/commands.md defines."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from dmon.catalog import Query, read_runs
+from dmon.health.findings import Alert
+from dmon.model.curve import Summary
+from dmon.model.reading.gpu_track import SENSORS
+from dmon.model.run import Run
+from dmon.model.run_at import RunAt
+from dmon.model.timeline import LATEST, Moment, moment_at_step
+from dmon.slurm.jobs import SlurmJob
+from dmon.snapshot import RankView, Snapshot
+from dmon.snapshot.slurm_state import with_slurm_state
+
+VERSION = 1
+_GPU_FIELDS = ("host", "index", "uuid", "name", *SENSORS, "throttle")
+
+
+def read_status(
+    query: Query, at_step: int | None, replayed: bool, notices: list[str]
+) -> Iterator[tuple[Run, Snapshot, Moment]]:
+    """A run that is `replayed` stands as it did at its last record, however long ago that was."""
+    job = query.slurm_job
+    for opened in read_runs(query, notices):
+        run = opened.run
+        moment = LATEST if at_step is None else moment_at_step(run, at_step)
+        snapshot = opened.snapshot(run.last_write if replayed else time.time(), moment)
+        if job and at_step is None:
+            snapshot = with_slurm_state(snapshot, job.checked_against(run.last_write), run)
+        yield run, snapshot, moment
+
+
+def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[str, Any]:
+    at, tokens = RunAt(run, moment, time.time()), snapshot.tokens
+    return {
+        "name": snapshot.name,
+        "path": str(snapshot.path),
+        "format": snapshot.format,
+        "state": snapshot.state,
+        "job_id": snapshot.job_id,
+        "world_size": snapshot.world_size,
+        "step": None if snapshot.step_unit == "reading" else snapshot.step,
+        "step_unit": snapshot.step_unit,
+        "total_steps": snapshot.total_steps,
+        "eta_s": snapshot.eta_s,
+        "quiet_s": snapshot.quiet_s,
+        "attempts": snapshot.attempts,
+        "steps_lost": snapshot.steps_lost,
+        "goodput": snapshot.goodput,
+        "loss": _summary(Summary.of(snapshot.loss.mean)),
+        "eval_loss": _summary(Summary.of(snapshot.eval_loss.mean)),
+        "tokens_per_s": tokens.job if tokens else None,
+        "tokens_per_s_per_device": tokens.per_device if tokens else None,
+        "ranks": [_rank(rank, at, snapshot) for rank in snapshot.ranks],
+        "alerts": [alert_report(alert) for alert in snapshot.alerts],
+        "diagnosis": asdict(snapshot.diagnosis) if snapshot.diagnosis else None,
+        "bad_lines": snapshot.bad_lines,
+        "notices": snapshot.notices,
+    }
+
+
+def queued_report(job: SlurmJob) -> dict[str, Any]:
+    """For a job that has no log yet."""
+    unknown = (
+        *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
+        *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
+    )
+    return {
+        **dict.fromkeys(unknown),
+        **dict.fromkeys(("attempts", "steps_lost", "bad_lines"), 0),
+        "name": f"job {job.id}",
+        "state": "queued" if job.queued else "starting",
+        "job_id": job.id,
+        "ranks": [],
+        "alerts": [],
+        "notices": [job.summary],
+    }
+
+
+def document(runs: list[dict[str, Any]]) -> Any:
+    return strict({"v": VERSION, "runs": runs})
+
+
+def alert_report(alert: Alert) -> dict[str, Any]:
+    return {name: getattr(alert, name) for name in ("kind", "rank", "step", "end_step", "message")}
+
+
+def strict(value: Any) -> Any:
+    """The value with each number that JSON lacks spelled as the log format spells it."""
+    if isinstance(value, dict):
+        return {key: strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(each) for each in value]
+    return str(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
+    vram = rank.vram_bytes
+    return {
+        "rank": rank.rank,
+        "host": rank.host,
+        "state": rank.state,
+        "step": None if snapshot.step_unit == "reading" else rank.step,
+        "loss": _summary(at.rank_loss(rank.rank)),
+        "tokens_per_s": rank.tokens_per_s,
+        "vram_bytes": round(vram) if vram is not None and math.isfinite(vram) else None,
+        "ram_bytes": rank.ram_bytes,
+        "gpu": {name: getattr(rank.gpu, name) for name in _GPU_FIELDS} if rank.gpu else None,
+    }
+
+
+def _summary(summary: Summary | None) -> dict[str, Any] | None:
+    return asdict(summary) if summary else None

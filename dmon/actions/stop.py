@@ -1,0 +1,139 @@
+"""Ends the job behind a run. Anyone can write a log, so nothing in one is acted on unchecked."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from dmon.catalog import Query
+from dmon.errors import Refusal
+from dmon.health.findings import ENDED
+from dmon.model.reading.parsed_log import ParsedLog
+from dmon.model.run import Run
+from dmon.slurm.jobs import SlurmJob, run_slurm
+from dmon.slurm.log_paths import announced_folders, readable_outputs
+from dmon.snapshot import Snapshot
+
+# psutil works a start time out from the boot time, which drifts as the clock is adjusted.
+START_TOLERANCE_S = 1.0
+# A compute node's clock and the controller's may differ by this much.
+CLOCK_TOLERANCE_S = 30.0
+# A launcher holds this file in its run's folder open for as long as it lives.
+LOCK_NAME = ".lock"
+
+
+@dataclass(frozen=True)
+class StopTarget:
+    # What will be done, as the rest of "About to ...".
+    action: str
+    end: Callable[[], None]
+
+
+def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
+    """Refuses unless the job or process is this user's, and is the one that wrote the log."""
+    for file in (file.path for file in run.files.files if file.role != "evidence"):
+        with contextlib.suppress(FileNotFoundError):
+            if file.stat().st_uid != os.getuid():
+                raise Refusal(f"{file} belongs to another user, so dmon will not act on it.")
+    launchers = [parsed for parsed in run.parsed_logs if parsed.launches]
+    launchers.sort(key=lambda parsed: parsed.launches[-1].time)
+    here = [each for each in launchers if _short(each.launches[-1].host) == _short(socket.gethostname())]
+    job_id = query.job or snapshot.job_id
+    if job := query.slurm.wait_for(job_id):
+        return _slurm_target(job, run, here)
+    if here:
+        return _process_target(_launcher(here[-1], snapshot.name), snapshot.name)
+    if snapshot.state in ENDED:
+        raise Refusal(f"{snapshot.name} has already ended ({snapshot.state}).")
+    if job_id:
+        raise Refusal(f"{snapshot.name} names job {job_id}, for which Slurm on this host does not answer.")
+    if launchers:
+        host = launchers[-1].launches[-1].host
+        raise Refusal(f"{snapshot.name} was launched on {host}. Run dmon stop there.")
+    raise Refusal(
+        f"{snapshot.name} names neither a Slurm job nor a launcher, so dmon cannot tell what to end."
+    )
+
+
+def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
+    if job.user_id != os.getuid():
+        raise Refusal(f"Job {job.id} belongs to another user.")
+    if not job.active:
+        raise Refusal(f"Job {job.id} has already ended: Slurm says {job.state}.")
+    if not (job.checked_against(run.last_write) and _wrote(job, run, here)):
+        raise Refusal(
+            f"Nothing shows that job {job.id} wrote {run.files.path}, so dmon will not cancel it. "
+            f"If you are sure, run scancel {job.id}."
+        )
+
+    def cancel() -> None:
+        done = run_slurm("scancel", job.id)
+        if done is None or done.returncode:
+            raise Refusal(f"scancel {job.id} failed: {done.stderr.strip() if done else 'no answer'}")
+
+    return StopTarget(f"cancel Slurm job {job.id}", cancel)
+
+
+def _wrote(job: SlurmJob, run: Run, here: list[ParsedLog]) -> bool:
+    """By what Slurm, the job's own output or the process table says. The log's word is not enough."""
+    files = {file.path.resolve() for file in run.files.files if file.role != "evidence"}
+    outputs = {path.resolve() for path in readable_outputs(job)}
+    if files & outputs or {file.parent for file in files} & {f.resolve() for f in announced_folders(job)}:
+        return True
+    for parsed in here:
+        with contextlib.suppress(Refusal, psutil.Error):
+            if _launcher(parsed, run.files.name).environ().get("SLURM_JOB_ID") == job.number:
+                return True
+    return not outputs and _began_within(job, run)
+
+
+def _began_within(job: SlurmJob, run: Run) -> bool:
+    """For a job without an output file: the run began after the job did, and on one of its nodes."""
+    starts = [proc.start for proc in run.attempts[-1].procs.values()]
+    if not starts or job.started is None:
+        return False
+    last = max(starts, key=lambda start: start.time)
+    listed = run_slurm("scontrol", "show", "hostnames", job.nodes or "")
+    hosts = set(map(_short, listed.stdout.split())) if listed else set()
+    return last.time >= job.started - CLOCK_TOLERANCE_S and _short(last.host) in hosts
+
+
+def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
+    """The process that this launcher's file names, once it has proved to be its writer."""
+    launch, path = parsed.launches[-1], Path(parsed.path)
+    own = {path.parent.resolve() / each for each in (path.name, LOCK_NAME)}
+    try:
+        process = psutil.Process(launch.pid)
+        if process.uids().real != os.getuid():
+            raise Refusal(f"Process {launch.pid} belongs to another user.")
+        if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
+            raise Refusal(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
+        if not any(Path(file.path) in own and _writes(file) for file in process.open_files()):
+            raise Refusal(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
+    except (psutil.Error, ValueError, OverflowError):
+        raise Refusal(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
+    return process
+
+
+def _process_target(process: psutil.Process, name: str) -> StopTarget:
+    def terminate() -> None:
+        # psutil checks again that the pid still is this process.
+        try:
+            process.terminate()
+        except psutil.NoSuchProcess:
+            raise Refusal(f"{name} has ended in the meantime.") from None
+
+    return StopTarget(f"send SIGTERM to the launcher, process {process.pid}", terminate)
+
+
+def _short(host: str) -> str:
+    return host.split(".")[0]
+
+
+def _writes(file: object) -> bool:
+    """Only Linux tells the mode."""
+    return getattr(file, "mode", "w") != "r"

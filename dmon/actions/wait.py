@@ -1,0 +1,140 @@
+"""Watches one run, without a screen, until it ends or hangs."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from dmon.catalog import Query
+from dmon.catalog.job_run import JobRunFinder
+from dmon.health.verdict import PAUSES_SEEN, UNTIMED_SILENCE_S
+from dmon.model.run import Run
+from dmon.slurm.jobs import ASK_EVERY_S, SlurmJob
+from dmon.snapshot import Snapshot
+from dmon.snapshot.slurm_state import with_slurm_state
+
+POLL_S, REST_COSTS = 0.5, 5
+# After a failure the other ranks have their say, and a launcher may restart them. The verdict stands once the
+# log has been quiet for the first time, or has held for the second.
+SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
+# A traceback that nothing confirms may have been caught. The next step has this many of the log's longest
+# pauses to prove it.
+SETTLE_PAUSES = 3
+# A plain log can be quiet because Python buffers it, and `dmon wait || scancel` must not end a healthy job.
+# By this time, NCCL's own timeout would have spoken.
+PLAIN_SILENCE_S = 1800.0
+# A batch script that requeues its job does so within this time of the training's end.
+REQUEUE_S = ASK_EVERY_S
+# The states in which a run's remark says what it waits for.
+_BETWEEN = ("queued", "starting")
+
+
+class EndedWithoutRun(Exception):
+    def __init__(self, job: SlurmJob) -> None:
+        super().__init__(f"{job.summary} It has printed no training lines.")
+        self.job = job
+
+
+def wait(
+    query: Query, timeout_s: float | None, seen: Callable[[Snapshot], None], say: Callable[[str], None]
+) -> Snapshot | None:
+    """The run as it ended or hung, or None if the time passed first.
+
+    `seen` gets every look at the run, and `say` each new reason why there is none to look at.
+    """
+    waiting = _RunWaiter(query)
+    deadline, said = time.monotonic() + (timeout_s or math.inf), None
+    while True:
+        began = time.thread_time()
+        run = waiting.look()
+        if run is not None:
+            seen(run)
+            if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
+                return run
+        news = waiting.own.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
+        if news and news != said:
+            say(said := news)
+        if time.monotonic() >= deadline:
+            return None
+        rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
+        time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+
+
+class _RunWaiter:
+    def __init__(self, query: Query) -> None:
+        self._query, self.own = query, JobRunFinder(query)
+        self._run: Run | None = None
+        self._job: SlurmJob | None = None
+        self._job_id: str | None = None
+        self._input_ended = False
+        # The attempt and step at which the log shows a failure, and since when.
+        self._failed: tuple[tuple[int, int | None], float] | None = None
+
+    def look(self) -> Snapshot | None:
+        self._input_ended = self._query.input_ended.is_set()
+        self._run, run = self.own.look(final=self._input_ended)
+        if self._run is None or run is None:
+            job = self._query.slurm_job
+            if job and not job.active and time.time() > job.asked + SETTLE_QUIET_S:
+                raise EndedWithoutRun(job)
+            return None
+        # Inside the job, Slurm has nothing to add: whatever ends the job ends this process too.
+        job_id = self._query.job or run.job_id
+        self._job_id = None if job_id in self.own.enclosing else job_id
+        is_busy = run.state == "running" and run.quiet_s < SETTLE_QUIET_S
+        job = None if is_busy else self._query.slurm.wait_for(self._job_id)
+        self._job = job and job.checked_against(self._run.last_write)
+        # The last lines of a job that has ended may still be on their way.
+        if self._job and (self._job.active or run.quiet_s >= SETTLE_QUIET_S):
+            run = with_slurm_state(run, self._job, self._run)
+        if self._input_ended and run.state in ("running", "starting", "silent"):
+            return replace(run, state="silent", remark="The input has ended, and nothing says why.")
+        return run
+
+    def is_over(self, run: Snapshot, out_of_time: bool) -> bool:
+        if self._input_ended:
+            return True
+        if run.state in ("failed", "stopped"):
+            return (out_of_time or self._has_settled(run)) and not self._may_come_back(run, out_of_time)
+        self._failed = None
+        if run.state == "silent":
+            return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
+        # A run that has diverged for good is alive, but has failed.
+        return run.state in ("finished", "hung") or run.diagnosis is not None
+
+    def _has_settled(self, run: Snapshot) -> bool:
+        if self._failed is None or self._failed[0] != (run.attempts, run.step):
+            self._failed = ((run.attempts, run.step), time.time())
+        settle_s = self._settle_s(run)
+        return run.quiet_s >= settle_s or time.time() >= self._failed[1] + max(settle_s, SETTLE_LONGEST_S)
+
+    def _settle_s(self, run: Snapshot) -> float:
+        if self._run is None or run.format == "harness" or (self._job and not self._job.active):
+            return SETTLE_QUIET_S
+        if any(
+            (clue.fatal or clue.role in ("exit", "outside")) and clue.line >= each.parsed.last_step_lines[1]
+            for each in self._run.logs
+            for clue in each.tail.clues
+        ):
+            return SETTLE_QUIET_S
+        # The times in the log, and those at which its lines came, which buffering can make much rarer.
+        times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in self._run.arrivals])
+        pauses = np.concatenate([np.diff(each) for each in times])
+        if not len(pauses := pauses[pauses > 0]):
+            # Inside a job, a wrong verdict is likely to cancel it.
+            return UNTIMED_SILENCE_S if self.own.enclosing else SETTLE_LONGEST_S
+        return min(max(SETTLE_PAUSES * float(pauses.max()), SETTLE_QUIET_S), PLAIN_SILENCE_S)
+
+    def _may_come_back(self, run: Snapshot, out_of_time: bool) -> bool:
+        """Whether Slurm may still requeue the job."""
+        if self._job is None or self._run is None:
+            return (
+                not out_of_time and self._job_id is not None and not self._query.slurm.has_asked(self._job_id)
+            )
+        if out_of_time or not self._job.active:
+            return False
+        grace_s = REQUEUE_S if run.state == "stopped" else 0.0
+        ended = min(self._run.last_write, self._failed[1] if self._failed else math.inf)
+        return self._job.state == "COMPLETING" or self._job.asked < ended + grace_s

@@ -1,0 +1,126 @@
+"""Picks the run that `dmon wait` may judge: never another job's, and never what an earlier job left."""
+
+import os
+import time
+from pathlib import Path
+
+from dmon.catalog.live_runs import LiveRuns
+from dmon.catalog.query import Query
+from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
+from dmon.discovery.files import RunFiles
+from dmon.errors import Refusal
+from dmon.model.run import Run
+from dmon.snapshot import Snapshot
+from dmon.snapshot.build import OpenRun
+from dmon.snapshot.slurm_state import ends_with_requeue
+
+# A file server's clock and Slurm's may differ by this much.
+EARLIER_JOB_S = 5.0
+
+
+class JobRunFinder:
+    def __init__(self, query: Query) -> None:
+        self._query, self._runs = query, LiveRuns(query)
+        self._opened: OpenRun | None = None
+        self._known_runs: set[Path] = set()
+        self.waiting_for = ""
+        # The ids of the Slurm job that this process runs in: its number, and its name as an array's task.
+        self.enclosing = _enclosing_ids()
+        self._began = self._job_began = time.time()
+        self._knows_start = False
+        self._outputs: set[Path] = set()
+        # The job whose run is wanted, where the command line names no other.
+        self._is_for_enclosing = bool(self.enclosing) and query.job in (None, *self.enclosing)
+        self._is_requeued = self._is_for_enclosing and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        self._shows_old_end = self._is_requeued
+        if self._is_for_enclosing and (job := query.slurm.wait_for(self.enclosing[0])):
+            self._job_began, self._knows_start = job.started or self._began, job.started is not None
+            self._outputs = {path.resolve() for path in job.outputs}
+
+    def look(self, final: bool) -> tuple[Run | None, Snapshot | None]:
+        """Neither, while the run has not begun. With `final`, there will be no later look."""
+        self._runs = LiveRuns(self._query) if final else self._runs
+        self._runs.relist()
+        gone = self._opened is not None and not self._runs.exists(self._opened.run.files.path)
+        # Slurm's output file stops being a run of its own once the harness's folder appears.
+        if self._opened is None or final or (gone and (self._query.job or self.enclosing)):
+            self._opened = self._choose() or self._opened
+        if self._opened is None:
+            if final:
+                raise Refusal(nothing_found(self._query, self._runs.found))
+            return None, None
+        run = self._opened.run
+        run.refresh(time.time())
+        snapshot = self._opened.snapshot(time.time())
+        if self._is_left_over(run, snapshot):
+            self.waiting_for = f"{snapshot.name} holds only an earlier attempt. Waiting for the next to log."
+            return None, None
+        return run, snapshot
+
+    def _choose(self) -> OpenRun | None:
+        runs = [files for files in self._runs.candidates if self._is_run(files)]
+        if not runs:
+            self._refuse_unreadable()
+        job = self._query.slurm_job
+        self.waiting_for = job.summary if job else f"Waiting for a run in {self._query.where}."
+        if self._is_for_enclosing and runs:
+            runs = self._of_enclosing_job(runs)
+            self.waiting_for = (
+                f"Waiting for the run of job {self.enclosing[0]} in {self._query.where}. "
+                "To watch another job's, pass --job ID."
+            )
+        if len(runs) > 1:
+            raise several_runs(self._query, [files.name for files in runs])
+        self._runs.keep_only({files.path for files in runs})
+        return self._runs.open(runs[0].path) if runs else None
+
+    def _is_run(self, files: RunFiles) -> bool:
+        """The folder may hold many long runs of other jobs, so each is read only a little, and once."""
+        while files.path not in self._known_runs:
+            if (is_run := self._runs.is_run(files, PEEK_S)) is False:
+                return False
+            if is_run:
+                self._known_runs.add(files.path)
+        return True
+
+    def _refuse_unreadable(self) -> None:
+        """Waiting cannot help a log of a newer format. A stray file in the folder is no reason to give up."""
+        for files in self._runs.found.runs:
+            if files.path in self._query.paths or (files.path.is_dir() and not self.enclosing):
+                for log in self._runs.open(files.path).run.logs:
+                    if log.problem and not log.has_io_error:
+                        raise Refusal(f"{log.spec.path} {log.problem}")
+
+    def _of_enclosing_job(self, runs: list[RunFiles]) -> list[RunFiles]:
+        if own := [files for files in runs if self._is_own(files) and self._is_fresh(files)]:
+            return own
+        if len(runs) == 1 and (self._query.run or runs[0].path in self._query.paths):
+            return runs
+        # A log that names no job may be this one's, unless it is older. It is taken only where it is alone.
+        possible = any(files.job_id is None and self._is_fresh(files) for files in runs)
+        return runs if possible else []
+
+    def _is_own(self, files: RunFiles) -> bool:
+        return files.job_id in self.enclosing or any(
+            file.path.resolve() in self._outputs for file in files.files
+        )
+
+    def _is_fresh(self, files: RunFiles) -> bool:
+        """Whether it was written since this job began, as far as that is known."""
+        if self._is_requeued:
+            return files.modified >= self._job_began
+        if self._is_own(files):
+            return not self._knows_start or files.modified >= self._job_began - EARLIER_JOB_S
+        # The job before this one may have written under the same --name until a moment ago.
+        return files.modified >= (self._began if files.job_id else self._job_began - EARLIER_JOB_S)
+
+    def _is_left_over(self, run: Run, snapshot: Snapshot) -> bool:
+        if self._is_for_enclosing and not self._is_fresh(run.files):
+            return True
+        self._shows_old_end &= ends_with_requeue(snapshot)
+        return self._shows_old_end
+
+
+def _enclosing_ids() -> tuple[str, ...]:
+    job, array, task = (os.environ.get(f"SLURM_{name}_ID") for name in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+    return () if not job else (job, f"{array}_{task}") if array and task else (job,)

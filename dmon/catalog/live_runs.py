@@ -1,0 +1,82 @@
+"""The runs under some paths, as they come and go."""
+
+import math
+import time
+from pathlib import Path
+
+from dmon.catalog.query import Query
+from dmon.catalog.runs import find, open_run
+from dmon.discovery.files import FoundRuns, RunFiles
+from dmon.snapshot.build import OpenRun
+
+# Folders are listed again after this many seconds, or after this many times what the listing cost.
+RELIST_S, RELIST_COSTS = 2.0, 500
+# A file event brings the listing forward, but a job that creates files all the time must not keep it busy.
+WOKEN_RELIST_COSTS = 20
+
+
+class LiveRuns:
+    def __init__(self, query: Query) -> None:
+        self.query = query
+        self.found = FoundRuns((), 0)
+        self._by_path: dict[Path, RunFiles] = {}
+        self._open_runs: dict[Path, OpenRun] = {}
+        # Candidates that said nothing about training, and their modification time then.
+        self._not_runs: dict[Path, float] = {}
+        self._listed, self._listing_cost = -math.inf, 0.0
+
+    def relist(self, woken: bool = False) -> bool:
+        """List the folders again if that is due. Returns whether it did."""
+        wait = (
+            self._listing_cost * WOKEN_RELIST_COSTS
+            if woken
+            else max(RELIST_S, self._listing_cost * RELIST_COSTS)
+        )
+        if time.monotonic() < self._listed + wait:
+            return False
+        began = time.thread_time()
+        self.found = find(self.query)
+        # The first listing also looks into files, which later ones need not.
+        self._listing_cost = min(time.thread_time() - began, self._listing_cost * 2 + RELIST_S / RELIST_COSTS)
+        self._listed = time.monotonic()
+        self._by_path = {files.path: files for files in self.found.runs}
+        for path, opened in self._open_runs.items():
+            if path in self._by_path:
+                opened.run.set_files(self._by_path[path])
+        return True
+
+    @property
+    def candidates(self) -> list[RunFiles]:
+        """The most recently modified first, without those that are known to be no run."""
+        return [files for files in self.found.runs if self._not_runs.get(files.path) != files.modified]
+
+    def exists(self, path: Path) -> bool:
+        return path in self._by_path
+
+    def open(self, path: Path) -> OpenRun:
+        if path not in self._open_runs:
+            self._open_runs[path] = open_run(self._by_path[path], self.query, "follow")
+        return self._open_runs[path]
+
+    def is_run(self, files: RunFiles, budget_s: float = math.inf) -> bool | None:
+        """Reads on in a candidate, for this long at most. None while that is too little to tell."""
+        run = self.open(files.path).run
+        if not run.exists:
+            run.refresh(time.time(), budget_s)
+        if run.exists or not run.caught_up:
+            return run.exists or None
+        # A file that becomes readable keeps its modification time.
+        if not any(log.has_io_error for log in run.logs):
+            self._not_runs[files.path] = files.modified
+        return False
+
+    @property
+    def problems(self) -> list[str]:
+        logs = (log for opened in self._open_runs.values() for log in opened.run.logs)
+        return [f"{log.spec.path} {log.problem}" for log in logs if log.problem]
+
+    def keep_only(self, paths: set[Path]) -> None:
+        """Free the runs that nobody is looking at."""
+        for path, opened in list(self._open_runs.items()):
+            if path not in paths and (opened.run.exists or path not in self._by_path):
+                del self._open_runs[path]

@@ -1,0 +1,139 @@
+"""The runs that a command line asks for."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dmon import words
+from dmon.catalog.query import DEFAULT_PATH, Query
+from dmon.discovery.files import FoundRuns, RunFiles
+from dmon.discovery.find import discover_all
+from dmon.errors import Refusal
+from dmon.model.reading.log_file import ReadMode
+from dmon.model.run import Run
+from dmon.snapshot.build import OpenRun
+
+# A message lists this many runs by name.
+MAX_NAMES = 8
+PEEK_S = 0.05
+
+
+def find(query: Query) -> FoundRuns:
+    """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
+    found = discover_all(query.all_paths)
+    runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
+    if query.job:
+        # Slurm's own file repeats what the harness has logged.
+        wrapped = {
+            path: run for path, run in runs.items() if any(file.role == "output" for file in run.files)
+        }
+        runs = wrapped or runs
+    return FoundRuns(
+        tuple(sorted(runs.values(), key=lambda run: -run.modified)),
+        sum(each.files_seen for each in found),
+        tuple(notice for each in found for notice in each.notices),
+    )
+
+
+def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:
+    return OpenRun(Run(files, query.options, mode), query.hang_after)
+
+
+def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRun]:
+    """Each run, read whole, one at a time.
+
+    Refuses if there is none. What could not be read joins `notices`.
+    """
+    require_paths(query)
+    found = find(query)
+    problems: list[str] = []
+    unread: list[Path] = []
+    some = False
+    for files in found.runs:
+        opened = open_run(files, query, "once")
+        opened.run.refresh(time.time())
+        if opened.run.exists:
+            some = True
+            yield opened
+        else:
+            problems += [f"{log.spec.path} {log.problem}" for log in opened.run.logs if log.problem]
+            if files.path in query.paths and not any(log.problem for log in opened.run.logs):
+                unread.append(files.path)
+    if not some:
+        raise Refusal(problems[0] if problems else nothing_found(query, found))
+    if notices is not None:
+        notices += [*found.notices, *problems[:MAX_NAMES]]
+        notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]
+
+
+def has_run(query: Query) -> bool:
+    """Reads no further than it takes to tell."""
+    for files in find(query).runs:
+        run = Run(files, query.options, "once")
+        while not (run.exists or run.caught_up):
+            run.refresh(time.time(), PEEK_S)
+        if run.exists:
+            return True
+    return False
+
+
+def read_one_run(query: Query) -> OpenRun:
+    """For a command that must not guess among several runs."""
+    open_runs = read_runs(query)
+    first = next(open_runs)
+    if (second := next(open_runs, None)) is not None:
+        raise several_runs(query, [first.run.files.name, second.run.files.name])
+    return first
+
+
+def several_runs(query: Query, names: list[str]) -> Refusal:
+    listed = ", ".join(names[:MAX_NAMES])
+    how = "--run NAME" if query.job else "--run NAME or --job ID"
+    return Refusal(f"{query.where} holds several runs, such as {listed}. Pick one with {how}.")
+
+
+def require_paths(query: Query) -> None:
+    for path in query.paths:
+        try:
+            path.stat()
+        except FileNotFoundError:
+            raise Refusal(f"{path} does not exist.") from None
+        except OSError as error:
+            raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+        if not (path.is_file() or path.is_dir()):
+            raise Refusal(f"{path} is neither a file nor a folder. To read a pipe, pass it to `dmon -`.")
+
+
+def nothing_found(query: Query, found: FoundRuns) -> str:
+    if query.slurm_job:
+        return f"{query.slurm_job.summary} It has printed no training lines."
+    if not query.paths:
+        return (
+            f"Slurm does not answer for job {query.job}, and neither this folder nor {DEFAULT_PATH}/ "
+            "holds its run. Pass the log's path."
+        )
+    if query.run or query.job:
+        wanted = f"run named {query.run}" if query.run else f"run of job {query.job}"
+        return f"{query.where} holds no {wanted}. `dmon status` without that option lists what is there."
+    if query.input_ended.is_set():
+        return "Standard input has no training lines. Try --pattern; see docs/formats.md."
+    if not found.files_seen:
+        return f"{query.where} holds no files."
+    what = (
+        "has no"
+        if query.paths[0].is_file()
+        else f"holds {words.counted(found.files_seen, 'file')}, none with"
+    )
+    return " ".join(
+        [f"{query.where} {what} training lines. Try --pattern; see docs/formats.md.", *found.notices]
+    )
+
+
+def _is_wanted(run: RunFiles, query: Query) -> bool:
+    named = query.run in (None, run.name, run.path.name, run.path.stem)
+    if query.job is None or run.job_id == query.job:
+        return named
+    if job := query.slurm_job:
+        return named and (run.job_id == job.number or any(file.path in job.outputs for file in run.files))
+    # The harness logs an array's task by its own number, and names its folder as squeue names the task.
+    return named and "_" in query.job and run.path.name.endswith(f"-{query.job}")

@@ -1,1 +1,0 @@
-"""The job behind a run: what Slurm says of it, waiting for it, and ending it."""

@@ -1,0 +1,164 @@
+"""Reads what a file has gained since the last read, on any file system."""
+
+import errno
+import gzip
+import os
+import re
+import stat
+import zlib
+from pathlib import Path
+
+from parsers.events import Unreadable
+
+# Large enough to keep NumPy busy, and small enough that a load can be paused between chunks.
+CHUNK_BYTES = 512 << 10
+# A file of several chunks begins with a small one, which is enough to tell what it is.
+FIRST_CHUNK_BYTES = 32 << 10
+# The last bytes read are read again, which shows a file that was truncated and has grown back.
+OVERLAP_BYTES = 256
+# Each hole is looked at in every poll. NFS leaves one or two.
+MAX_HOLES = 16
+# Logs shrink 10 to 50 times. Repeated lines shrink far more, so this many bytes and lines are always read.
+MAX_GZIP_RATIO = 100
+MIN_GZIP_BYTES, MIN_GZIP_LINES = 64 << 20, 1_000_000
+
+# A first look reads a file's opening, where the job introduces itself, and its last few hundred lines.
+FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
+
+_LINE_END = re.compile(rb"[\r\n]")
+_NULS = re.compile(rb"\0+")
+
+
+class Rewritten(Exception):
+    """What was read before is no longer what the file holds."""
+
+
+class PlainFile:
+    """Opens the file for each read: on NFS only `open` is sure to ask the server, and no descriptor
+    is held.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+        self.size = 0
+        self.modified = 0.0
+        self._inode: int | None = None
+        self._overlap = b""
+        # NFS shows bytes that have not arrived yet as NULs. An event file has NULs of its own.
+        self._holes: list[int] = []
+        self._watch_holes = "tfevents" not in path.name
+
+    def read(self) -> bytes:
+        descriptor = open_regular(self.path)
+        try:
+            status = os.fstat(descriptor)
+            self.size, self.modified = status.st_size, status.st_mtime
+            kept = len(self._overlap)
+            # A byte more than the size, which may lag.
+            most = FIRST_CHUNK_BYTES if not self.offset and self.size > CHUNK_BYTES else CHUNK_BYTES
+            wanted = kept + min(max(self.size - self.offset, 0) + 1, most)
+            data = os.pread(descriptor, wanted, self.offset - kept)
+            if (
+                self._inode not in (None, status.st_ino)
+                or not data.startswith(self._overlap)
+                or any(os.pread(descriptor, 1, hole) != b"\0" for hole in self._holes)
+            ):
+                raise Rewritten
+        finally:
+            os.close(descriptor)
+        self._inode = status.st_ino
+        if self._watch_holes and len(data) < wanted:
+            # NULs at the end are left for the next read, which spares reading the file again once they fill.
+            data = data[: max(len(data.rstrip(b"\0")), kept)]
+        self._overlap, data = data[-OVERLAP_BYTES:], data[kept:]
+        if self._watch_holes and b"\0" in data:
+            for _, hole in zip(range(MAX_HOLES - len(self._holes)), _NULS.finditer(data), strict=False):
+                self._holes.append(self.offset + hole.start())
+        self.offset += len(data)
+        return data
+
+
+class GzipFile:
+    """A compressed log is read once, and again from its start if it changes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # How far the compressed bytes have been read.
+        self.offset = 0
+        self.size = 0
+        self.modified = 0.0
+        self._stream: gzip.GzipFile | None = None
+        self._expanded = self._lines = 0
+
+    def read(self) -> bytes:
+        status = self.path.stat()
+        if self._stream is None:
+            self._file = os.fdopen(open_regular(self.path), "rb")
+            self._stream = gzip.GzipFile(fileobj=self._file)
+            self.size, self.modified = status.st_size, status.st_mtime
+        elif (status.st_size, status.st_mtime) != (self.size, self.modified):
+            self._file.close()
+            raise Rewritten
+        if self._file.closed:
+            return b""
+        data = bytearray()
+        try:
+            while len(data) < CHUNK_BYTES and (more := self._stream.read1(CHUNK_BYTES)):
+                data += more
+        except EOFError:
+            pass  # Cut short, or still being written: what came before stands.
+        except (gzip.BadGzipFile, zlib.error) as error:
+            if not data:
+                self._close()
+                raise Unreadable(f"is a damaged gzip file ({error}).") from None
+        self.offset = min(self._file.tell(), self.size - 1)
+        self._expanded += len(data)
+        self._lines += data.count(b"\n") + data.count(b"\r")
+        is_much = self._expanded > MIN_GZIP_BYTES or self._lines > MIN_GZIP_LINES
+        if not data:
+            self._close()
+        if is_much and self._expanded > MAX_GZIP_RATIO * self.offset:
+            self._close()
+            raise Unreadable(f"unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it to read it all.")
+        return bytes(data)
+
+    def _close(self) -> None:
+        self._file.close()
+        self.offset = self.size
+
+
+class HeadAndTail(PlainFile):
+    """Only the first and the last lines of a large file, for a first look at it."""
+
+    def read(self) -> bytes:
+        if self.offset:
+            return b""
+        with os.fdopen(open_regular(self.path), "rb") as file:
+            status = os.fstat(file.fileno())
+            self.offset = self.size = status.st_size
+            self.modified = status.st_mtime
+            if self.size <= FIRST_BYTES + LAST_BYTES:
+                return file.read(self.size)
+            head = file.read(FIRST_BYTES)
+            # What is not made of lines cannot be entered in the middle.
+            if "tfevents" in self.path.name or self.path.suffix == ".json":
+                return head
+            file.seek(self.size - LAST_BYTES)
+            tail = _LINE_END.split(file.read(LAST_BYTES), maxsplit=1)[-1]
+            return head[: head.rfind(b"\n") + 1] + tail[: max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1]
+
+
+def open_log(path: Path, ends_only: bool = False) -> PlainFile | GzipFile:
+    if path.suffix == ".gz":
+        return GzipFile(path)
+    return HeadAndTail(path) if ends_only else PlainFile(path)
+
+
+def open_regular(path: Path) -> int:
+    """A descriptor for reading. Never waits on a FIFO that has taken a log's place."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "Not a regular file")
+    return descriptor

@@ -1,0 +1,77 @@
+"""Alerts on the loss: one that is not finite, and one that jumps."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from dmon import words
+from dmon.health.alerts import blocks
+from dmon.health.alerts.blocks import BLOCK
+from dmon.health.findings import Alert
+from dmon.model.attempt import Attempt
+from dmon.model.run import Run
+from parsers import names
+
+# NaNs that fewer finite readings than this separate are one episode.
+NAN_GAP = 3
+
+# The loss's usual jitter is taken from the changes between this many readings, and the largest few are left
+# out, so that one spike does not hide the next.
+JITTER_READINGS, JITTER_QUANTILE = 100, 0.95
+# A spike makes that rise within this many readings.
+JUMP_READINGS = 3
+# Fewer readings than this show too little of the jitter.
+MIN_READINGS = 20
+# A spike rises by four times the jitter, which is 11 standard deviations of normal noise; by a quarter of the
+# loss; and by a twentieth of the first loss, below which it is a ripple on a curve that has flattened.
+SPIKE_JITTERS, SPIKE_SHARE, SPIKE_SHARE_OF_FIRST = 4.0, 0.25, 0.05
+
+
+def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
+    loss = blocks.from_step(attempt.curve(names.LOSS), from_step)
+    for began, _, ended in blocks.stretches(~np.isfinite(loss.mean), gap=NAN_GAP):
+        step = int(loss.step[began])
+        sources = {
+            rank: attempt.source_of(rank, names.LOSS, step) for rank in attempt.tables_by_rank(names.LOSS)
+        }
+        bad = [rank for rank, source in sources.items() if source and not math.isfinite(source[2])]
+        # Only beside a rank whose loss was still finite is one rank the first.
+        rank = bad[0] if len(bad) == 1 and loss.count[began] > 1 else None
+        where = "" if rank is None else f", first on {words.rank_on_host(rank, run.hosts.get(rank))}"
+        what = "NaN" if math.isnan(loss.mean[began]) else "infinite"
+        message = f"The loss became {what} at step {step:,}{where}."
+        yield Alert("nan_loss", rank, step, step, blocks.step_at(loss, ended), message)
+
+
+def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
+    whole = attempt.curve(names.LOSS)
+    loss = blocks.from_step(whole, from_step)
+    if len(loss) <= MIN_READINGS:
+        return
+    values = np.where(np.isfinite(loss.mean), loss.mean, np.nan)
+    usual = blocks.quantiles(blocks.windows_before(values, BLOCK)[::BLOCK], 0.5)
+    changes = blocks.windows_before(np.abs(np.diff(values, prepend=np.nan)), JITTER_READINGS)[::BLOCK]
+    jitter = SPIKE_JITTERS * blocks.quantiles(changes, JITTER_QUANTILE)
+    margin = np.maximum(jitter, SPIKE_SHARE * np.abs(usual))
+    margin = np.maximum(margin, SPIKE_SHARE_OF_FIRST * abs(np.nan_to_num(whole.mean[0], posinf=0, neginf=0)))
+    above = values > np.repeat(usual + margin, BLOCK)[: len(values)]
+    # A loss that climbs steadily leaves the last block's median behind too, but never jumps.
+    lately = np.fmin.reduce(blocks.windows_before(values, JUMP_READINGS), axis=1)
+    above &= values - lately > np.repeat(jitter, BLOCK)[: len(values)]
+    clear_from = MIN_READINGS
+    for row in np.flatnonzero(above).tolist():
+        if row < clear_from:
+            continue
+        level, rise = usual[row // BLOCK], margin[row // BLOCK]
+        back = values[row:] <= level + rise / 2
+        ended = row + int(back.argmax()) if back.any() else None
+        others = (loss.mean[row] * loss.count[row] - loss.high[row]) / max(loss.count[row] - 1, 1)
+        rank = int(loss.high_rank[row]) if loss.count[row] > 1 and others <= level + rise / 2 else None
+        where = "" if rank is None else f", on {words.rank_on_host(rank, run.hosts.get(rank))} alone"
+        step = int(loss.step[row])
+        message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
+        yield Alert("loss_spike", rank, step, step, blocks.step_at(loss, ended), message)
+        if ended is None:
+            return
+        clear_from = ended

@@ -1,0 +1,104 @@
+"""Runs the rules over what is new in a run, and keeps the alerts that can no longer change."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from dmon.health.alerts import gpus, loss, speed, straggler
+from dmon.health.alerts.blocks import LOOKBACK
+from dmon.health.findings import Alert
+from dmon.model.attempt import Attempt
+from dmon.model.reading.table import Derived
+from dmon.model.run import Run
+from dmon.model.run_at import RunAt
+
+Rule = Callable[[Run, Attempt, float], Iterator[Alert]]
+RULES: tuple[Rule, ...] = (
+    loss.nan_loss,
+    loss.loss_spike,
+    straggler.straggler,
+    speed.slowdown,
+    speed.data_stall,
+    gpus.vram_growth,
+    gpus.vram_high,
+    gpus.gpu_throttle,
+)
+# A slowdown that one of these explains is not told a second time.
+_CAUSES_OF_SLOWDOWN = ("straggler", "data_stall")
+
+
+@dataclass
+class _RuleResults:
+    """One rule's alerts for one attempt. Those seen before `settled` are final."""
+
+    alerts: list[Alert] = field(default_factory=list)
+    settled: float = -math.inf
+
+
+class AlertTracker:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
+        self._version: tuple[int, int] | None = None
+
+    def at(self, at: RunAt) -> list[Alert]:
+        """The alerts that had been raised by a moment, as they stood then, oldest first."""
+        self._update()
+        alerts = []
+        for attempt in at.attempts:
+            reached = at.attempt_curve(attempt, Derived.STEP).step[-1:].tolist()
+            if not reached:
+                continue
+            step = int(reached[0])
+            raised = [a for rule in RULES for a in self._judged[attempt, rule].alerts if a.seen_step <= step]
+            for alert in sorted(raised, key=lambda alert: alert.step):
+                if not (alert.kind == "slowdown" and _is_explained(alert, raised)):
+                    alerts.append(_as_at(alert, step, restarted=attempt is not at.attempt))
+        return alerts
+
+    def _update(self) -> None:
+        run = self._run
+        if self._version == (run.generation, run.version):
+            return
+        if self._version is None or self._version[0] != run.generation:
+            self._judged.clear()
+        self._version = (run.generation, run.version)
+        for attempt in run.attempts:
+            # Ranks report late, and a rule may be part of the way to raising an alert.
+            steps = attempt.curve(Derived.STEP).step
+            settled = float(steps[-LOOKBACK]) if len(steps) > LOOKBACK else -math.inf
+            rewritten, attempt.unjudged_from = attempt.unjudged_from, math.inf
+            for rule in RULES:
+                judged = self._judged.setdefault((attempt, rule), _RuleResults())
+                if rewritten < judged.settled:
+                    judged = self._judged[attempt, rule] = _RuleResults()
+                _rejudge(judged, rule(run, attempt, judged.settled), attempt.number, settled)
+
+
+def _rejudge(judged: _RuleResults, found: Iterator[Alert], attempt: int, settled: float) -> None:
+    kept = [alert for alert in judged.alerts if alert.seen_step < judged.settled]
+    fresh = [replace(alert, attempt=attempt) for alert in found if alert.seen_step >= judged.settled]
+    judged.alerts = kept + fresh
+    for alert in sorted(judged.alerts, key=lambda alert: -alert.step):
+        if alert.end_step is None or alert.end_step >= settled:
+            settled = min(settled, alert.step)
+    judged.settled = settled
+
+
+def _is_explained(slowdown: Alert, raised: list[Alert]) -> bool:
+    return any(
+        cause.kind in _CAUSES_OF_SLOWDOWN
+        and slowdown.step - (slowdown.seen_step - slowdown.step) <= cause.step <= slowdown.seen_step
+        for cause in raised
+    )
+
+
+def _as_at(alert: Alert, step: int, restarted: bool) -> Alert:
+    if alert.end_step is not None and alert.end_step <= step:
+        return alert
+    if restarted:
+        return replace(alert, end_step=step)
+    message = alert.message
+    if alert.full_step is not None:
+        message += f" At that rate it is full in {max(alert.full_step - step, 0):,} steps."
+    return replace(alert, end_step=None, message=message)

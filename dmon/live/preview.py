@@ -1,0 +1,52 @@
+"""The latest step and loss of a large run, from the ends of a few of its files, while the rest loads."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from dmon import catalog
+from dmon.catalog import Query
+from dmon.discovery.files import RunFiles
+from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.snapshot import Snapshot
+
+# Spread over the run's files, so that the last rank, which has the loss under pipeline parallelism, is in.
+FILES_READ = 4
+
+
+def preview(files: RunFiles, query: Query) -> Snapshot | None:
+    """None if those ends hold no training lines. It judges nothing, since it has seen too little."""
+    logs = [file for file in files.files if file.role == "log"]
+    logs = [file for file in logs if file.rank is not None] or logs
+    picked = np.linspace(0, len(logs) - 1, min(FILES_READ, len(logs))).round().astype(int)
+    query = replace(query, hang_after=math.inf)
+    opened = catalog.open_run(replace(files, files=tuple(logs[index] for index in picked)), query, "ends")
+    opened.run.refresh(time.time())
+    if not opened.run.exists:
+        return None
+    run = opened.snapshot(time.time())
+    # A step that the reader counts up itself, line by line or epoch by epoch, needs the lines in between.
+    counted = run.step_unit == "reading"
+    return replace(
+        run,
+        step=None if counted else run.step,
+        loss=_end_of(run.loss),
+        eval_loss=EMPTY_CURVE,
+        memory=EMPTY_CURVE,
+        throughput=None,
+        tokens=None,
+        eta_s=None,
+        ranks=(),
+        alerts=(),
+        events=(),
+        diagnosis=None,
+        notices=(),
+        bad_lines=0,
+    )
+
+
+def _end_of(loss: Curve) -> Curve:
+    """What follows the skipped middle, which is the widest gap."""
+    return loss[int(np.diff(loss.step).argmax()) + 1 :] if len(loss) > 1 else loss

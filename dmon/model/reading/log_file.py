@@ -1,0 +1,136 @@
+"""One file of a run: follows it, parses what is new, and keeps what it said."""
+
+import math
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from dmon.discovery.files import RunFile
+from dmon.follow import Rewritten, open_log
+from dmon.model.reading.columns import Columns
+from dmon.model.reading.log_tail import LogTail
+from dmon.model.reading.parsed_log import ParsedLog
+from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.events import Event, Parser, Reread, Unreadable
+
+# "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
+# middle.
+ReadMode: TypeAlias = Literal["follow", "once", "ends"]
+
+# A quiet file is polled after this share of its silence, and no file sooner than after these seconds.
+POLL_SHARE, SOONEST_POLL_S = 0.1, 0.05
+# After this long no more of a half-written last line is coming, so it is taken as it is.
+ABANDONED_S = 600
+# Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
+MAX_SKEW_S = 3600
+_NOT_PRINTED = ("harness", "tensorboard")
+
+
+class LogFile:
+    def __init__(self, spec: RunFile, options: ReadOptions, mode: ReadMode) -> None:
+        self.spec = spec
+        self._options, self._mode = options, mode
+        # Why the file cannot be read, or read further, as the rest of a sentence that names it.
+        self.problem: str | None = None
+        # When the file last grew, on this host's clock.
+        self.last_write = -math.inf
+        self.next_poll = -math.inf
+        self._start_over(None)
+
+    @property
+    def has_io_error(self) -> bool:
+        """Whether its problem is the file system's, and so may pass."""
+        return self.problem is not None and not self._refused
+
+    def poll(self, now: float, longest_wait_s: float) -> bool:
+        """Read one chunk, or conclude that there is none. Returns whether anything changed."""
+        before = self.problem
+        try:
+            changed = self._read(now)
+        except Rewritten:
+            self._start_over(None)
+            return True
+        except OSError as error:
+            self.problem, changed = f"cannot be read: {error.strerror}.", False
+            self.caught_up, self.reader.size = True, self.reader.offset
+        except Unreadable as error:
+            self.problem, changed = str(error), True
+            self.caught_up = self._refused = True
+        if self.caught_up:
+            quiet = now - self.last_write
+            self.next_poll = now + max(min(quiet * POLL_SHARE, longest_wait_s), SOONEST_POLL_S)
+        return changed or self.problem != before
+
+    def _start_over(self, parser: Parser | None) -> None:
+        self.reader = open_log(self.spec.path, ends_only=self._mode == "ends")
+        self.parsed = ParsedLog(str(self.spec.path), self.spec.rank, self.spec.attempt)
+        # For a rank's captured output: the offset after each line, which places that line in time.
+        self.line_ends = Columns(1)
+        self.tail = LogTail(of_one_rank=self.spec.rank is not None)
+        self.caught_up = False
+        self.next_poll = -math.inf
+        self._parser = parser
+        self._head = b""
+        self._refused = self._finished = False
+        self._first_read = True
+
+    def _read(self, now: float) -> bool:
+        offset = self.reader.offset
+        data = self.reader.read()
+        if self._refused:
+            # Only a rewrite can help such a file, so its new bytes are passed over.
+            self.caught_up = True
+            return False
+        self.problem = None
+        if data and self._finished:
+            raise Rewritten
+        self.caught_up = not data or self.reader.offset >= self.reader.size
+        if data and self.spec.role == "output":
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + offset + 1
+            self.line_ends.append(ends[np.newaxis].astype(np.float64))
+        parsed = self.parsed
+        if data:
+            self._take(data, last=False)
+        if self.parsed is not parsed:
+            return True
+        if self._first_read:
+            self.last_write = self._last_written(now)
+        elif data:
+            self.last_write = now
+        if not self.caught_up:
+            return True
+        first, self._first_read = self._first_read, False
+        if not self._finished and (self._mode != "follow" or (first and now - self.last_write > ABANDONED_S)):
+            self._finished = True
+            self._take(b"", last=True)
+        return first or bool(data)
+
+    def _take(self, data: bytes, last: bool) -> None:
+        if self.spec.role == "evidence":
+            self.tail.feed(data, 0, last)
+            return
+        if self._parser is None:
+            data = self._head = self._head + data
+            if not data or not (last or len(data) >= HEAD_BYTES or b"\n" in data or b"\r" in data):
+                return
+            name = self.spec.path.name.removesuffix(".gz")
+            self._parser, self._head = choose_parser(name, data[:HEAD_BYTES], self._options), b""
+            if self._parser is None:
+                raise Unreadable("is not a text file.")
+        events: list[Event] = self._parser.feed(data) if data else []
+        if last:
+            events += self._parser.finish()
+        if Reread in map(type, events):
+            self._parser.rewind()
+            self._start_over(self._parser)
+        else:
+            self.parsed.fold(events)
+            if self.spec.role == "log" and self.parsed.facts.format not in _NOT_PRINTED:
+                self.tail.feed(data, self.parsed.last_step_lines[1], last)
+
+    def _last_written(self, now: float) -> float:
+        """The later of the file's time and its records', since either clock may be behind this host's."""
+        modified, recorded = self.reader.modified, self.parsed.last_time
+        if self.parsed.procs and recorded < modified - MAX_SKEW_S:
+            return recorded
+        return min(max(modified, recorded) if self.parsed.procs else modified, now)

@@ -1,0 +1,75 @@
+"""The part of a text log that can explain a death: what follows its last step, and how it opened."""
+
+from functools import cached_property
+
+from parsers.clues.clue import Clue, Place
+from parsers.clues.places import find_places
+from parsers.clues.scan import find_clues, first_trigger
+from parsers.lines import clean
+
+# Another rank's buffered steps can land after an error, so this many lines before the last step are kept too.
+LINES_BEFORE = 300
+# The lines before a clue may say that its error was caught, or whom it is about.
+LEAD_IN_LINES = 3
+# Of a longer epilogue, this much of the start is kept, where the first error is, and as much of the end.
+HALF_BYTES = 512 << 10
+# The opening of a whole job's log, and of one rank's, of which there may be thousands.
+OPENING_BYTES, RANK_OPENING_BYTES = 256 << 10, 4 << 10
+
+
+class LogTail:
+    def __init__(self, of_one_rank: bool) -> None:
+        self._opening, self._opening_bytes = b"", RANK_OPENING_BYTES if of_one_rank else OPENING_BYTES
+        self._lines_read = 0
+        self._unfinished = b""
+        # Whole lines that may hold clues, each stretch with the number of its first line.
+        self._stretches: list[tuple[int, bytes]] = []
+
+    def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
+        """Takes the file's next bytes, and the line of the last step read so far, or 0."""
+        self._opening += data[: max(self._opening_bytes - len(self._opening), 0)]
+        whole, newline, rest = (self._unfinished + data + b"\n" * finished).rpartition(b"\n")
+        self._unfinished, whole = rest[-HALF_BYTES:], whole + newline
+        first, self._lines_read = self._lines_read + 1, self._lines_read + whole.count(b"\n")
+        before = self._stretches
+        if before and before[-1][0] + before[-1][1].count(b"\n") == first:
+            self._stretches = [*before[:-1], (before[-1][0], before[-1][1] + whole)]
+        else:
+            self._stretches = [*before, (first, whole)]
+        keep_from = last_step_line - LINES_BEFORE
+        self._stretches = _bounded(
+            [each for line, text in self._stretches if (each := _from(line, text, keep_from))]
+        )
+        if self._stretches != before:
+            self.__dict__.pop("clues", None)
+
+    @cached_property
+    def clues(self) -> list[Clue]:
+        return [clue for line, text in self._stretches for clue in find_clues(text, line)]
+
+    @property
+    def places(self) -> list[Place]:
+        return find_places(clean(self._opening).decode("utf-8", "replace"))
+
+
+def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:
+    """The stretch from that line on, less what comes before anything that might be a clue."""
+    if keep_from > line:
+        kept = text.count(b"\n") - (keep_from - line)
+        if kept <= 0:
+            return None
+        line, text = keep_from, text[len(text.rsplit(b"\n", kept + 1)[0]) + 1 :]
+    if (start := first_trigger(text[:1024])) is None and (start := first_trigger(text)) is None:
+        return None
+    for _ in range(LEAD_IN_LINES):
+        start = text.rfind(b"\n", 0, max(start - 1, 0)) + 1
+    return line + text.count(b"\n", 0, start), text[start:]
+
+
+def _bounded(stretches: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    if sum(len(text) for _, text in stretches) <= 3 * HALF_BYTES:
+        return stretches
+    (first_line, first), (last_line, last) = stretches[0], stretches[-1]
+    cut = last.find(b"\n", max(len(last) - HALF_BYTES, 0), -1) + 1 or max(len(last) - HALF_BYTES, 0)
+    head = first[: first.rfind(b"\n", 0, HALF_BYTES) + 1]
+    return [(first_line, head), (last_line + last.count(b"\n", 0, cut), last[cut:])]

@@ -1,0 +1,182 @@
+"""All that one file has said so far."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dmon.model.reading.gpu_track import GpuTrack
+from dmon.model.reading.rank_process import RankProcess
+from dmon.model.reading.table import Table
+from parsers import names
+from parsers.events import (
+    LINE,
+    STEP,
+    TIME,
+    Beat,
+    Checkpoint,
+    Damaged,
+    End,
+    Event,
+    Exit,
+    Facts,
+    Gpu,
+    Greeting,
+    Info,
+    Launch,
+    LauncherNote,
+    Notice,
+    Readings,
+    Record,
+    Resumed,
+    Start,
+)
+
+# Ten times what a run that logs each layer's norms brings. Each metric costs time at every update.
+MAX_METRICS = 10_000
+
+
+class ParsedLog:
+    def __init__(self, path: str, rank: int | None = None, attempt: int = 0) -> None:
+        self.path = path
+        # Whose unmarked readings are, and the attempt that new ones belong to.
+        self.rank, self.attempt = rank, attempt
+        self.tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
+        self.metric_names: set[str] = set()
+        self.facts = Facts()
+        self.hosts: dict[int, str | None] = {}
+        self.procs: list[RankProcess] = []
+        self.launches: list[Launch] = []
+        self.exits: list[Exit] = []
+        self.notes: list[LauncherNote] = []
+        self.gpus: dict[tuple[str | None, int, str | None], GpuTrack] = {}
+        # The line at which each later attempt of a text log begins.
+        self.resumed_at: dict[int, int | None] = {}
+        self.damaged = 0
+        self.notices: list[str] = []
+        self.last_time = -math.inf
+        # For each attempt, the lowest step with new readings. The run takes these and clears them.
+        self.changed_from: dict[int, float] = {}
+        # Counts the changes that are more than new rows, after which the run must index this file again.
+        self.layout = 0
+
+    @property
+    def has_content(self) -> bool:
+        return bool(
+            self.tables
+            or self.hosts
+            or self.launches
+            or self.gpus
+            or self.facts != Facts(format=self.facts.format, step_unit=self.facts.step_unit)
+        )
+
+    @property
+    def last_step_lines(self) -> tuple[int, int]:
+        """The lines of the last but one and of the last training step, or 0."""
+        tables = [table for table in self.tables.values() if table.attempt == self.attempt]
+        tables = [table for table in tables if names.LOSS in table.names] or tables
+        ends = [[0, 0, *np.nan_to_num(table.data[LINE, -2:]).astype(int).tolist()][-2:] for table in tables]
+        before, last = max(ends, key=lambda lines: lines[1], default=(0, 0))
+        return before, max(last, self.resumed_at.get(self.attempt) or 0)
+
+    def fold(self, events: list[Event]) -> None:
+        beats: defaultdict[RankProcess, list[Beat]] = defaultdict(list)
+        gpus: defaultdict[GpuTrack, list[Gpu]] = defaultdict(list)
+        for event in events:
+            if isinstance(event, Record) and event.time > self.last_time:
+                self.last_time = event.time
+            if isinstance(event, Beat):
+                if self.procs:
+                    beats[self.procs[-1]].append(event)
+            elif isinstance(event, Readings):
+                self._add_readings(event)
+            elif isinstance(event, Gpu):
+                gpus[self._track_of(event)].append(event)
+            else:
+                self._note(event)
+                self.layout += 1
+        for proc, its_beats in beats.items():
+            proc.add_beats(its_beats)
+        for track, readings in gpus.items():
+            track.add(readings)
+
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
+    def _note(self, event: Event) -> None:
+        match event:
+            case Start():
+                self._begin(event)
+            case Info() if self.procs:
+                self.procs[-1].learn(event)
+            case Checkpoint() if self.procs:
+                self.procs[-1].checkpoints.append(event)
+            case End() if self.procs:
+                self.procs[-1].end = event
+            case Launch():
+                self.launches.append(event)
+            case LauncherNote():
+                self.notes.append(event)
+            case Exit():
+                self.exits.append(event)
+            case Facts():
+                self.facts = msgspec.structs.replace(self.facts, **stated(event))
+            case Greeting():
+                self.hosts[event.rank] = event.host or self.hosts.get(event.rank)
+            case Resumed():
+                self.attempt += 1
+                self.resumed_at[self.attempt] = event.line
+                self.facts = msgspec.structs.replace(self.facts, outcome=None)
+            case Damaged():
+                self.damaged += event.count
+            case Notice():
+                self.notice(event.text)
+
+    def _begin(self, start: Start) -> None:
+        following = self.procs[-1].attempt + 1 if self.procs else 0
+        self.rank, self.attempt = start.rank, max(following, start.attempt or 0)
+        info = Info(
+            time=start.time,
+            total_steps=start.total_steps,
+            dp_rank=start.dp_rank,
+            device=start.device,
+            gpu_uuid=start.gpu_uuid,
+        )
+        for earlier in self.procs[-1:]:
+            earlier.is_last = False
+        self.procs.append(RankProcess(self.path, self.attempt, start, info))
+        self.hosts[start.rank] = start.host
+
+    def _add_readings(self, readings: Readings) -> None:
+        rows = readings.rows
+        if not math.isfinite(rows[:, STEP].sum()):
+            rows = rows[np.isfinite(rows[:, STEP])]
+        if not len(rows):
+            return
+        key = (self.attempt, (self.rank or 0) if readings.rank is None else readings.rank, readings.names)
+        if (table := self.tables.get(key)) is None:
+            if len(self.metric_names) + len(set(readings.names) - self.metric_names) > MAX_METRICS:
+                self.notice(f"has more than {MAX_METRICS:,} metrics. Later ones are left out.")
+                return
+            self.metric_names.update(readings.names)
+            table = self.tables[key] = Table(self.path, *key)
+            self.layout += 1
+        lowest = table.add(rows)
+        self.changed_from[self.attempt] = min(lowest, self.changed_from.get(self.attempt, lowest))
+        if rows[-1, TIME] > self.last_time:
+            self.last_time = float(rows[-1, TIME])
+
+    def _track_of(self, gpu: Gpu) -> GpuTrack:
+        start = self.procs[-1].start if self.procs else None
+        host = gpu.host or (start.host if start else None)
+        if (key := (host, gpu.index, gpu.uuid)) not in self.gpus:
+            self.gpus[key] = GpuTrack(gpu, host, start.rank if start else None)
+            self.layout += 1
+        return self.gpus[key]
+
+
+def stated(facts: Facts) -> dict[str, Any]:
+    return {name: value for name, value in msgspec.structs.asdict(facts).items() if value is not None}

@@ -1,0 +1,100 @@
+"""One rank in one attempt under the harness: its start, its heartbeats and its end."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dmon.model.reading.columns import Columns
+from parsers.events import Beat, Checkpoint, End, Floats, Info, Start
+
+# A heartbeat's columns. NOTE is the index of its phase and stack, which seldom change.
+BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, NOTE = range(6)
+# Heartbeats decide a verdict only once a step has lasted somewhat longer than this.
+PAUSE_S = 10.0
+
+
+@dataclass(frozen=True)
+class LastBeat:
+    time: float
+    step: int
+    collectives: int | None
+    phase: str | None
+    stack: str | None
+    # The first line of the log that has this phase and stack.
+    line: int
+
+
+@dataclass(eq=False)
+class RankProcess:
+    path: str
+    attempt: int
+    start: Start
+    # All that the rank has said of itself, its start record included.
+    info: Info
+    beats: Columns = field(default_factory=lambda: Columns(6))
+    notes: list[tuple[str | None, str | None, int]] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    end: End | None = None
+    # False once the rank has started again.
+    is_last: bool = True
+    # Seconds to add to this rank's times to get the run's clock.
+    clock_offset: float = 0.0
+    _beats_after_thinning: int = 0
+
+    @property
+    def rank(self) -> int:
+        return self.start.rank
+
+    @property
+    def host(self) -> str:
+        return self.start.host
+
+    @property
+    def began(self) -> float:
+        return self.start.time + self.clock_offset
+
+    def learn(self, info: Info) -> None:
+        for name in info.__struct_fields__:
+            if (value := getattr(info, name)) is not None:
+                setattr(self.info, name, value)
+
+    def add_beats(self, beats: list[Beat]) -> None:
+        rows = []
+        for beat in beats:
+            if not self.notes or self.notes[-1][:2] != (beat.phase, beat.stack):
+                self.notes.append((beat.phase, beat.stack, beat.line))
+            note = len(self.notes) - 1
+            rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, note))
+        self.beats.append(np.array(rows, dtype=np.float64).T)
+
+    def thin_beats(self, newest: int) -> bool:
+        """Of all but the newest, keep those of long pauses, so that a replay still finds each hang."""
+        if len(self.beats) < 2 * max(newest, self._beats_after_thinning):
+            return False
+        steps, times = self.beats.data[:COLLECTIVES]
+        firsts = np.flatnonzero(np.diff(steps, prepend=np.nan))
+        counts = np.diff(firsts, append=len(steps))
+        kept = np.repeat(times[firsts + counts - 1] - times[firsts] >= PAUSE_S, counts)
+        kept[-newest:] = True
+        self.beats.keep(self.beats.data[:, kept])
+        self._beats_after_thinning = len(self.beats)
+        return not kept.all()
+
+    def beats_until(self, time: float) -> Floats:
+        if time == math.inf:
+            return self.beats.data
+        return self.beats.data[:, : bisect_right(self.beats.data[BEAT_TIME], time - self.clock_offset)]
+
+    def last_beat(self, time: float) -> LastBeat | None:
+        """The latest heartbeat by this time. Both times are on the run's clock."""
+        beats = self.beats_until(time)
+        if not beats.size:
+            return None
+        step, when, collectives, _, _, note = beats[:, -1].tolist()
+        count = None if math.isnan(collectives) else int(collectives)
+        return LastBeat(when + self.clock_offset, int(step), count, *self.notes[int(note)])
+
+    def end_by(self, time: float) -> End | None:
+        return self.end if self.end and self.end.time + self.clock_offset <= time else None

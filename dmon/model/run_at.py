@@ -1,0 +1,184 @@
+"""A run as it stood at one moment. Everything that is shown or judged reads the run through this."""
+
+import math
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from dmon.model import curve
+from dmon.model.attempt import Attempt
+from dmon.model.curve import Curve, Summary
+from dmon.model.reading.rank_process import RankProcess
+from dmon.model.reading.table import Derived, Metric
+from dmon.model.run import Run
+from dmon.model.timeline import LATEST, Moment
+from parsers import names
+from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, Exit, LauncherNote
+
+# A rank's figures are taken over this many steps, so that one odd step does not move them.
+RECENT_STEPS = 10
+
+Note = TypeVar("Note", bound=LauncherNote)
+
+
+class RunAt:
+    def __init__(self, run: Run, moment: Moment, wall_time: float) -> None:
+        self.run, self.moment = run, moment
+        self.is_latest = moment == LATEST
+        self.attempts = [attempt for attempt in run.attempts if attempt.number <= moment.attempt]
+        self.attempt = self.attempts[-1] if self.attempts else Attempt(0)
+        # How long nothing has been written, and the present on the run's clock, if it has one.
+        self.quiet_s = max(wall_time - run.last_write, 0.0) if self.is_latest else 0.0
+        now = run.last_time + self.quiet_s if self.is_latest else moment.time
+        self.now = now if math.isfinite(now) else None
+        self._curves: dict[Metric, Curve] = {}
+        self._recent: dict[int, dict[Metric, list[float]]] = {}
+
+    @cached_property
+    def procs(self) -> dict[int, RankProcess]:
+        """The ranks of the current attempt that have started under the harness."""
+        return {
+            rank: proc for rank, proc in sorted(self.attempt.procs.items()) if proc.began <= self.moment.time
+        }
+
+    @cached_property
+    def exits(self) -> dict[int, Exit]:
+        return {
+            rank: record
+            for rank, (record, _) in self.attempt.exits.items()
+            if record.time + self.run.clocks.offset(self.host_of(rank)) <= self.moment.time
+        }
+
+    @cached_property
+    def alive(self) -> list[RankProcess]:
+        procs = self.procs.items()
+        return [proc for rank, proc in procs if not proc.end_by(self.moment.time) and rank not in self.exits]
+
+    @cached_property
+    def first_failure_time(self) -> float:
+        ends = [(proc.end_by(self.moment.time), proc.clock_offset) for proc in self.procs.values()]
+        times = [end.time + offset for end, offset in ends if end and end.status == "failed"]
+        for rank, record in self.exits.items():
+            proc = self.procs.get(rank)
+            if (record.signal or record.exit_code) and not record.by_launcher and not (proc and proc.end):
+                times.append(record.time + self.run.clocks.offset(self.host_of(rank)))
+        return min(times, default=math.inf)
+
+    def launcher_notes(self, kind: type[Note]) -> list[tuple[Note, str, float]]:
+        """Those of the current attempt, each with its file and its time on the run's clock."""
+        return [(note, path, time) for note, path, time in self._notes if isinstance(note, kind)]
+
+    @cached_property
+    def _notes(self) -> list[tuple[LauncherNote, str, float]]:
+        return [
+            (note, parsed.path, time)
+            for parsed in self.run.parsed_logs
+            for note in parsed.notes
+            if note.attempt in (None, self.attempt.number)
+            if (time := note.time + self.run.clock_offset(parsed)) <= self.moment.time
+        ]
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        if self.procs:
+            known = self.run.hosts.keys() | self.exits.keys()
+            return sorted({rank for rank in known if rank < (self.world_size or 0)} | self.procs.keys())
+        seen = self.run.hosts.keys() | {rank for attempt in self.attempts for rank in attempt.tables}
+        return sorted(rank for rank in seen if rank < MAX_RANKS) or [0]
+
+    @cached_property
+    def world_size(self) -> int | None:
+        return (
+            max(proc.start.world_size for proc in self.procs.values())
+            if self.procs
+            else self.run.facts.world_size
+        )
+
+    @cached_property
+    def total_steps(self) -> int | None:
+        procs = (proc for attempt in reversed(self.attempts) for proc in attempt.procs.values())
+        total = next((proc.info.total_steps for proc in procs if proc.info.total_steps), None)
+        total = total or self.run.facts.total_steps
+        # A total that the run has passed was not one.
+        return total if total and total >= (self.step or 0) else None
+
+    @property
+    def step(self) -> int | None:
+        progress = self.curve(Derived.STEP)
+        return int(progress.step[-1]) if len(progress) else None
+
+    def host_of(self, rank: int) -> str | None:
+        proc = self.attempt.procs.get(rank)
+        return proc.host if proc else self.run.hosts.get(rank)
+
+    def attempt_curve(self, attempt: Attempt, name: Metric) -> Curve:
+        return attempt.curve(name).until(self.moment.step_in(attempt), self.moment.time)
+
+    @cached_property
+    def replaced_from(self) -> list[float]:
+        """For each attempt, the step from which later ones have replaced its readings."""
+        # A resumed script often evaluates before it trains on, which must not replace the loss of that step.
+        name = (
+            names.LOSS
+            if any(attempt.tables_by_rank(names.LOSS) for attempt in self.attempts)
+            else Derived.STEP
+        )
+        limits = [math.inf]
+        for attempt in reversed(self.attempts[1:]):
+            limits.append(min([limits[-1], *self.attempt_curve(attempt, name).step[:1].tolist()]))
+        return limits[::-1]
+
+    def curve(self, name: Metric) -> Curve:
+        """A reading over the whole run, pooled over ranks."""
+        if name not in self._curves:
+            self._curves[name] = self._spliced(
+                [self.attempt_curve(attempt, name) for attempt in self.attempts]
+            )
+        return self._curves[name]
+
+    def rank_curve(self, rank: int, name: Metric) -> Curve:
+        parts = [
+            attempt.rank_curve(rank, name).until(self.moment.step_in(attempt), self.moment.time)
+            for attempt in self.attempts
+        ]
+        return self._spliced(parts)
+
+    def rank_loss(self, rank: int) -> Summary | None:
+        recent = Summary.of(self.rank_curve(rank, names.LOSS).mean)
+        if not any(rank in attempt.reduced_loss for attempt in self.attempts):
+            return recent
+        # What was pooled for good can be neither cut at a moment nor replaced in part.
+        whole = self.is_latest and len(self.attempts) == 1
+        return self.attempt.reduced_loss[rank].then(recent) if whole else None
+
+    def recent(self, rank: int) -> dict[Metric, list[float]]:
+        """A rank's newest readings by name, from the last attempt in which it has any."""
+        if rank not in self._recent:
+            self._recent[rank] = next(
+                filter(None, (self._recent_in(attempt, rank) for attempt in reversed(self.attempts))), {}
+            )
+        return self._recent[rank]
+
+    def _recent_in(self, attempt: Attempt, rank: int) -> dict[Metric, list[float]]:
+        step, time = self.moment.step_in(attempt), self.moment.time
+        blocks = []
+        for table in attempt.tables.get(rank, ()):
+            if end := table.rows_until(step, time):
+                columns = table.data[:, max(end - RECENT_STEPS, 0) : end].tolist()
+                blocks.append((columns[STEP][-1], columns[LINE][-1], table, columns))
+        recent: dict[Metric, list[float]] = {}
+        for _, _, table, columns in sorted(blocks, key=lambda block: block[:2]):
+            recent.update(zip(table.names, columns[FIRST_VALUE:], strict=True))
+            recent[Derived.STEP] = columns[STEP]
+            recent[Derived.TIME] = [columns[TIME][-1] + table.clock_offset]
+        return recent
+
+    def _spliced(self, parts: list[Curve]) -> Curve:
+        if len(parts) == 1:
+            return parts[0]
+        kept, later = [], np.inf
+        for part, limit in zip(reversed(parts), reversed(self.replaced_from), strict=False):
+            kept.append(part.before(min(limit, later)))
+            later = min([later, *kept[-1].step[:1].tolist()])
+        return curve.joined(kept[::-1])

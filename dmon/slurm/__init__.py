@@ -1,0 +1,1 @@
+"""What Slurm says of a job, and where that job logs."""

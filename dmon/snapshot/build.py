@@ -1,0 +1,154 @@
+"""Takes snapshots of a run. The live screen, a replay and every report go through here."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from dmon.health.alerts.tracker import AlertTracker
+from dmon.health.endings import cause_of_end
+from dmon.health.findings import Verdict
+from dmon.health.verdict import judge
+from dmon.model import curve, pace
+from dmon.model.attempt import Attempt
+from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.model.reading.table import Derived, Metric
+from dmon.model.run import Run
+from dmon.model.run_at import RunAt
+from dmon.model.timeline import LATEST, Moment, Timeline
+from dmon.snapshot.events import run_events
+from dmon.snapshot.ranks import rank_views
+from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
+from parsers import names
+
+_PRINTED_TOTALS = ("tokens_seen", "consumed_tokens", "total_tokens", "num_input_tokens_seen", "time/token")
+# More unreadable files than this are counted, not listed.
+MAX_FILE_NOTICES = 5
+
+
+class OpenRun:
+    def __init__(self, run: Run, hang_after: float | None = None) -> None:
+        self.run = run
+        self._hang_after = hang_after
+        self._alerts = AlertTracker(run)
+        self._failures: dict[Attempt, RunEvent | None] = {}
+
+    def snapshot(self, now: float, moment: Moment = LATEST, wanted: Iterable[CurveKey] = ()) -> Snapshot:
+        # A log may hold any number at all, and arithmetic on those must stay quiet.
+        with np.errstate(all="ignore"):
+            at = RunAt(self.run, moment, now)
+            curves = {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted}
+            return replace(self._snapshot(at), curves=curves)
+
+    def _snapshot(self, at: RunAt) -> Snapshot:
+        run, timeline = self.run, Timeline.of(self.run)
+        alerts = self._alerts.at(at)
+        verdict = judge(at, alerts, self._hang_after)
+        ranks = rank_views(at, verdict, alerts)
+        tokens = pace.throughput(at, pace.TOKENS)
+        vram = at.curve(names.VRAM_BYTES)
+        position, lost = _position(timeline, at.moment), pace.steps_lost(at)
+        started = run.facts.started or (timeline.start if timeline.timed else None)
+        starts = [proc.start for proc in at.procs.values()]
+        used = {run.gpu_of(rank) for rank in at.ranks} if run.gpus else set()
+        others = (
+            track.view(at.moment.time) for track in run.gpus if track not in used and track.rank is None
+        )
+        job_id = (starts[0].job_id if starts else None) or run.files.job_id or run.facts.job_id
+        return Snapshot(
+            name=run.files.name,
+            path=run.files.path,
+            format=run.facts.format,
+            state=verdict.state,
+            remark=verdict.remark,
+            job_id=None if job_id is None else str(job_id),
+            argv=tuple(starts[0].argv) if starts and starts[0].argv else None,
+            world_size=at.world_size,
+            step=at.step,
+            step_unit=run.facts.step_unit or "step",
+            total_steps=at.total_steps,
+            eta_s=pace.eta_s(at) if verdict.state == "running" else None,
+            started=started,
+            quiet_s=at.quiet_s,
+            attempts=max(len(at.attempts), 1),
+            steps_lost=sum(lost),
+            goodput=pace.goodput(at, started, _wall_end(at, verdict, position)) if timeline.timed else None,
+            progress=at.curve(Derived.STEP),
+            loss=at.curve(names.LOSS),
+            eval_loss=at.curve(names.EVAL_LOSS),
+            tokens=tokens,
+            throughput=tokens or pace.throughput(at, pace.SAMPLES) or pace.step_rate(at),
+            memory=vram if len(vram) else at.curve(names.RAM_BYTES),
+            memory_is_vram=len(vram) > 0,
+            ranks=ranks,
+            other_gpus=tuple(filter(None, others)),
+            alerts=tuple(alerts),
+            diagnosis=verdict.diagnosis,
+            bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
+            notices=notices(run),
+            span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
+            events=run_events(at, timeline, position, verdict, alerts, lost, self._earlier_failures(at)),
+            metric_names=tuple(
+                dict.fromkeys(
+                    name for attempt in at.attempts for name in attempt.names if isinstance(name, str)
+                )
+            ),
+        )
+
+    def _earlier_failures(self, at: RunAt) -> list[RunEvent]:
+        """Why each attempt before this one ended, as it stood just before the next began."""
+        for attempt, following in pairwise(at.attempts):
+            if attempt not in self._failures and attempt.procs and following.procs:
+                began = min(proc.began for proc in following.procs.values())
+                then = RunAt(self.run, Moment(attempt.number, time=began), 0.0)
+                found, ended = cause_of_end(then), min(then.first_failure_time, began - 1e-3)
+                self._failures[attempt] = (
+                    RunEvent("failure", then.step, ended, found.message) if found else None
+                )
+        self._failures = {
+            attempt: event for attempt, event in self._failures.items() if attempt in self.run.attempts
+        }
+        return [event for attempt in at.attempts[:-1] if (event := self._failures.get(attempt))]
+
+
+def notices(run: Run) -> tuple[str, ...]:
+    """What the person should know about how the run's files were read."""
+    found = [
+        f"{log.spec.path.name} {text}"
+        for log in run.logs
+        for text in filter(None, [log.problem, *log.parsed.notices])
+    ]
+    if len(found) > MAX_FILE_NOTICES:
+        found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have such trouble."]
+    if run.reduced:
+        found.append(
+            "To save memory, old steps keep only the ranks' minimum, mean and maximum. dmon export has all."
+        )
+    return tuple(found)
+
+
+def _position(timeline: Timeline, moment: Moment) -> float:
+    if moment == LATEST:
+        return timeline.end
+    return moment.time if timeline.timed else timeline.position_of(moment.step, moment.attempt)
+
+
+def _wall_end(at: RunAt, verdict: Verdict, position: float) -> float | None:
+    """A job that hangs still spends wall time."""
+    return at.now if verdict.state == "hung" else position
+
+
+def _wanted_curve(at: RunAt, name: Metric, rank: int | None) -> Curve:
+    if name is Derived.TOKENS_SEEN:
+        return _tokens_seen(at)
+    return at.curve(name) if rank is None else at.rank_curve(rank, name)
+
+
+def _tokens_seen(at: RunAt) -> Curve:
+    own = at.curve(names.TOKENS)
+    if len(own) and (groups := pace.batch_groups(at, own)):
+        # A record stands for all the steps since the one before it.
+        tokens = np.nan_to_num(own.mean) * groups * np.diff(own.step, prepend=0)
+        return curve.single(own.step, own.time, np.cumsum(tokens))
+    return next((each for name in _PRINTED_TOTALS if len(each := at.curve(name))), EMPTY_CURVE)

@@ -1,0 +1,59 @@
+"""Corrects a snapshot with what Slurm knows of the job and the log does not say."""
+
+from dataclasses import replace
+
+from dmon.health.failure.causes import ADVICE
+from dmon.health.findings import ENDED, Diagnosis, RunState
+from dmon.model.run import Run
+from dmon.slurm.jobs import SlurmJob
+from dmon.snapshot.values import Snapshot
+
+# What Slurm's last word on a job says of a run whose log just breaks off.
+_ENDINGS: dict[str, tuple[RunState, str | None]] = {
+    "COMPLETED": ("finished", None),
+    "CANCELLED": ("stopped", "interrupted"),
+    "TIMEOUT": ("stopped", "time_limit"),
+    "DEADLINE": ("stopped", "time_limit"),
+    "PREEMPTED": ("stopped", "preempted"),
+    "NODE_FAIL": ("failed", "node_failure"),
+    "OUT_OF_MEMORY": ("failed", "host_oom"),
+}
+
+
+def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot:
+    """A log cannot say that its job is queued or begun again, and often does not say that it has ended."""
+    if job and job.queued:
+        return _between_attempts(run, "queued", job.summary)
+    if job and job.state == "RUNNING" and job.restarts and _shows_last_attempt(run, job, read):
+        return _between_attempts(run, "starting", f"Job {job.id} has begun again. No step yet.")
+    if job is None or job.active or run.state in ENDED:
+        return run
+    state, cause = _ENDINGS.get(job.state, ("failed", None))
+    if state == "finished" and (run.format == "harness" or run.diagnosis):
+        # The harness would have logged a good end, so the batch script has left before the training.
+        state = "stopped"
+    found = Diagnosis(cause, None, None, job.summary, ADVICE[cause]) if cause else None
+    ranks = tuple(rank._replace(state=state) if rank.state == run.state else rank for rank in run.ranks)
+    return replace(
+        run, state=state, remark=job.summary, diagnosis=run.diagnosis or found, eta_s=None, ranks=ranks
+    )
+
+
+def _between_attempts(run: Snapshot, state: RunState, remark: str) -> Snapshot:
+    """How the last attempt ended stays among the run's events, and its alerts have passed."""
+    alerts = tuple(replace(each, end_step=run.step) if each.end_step is None else each for each in run.alerts)
+    return replace(run, state=state, remark=remark, diagnosis=None, eta_s=None, alerts=alerts)
+
+
+def _shows_last_attempt(run: Snapshot, job: SlurmJob, read: Run) -> bool:
+    if run.state in ("starting", "running", "finished"):
+        return False
+    # A batch script or a launcher may have written again, but only the ranks' own files count.
+    last_write = [log.last_write for log in read.logs if log.parsed.procs]
+    return (job.started or 0) > max(last_write or [read.last_write]) or ends_with_requeue(run)
+
+
+def ends_with_requeue(run: Snapshot) -> bool:
+    """A requeued job may append to a plain log, which ends with Slurm's words on the last attempt."""
+    cause = run.diagnosis.cause if run.diagnosis else None
+    return run.format != "harness" and cause in ("preempted", "time_limit", "node_failure")

@@ -1,0 +1,130 @@
+"""A run at one moment, as plain values. Views draw these and never touch the run itself."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from dmon.health.findings import Alert, Diagnosis, RunState
+from dmon.model.curve import Curve
+from dmon.model.pace import Throughput
+from dmon.model.reading.table import Derived, Metric
+from parsers import names
+from parsers.events import Gpu
+
+# A metric and a rank, with None for the curve over all ranks.
+CurveKey: TypeAlias = tuple[Metric, int | None]
+TOKENS_SEEN = Derived.TOKENS_SEEN
+# The readings of one rank that a view can ask for, by their labels.
+RANK_READINGS = {
+    "loss": names.LOSS,
+    "step": names.STEP_S,
+    "data": names.DATA_S,
+    "wait": names.WAIT_S,
+    "VRAM": names.VRAM_BYTES,
+    "RAM": names.RAM_BYTES,
+}
+
+
+class RankView(NamedTuple):
+    rank: int
+    host: str | None
+    state: str
+    step: int | None
+    loss: float | None
+    tokens_per_s: float | None
+    samples_per_s: float | None
+    vram_bytes: float | None
+    vram_total_bytes: float | None
+    ram_bytes: float | None
+    # The shares of a step that go to waiting for data and for other ranks.
+    data_share: float | None
+    wait_share: float | None
+    gpu: Gpu | None
+    pid: int | None
+    phase: str | None
+    stack: str | None
+
+    @staticmethod
+    def of_gpu(gpu: Gpu) -> "RankView":
+        """A row for a GPU that no rank is known to use."""
+        unknown = RankView._make([None] * len(RankView._fields))
+        return unknown._replace(
+            rank=-1,
+            host=gpu.host,
+            state="",
+            vram_bytes=gpu.used_bytes,
+            vram_total_bytes=gpu.total_bytes,
+            gpu=gpu,
+        )
+
+
+@dataclass(frozen=True)
+class RunEvent:
+    """Something that happened, to which a replay can jump."""
+
+    # start, restart, checkpoint, alert, failure or end.
+    kind: str
+    step: int | None
+    # Its place on the run's timeline.
+    position: float
+    text: str
+
+
+@dataclass(frozen=True)
+class TimelineSpan:
+    """The timeline: Unix times, or the number of each reading in a log without times."""
+
+    timed: bool
+    start: float
+    end: float
+    position: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    path: Path
+    format: str | None
+    state: RunState
+    # Why the run is silent, or what keeps it from its next step.
+    remark: str | None
+    job_id: str | None
+    argv: tuple[str, ...] | None
+    world_size: int | None
+    step: int | None
+    # "step", "epoch", or "reading" for a log that has no counter.
+    step_unit: str
+    total_steps: int | None
+    eta_s: float | None
+    started: float | None
+    # How long nothing has been written.
+    quiet_s: float
+    attempts: int
+    steps_lost: int
+    goodput: float | None
+    # Every step that has a reading, with its time.
+    progress: Curve
+    loss: Curve
+    eval_loss: Curve
+    tokens: Throughput | None
+    # Tokens a second, or else samples, or else steps.
+    throughput: Throughput | None
+    # VRAM where there is a GPU, and otherwise the processes' RAM.
+    memory: Curve
+    memory_is_vram: bool
+    ranks: tuple[RankView, ...]
+    # Those that no rank is known to use, such as the ones that `dmon record` reads.
+    other_gpus: tuple[Gpu, ...]
+    alerts: tuple[Alert, ...]
+    diagnosis: Diagnosis | None
+    bad_lines: int
+    notices: tuple[str, ...]
+    span: TimelineSpan
+    events: tuple[RunEvent, ...]
+    metric_names: tuple[str, ...]
+    # The curves that a view has asked for.
+    curves: dict[CurveKey, Curve] = field(default_factory=dict)
+
+    @property
+    def open_alerts(self) -> list[Alert]:
+        return [alert for alert in self.alerts if alert.end_step is None]
