@@ -1,4 +1,4 @@
-"""What each kind of failure prints. This file is data: `dmon.health.cause` does the reasoning.
+"""What each kind of failure prints. This file is data: `dmon.health.failure` does the reasoning.
 
 The first signature that matches a line decides. Named groups become the clue's facts. Each signature has a
 sample, which the tests run.
