@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 
-from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
 from parsers.events import Readings
-from parsers.tfrecords import masked_crc
+from parsers.tensorboard.tfrecords import masked_crc
 
 CHUNK_BYTES = 4 << 20
 REPEATS = 3

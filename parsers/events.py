@@ -46,7 +46,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     vram_total_bytes: float | None = None
 
 
-class Greeting(Struct, frozen=True):
+class RankSeen(Struct, frozen=True):
     """A text log shows that a rank exists, and perhaps where."""
 
     rank: int
@@ -59,8 +59,8 @@ class Resumed(Struct, frozen=True):
     line: int | None = None
 
 
-class Reread(Struct, frozen=True):
-    """The parser learned something that changes earlier lines: forget all, rewind it and feed it again."""
+class Reparse(Struct, frozen=True):
+    """What earlier lines mean has changed: drop their events, rewind the parser and feed it again."""
 
 
 class Damaged(Struct, frozen=True):
@@ -70,7 +70,7 @@ class Damaged(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """Something that the person should know about how the log was read, such as a limit that it passed."""
+    """A warning about how the log was read, such as a limit that it passed. It follows the file's name."""
 
     text: str
 
@@ -84,6 +84,8 @@ class Record(Struct, tag_field="event", kw_only=True):
 
 
 class Start(Record, tag="start", kw_only=True):
+    """A rank begins an attempt."""
+
     v: int
     rank: int
     world_size: int
@@ -112,6 +114,8 @@ class Info(Record, tag="info", kw_only=True):
 
 
 class Gpu(Record, tag="gpu", kw_only=True):
+    """One reading of a GPU."""
+
     index: int
     host: str | None = None
     uuid: str | None = None
@@ -126,6 +130,8 @@ class Gpu(Record, tag="gpu", kw_only=True):
 
 
 class Beat(Record, tag="beat", kw_only=True):
+    """A rank's heartbeat, which is written also while no step ends."""
+
     step: int
     phase: str | None = None
     collectives: int | None = None
@@ -136,17 +142,23 @@ class Beat(Record, tag="beat", kw_only=True):
 
 
 class Checkpoint(Record, tag="checkpoint", kw_only=True):
+    """A checkpoint was saved."""
+
     step: int
     path: str
 
 
 class Error(Struct, frozen=True):
+    """The exception that ended a rank."""
+
     type: str = ""
     message: str = ""
     traceback: str = ""
 
 
 class End(Record, tag="end", kw_only=True):
+    """A rank's own record of how it ended."""
+
     status: Outcome
     exit_code: int | None = None
     error: Error | None = None
@@ -154,6 +166,8 @@ class End(Record, tag="end", kw_only=True):
 
 
 class Launch(Record, tag="launch", kw_only=True):
+    """The launcher's first record."""
+
     v: int
     host: str
     pid: int
@@ -162,11 +176,13 @@ class Launch(Record, tag="launch", kw_only=True):
 
 
 class Exit(Record, tag="exit", kw_only=True):
+    """The launcher saw a rank end."""
+
     rank: int
     exit_code: int | None = None
     signal: str | int | None = None
     attempt: int | None = None
-    # True where the launcher itself ended the rank, which makes it a victim.
+    # True where the launcher itself ended the rank, so that the rank is not the cause.
     by_launcher: bool | None = None
 
 
@@ -189,18 +205,21 @@ class Hang(LauncherNote, tag="hang", kw_only=True):
 
 
 class Signal(LauncherNote, tag="signal", kw_only=True):
+    """The launcher got a signal."""
+
     signal: str | int | None = None
 
 
 class Restart(LauncherNote, tag="restart", kw_only=True):
-    """Its attempt is about to begin."""
+    """The launcher is about to begin `attempt`."""
 
 
-Event: TypeAlias = Readings | Facts | Greeting | Resumed | Reread | Damaged | Notice | Record
+RECORDS = (Start, Info, Gpu, Beat, Checkpoint, End, Launch, Exit, Stall, Hang, Signal, Restart)
+Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 
 
 class Unreadable(Exception):
-    """The log cannot be read at all. The message says why, and reads on from the file's name."""
+    """The log cannot be read at all. The message says why, and follows the file's name in a sentence."""
 
 
 class Parser(Protocol):

@@ -1,23 +1,23 @@
-"""The named text formats. Each states only what the general reader cannot know from a line."""
+"""The frameworks' formats, as data: each states only what the general reader cannot know."""
 
 import re
 from dataclasses import dataclass, field
 
 from parsers import names
-from parsers.vocabulary import Meaning
-
-GENERAL = "text"
+from parsers.vocabulary import STATED, Meaning
 
 _MB, _GB, _MIB, _GIB = 1e6, 1e9, 2.0**20, 2.0**30
 
 
 @dataclass(frozen=True)
-class Format:
+class NamedFormat:
+    """One framework's lines, and every word that only it prints. The tests run each sample."""
+
     name: str
     # Finds the format's lines, in any letter case. It must treat all digits alike. Named groups, if it
     # has any, are the line's numbers, as with `--pattern`.
     signature: str
-    # Lines that the tests read, and some of the last readings that they must give.
+    # Lines of the format, and some of the last readings that they must give.
     sample: str
     gives: dict[str, float]
     # By a number's name, in the spelling of `vocabulary.key_of`.
@@ -26,16 +26,23 @@ class Format:
     counts_samples: bool = False
     # `Epoch 2/9` is the third of ten, so the 9 is no total.
     epochs_from_zero: bool = False
+    # The rest holds on any line, matched by the signature or not. Patterns are in lower case.
+    # A pattern with the groups of `read_statements`, and a sample of it.
+    statements: dict[str, str] = field(default_factory=dict)
+    # A pattern for digits that are no reading, and a sample of it.
+    noise: dict[str, str] = field(default_factory=dict)
+    # A pattern for whole TensorBoard tags, and their meaning. None skips them.
+    tags: dict[str, Meaning | None] = field(default_factory=dict)
 
 
 def _vram(unit: float) -> Meaning:
-    return Meaning(names.VRAM_BYTES, unit, grade=9)
+    return Meaning(names.VRAM_BYTES, unit, priority=STATED)
 
 
-_STEP_SECONDS = Meaning(names.STEP_S, grade=9)
+_STEP_SECONDS = Meaning(names.STEP_S, priority=STATED)
 
 FORMATS = (
-    Format(
+    NamedFormat(
         "picotron",
         r"Step: +\d+ *\| Loss: .{1,20}\| Global batch size:",
         "[rank 2] Step: 7     | Loss: 6.5000 | Global batch size:   4.10K | Tokens/s:  12.00K"
@@ -43,14 +50,19 @@ FORMATS = (
         {"loss": 6.5, "tokens_per_s": 12e3, "tokens_per_s_per_device": 3e3, "vram_bytes": 2.5e9},
         {"tokens": Meaning("tokens_seen")},
     ),
-    Format(
+    NamedFormat(
         "composer",
         r"\[batch=\d+/\d+\]:|Train (?:memory|loss/train)/",
         "[batch=4/90]:\n\t Train memory/current_allocated_mem: 1.5000\n\t Train loss/train/total: 3.2500",
         {"loss": 3.25, "vram_bytes": 1.5e9},
         {"memory/current_allocated_mem": _vram(_GB), "memory/allocated_mem": _vram(_GB)},
+        statements={
+            r"(?<![\w-])num_gpus_per_node: (?P<per_node>\d{1,3})$": "num_gpus_per_node: 8",
+            r"(?<![\w-])num_nodes: (?P<nodes>\d{1,6})$": "num_nodes: 2",
+        },
+        tags={"memory/current_allocated_mem": _vram(_GB)},
     ),
-    Format(
+    NamedFormat(
         "deepspeed",
         r"RunningAvgSamplesPerSec=|step=\d+, skipped=\d",
         "epoch=0/micro_step=8/global_step=4, RunningAvgSamplesPerSec=31.5, CurrSamplesPerSec=30.5,"
@@ -58,57 +70,60 @@ FORMATS = (
         {"samples_per_s": 30.5, "vram_bytes": 2 * _GIB},
         {"memallocated": _vram(_GIB)},
     ),
-    Format(
+    NamedFormat(
         "gpt-neox",
         r"samples/sec: .{1,20}\| iteration +\d+/",
         " samples/sec: 9.500 | iteration       20/     400 | elapsed time per iteration (ms): 250.0"
         " | lm_loss: 7.500000E+00 |",
         {"loss": 7.5, "samples_per_s": 9.5, "step_s": 0.25},
     ),
-    Format(
+    NamedFormat(
         "megatron",
         r"iteration +\d+/ *\d+ \| consumed samples|memory \(MB\) \| allocated:",
         " iteration        3/     100 | consumed samples:   96 | lm loss: 9.250000E+00 | loss scale: 1.0 |\n"
         "[Rank 0] (after 3 iterations) memory (MB) | allocated: 512.0 | max allocated: 900.0",
         {"loss": 9.25, "vram_bytes": 512 * _MIB},
         {"allocated": _vram(_MIB)},
+        # Copies of a series, against something other than the step.
+        tags={".*_vs_(?:samples|tokens)": None},
     ),
-    Format(
+    NamedFormat(
         "torchtitan",
         r"step: +\d+ +loss: .{1,60}memory: .{1,40}\b[tw]ps: ",
         "step: 30  loss:  5.1250  grad_norm:  1.5000  memory: 10.00GiB(12.50%)  tps: 4,200  mfu: 31.00%",
         {"loss": 5.125, "tokens_per_s_per_device": 4200, "vram_bytes": 10 * _GIB},
         {"tps": Meaning(names.TOKENS_PER_S_PER_DEVICE), "wps": Meaning(names.TOKENS_PER_S_PER_DEVICE)},
     ),
-    Format(
+    NamedFormat(
         "nanotron",
         r"iteration: \d+ / \d+ \| consumed_tokens:",
         "iteration: 5 / 50 | consumed_tokens: 41K | tokens_per_sec: 8.2K | tokens_per_sec_per_gpu: 4.1K"
-        " | lm_loss: 8.75 | cuda_memory_allocated: 1.5G",
-        {"loss": 8.75, "tokens_per_s": 8200, "tokens_per_s_per_device": 4100, "vram_bytes": 1.5e9},
-        {"cuda_memory_allocated": _vram(1)},
+        " | lm_loss: 8.75 | cuda_memory_allocated: 1.5G | hd_used_memory_tb: 60G",
+        {"loss": 8.75, "tokens_per_s": 8200, "vram_bytes": 1.5e9, "hd_used_memory_tb": 60e9},
+        {"cuda_memory_allocated": _vram(1), "hd_used_memory_tb": Meaning("hd_used_memory_tb")},
+        noise={r"\|(?:[dpt]p=\d{1,4}\|){3}": "[INFO|DP=0|PP=1|TP=0|gpu-a]"},
     ),
-    Format(
+    NamedFormat(
         "olmo",
         r"\[step=\d+/\d+[,\]]|System/Peak GPU Memory",
         "[step=2/500]\n    train/CrossEntropyLoss=9.500\n    System/Peak GPU Memory (MB)=12,000",
         {"loss": 9.5, "vram_bytes": 12e9},
         {"system/peak_gpu_memory": _vram(_MB)},
     ),
-    Format(
+    NamedFormat(
         "llm.c",
         r"step +\d+/\d+ \| loss .{1,30}z\)\|",
         "step    9/700 | loss 7.250000 (-1.10z)| norm 1.2000 (+0.20z)| lr 1.00e-04 | 500.00 ms"
         " | 40.0% bf16 MFU | 65536 tok/s",
         {"loss": 7.25, "tokens_per_s": 65536, "step_s": 0.5},
     ),
-    Format(
+    NamedFormat(
         "build-nanogpt",
         r"^(?P<step>\d+) (?:train (?P<loss>\d+\.\d+|nan)|val (?P<eval_loss>\d+\.\d+|nan))$",
         "0 val 10.9500\n0 train 10.955000\n1 train 10.900000",
         {"loss": 10.9, "eval_loss": 10.95},
     ),
-    Format(
+    NamedFormat(
         "mmengine",
         r"(?:Iter|Epoch)(?:\(train\))? +(?:\[\d+\])?\[ *\d+/\d+\]\s.{0,200}data_time: ",
         "Iter(train) [ 50/800]  lr: 1.0000e-02  eta: 0:03:00  time: 0.2500  data_time: 0.0100  memory: 2048"
@@ -116,54 +131,74 @@ FORMATS = (
         {"loss": 0.75, "vram_bytes": 2048 * _MIB, "step_s": 0.25},
         {"memory": _vram(_MIB), "time": _STEP_SECONDS},
     ),
-    Format(
+    NamedFormat(
         "detectron2",
         r"iter: \d+ +total_loss: .{0,2000}max_mem: \d+M",
         "eta: 0:10:00  iter: 19  total_loss: 1.75  loss_cls: 0.5  time: 0.5000  lr: 0.0002  max_mem: 3000M",
         {"loss": 1.75, "vram_bytes": 3000 * _MIB},
         {"max_mem": _vram(_MIB / _MB), "time": _STEP_SECONDS},
     ),
-    Format(
+    NamedFormat(
         "metriclogger",
         r"\] +eta: .{1,4000}time: [\d.]+ +data: ",
         "Epoch: [2]  [ 10/500]  eta: 0:04:00  loss: 1.5 (1.75)  time: 0.5000  data: 0.0010  max mem: 4096",
         {"loss": 1.5, "vram_bytes": 4096 * _MIB, "step_s": 0.5},
         {"max_mem": _vram(_MIB), "time": _STEP_SECONDS},
     ),
-    Format(
+    NamedFormat(
         "mnist",
         r"Train Epoch: \d+ \[ *\d+/\d+ \( *\d+%\)\]",
         "Train Epoch: 1 [0/1280 (0%)]\tLoss: 2.250000\nTrain Epoch: 1 [640/1280 (50%)]\tLoss: 1.125000",
         {"loss": 1.125},
         counts_samples=True,
     ),
-    Format(
+    NamedFormat(
         "fairseq",
         r"train_inner.{0,2000}num_updates",
         "train_inner | epoch 002:     40 / 60 loss=6.5, wps=2000.5, ups=4, num_updates=100, lr=0.0001",
         {"loss": 6.5, "tokens_per_s": 2000.5, "step_s": 0.25},
         {"ups": Meaning(names.STEP_S, inverse=True)},
+        statements={r"distributed init \(rank (?P<rank>\d{1,7})\)": "| distributed init (rank 3): env://"},
     ),
-    Format(
+    NamedFormat(
         "lightning",
         r"Epoch \d.{1,400}\bv_num[=:]",
         "Epoch 1/1 ━━━━━━━━━━ 8/8 0:00:02 • 0:00:00 4.00it/s v_num: 0 train_loss: 0.625",
         {"loss": 0.625, "step_s": 0.25},
         epochs_from_zero=True,
+        statements={
+            r"global_rank: (?P<rank>\d{1,7}), member: \d{1,7}/(?P<world>\d{1,7})": (
+                "Initializing distributed: GLOBAL_RANK: 1, MEMBER: 2/4"
+            ),
+            r"starting with (?P<world>\d{1,7}) processes": "Starting with 4 processes",
+            r"(?P<resume>(?:load|restor)(?:ed|ing) (?:the )?states from)": "Restoring states from last.ckpt",
+            r"(?P<finished>trainer\.fit. stopped: .max_)": "`Trainer.fit` stopped: `max_epochs=2` reached.",
+        },
+        noise={r"\bv_num[=:] ?\w{1,12}": "v_num=17"},
+        # A placeholder.
+        tags={"hp_metric": None},
     ),
-    Format(
+    NamedFormat(
         "hf-trainer",
         r"\{'loss': .{0,4000}'epoch': ",
         "{'loss': '2.5', 'grad_norm': '0.75', 'learning_rate': '0.001', 'epoch': '1'}",
         {"loss": 2.5, "lr": 0.001, "epoch": 1},
+        statements={
+            r"(?P<finished>train_runtime.{1,300}train_loss['\"])": "{'train_runtime': 9, 'train_loss': 2.5}",
+            r"(?P<finished>train_loss['\"].{1,60}train_runtime)": '{"train_loss": 2.5, "train_runtime": 9}',
+        },
+        # The closing averages over the whole run.
+        tags={"train/train_(?:loss|samples_per_second|steps_per_second)": None},
     ),
 )
+# The dict of Hugging Face's Trainer, whose step is only in its progress bar.
+TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 
 _SIGNATURES = [(each, re.compile(each.signature, re.IGNORECASE)) for each in FORMATS]
 
 
-def find_format(text: str) -> tuple[Format, re.Match[str]] | None:
-    """The first format that claims a line."""
+def find_format(text: str) -> tuple[NamedFormat, re.Match[str]] | None:
+    """The first format whose signature is in a line."""
     for each, signature in _SIGNATURES:
         if found := signature.search(text):
             return each, found

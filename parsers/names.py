@@ -20,3 +20,6 @@ TOKENS_PER_S = "tokens_per_s"
 TOKENS_PER_S_PER_DEVICE = "tokens_per_s_per_device"
 SAMPLES_PER_S = "samples_per_s"
 SAMPLES_PER_S_PER_DEVICE = "samples_per_s_per_device"
+
+RATES = frozenset({TOKENS_PER_S, TOKENS_PER_S_PER_DEVICE, SAMPLES_PER_S, SAMPLES_PER_S_PER_DEVICE})
+ALL = frozenset(value for key, value in globals().items() if key.isupper() and isinstance(value, str))

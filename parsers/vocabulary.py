@@ -1,10 +1,13 @@
-"""What the names that people give their numbers mean: losses, rates, memory and times."""
+"""What the names in many programs' logs mean. A word of one framework belongs in `formats.py`."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
 
 from parsers import names
+from parsers.events import Floats
 
 # More series than anyone reads; per-layer statistics of a large model stay below it.
 MAX_METRICS = 2000
@@ -17,48 +20,28 @@ BYTES_IN = {"b": 1.0, "bytes": 1.0} | {
 }
 SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "msec": 1e-3} | dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0)
 
-# How sure a name is to be the loss that is being minimised.
-PLAIN, USUAL, COMPONENT, UNSPOKEN = 4, 3, 2, 1
+# How sure a name is to be the loss that is minimised: `loss`, `lm_loss`, `aux_loss`, `mse`.
+TOTAL_LOSS, MAIN_LOSS, COMPONENT_LOSS, IMPLIED_LOSS = 4, 3, 2, 1
+# The priority of a meaning that a format or a pattern states, which beats every guess.
+STATED = 9
 
+COUNTER_WORDS = r"step|iter(?:ation)?|epoch"
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
 _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
-_UNSPOKEN_LOSS = re.compile(
-    r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|(?:language)?cross_?entropy)$|^l_(?:pix|total|g_\w+)$"
-)
+_IMPLIED_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|[a-z]*cross_?entropy)$|^l_[a-z]\w+$")
 _NOT_A_LOSS = re.compile(
     r"(?<![a-z])(?:scal(?:e|er|ing)|weights?|coeff?|coefficient|factor|lambda|alpha|beta|type|fn|func"
     r"|packets?|pkt|stop|path|profit|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
     r"|count|ratio|rate|threshold|patience|num|prev|previous|delta|diff|change|grad|improvement|w|target)(?![a-z])"
 )
-_FILLER = {
-    "loss",
-    "losses",
-    "train",
-    "training",
-    "trn",
-    "tr",
-    "batch",
-    "step",
-    "iter",
-    "current",
-    "cur",
-    "curr",
-}
-_FILLER |= {
-    "reduced",
-    "metrics",
-    "global",
-    "minibatch",
-    "total",
-    "the",
-    "is",
-    "value",
-    "trainloss",
-    "totalloss",
-}
+# Words in a loss's name that say nothing of which loss it is.
+_FILLER = re.compile(
+    r"(?:train|total)?loss|losses|train|training|trn|tr|(?:mini)?batch|step|iter|current|curr?|reduced"
+    r"|metrics|global|total|the|is|value"
+)
 _AVERAGED = {"avg", "average", "mean", "running", "smooth", "smoothed", "ema", "epoch"}
-_USUAL = {"lm", "ce", "crossentropyloss", "crossentropy", "nll", "mlm", "pg", "policy", "actor"}
+_MAIN = {"lm", "ce", "crossentropyloss", "crossentropy", "nll", "mlm", "pg", "policy", "actor"}
 
 _PER_SECOND = r"(?:/|per|_)_?s(?:ec|econd|ecs)?(?![a-z])"
 _TOKEN_RATE = re.compile(
@@ -67,9 +50,9 @@ _TOKEN_RATE = re.compile(
 )
 _SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?)_?{_PER_SECOND}|(?<![a-z])ips$")
 _PER_DEVICE = re.compile(r"gpu|device|rank|chip|tgs|local")
-_NOT_THE_RATE = re.compile(r"prompt|generat|prefill|decode|infer|runningavg|max|peak|effective|trainable")
+_NOT_THE_RATE = re.compile(r"prompt|generat|prefill|decode|infer|max|peak|effective|trainable")
 _STEP_TIME = re.compile(
-    r"(?:train[_/]|perf/|timing/)?(?:dt|step_avg|(?:step|iter|iteration|batch)_?(?:time|timing|duration)"
+    r"(?:train[_/]|perf/|timing/)?(?:dt|(?:step|iter|iteration|batch)_?(?:time|timing|duration|avg)"
     r"|(?:elapsed_)?time(?:_per_|/)(?:step|iter|iteration))(?:_in)?"
 )
 _STEP_RATE = re.compile(rf"(?:train_)?(?:it|iters?|steps?|batch(?:es)?){_PER_SECOND}")
@@ -78,28 +61,33 @@ _MEMORY = re.compile(
     r"vram|mem(?:ory)?(?![a-z])|mem(?:ory)?(?:alloc|used|usage|reserved)|^(?:max_)?allocated$"
 )
 _NOT_VRAM = re.compile(
-    r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|hd_|disk|swap|sys(?!tem/peak_gpu)|virtual|cache|limit"
-    r"|per_|inactive|retries|model|param|util|bandwidth|shared|pct|percent"
+    r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|disk|swap|sys(?!.*gpu)|virtual|cache|limit"
+    r"|per_|inactive|model|param|util|bandwidth|shared|pct|percent"
 )
 _LEARNING_RATE = re.compile(
-    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
+    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+)?(?:/(?:group|pg)0)?"
 )
 _GRAD_NORM = re.compile(
-    r"(?:(?:train|optim|total|global)[_/]){0,2}(?:grad(?:ient)?_?norm|g_?norm|norm)|l2_norm/grad/global"
+    r"(?:(?:train|optim|total|global)[_/]){0,2}(?:g_?)?norm"
+    r"|(?=.*grad)(?=.*norm)(?:(?:train|optim|total|global|l2|grad(?:ient)?|norm)[_/]?){2,5}"
 )
-_RESERVED = {value for key, value in vars(names).items() if key.isupper()}
 
 
-@dataclass(frozen=True)
-class Meaning:
+class Meaning(NamedTuple):
     """The reading that a printed number gives."""
 
     name: str
     scale: float = 1.0
     # The number is steps a second, and the reading its reciprocal.
     inverse: bool = False
-    # Of several numbers with the same meaning, the one with the highest grade keeps it.
-    grade: int = 0
+    # Of several numbers with the same meaning, the one with the highest priority keeps it.
+    priority: int = 0
+
+    def convert(self, values: Floats) -> None:
+        """Turn printed numbers into readings, in place."""
+        if self.scale != 1 or self.inverse:
+            with np.errstate(all="ignore"):
+                values[:] = 1 / (values * self.scale) if self.inverse else values * self.scale
 
 
 def key_of(name: str) -> str:
@@ -112,10 +100,10 @@ def is_evaluation(key: str) -> bool:
 
 
 def plain_name(key: str) -> str:
-    """The name of a metric without a meaning, kept clear of the names that have one."""
+    """The name of a metric without a meaning, changed if it would collide with one in `names`."""
     if key == names.LOSS:
         return "other_loss"
-    return f"printed_{key}" if key in _RESERVED else key
+    return f"printed_{key}" if key in names.ALL else key
 
 
 @lru_cache(maxsize=8192)
@@ -126,27 +114,34 @@ def meaning_of(key: str, unit: str = "") -> Meaning:
         known = _measure(stem, ending)
         if known and not stem.endswith("per"):
             return known
-    if grade := _loss_grade(key, unit):
+    if priority := _loss_priority(key, unit):
         if is_evaluation(key):
-            return Meaning(names.EVAL_LOSS, grade=evaluation_grade(key, grade))
-        return Meaning(names.LOSS, grade=grade)
+            return Meaning(names.EVAL_LOSS, priority=_evaluation_priority(key, priority))
+        return Meaning(names.LOSS, priority=priority)
     return (None if is_evaluation(key) else _measure(key, unit)) or Meaning(plain_name(key))
 
 
-def evaluation_grade(context: str, loss_grade: int) -> int:
+def as_eval_loss(loss: Meaning, phase: str) -> Meaning:
+    """The meaning of a loss that stands after a word such as `val`."""
+    priority = TOTAL_LOSS if loss.priority == MAIN_LOSS else loss.priority
+    return Meaning(names.EVAL_LOSS, priority=_evaluation_priority(phase, priority))
+
+
+def _evaluation_priority(context: str, loss_priority: int) -> int:
     """Validation goes before test, which a log that has both prints once at the end."""
-    return 2 * loss_grade + ("test" not in context)
+    return 2 * loss_priority + ("test" not in context)
 
 
-def _loss_grade(key: str, unit: str) -> int:
+def _loss_priority(key: str, unit: str) -> int:
     if unit or _NOT_A_LOSS.search(key):
         return 0
     if not _LOSS.search(key):
-        return UNSPOKEN if _UNSPOKEN_LOSS.search(key) else 0
-    words = set(re.findall(r"[a-z]+|\d+", _EVAL.sub("", key).replace("cross_entropy", "ce"))) - _FILLER
+        return IMPLIED_LOSS if _IMPLIED_LOSS.search(key) else 0
+    parts = re.findall(r"[a-z]+|\d+", _EVAL.sub("", key).replace("cross_entropy", "ce"))
+    words = {part for part in parts if not _FILLER.fullmatch(part)}
     if not words or (words <= _AVERAGED and is_evaluation(key)):
-        return PLAIN
-    return USUAL if words <= _AVERAGED | _USUAL else COMPONENT
+        return TOTAL_LOSS
+    return MAIN_LOSS if words <= _AVERAGED | _MAIN else COMPONENT_LOSS
 
 
 def _measure(key: str, unit: str) -> Meaning | None:
@@ -160,19 +155,19 @@ def _measure(key: str, unit: str) -> Meaning | None:
         if (rate := pattern.search(both)) and not _NOT_THE_RATE.search(both):
             thousands = re.search(r"(?<![a-z])k_?$", both[: rate.start()])
             name = device if _PER_DEVICE.search(both) else whole
-            return Meaning(name, 1e3 if thousands else 1.0, grade=not re.search("avg|average|mean", key))
+            return Meaning(name, 1e3 if thousands else 1.0, priority=not re.search("avg|average|mean", key))
     if per_step := _TIME_PER_STEP.fullmatch(unit or key):
-        return None if "data" in key else Meaning(names.STEP_S, SECONDS_IN[per_step[1]], grade=1)
+        return None if "data" in key else Meaning(names.STEP_S, SECONDS_IN[per_step[1]], priority=1)
     if _STEP_RATE.fullmatch(unit or key):
         return Meaning(names.STEP_S, inverse=True)
     # A bare "time" in seconds is as often the time since the start.
     if unit in SECONDS_IN and (_STEP_TIME.fullmatch(key) or (key in ("time", "ms") and unit == "ms")):
-        return Meaning(names.STEP_S, SECONDS_IN[unit], grade=2 if len(key) > 4 else 1)
+        return Meaning(names.STEP_S, SECONDS_IN[unit], priority=2 if len(key) > 4 else 1)
     if unit in BYTES_IN and _MEMORY.search(key) and not _NOT_VRAM.search(key):
-        grade = 3 - 2 * ("reserved" in key) - bool(re.search("max|peak|active", key))
-        return Meaning(names.VRAM_BYTES, BYTES_IN[unit], grade=grade)
+        priority = 3 - 2 * ("reserved" in key) - bool(re.search("max|peak|active", key))
+        return Meaning(names.VRAM_BYTES, BYTES_IN[unit], priority=priority)
     if _LEARNING_RATE.fullmatch(key):
         return Meaning(names.LR)
     if _GRAD_NORM.fullmatch(key):
-        return Meaning(names.GRAD_NORM, grade=key != "norm")
+        return Meaning(names.GRAD_NORM, priority=key != "norm")
     return None

@@ -8,10 +8,10 @@ from dmon.catalog import Query, find, nothing_found, require_paths
 from dmon.discovery.files import RunFile
 from dmon.errors import Refusal
 from dmon.follow import Rewritten, open_log
-from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Damaged, Event, Facts, Notice, Readings, Record, Reread, Unreadable
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.events import Damaged, Event, Facts, Notice, Readings, Record, Reparse, Unreadable
 from parsers.formats import FORMATS
-from parsers.lines import LineSplitter
+from parsers.lines.splitter import LineSplitter
 
 # Past any job's start-up lines, and read in a moment.
 SAMPLE_BYTES = 4 << 20
@@ -103,7 +103,7 @@ def _parse(name: str, data: bytes, whole: bool, options: ReadOptions) -> list[Ev
         raise Unreadable("is not a text file")
     while True:
         events = parser.feed(data) + (parser.finish() if whole else [])
-        if not any(isinstance(event, Reread) for event in events):
+        if not any(isinstance(event, Reparse) for event in events):
             return events
         parser.rewind()
 

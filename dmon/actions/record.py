@@ -12,7 +12,7 @@ import psutil
 
 from dmon.errors import Refusal
 from dmon.probes.gpus import read_gpus
-from parsers.harness_log import VERSION
+from parsers.harness_log.parser import VERSION
 
 
 class GpuRecorder:

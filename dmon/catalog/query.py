@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dmon.slurm.jobs import JobWatch, SlurmJob
 from dmon.slurm.log_paths import log_paths, readable
-from parsers.choose import ReadOptions
+from parsers.detect import ReadOptions
 
 DEFAULT_PATH = "logs"
 

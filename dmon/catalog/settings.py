@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dmon.errors import Refusal
-from parsers.choose import ReadOptions
+from parsers.detect import ReadOptions
 
 FILE_NAME = "dmon.toml"
 _KEYS = ("patterns", "named_formats")
@@ -60,7 +60,7 @@ def _load(file: Path) -> dict[str, object]:
 def _check(patterns: Sequence[str], where: str) -> None:
     if not patterns:
         return
-    from parsers.patterns import BadPattern, compile_pattern
+    from parsers.text.line.patterns import BadPattern, compile_pattern
 
     for pattern in patterns:
         try:

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from dmon.discovery.walk import FileEntry
 from dmon.follow import open_regular
-from parsers import harness_log
-from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser, is_binary
-from parsers.events import Greeting, Readings, Reread, Unreadable
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser, is_binary
+from parsers.events import RankSeen, Readings, Reparse, Unreadable
+from parsers.harness_log.parser import is_harness_log
 
 # Past the start-up lines of most jobs, and enough of the end to hold a launcher's summary.
 END_BYTES = 48 * 1024
@@ -75,7 +75,7 @@ def _peek(entry: FileEntry) -> Peek:
     head, tail = _ends(entry)
     if is_binary(entry.name.removesuffix(".gz"), head[:HEAD_BYTES]):
         return Peek(binary=True)
-    if harness_log.claims(head[:HEAD_BYTES]):
+    if is_harness_log(head[:HEAD_BYTES]):
         return Peek(
             harness=True,
             job_ids=tuple(job.decode() for job in _JOB_ID.findall(head + tail) if job != b"null"),
@@ -110,7 +110,7 @@ def reads_as_training(entry: FileEntry) -> bool:
             continue
         if (
             sum(
-                len(each.rows) if isinstance(each, Readings) else isinstance(each, Greeting | Reread)
+                len(each.rows) if isinstance(each, Readings) else isinstance(each, RankSeen | Reparse)
                 for each in events
             )
             > 1

@@ -16,7 +16,7 @@ from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog, stated
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Derived, Table
-from parsers.choose import ReadOptions
+from parsers.detect import ReadOptions
 from parsers.events import Exit, Facts
 
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
@@ -52,7 +52,10 @@ class Run:
         logs = self._logs.values()
         # A job that died before it printed anything of its own is a run too.
         return any(log.parsed.has_content for log in logs) or any(
-            clue.role not in ("hint", "fresh") for s in logs if s.spec.role == "log" for clue in s.tail.clues
+            clue.role not in ("hint", "restart")
+            for s in logs
+            if s.spec.role == "log"
+            for clue in s.tail.clues
         )
 
     @property

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from parsers.prefixes import launcher_prefix, rank_tag
+from parsers.lines.prefixes import launcher_prefix, rank_tag
 
 # torch puts a space between this and each line of a traceback.
 _TORCH_PREFIX = re.compile(r"\[rank\d+\]:$")

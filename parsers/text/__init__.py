@@ -1,1 +1,1 @@
-"""Reads printed text: what each line says, which lines are the training curve, and at which step."""
+"""Text logs: `line/` analyses one line, `series/` follows the lines, and `reader.py` joins the two."""

@@ -1,27 +1,39 @@
 """The parser of every log that is made of lines: prints, progress bars, tables, CSV and JSON lines."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
+from functools import partial
 
-from parsers.events import Event, Notice, Reread
-from parsers.lines import MAX_LINE_BYTES, LineSplitter
-from parsers.patterns import Patterns
-from parsers.text.layout import Dialect
-from parsers.text.lessons import Lessons, Relearned
-from parsers.text.reader import Reader
+from parsers.events import Event, Notice, Reparse
+from parsers.lines.splitter import MAX_LINE_BYTES, LineSplitter
+from parsers.text.line.layout import Dialect
+from parsers.text.line.patterns import UserPatterns
+from parsers.text.reader import LineReader
+from parsers.text.series.learned import LearnedFormat, NeedsReparse
+from parsers.vocabulary import TOO_MANY_METRICS
+
+
+class _State(Enum):
+    """Where a `TextParser` is in its file. Each state leads to the next, and `rewind` to the first."""
+
+    AT_START = auto()  # No line is reported yet, so the parser can read its lines again by itself.
+    READING = auto()
+    AWAITING_REWIND = auto()  # It has returned `Reparse`, and ignores its input.
 
 
 class TextParser:
-    def __init__(self, dialect: Dialect, patterns: tuple[str, ...] = (), kind: str | None = None) -> None:
-        """`kind` is the format's name where no named format claims the lines."""
-        self._dialect, self._kind = dialect, kind
-        self._patterns = Patterns(patterns) if patterns else None
-        self._lessons = Lessons()
+    """Splits bytes into lines for a `LineReader`, and starts over when that raises `NeedsReparse`."""
+
+    def __init__(self, dialect: Dialect, patterns: tuple[str, ...] = (), format_name: str = "text") -> None:
+        """`format_name` is reported where no named format matches the loss's lines."""
+        self._patterns = UserPatterns(patterns) if patterns else None
+        self._new_reader = partial(LineReader, dialect, LearnedFormat(), self._patterns, format_name)
         self.rewind()
 
     def rewind(self) -> None:
         self._splitter = LineSplitter()
-        self._reader: Reader | None = self._new_reader()
-        self._fresh = True
+        self._reader = self._new_reader()
+        self._state = _State.AT_START
         self._notices: set[str] = set()
 
     def feed(self, data: bytes) -> list[Event]:
@@ -30,21 +42,17 @@ class TextParser:
     def finish(self) -> list[Event]:
         return self._read(*self._splitter.finish(), last=True)
 
-    def _new_reader(self) -> Reader:
-        return Reader(self._dialect, self._lessons, self._patterns, self._kind)
-
     def _read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
-        while self._reader:
+        while self._state is not _State.AWAITING_REWIND:
             try:
                 events = self._reader.read(lines, numbers, last)
-            except Relearned:
-                if not self._fresh:
-                    self._reader = None
-                    return [Reread()]
-                # These are the file's first lines, so they can be read again here.
+            except NeedsReparse:
+                if self._state is _State.READING:
+                    self._state = _State.AWAITING_REWIND
+                    return [Reparse()]
                 self._reader = self._new_reader()
             else:
-                self._fresh &= not lines
+                self._state = _State.READING if lines else self._state
                 return events + self._new_notices()
         return []
 
@@ -55,6 +63,8 @@ class TextParser:
         ]
         if self._splitter.too_long:
             notices.append(f"has lines longer than {MAX_LINE_BYTES // 1024} kB, which are skipped")
+        if self._reader.rows.too_many_metrics:
+            notices.append(TOO_MANY_METRICS)
         new: list[Event] = [Notice(text) for text in notices if text not in self._notices]
         self._notices.update(notices)
         return new

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import msgspec
 
-from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Damaged, Facts, Greeting, Notice, Readings, Reread, Resumed
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.events import Damaged, Facts, Notice, RankSeen, Readings, Reparse, Resumed
 
 
 @dataclass
@@ -55,7 +55,7 @@ def events_of(parser, chunks):
         events = []
         for chunk in [*chunks, None]:
             events += parser.finish() if chunk is None else parser.feed(chunk)
-            if any(isinstance(event, Reread) for event in events[-1:]):
+            if any(isinstance(event, Reparse) for event in events[-1:]):
                 parser.rewind()
                 break
         else:
@@ -77,7 +77,7 @@ def read(data, name="job.log", cuts=(), **options):
             log.facts |= {
                 key: value for key, value in msgspec.structs.asdict(event).items() if value is not None
             }
-        elif isinstance(event, Greeting):
+        elif isinstance(event, RankSeen):
             log.hosts[event.rank] = event.host
         elif isinstance(event, Notice):
             log.notices.add(event.text)

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from parsers.choose import ReadOptions, choose_parser
+from parsers.detect import ReadOptions, choose_parser
 from parsers.events import Readings
 from parsers.formats import FORMATS
-from parsers.lines import MAX_LINE_BYTES
+from parsers.lines.splitter import MAX_LINE_BYTES
 from parsers.vocabulary import MAX_METRICS
 from tests.parsers.reading import read
 

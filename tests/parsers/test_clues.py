@@ -2,16 +2,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parsers.clues.scan import find_clues, first_trigger
-from parsers.clues.signatures import SIGNATURES
+from parsers.failures.scan import first_trigger, scan_failures
+from parsers.failures.signatures import SIGNATURES
 
 
 @pytest.mark.parametrize("signature", SIGNATURES, ids=lambda signature: signature.sample[:50])
 def test_each_signature_reads_its_sample(signature):
     sample = signature.sample.encode()
     assert first_trigger(sample) == 0
-    (clue,) = find_clues(sample)
-    assert (clue.role, clue.cause) == (signature.role, signature.cause)
+    (finding,) = scan_failures(sample)
+    assert (finding.role, finding.cause) == (signature.role, signature.cause)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_each_signature_reads_its_sample(signature):
     ],
 )
 def test_warnings_prose_and_handled_errors_are_no_clues(text):
-    assert find_clues(text.encode()) == []
+    assert scan_failures(text.encode()) == []
 
 
 def test_interleaved_tracebacks_are_told_apart():
@@ -39,7 +39,7 @@ def test_interleaved_tracebacks_are_told_apart():
         "[rank0]: RuntimeError: Connection closed by peer [10.0.0.2]:1",
         "[rank1]: _queue.Empty",
     ]
-    victim, culprit = find_clues("\n".join(lines).encode(), 10)
+    victim, culprit = scan_failures("\n".join(lines).encode(), 10)
     assert (victim.role, victim.rank, victim.line) == ("victim", 0, 11)
     assert (culprit.role, culprit.rank, culprit.line) == ("own", 1, 10)
     assert "data.py" in culprit.text
@@ -58,4 +58,4 @@ def test_any_mix_of_samples_and_noise_is_read_without_a_crash(pieces, data):
         [b"\n", b"", b"\r", b"9" * 30, b"\n[rank1]: ", b"\nTraceback (most recent call last):\n"]
     )
     text = b"".join(piece + data.draw(glue) for piece in pieces)
-    assert all(1 <= clue.line <= text.count(b"\n") + 1 for clue in find_clues(text))
+    assert all(1 <= finding.line <= text.count(b"\n") + 1 for finding in scan_failures(text))

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from parsers.formats import FORMATS
-from parsers.patterns import BadPattern, compile_pattern
+from parsers.text.line.patterns import BadPattern, compile_pattern
 from tests.parsers.reading import read
 
 

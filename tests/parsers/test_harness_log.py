@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parsers.events import Damaged, Readings, Start, Unreadable
-from parsers.harness_log import HarnessParser, claims
+from parsers.harness_log.parser import HarnessParser, is_harness_log
 
 START = b'{"event":"start","time":1,"v":1,"rank":0,"world_size":1,"host":"h","pid":7}\n'
 
@@ -67,7 +67,7 @@ def test_a_torn_last_line_waits_and_a_whole_one_counts():
 def test_a_file_as_an_editor_or_nfs_leaves_it_reads_the_same():
     clean = START + step(1, loss=1) + step(2, loss=2)
     saved = b"\xef\xbb\xbf" + (START + step(1, loss=1) + b"\0" * 40 + step(2, loss=2)).replace(b"\n", b"\r\n")
-    assert claims(saved)
+    assert is_harness_log(saved)
     assert read(saved)[:2] == read(clean)[:2]
 
 
@@ -77,7 +77,7 @@ def test_a_newer_format_is_refused_even_if_its_fields_have_changed():
 
 
 def test_another_programs_step_events_are_not_claimed():
-    assert not claims(step(1, loss=2))
+    assert not is_harness_log(step(1, loss=2))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -3,7 +3,7 @@ import struct
 
 import pytest
 
-from parsers.tfrecords import masked_crc
+from parsers.tensorboard.tfrecords import masked_crc
 from tests.parsers.reading import read
 
 NAME = "events.out.tfevents.1.host"

@@ -7,10 +7,12 @@ from collections import Counter
 from dmon import words
 from dmon.health.failure.evidence import Blame
 from dmon.health.failure.rank_map import RankMap
-from parsers.clues.clue import Clue
+from parsers.failures.finding import Finding
 
 
-def judge_timeout(waiting: list[Clue], clues: list[Clue], rank_map: RankMap, single_rank_log: bool) -> Blame:
+def judge_timeout(
+    waiting: list[Finding], clues: list[Finding], rank_map: RankMap, single_rank_log: bool
+) -> Blame:
     """Those who report are waiting. `single_rank_log` says that only one rank's output was kept."""
     if named := next((clue for clue in waiting if "blamed" in clue.facts), None):
         ranks = sorted({int(rank) for rank in re.findall(r"\d{1,7}", named.facts["blamed"])})
@@ -71,7 +73,7 @@ def judge_timeout(waiting: list[Clue], clues: list[Clue], rank_map: RankMap, sin
     )
 
 
-def judge_mismatch(reports: list[Clue]) -> Blame | None:
+def judge_mismatch(reports: list[Finding]) -> Blame | None:
     """The minority is at fault. The rank that notices need not be it."""
     calls = {clue.rank: (clue.facts["op"], clue.facts.get("shape")) for clue in reports if "op" in clue.facts}
     # Sends and receives, and all-to-all exchanges, differ among ranks by design.

@@ -12,10 +12,10 @@ from dmon.health.failure.from_text import since_fresh_start
 from dmon.health.failure.rank_map import RankMap
 from dmon.model.reading.rank_process import OUT_BYTES, RankProcess
 from dmon.model.run_at import RunAt
-from parsers.clues.clue import Clue
-from parsers.clues.matching import signal_number
-from parsers.clues.scan import find_clues
 from parsers.events import End, Exit, Signal
+from parsers.failures.finding import Finding
+from parsers.failures.matching import signal_number
+from parsers.failures.scan import scan_failures
 
 # A dying process says all that it has to say in its last so many bytes.
 OUTPUT_TAIL_BYTES = 64 << 10
@@ -29,7 +29,7 @@ def evidence_from_harness(at: RunAt, reached: str | None) -> FailureEvidence:
         number = signal_number(record.signal or "SIGTERM") or 0
         text = f"The launcher got {record.signal}."
         clues.append(
-            Clue("outside", "interrupted", record.line, text, text, code=-number, time=time, file=path)
+            Finding("outside", "interrupted", record.line, text, text, code=-number, time=time, file=path)
         )
     for rank in sorted(at.procs.keys() | at.exits.keys()):
         clues += _of_rank(at, rank)
@@ -40,7 +40,7 @@ def evidence_from_harness(at: RunAt, reached: str | None) -> FailureEvidence:
     )
 
 
-def outside_clues(at: RunAt) -> list[Clue]:
+def outside_clues(at: RunAt) -> list[Finding]:
     """What Slurm, the kernel or Kubernetes said. The ranks' own words come from their own files."""
     logs = [log for log in at.run.logs if log.spec.role == "evidence" and at.is_latest]
     return [
@@ -52,10 +52,10 @@ def outside_clues(at: RunAt) -> list[Clue]:
     ]
 
 
-def _of_rank(at: RunAt, rank: int) -> list[Clue]:
+def _of_rank(at: RunAt, rank: int) -> list[Finding]:
     proc, record = at.procs.get(rank), at.exits.get(rank)
     end = proc.end_by(at.moment.time) if proc else None
-    clues: list[Clue] = []
+    clues: list[Finding] = []
     if proc and end and end.status == "failed" and end.error:
         clues.append(_of_error(proc, end))
     elif (
@@ -68,7 +68,7 @@ def _of_rank(at: RunAt, rank: int) -> list[Clue]:
         text = f"Rank {rank} got {end.signal or 'a signal to stop'}."
         number = signal_number(end.signal or 0) or 0
         clues.append(
-            Clue(
+            Finding(
                 "outside",
                 "interrupted",
                 end.line,
@@ -82,7 +82,7 @@ def _of_rank(at: RunAt, rank: int) -> list[Clue]:
     elif proc and end and end.status == "failed" and not record:
         clues.append(_exit_clue(rank, end.exit_code, end.line, proc.path, end.time + proc.clock_offset))
     if (record and record.by_launcher) or (end and end.status == "stopped"):
-        clues.append(Clue("hint", "ended_by_launcher", 0, "", ""))
+        clues.append(Finding("hint", "ended_by_launcher", 0, "", ""))
     if record and not record.by_launcher and not (end and end.status != "failed"):
         clues += _of_exit(at, record, proc, explained=bool(clues))
     return [
@@ -96,15 +96,15 @@ def _follows_failure(at: RunAt, proc: RankProcess, end: End) -> bool:
     return at.first_failure_time <= end.time + proc.clock_offset
 
 
-def _of_error(proc: RankProcess, end: End) -> Clue:
+def _of_error(proc: RankProcess, end: End) -> Finding:
     assert end.error
     summary = f"{end.error.type}: {end.error.message}".removesuffix(": ")
     text = end.error.traceback or summary
-    clues = find_clues(f"{text}\nRuntimeError: {summary}".encode(errors="replace"))
+    clues = scan_failures(f"{text}\nRuntimeError: {summary}".encode(errors="replace"))
     telling = (
         c for c in clues if c.role in ("own", "victim", "waiting", "outside") or c.cause == "ended_by_signal"
     )
-    clue = next((c for c in telling if c.cause != "exception"), Clue("own", "exception", 0, summary, text))
+    clue = next((c for c in telling if c.cause != "exception"), Finding("own", "exception", 0, summary, text))
     shown = (
         summary.split("\n")[0]
         if clue.cause == "exception"
@@ -118,7 +118,7 @@ def _of_error(proc: RankProcess, end: End) -> Clue:
     return replace(clue, summary=shown, text=text, file=file, line=line, time=end.time + proc.clock_offset)
 
 
-def _of_exit(at: RunAt, record: Exit, proc: RankProcess | None, explained: bool) -> list[Clue]:
+def _of_exit(at: RunAt, record: Exit, proc: RankProcess | None, explained: bool) -> list[Finding]:
     number = signal_number(record.signal) if record.signal else None
     code, time = (
         -number if number else record.exit_code,
@@ -136,12 +136,12 @@ def _of_exit(at: RunAt, record: Exit, proc: RankProcess | None, explained: bool)
     return [*(replace(each, time=time) for each in words), clue]
 
 
-def _exit_clue(rank: int, code: int | None, line: int, path: str, time: float) -> Clue:
+def _exit_clue(rank: int, code: int | None, line: int, path: str, time: float) -> Finding:
     text = f"Rank {rank} ended with " + (f"signal {-code}." if code and code < 0 else f"exit code {code}.")
-    return Clue("exit", "", line, text, text, code=code, file=path, time=time)
+    return Finding("exit", "", line, text, text, code=code, file=path, time=time)
 
 
-def _output_tail_clues(proc: RankProcess) -> list[Clue]:
+def _output_tail_clues(proc: RankProcess) -> list[Finding]:
     """The clues at the end of a rank's output in this attempt."""
     path = Path(proc.path).with_suffix(".out")
     with contextlib.suppress(OSError):
@@ -155,10 +155,10 @@ def _output_tail_clues(proc: RankProcess) -> list[Clue]:
 
 
 @lru_cache(maxsize=4096)
-def _clues_between(path: Path, start: int, end: int) -> list[Clue]:
+def _clues_between(path: Path, start: int, end: int) -> list[Finding]:
     start = max(min(start, end), end - OUTPUT_TAIL_BYTES)
     with os.fdopen(open_regular(path), "rb") as file:
         counted = start <= MAX_COUNTED_BYTES
         lines = file.read(start).count(b"\n") if counted else 0
-        clues = find_clues(os.pread(file.fileno(), end - start, start), lines + 1)
+        clues = scan_failures(os.pread(file.fileno(), end - start, start), lines + 1)
     return [replace(clue, file=str(path), line=clue.line if counted else 0) for clue in clues]

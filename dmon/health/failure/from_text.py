@@ -7,7 +7,7 @@ from dmon.health.failure.evidence import FailureEvidence
 from dmon.health.failure.rank_map import RankMap
 from dmon.model.reading.log_file import LogFile
 from dmon.model.run_at import RunAt
-from parsers.clues.clue import Clue
+from parsers.failures.finding import Finding
 
 # An error in one file is overtaken when another logs a step this much later, by its own time or the file's.
 OVERTAKEN_S = 30.0
@@ -38,13 +38,13 @@ def evidence_from_text(at: RunAt, finished: bool, reached: str | None) -> Failur
     return FailureEvidence(clues, rank_map, reached, began=bool(stepping), single_rank_log=single_rank_log)
 
 
-def since_fresh_start(log: LogFile) -> list[Clue]:
+def since_fresh_start(log: LogFile) -> list[Finding]:
     clues = log.tail.clues
-    start = max([clue.line for clue in clues if clue.role == "fresh"], default=0)
+    start = max([clue.line for clue in clues if clue.role == "restart"], default=0)
     return [replace(clue, file=str(log.spec.path)) for clue in clues if clue.line > start]
 
 
-def _standing(log: LogFile, stepping: list[LogFile], at: RunAt, finished: bool) -> list[Clue]:
+def _standing(log: LogFile, stepping: list[LogFile], at: RunAt, finished: bool) -> list[Finding]:
     if log.spec.role == "log" and log.parsed.attempt < max(each.spec.attempt for each in at.run.logs):
         return []
     clues = since_fresh_start(log)
@@ -68,7 +68,7 @@ def _standing(log: LogFile, stepping: list[LogFile], at: RunAt, finished: bool) 
     ]
 
 
-def _fails_in_last_act(clues: list[Clue], is_ordered: bool, says_so: bool) -> bool:
+def _fails_in_last_act(clues: list[Finding], is_ordered: bool, says_so: bool) -> bool:
     """For a job that has done all its steps, or `says_so`.
 
     As ranks leave, the rest lose their peers, harmlessly.
@@ -80,8 +80,8 @@ def _fails_in_last_act(clues: list[Clue], is_ordered: bool, says_so: bool) -> bo
 
 
 def _overtaken_by_buffers(
-    clues: list[Clue], after: list[Clue], before_last: int, quiet_s: float
-) -> list[Clue]:
+    clues: list[Finding], after: list[Finding], before_last: int, quiet_s: float
+) -> list[Finding]:
     """Errors from before the last step that still count: the job died, and the steps after them
     were old ones.
     """
@@ -100,7 +100,7 @@ def _overtaken_by_buffers(
     ]
 
 
-def _not_overtaken_elsewhere(log: LogFile, clues: list[Clue], stepping: list[LogFile]) -> list[Clue]:
+def _not_overtaken_elsewhere(log: LogFile, clues: list[Finding], stepping: list[LogFile]) -> list[Finding]:
     """For a file without steps, such as a job's .err, beside one that has them."""
     went_on = [
         each

@@ -7,13 +7,13 @@ from dmon import words
 from dmon.health.failure.causes import ADVICE, FROM_OUTSIDE
 from dmon.health.failure.evidence import STOP_SIGNALS, Blame, FailureEvidence, signal_of
 from dmon.health.findings import Diagnosis, Evidence
-from parsers.clues.clue import Clue
+from parsers.failures.finding import Finding
 
 # With these causes, the host that printed the evidence is only one that noticed.
 _NOTICED_ELSEWHERE = ("collective_timeout", "rendezvous", "loss_scale_collapse", "peer_lost")
 
 
-def told(blame: Blame, clues: list[Clue], failure: FailureEvidence) -> Diagnosis:
+def told(blame: Blame, clues: list[Finding], failure: FailureEvidence) -> Diagnosis:
     ranks, host = blame.ranks, _host(blame, clues, failure)
     if blame.has_subject:
         text, note = blame.why, f" That peer is on {host}." if host and blame.cause == "peer_lost" else ""
@@ -42,7 +42,7 @@ def told(blame: Blame, clues: list[Clue], failure: FailureEvidence) -> Diagnosis
     )
 
 
-def from_outside(clue: Clue, failure: FailureEvidence) -> Diagnosis:
+def from_outside(clue: Finding, failure: FailureEvidence) -> Diagnosis:
     host = clue.host if clue.cause == "node_failure" else None
     sent = signal_of(clue) or clue.code
     by = f" by {signal.Signals(sent).name}" if sent in STOP_SIGNALS else ""
@@ -55,7 +55,7 @@ def _of_many(why: str) -> str:
     return re.sub(r"^was ", "were ", why)
 
 
-def _host(blame: Blame, clues: list[Clue], failure: FailureEvidence) -> str | None:
+def _host(blame: Blame, clues: list[Finding], failure: FailureEvidence) -> str | None:
     rank_map = failure.rank_map
     hosts = {rank_map.host_of(rank) for rank in blame.ranks}
     if blame.cause == "peer_lost" and not blame.ranks:
@@ -68,7 +68,7 @@ def _host(blame: Blame, clues: list[Clue], failure: FailureEvidence) -> str | No
     return hosts.pop() if len(hosts) == 1 else None
 
 
-def _victims(culprits: list[int], clues: list[Clue]) -> str:
+def _victims(culprits: list[int], clues: list[Finding]) -> str:
     down = {
         clue.rank for clue in clues if clue.role in ("victim", "waiting") or clue.cause == "ended_by_launcher"
     }
@@ -83,5 +83,5 @@ def _sentence(text: str, failure: FailureEvidence) -> str:
     return f"After {failure.reached}, {text}" if failure.reached else words.sentence(text)
 
 
-def _evidence(clue: Clue) -> Evidence:
+def _evidence(clue: Finding) -> Evidence:
     return Evidence(clue.file, clue.line or None, clue.text.rstrip())

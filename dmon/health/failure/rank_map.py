@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from parsers.clues.clue import Clue, Place
+from parsers.failures.finding import Finding
+from parsers.failures.locations import ProcessLocation
 
 
 def same_host(one: str, other: str | None) -> bool:
@@ -14,7 +15,11 @@ def same_host(one: str, other: str | None) -> bool:
 
 class RankMap:
     def __init__(
-        self, clues: list[Clue], places: Iterable[Place], hosts: dict[int, str | None], world_size: int | None
+        self,
+        clues: list[Finding],
+        places: Iterable[ProcessLocation],
+        hosts: dict[int, str | None],
+        world_size: int | None,
     ) -> None:
         places = list(places)
         self.world_size = world_size or max((place.world_size or 0 for place in places), default=0) or None
@@ -65,7 +70,7 @@ class RankMap:
     def ranks_on(self, host: str) -> list[int]:
         return [rank for rank, its in self._host_of.items() if same_host(host, its)]
 
-    def placed(self, clue: Clue) -> Clue:
+    def placed(self, clue: Finding) -> Finding:
         """The clue with its global rank and its host, where the log tells them."""
         rank, host = clue.rank, clue.host
         nodes = self._nodes.get((clue.file, clue.task), set())
@@ -83,13 +88,13 @@ class RankMap:
             clue, rank=rank, host=host or self._host_of_task.get(-1 if clue.task is None else clue.task)
         )
 
-    def _is_rank(self, clue: Clue) -> bool:
+    def _is_rank(self, clue: Finding) -> bool:
         """srun's own lines name a task even where no line is labelled, and then nothing shows what
         a task is.
         """
         return self._tasks_are_ranks and (self._labelled or self._highest_rank >= (clue.task or 0) > 0)
 
-    def _forget_shared_files(self, clues: list[Clue]) -> None:
+    def _forget_shared_files(self, clues: list[Finding]) -> None:
         """A torchrun can die before its summary. Its unlabelled lines then look like those of the one that
         did print a summary, and only a second report of a failure, or srun, shows that there were two.
         """
@@ -106,7 +111,7 @@ class RankMap:
             if unsummarised or elsewhere:
                 del self._nodes[file, task]
 
-    def _learn_single_node(self, clues: list[Clue]) -> None:
+    def _learn_single_node(self, clues: list[Finding]) -> None:
         """The only torchrun names every process that it ends or that fails, and all those are on its host."""
         if len(self._nodes) == 1 and len(node := next(iter(self._nodes.values()))) == 1:
             (first, host), *_ = node

@@ -10,7 +10,7 @@ from dmon.health.failure.messages import from_outside, told
 from dmon.health.failure.rank_map import same_host
 from dmon.health.findings import Diagnosis
 from dmon.health.stacks import place_in
-from parsers.clues.clue import Clue
+from parsers.failures.finding import Finding
 
 # Where order cannot decide, the cause that explains more goes first.
 _DEEPEST_FIRST = (
@@ -77,7 +77,7 @@ def diagnose(failure: FailureEvidence) -> Diagnosis | None:
         ended := next((c for c in _of(clues, "exit") if signal_of(c) in STOP_SIGNALS), None)
     ):
         return from_outside(
-            Clue("outside", "interrupted", ended.line, "", ended.text, code=ended.code, file=ended.file),
+            Finding("outside", "interrupted", ended.line, "", ended.text, code=ended.code, file=ended.file),
             failure,
         )
     if blame is None and len(floor := [c for c in clues if "scale" in c.facts]) >= OVERFLOWS_AT_FLOOR:
@@ -85,22 +85,22 @@ def diagnose(failure: FailureEvidence) -> Diagnosis | None:
     return None if blame is None else told(_explained(blame, clues, failure), clues, failure)
 
 
-def _of(clues: list[Clue], role: str) -> list[Clue]:
+def _of(clues: list[Finding], role: str) -> list[Finding]:
     return [clue for clue in clues if clue.role == role]
 
 
-def _follows(clue: Clue, other: Clue) -> bool:
+def _follows(clue: Finding, other: Finding) -> bool:
     if clue.file == other.file:
         return clue.line > other.line
     return clue.time is not None and other.time is not None and clue.time > other.time
 
 
-def _is_slurms(clue: Clue) -> bool:
+def _is_slurms(clue: Finding) -> bool:
     """Slurm reports an OOM kill only when the step is over, however early it happened."""
     return clue.cause == "host_oom" and bool(re.search("srun|oom.kill|OOMKilled|memory limit", clue.summary))
 
 
-def _is_effect(clue: Clue, outside: Clue) -> bool:
+def _is_effect(clue: Finding, outside: Finding) -> bool:
     if _is_slurms(clue) and outside.cause == "interrupted":
         return False
     # In another file with no times, only a stated reason outranks an error.
@@ -110,7 +110,7 @@ def _is_effect(clue: Clue, outside: Clue) -> bool:
     )
 
 
-def _own_fault(own: list[Clue], clues: list[Clue], failure: FailureEvidence) -> Blame | None:
+def _own_fault(own: list[Finding], clues: list[Finding], failure: FailureEvidence) -> Blame | None:
     if not own:
         return None
     firsts = list({clue.file: clue for clue in reversed(own)}.values())[::-1]
@@ -164,18 +164,18 @@ def _own_fault(own: list[Clue], clues: list[Clue], failure: FailureEvidence) -> 
     return Blame(cause, ranks, why, [first], widespread=not ranks and alike > REPRINTS)
 
 
-def _quoted(clue: Clue) -> str:
+def _quoted(clue: Finding) -> str:
     said = re.sub(_BEFORE_MESSAGE, "", clue.summary)
     if reason := _NCCL_REASON.search(clue.text):
         said = f"an NCCL error: {reason[1].removeprefix('Error: ')}"
     return said[:QUOTED_CHARACTERS].rstrip(". ") + "…" * (len(said) > QUOTED_CHARACTERS)
 
 
-def _gist(clue: Clue) -> str:
+def _gist(clue: Finding) -> str:
     return re.sub(r"\d+", "", clue.summary)[:60]
 
 
-def _by_elimination(errors: list[Clue], clues: list[Clue], failure: FailureEvidence) -> list[int]:
+def _by_elimination(errors: list[Finding], clues: list[Finding], failure: FailureEvidence) -> list[int]:
     """Whose an error without a rank is: the one rank that ended by itself, or that alone did not time out."""
     first = errors[0]
     if sum(clue.text.startswith("Traceback") and clue.file == first.file for clue in errors) > 1:
@@ -201,7 +201,7 @@ def _by_elimination(errors: list[Clue], clues: list[Clue], failure: FailureEvide
     return [rank for rank in near if rank is not None] if len(near) == 1 else []
 
 
-def _by_signal(causes: list[Clue], clues: list[Clue], waiting: list[Clue]) -> Blame | None:
+def _by_signal(causes: list[Finding], clues: list[Finding], waiting: list[Finding]) -> Blame | None:
     """A crash, or a SIGKILL that did not come from the launcher."""
     forced = {clue.pid for clue in clues if clue.cause == "ended_by_launcher"} - {None}
     exits = [clue for clue in _of(causes, "exit") if not (waiting and _follows(clue, waiting[0]))]
@@ -224,7 +224,7 @@ def _by_signal(causes: list[Clue], clues: list[Clue], waiting: list[Clue]) -> Bl
     return None
 
 
-def _only_victims(causes: list[Clue], failure: FailureEvidence) -> Blame | None:
+def _only_victims(causes: list[Finding], failure: FailureEvidence) -> Blame | None:
     if not (victims := _of(causes, "victim")):
         return None
     if not failure.began and (never_met := [clue for clue in victims if clue.cause == "rendezvous"]):
@@ -257,7 +257,7 @@ def _only_victims(causes: list[Clue], failure: FailureEvidence) -> Blame | None:
     return Blame("peer_lost", missing if known else [], why, victims[:1])
 
 
-def _bare_exit(causes: list[Clue]) -> Blame | None:
+def _bare_exit(causes: list[Finding]) -> Blame | None:
     exits = [
         clue
         for clue in _of(causes, "exit")
@@ -281,7 +281,7 @@ def _bare_exit(causes: list[Clue]) -> Blame | None:
     )
 
 
-def _explained(blame: Blame, clues: list[Clue], failure: FailureEvidence) -> Blame:
+def _explained(blame: Blame, clues: list[Finding], failure: FailureEvidence) -> Blame:
     vague = blame.cause in ("peer_lost", "collective_timeout") or (
         blame.clues[0].role == "exit" and blame.cause == "exception"
     )

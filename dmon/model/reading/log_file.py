@@ -10,8 +10,8 @@ from dmon.follow import Rewritten, open_log
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
-from parsers.choose import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Event, Parser, Reread, Unreadable
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
+from parsers.events import Event, Parser, Reparse, Unreadable
 
 # "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
 # middle.
@@ -120,7 +120,7 @@ class LogFile:
         events: list[Event] = self._parser.feed(data) if data else []
         if last:
             events += self._parser.finish()
-        if Reread in map(type, events):
+        if Reparse in map(type, events):
             self._parser.rewind()
             self._start_over(self._parser)
         else:

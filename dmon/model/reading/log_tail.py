@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-from parsers.clues.clue import Clue, Place
-from parsers.clues.places import find_places
-from parsers.clues.scan import find_clues, first_trigger
-from parsers.lines import clean
+from parsers.failures.finding import Finding
+from parsers.failures.locations import ProcessLocation, find_locations
+from parsers.failures.scan import first_trigger, scan_failures
+from parsers.lines.splitter import clean
 
 # Another rank's buffered steps can land after an error, so this many lines before the last step are kept too.
 LINES_BEFORE = 300
@@ -44,12 +44,12 @@ class LogTail:
             self.__dict__.pop("clues", None)
 
     @cached_property
-    def clues(self) -> list[Clue]:
-        return [clue for line, text in self._stretches for clue in find_clues(text, line)]
+    def clues(self) -> list[Finding]:
+        return [clue for line, text in self._stretches for clue in scan_failures(text, line)]
 
     @property
-    def places(self) -> list[Place]:
-        return find_places(clean(self._opening).decode("utf-8", "replace"))
+    def places(self) -> list[ProcessLocation]:
+        return find_locations(clean(self._opening).decode("utf-8", "replace"))
 
 
 def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:

@@ -23,11 +23,11 @@ from parsers.events import (
     Exit,
     Facts,
     Gpu,
-    Greeting,
     Info,
     Launch,
     LauncherNote,
     Notice,
+    RankSeen,
     Readings,
     Record,
     Resumed,
@@ -124,7 +124,7 @@ class ParsedLog:
                 self.exits.append(event)
             case Facts():
                 self.facts = msgspec.structs.replace(self.facts, **stated(event))
-            case Greeting():
+            case RankSeen():
                 self.hosts[event.rank] = event.host or self.hosts.get(event.rank)
             case Resumed():
                 self.attempt += 1

@@ -11,7 +11,7 @@ from dmon import catalog
 from dmon.actions import status
 from dmon.actions.export import readings
 from dmon.model.timeline import LATEST, Timeline, moment_at_step
-from parsers.clues.signatures import SIGNATURES
+from parsers.failures.signatures import SIGNATURES
 from tests.dmon.health.test_failure import CASES, labelled, steps
 from tests.logs import T0, append, record, start
 from tui.status_text import status_lines

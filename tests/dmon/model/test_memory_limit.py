@@ -10,7 +10,7 @@ from dmon.catalog import Query
 from dmon.model.run import Run
 from dmon.model.timeline import Moment
 from dmon.snapshot.build import OpenRun
-from parsers.choose import ReadOptions
+from parsers.detect import ReadOptions
 from tests import logs
 
 RANKS, STEPS, PAUSE_AT, PAUSE_S, STUCK_RANK = 10, 900, 100, 90, 4

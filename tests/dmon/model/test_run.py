@@ -10,7 +10,7 @@ from dmon.catalog import Query
 from dmon.model.run import Run
 from dmon.model.timeline import Timeline
 from dmon.snapshot.build import OpenRun
-from parsers.choose import ReadOptions
+from parsers.detect import ReadOptions
 from tests.logs import GIB, T0, append, observe, record, report, snapshot, start, write_run
 
 

@@ -1,1 +1,0 @@
-"""Lines of a text log that bear on why a job died."""

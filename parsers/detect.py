@@ -1,0 +1,68 @@
+"""Picks the parser for a file from its name and its first bytes."""
+
+import re
+from dataclasses import dataclass
+
+from parsers.events import Parser
+from parsers.harness_log.parser import HarnessParser, is_harness_log
+from parsers.tensorboard.tfrecords import record_length
+
+HEAD_BYTES = 8192
+
+# Zip (which torch.save writes), pickle, NumPy, HDF5, GGUF, Parquet, Arrow, ELF, PDF, images and archives.
+_BINARY_MAGIC = re.compile(
+    rb"PK\x03\x04|\x80[\x02-\x05]|\x93NUMPY|\x89HDF|GGUF|PAR1|ARROW1|\x7fELF|%PDF"
+    rb"|\x89PNG|\xff\xd8\xff|SQLite format"
+    rb"|\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|:W&B|[^\0].{3}\0{4}\{\"|.{257}ustar",
+    re.DOTALL,
+)
+_CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp", ".npy", ".npz", ".pkl")
+_CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
+# Random bytes are one tenth control characters, and text with a few stray bytes far less.
+_MAX_CONTROL_SHARE = 0.03
+_JSON_DOCUMENT = re.compile(rb'(?:\{\s*\n\s*"|\[\s*\{\s*"|\{"[^"\n]{1,80}": ?\[|\{[^\n]*"log_history")')
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How text logs are read."""
+
+    # The user's own regular expressions, tried before any format.
+    patterns: tuple[str, ...] = ()
+    # False leaves every line to the general reader.
+    named_formats: bool = True
+
+
+def is_binary(name: str, head: bytes) -> bool:
+    """Whether a file is a checkpoint or otherwise not text. NUL bytes may be holes, so they say nothing."""
+    controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
+    written = len(head) - head.count(0)
+    too_many = controls > max(_MAX_CONTROL_SHARE * written, 4)
+    return name.lower().endswith(_CHECKPOINT_ENDINGS) or bool(_BINARY_MAGIC.match(head)) or too_many
+
+
+def choose_parser(name: str, head: bytes, options: ReadOptions) -> Parser | None:
+    """The parser for a file, or None for a binary one. `name` has no `.gz`; `head` is its first bytes."""
+    # Each parser is imported when it is first needed: compiling the text patterns would slow every start.
+    if is_harness_log(head):
+        return HarnessParser()
+    if "tfevents" in name or (record_length(head) is not None and b"brain.Event" in head[:64]):
+        from parsers.tensorboard.parser import TensorBoardParser
+
+        return TensorBoardParser()
+    if is_binary(name, head):
+        return None
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip(b"\0 \t\r\n")
+    many_lines_of_json = re.match(rb"\{[^\n]*\}\s*\n\s*\{", text)
+    # A log may open with its settings as JSON, so the name or the Trainer's keys must agree.
+    is_document = name.lower().endswith(".json") or b'"log_history"' in head or b'"best_metric"' in head[:200]
+    if is_document and _JSON_DOCUMENT.match(text) and not many_lines_of_json and not options.patterns:
+        from parsers.json_history import JsonHistoryParser
+
+        return JsonHistoryParser()
+    from parsers.text.line.layout import Dialect
+    from parsers.text.parser import TextParser
+
+    json_lines = text.startswith(b'{"')
+    dialect = Dialect(named_formats=options.named_formats, json_lines=json_lines)
+    return TextParser(dialect, options.patterns, "jsonl" if json_lines else "text")

@@ -1,0 +1,73 @@
+"""Matches one line against the signatures, and makes a `Finding` of it."""
+
+import re
+import signal
+from functools import cache
+from typing import NamedTuple
+
+from parsers.failures.finding import Finding
+from parsers.failures.signatures import SIGNATURES, TRIGGERS, Signature
+from parsers.lines.timestamps import first_time
+
+# A signature, and its named groups.
+SignatureMatch = tuple[Signature, dict[str, str]]
+
+_TRIGGER = re.compile("|".join(map(re.escape, TRIGGERS)))
+_NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
+# Only the default group's numbers are global ranks.
+_OWN_RANK = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40}?)?Rank (\d{1,7})\]")
+_SIGNAL_WORDS = {
+    "Killed": "SIGKILL", "Terminated": "SIGTERM", "Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point": "SIGFPE", "Interrupt": "SIGINT",
+    "Hangup": "SIGHUP", "User defined signal": "SIGUSR1",
+}  # fmt: skip
+
+
+class LineOrigin(NamedTuple):
+    """The process that printed a line, as far as its prefix tells."""
+
+    rank: int | None = None
+    task: int | None = None
+    local_rank: int | None = None
+    host: str | None = None
+
+
+def signal_number(name: str | int) -> int | None:
+    name = _SIGNAL_WORDS.get(str(name), str(name))
+    return int(name) if name.isdecimal() else signal.Signals.__members__.get(name)
+
+
+@cache
+def _compiled() -> list[tuple[Signature, re.Pattern[str]]]:
+    return [(each, re.compile(each.pattern, re.MULTILINE)) for each in SIGNATURES]
+
+
+def match(text: str, in_exception: bool) -> SignatureMatch | None:
+    """The first signature that matches. Outside an exception, only a line with a trigger word is tried."""
+    if in_exception or _TRIGGER.search(text.lower()):
+        for signature, pattern in _compiled():
+            if (in_exception or signature.alone) and (found := pattern.search(text)):
+                return signature, {name: value for name, value in found.groupdict().items() if value}
+    return None
+
+
+def make_finding(found: SignatureMatch, origin: LineOrigin, summary: str, line: int, text: str) -> Finding:
+    signature, facts = found[0], dict(found[1])
+
+    def number(name: str, default: int | None = None) -> int | None:
+        return int(facts.pop(name)[:12]) if name in facts else default
+
+    if signature.role == "exit":
+        # A launcher reports on another process, so the prefix of its own line says nothing of that one.
+        origin = origin._replace(rank=None, local_rank=None)
+    nccl, own = _NCCL_LINE.match(summary), _OWN_RANK.search(summary[:200])
+    rank = number("rank", int(own[1]) if own else None)
+    sent = signal_number(facts.pop("signal")) if "signal" in facts else None
+    finding = Finding(signature.role, signature.cause, line, summary.strip(), text, facts=facts)
+    finding.rank = rank if origin.rank is None else origin.rank
+    finding.task, finding.local_rank = number("task", origin.task), number("local", origin.local_rank)
+    finding.host = facts.pop("host", None) or (nccl["host"] if nccl else origin.host)
+    finding.pid = number("pid") or (int(nccl["pid"]) if nccl else None)
+    finding.code = -sent if sent else number("code")
+    finding.fatal, finding.time = signature.alone and signature.role != "hint", first_time(summary[:200])
+    return finding

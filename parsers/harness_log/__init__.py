@@ -1,0 +1,1 @@
+"""The harness's own log format: one JSON record a line. docs/log-format.md defines it."""

@@ -1,0 +1,177 @@
+"""Recognises and decodes the harness's log."""
+
+import re
+from collections import defaultdict
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from parsers.events import MAX_RANKS, RECORDS, Damaged, Event, Facts, Launch, Readings, Start, Unreadable
+from parsers.harness_log.steps import StepRecord, as_readings, in_range
+
+VERSION = 1
+# Far above any traceback, and small enough that a file with no newline cannot fill memory.
+MAX_RECORD_BYTES = 8 << 20
+
+_MetricRows = defaultdict[tuple[str, ...], list[tuple[float | None, ...]]]
+
+
+class _MetricsRecord(msgspec.Struct, tag_field="event", tag="metrics", gc=False):
+    """Readings between steps."""
+
+    time: float
+    step: float
+    metrics: dict[str, float | None]
+
+
+class _AnyRecord(msgspec.Struct):
+    """What every version's records have."""
+
+    event: str
+    v: int | None = None
+
+
+_KNOWN = (StepRecord, _MetricsRecord, *RECORDS)
+_KNOWN_EVENTS = {kind.__struct_config__.tag for kind in _KNOWN}
+# Lax decoding is what reads the strings "nan", "inf" and "-inf" as numbers.
+_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _KNOWN), strict=False)
+_any_decoder = msgspec.json.Decoder(_AnyRecord)
+_UNDECODABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
+
+_OPENING = re.compile(rb'"event"\s*:\s*"(?:start|launch)"')
+_VERSIONED = re.compile(rb'"v"\s*:\s*\d')
+_GPU = re.compile(rb'"event"\s*:\s*"gpu"')
+_STEP = re.compile(rb'"event"\s*:\s*"(?:step|beat)"')
+_TIMED = re.compile(rb'"time"\s*:\s*\d')
+_OWN_FIELD = re.compile(rb'"(?:step_s|data_s|wait_s|out_bytes|vram_bytes|ram_bytes)"\s*:')
+
+
+def is_harness_log(head: bytes) -> bool:
+    """By a file's first bytes. Other programs also write `"event": "step"`, so that is not enough."""
+    return any(
+        line.lstrip(b"\xef\xbb\xbf\0 ").startswith(b"{")
+        and (
+            (_OPENING.search(line) and _VERSIONED.search(line))
+            or (_GPU.search(line) and _TIMED.search(line) and b'"index"' in line)
+            or (_STEP.search(line) and _TIMED.search(line) and _OWN_FIELD.search(line))
+        )
+        for line in head.splitlines()
+    )
+
+
+class HarnessParser:
+    """Decodes a chunk at once, or line by line where it has damage or unknown events."""
+
+    def __init__(self) -> None:
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._rest = b""
+        self._lines = 0
+
+    def feed(self, data: bytes) -> list[Event]:
+        data = self._rest + data
+        end = data.rfind(b"\n") + 1
+        rest = data[end:]
+        # What is cut from an overlong line leaves it damaged, and it is counted when it ends.
+        self._rest = rest if len(rest) <= MAX_RECORD_BYTES else b"!"
+        return self._read(data[:end]) if end else []
+
+    def finish(self) -> list[Event]:
+        """A last record that is whole counts. A torn one may be in mid-write, so it is no damage."""
+        rest, self._rest = self._rest, b""
+        return self._read(rest + b"\n") if _decode_line(rest) else []
+
+    def _read(self, data: bytes) -> list[Event]:
+        events: list[Event] = [] if self._lines else [Facts(format="harness")]
+        first_line, count = self._lines + 1, data.count(b"\n")
+        self._lines += count
+        try:
+            records = _decoder.decode_lines(data)
+        except _UNDECODABLE:
+            records = []
+        if len(records) != count:
+            records = [_decode_line(line) for line in data.split(b"\n")[:-1]]
+        return events + _as_events(records, first_line)
+
+
+def _as_events(records: list[Any], first_line: int) -> list[Event]:
+    """The events of decoded lines, with the readings of one attempt gathered into few tables."""
+    events: list[Event] = []
+    steps: list[StepRecord] = []
+    step_lines: list[int] = []
+    metrics: _MetricRows = defaultdict(list)
+    damaged = 0
+
+    def flush() -> int:
+        """Returns the number of steps that were out of range."""
+        tables = as_readings(steps, step_lines)
+        events.extend(tables)
+        events.extend(Readings(None, names, np.array(rows, np.float64)) for names, rows in metrics.items())
+        left_out = len(steps) - sum(len(table.rows) for table in tables)
+        for gathered in (steps, step_lines, metrics):
+            gathered.clear()
+        return left_out
+
+    for line, record in enumerate(records, first_line):
+        if type(record) is StepRecord:
+            steps.append(record)
+            step_lines.append(line)
+            if record.metrics is not None:
+                _add_metrics(metrics, record, line)
+                record.metrics = None
+        elif record is None or (record and not _is_valid(record)):
+            damaged += 1
+        elif type(record) is _MetricsRecord:
+            _add_metrics(metrics, record, line)
+        elif record:
+            damaged += flush() if type(record) is Start else 0
+            record.line = line
+            events.append(record)
+    damaged += flush()
+    return [*events, Damaged(damaged)] if damaged else events
+
+
+def _add_metrics(rows: _MetricRows, record: StepRecord | _MetricsRecord, line: int) -> None:
+    metrics = record.metrics or {}
+    if None in metrics.values():
+        metrics = {name: value for name, value in metrics.items() if value is not None}
+    if metrics and in_range(record.step, record.time):
+        rows[tuple(metrics)].append((record.step, record.time, line, *metrics.values()))
+
+
+def _is_valid(record: Any) -> bool:
+    if type(record) in (Start, Launch):
+        _check_version(record.v)
+    if type(record) is Start and not 0 < record.world_size <= MAX_RANKS:
+        return False
+    step, rank = getattr(record, "step", 0), getattr(record, "rank", 0)
+    return bool(in_range(step, record.time) and 0 <= rank < MAX_RANKS)
+
+
+def _check_version(version: int) -> None:
+    if version > VERSION:
+        raise Unreadable(f"is in log format {version}, and this dmon reads format {VERSION}. Upgrade dmon.")
+
+
+def _decode_line(line: bytes) -> Any:
+    """The line's record; False for a blank line or an event of a later release; None for damage."""
+    text = line.decode("utf-8-sig", "replace").strip("\0 \t\r")
+    if not text:
+        return False
+    if len(line) > MAX_RECORD_BYTES:
+        return None
+    try:
+        return _decoder.decode(text)
+    except _UNDECODABLE:
+        pass
+    try:
+        record = _any_decoder.decode(text)
+    except _UNDECODABLE:
+        return None
+    if record.event in ("start", "launch"):
+        _check_version(record.v or 0)
+    return None if record.event in _KNOWN_EVENTS else False

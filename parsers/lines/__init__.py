@@ -1,0 +1,1 @@
+"""What all text logs share: splitting into lines, launchers' prefixes, and timestamps."""

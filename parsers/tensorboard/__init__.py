@@ -1,0 +1,1 @@
+"""Scalars from TensorBoard's event files, read without TensorFlow or protobuf."""

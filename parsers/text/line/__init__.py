@@ -1,0 +1,1 @@
+"""Analysis of one line, which needs nothing from the lines before it. `layout.py` is the entry point."""

@@ -1,0 +1,254 @@
+"""Works out what a line says and where. The result holds for every line that differs only in its digits."""
+
+import re
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import msgspec
+
+from parsers import names
+from parsers.formats import TRAINER_DICT, NamedFormat, find_format
+from parsers.lines.prefixes import Span, launcher_prefix, rank_tag
+from parsers.lines.timestamps import STAMP_PARTS, find_stamps
+from parsers.text.line.columns import ValueColumn, demoted, in_evaluation, name_columns
+from parsers.text.line.counters import CounterKind, StepCounter, find_counters
+from parsers.text.line.fields import GAP, NumberField, blank, find_fields, without_noise
+from parsers.text.line.statements import read_statements
+from parsers.text.line.tables import TableHeader, read_header, read_row
+from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of, plain_name
+
+# The groups of a pattern that place a line. Any other is a reading.
+POSITION_GROUPS = {"step", "epoch", "total", "rank"}
+
+_BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
+_SETTINGS = re.compile(
+    r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
+    r"|(?:\s--\w.{0,200}){2}|Arguments\("
+    # Megatron and its offspring list their arguments with a row of dots before each value.
+    r"|\s\s[a-z]{1,30}_\w{1,60}(?<!loss) \.{3,80} ",
+    re.IGNORECASE,
+)
+_CODE = re.compile(r"^\W*(?:def|if|for|assert|return|print\w*|import)\b[ (]|\+= |f['\"].{0,200}\{")
+_UNIX_TIME_KEYS = {"time", "timestamp", "ts", "wall_time", "walltime", "created_at", "unix_time", "t"}
+_UNIX_TIME = re.compile(r"\d{10}(?:\.\d+)?")
+_RANK_KEY = re.compile(r"(?:\w*(?:\d|global|train|info)_)?rank")
+_TORN_ROW = re.compile(r"[,;\t\"]*\d[\d.,;\t \"e+-]*")
+_A_SETTING = re.compile(r"[:=.] *(?:true|false|none|null)$", re.IGNORECASE)
+_WORD = re.compile(r"[A-Za-z]{2,}")
+# Beside its names and numbers, a line of a record has at most a logger's name and a few words.
+_MAX_LOOSE_WORDS = 3
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What is known of a file that changes how its lines read."""
+
+    named_formats: bool = True
+    json_lines: bool = False
+    # A bare number in front of a line is its step, not a launcher's label.
+    labels_are_steps: bool = False
+    header: TableHeader | None = None
+
+
+@dataclass(eq=False)
+class LineLayout:
+    """Where the parts of a line lie, and what they are."""
+
+    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time.
+    spans: dict[str, Span] = field(default_factory=dict)
+    # The parts of its dated timestamp, if it has one.
+    stamp: list[Span] = field(default_factory=list)
+    columns: list[ValueColumn] = field(default_factory=list)
+    statements: dict[str, Span] = field(default_factory=dict)
+    # Names that hold digits, which tell apart lines of one shape.
+    numbered_names: list[Span] = field(default_factory=list)
+    counter_kind: CounterKind | None = None
+    counter_word: str = ""
+    format: NamedFormat | None = None
+    # The header that this line is, or the one that it is a row under.
+    header: TableHeader | None = None
+    table: TableHeader | None = None
+    bar: bool = False
+    untitled_bar: bool = False
+    # It opens with a bare number, which is srun's label or a step.
+    bare_label: bool = False
+    # The line's counters, or the line as a heading, belong to an evaluation.
+    evaluating: bool = False
+    # Nothing but named numbers, so it can be one line of a longer record.
+    only_pairs: bool = False
+    indented: bool = False
+    trainer_dict: bool = False
+    from_pattern: bool = False
+    decimal_comma: bool = False
+    blank: bool = False
+    damaged: bool = False
+
+    def column(self, name: str) -> ValueColumn | None:
+        return next((column for column in self.columns if column.meaning.name == name), None)
+
+
+def analyse(line: str, dialect: Dialect) -> LineLayout:
+    """The layout of a clean line, decoded with one character for each byte."""
+    layout, text = _read_marks(line, dialect)
+    body = text.lstrip(GAP)
+    if not body.strip():
+        layout.blank = True
+        return layout
+    if dialect.json_lines and not _is_json(line):
+        return LineLayout(damaged=True)
+    layout.indented = body.startswith(("  ", "\t", " \t"))
+    layout.bar = bool(_BAR.search(text))
+    layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%|")[0])
+    layout.statements = read_statements(line)
+    if dialect.named_formats and (matched := find_format(body)):
+        (layout.format, found), shift = matched, len(text) - len(body)
+        if groups := [name for name, value in found.groupdict().items() if value]:
+            spans = {name: (found.start(name) + shift, found.end(name) + shift) for name in groups}
+            return _with_groups(layout, spans)
+    if dialect.header and (row := read_row(text, dialect.header)):
+        fields, layout.decimal_comma = row
+        layout.table = dialect.header
+    elif header := read_header(text):
+        layout.header = header
+        return layout
+    elif dialect.header and dialect.header.is_csv and _TORN_ROW.fullmatch(body):
+        return LineLayout(damaged=True)
+    elif _SETTINGS.search(text) or _CODE.search(body) or "finished" in layout.statements:
+        return layout
+    else:
+        text = without_noise(text)
+        fields = find_fields(text)
+    _read_numbers(layout, text, fields)
+    return layout
+
+
+def analyse_statements(line: str) -> LineLayout:
+    """The layout of a line that can hold no reading."""
+    prefix = launcher_prefix(line)
+    spans = {"host": prefix.host} if prefix.host else {}
+    empty = not line[prefix.end :].strip()
+    return LineLayout(spans, statements=read_statements(line), bare_label=prefix.bare, blank=empty)
+
+
+def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineLayout:
+    """The layout of a line that one of the user's patterns matched."""
+    layout = _with_groups(_read_marks(line, replace(dialect, labels_are_steps=False))[0], groups)
+    if layout.spans.get("task") in groups.values() and "rank" not in groups:
+        del layout.spans["task"]
+    layout.from_pattern = True
+    return layout
+
+
+def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
+    """Who printed a line and when, and its text with gaps in their place."""
+    prefix = launcher_prefix(line)
+    layout = LineLayout(bare_label=prefix.bare)
+    marks = {"task": prefix.task, "local_rank": prefix.local_rank, "rank": prefix.rank, "host": prefix.host}
+    if prefix.bare and dialect.labels_are_steps:
+        marks["count"], marks["task"] = prefix.task, None
+        layout.counter_kind, layout.counter_word = CounterKind.STEP, "label"
+    stamps = find_stamps(line)
+    layout.stamp = next((list(map(each.span, STAMP_PARTS)) for each in stamps if each["dated"]), [])
+    text = blank(line, (0, prefix.end))
+    for stamp in stamps:
+        text = blank(text, stamp.span())
+    if tag := rank_tag(text.replace(GAP, "|")):
+        if not tag.local or not (marks["task"] or marks["local_rank"] or marks["rank"]):
+            marks["rank"] = tag.number
+        start, end = tag.span
+        text = blank(text, (start + (text[start] == ","), end - (text[end - 1] == " ")))
+    layout.spans = {name: span for name, span in marks.items() if span}
+    return layout, text
+
+
+def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> None:
+    layout.trainer_dict = bool(TRAINER_DICT.search(text))
+    counter, epoch, others = find_counters(text, fields)
+    if layout.trainer_dict and epoch and not counter:
+        # The Trainer's epoch is a fraction, which only happens to be whole here.
+        others, epoch = [*others, epoch], None
+    layout.trainer_dict &= not counter
+    _place_counters(layout, counter, epoch)
+    if layout.format and layout.format.epochs_from_zero:
+        layout.spans.pop("epochs", None)
+    readings = []
+    for each in others:
+        if each.key in _UNIX_TIME_KEYS and _UNIX_TIME.fullmatch(text[slice(*each.span)].replace(",", ".")):
+            layout.spans["unix_time"] = each.span
+        elif each.whole and _RANK_KEY.fullmatch(each.key):
+            layout.spans.setdefault("rank", each.span)
+        else:
+            readings.append(each)
+    layout.columns = name_columns(text, readings, layout.format)
+    loss = layout.column(names.LOSS)
+    # On a line without a counter, neither `mse` nor a whole number is believable as a loss.
+    doubtful = loss and (
+        loss.meaning.priority <= IMPLIED_LOSS or text[slice(*loss.span)].lstrip("-").isdigit()
+    )
+    if loss and doubtful and not counter and not epoch:
+        layout.columns[layout.columns.index(loss)], loss = demoted(loss), None
+    first = counter.field if counter else epoch
+    layout.evaluating = in_evaluation(text, first.span[0] if first else len(text)) and not loss
+    layout.evaluating |= bool(first and first.key.startswith(("val", "eval", "test")))
+    layout.evaluating &= not _A_SETTING.search(text)
+    layout.numbered_names = [each.name_span for each in readings if re.search(r"\d", each.key)]
+    layout.only_pairs = _is_only_pairs(text, fields, readings, layout.counter_kind is not None)
+
+
+def _is_only_pairs(text: str, fields: list[NumberField], readings: list[NumberField], counted: bool) -> bool:
+    if not readings or not all(each.tied or each.unit or not each.whole for each in readings):
+        return False
+    mostly_named = 2 * sum(not each.name_span[1] for each in readings) <= len(readings) + 1
+    if not counted and not (mostly_named and all(each.key or each.total for each in fields)):
+        return False
+    loose = "".join(
+        text[before.end if before else 0 : (after.name_span[0] or after.span[0]) if after else None]
+        for before, after in pairwise([None, *fields, None])
+    )
+    return len(_WORD.findall(loose)) <= _MAX_LOOSE_WORDS + sum(not each.name_span[0] for each in fields) * 3
+
+
+def _place_counters(layout: LineLayout, counter: StepCounter | None, epoch: NumberField | None) -> None:
+    if counter:
+        layout.counter_kind, layout.counter_word = counter.kind, counter.word
+        layout.spans["count"] = counter.field.span
+        if counter.field.total:
+            layout.spans["total"] = counter.field.total
+    if epoch:
+        layout.spans["epoch"] = epoch.span
+        if epoch.total:
+            layout.spans["epochs"] = epoch.total
+        if layout.counter_kind is None:
+            layout.counter_kind, layout.counter_word = CounterKind.EPOCH, "epoch"
+
+
+def _with_groups(layout: LineLayout, groups: dict[str, Span]) -> LineLayout:
+    for name, span in groups.items():
+        if name in POSITION_GROUPS:
+            layout.spans["count" if name == "step" else name] = span
+        else:
+            exact = name != plain_name(name)
+            meaning = Meaning(name, priority=STATED) if exact else meaning_of(key_of(name))
+            if not exact and meaning.name in groups:
+                meaning = Meaning(name)
+            if not layout.column(meaning.name):
+                layout.columns.append(ValueColumn(span, meaning, plain_name(name)))
+    if "step" in groups:
+        layout.counter_kind, layout.counter_word = CounterKind.STEP, "step"
+    elif "epoch" in groups:
+        layout.counter_kind, layout.counter_word = CounterKind.EPOCH, "epoch"
+        if "total" in groups:
+            layout.spans["epochs"] = layout.spans.pop("total")
+    layout.only_pairs = True
+    return layout
+
+
+def _is_json(line: str) -> bool:
+    # Python's json module writes these, though they are not JSON.
+    strict = re.sub(r"-?\b(?:NaN|Infinity)\b", "0", line)
+    try:
+        msgspec.json.decode(strict, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        # A log that opens with its settings as JSON goes on with other text, which is no damage.
+        return not line.lstrip().startswith('{"') and not (line.rstrip().endswith("}") and '":' in line)
+    return True

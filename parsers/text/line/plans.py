@@ -1,0 +1,187 @@
+"""Caches the analysis of a line by its shape: the line with every digit made 0.
+
+Nearly all lines of a log share a few shapes, so nearly all are read by slicing at known places.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from operator import itemgetter
+
+from parsers import names
+from parsers.lines.prefixes import Span, launcher_prefix
+from parsers.lines.timestamps import unix_time
+from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, analyse_statements
+
+TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
+# Bounds the memory that a log of ever new lines can take.
+_MAX_CACHED_BYTES = 4 << 20
+
+_LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
+_MPI_TAG = re.compile(rb"\[0+,0+\]<std(?:out|err)>:")
+_OPENING_TAG = re.compile(rb"\[[A-Za-z]")
+_AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
+_WORDS_OF_TRAINING = re.compile(
+    rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr"
+)
+_NO_WORDS = re.compile(rb"[^a-zA-Z]*")
+
+_STEADY_PARTS = ("rank", "task", "local_rank", "total", "epoch", "epochs")
+
+Getter = Callable[[bytes], tuple[bytes, ...]]
+
+
+def _getter(slices: list[slice]) -> Getter:
+    if len(slices) == 1:
+        only = slices[0]
+        return lambda line: (line[only],)
+    return itemgetter(*slices) if slices else lambda line: ()
+
+
+class LinePlan:
+    """A layout as slices, for the lines of one exact shape."""
+
+    def __init__(
+        self, layout: LineLayout, place: Callable[[Span], slice] = lambda span: slice(*span)
+    ) -> None:
+        self.layout = layout
+        at = {name: place(span) for name, span in layout.spans.items()}
+        self.count, self.total = at.get("count"), at.get("total")
+        self.epoch, self.epochs = at.get("epoch"), at.get("epochs")
+        self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
+        self.host = at.get("host")
+        self.has_rank = bool(self.rank or self.task or self.local_rank)
+        # Gives what stays the same from one step to the next.
+        self.steady = itemgetter(*[at[name] for name in _STEADY_PARTS if name in at] or [slice(0)])
+        self.statements = {name: place(span) for name, span in layout.statements.items()}
+        self.cells = _getter([place(column.span) for column in layout.columns])
+        self.loss = layout.column(names.LOSS)
+        self.eval_loss = layout.column(names.EVAL_LOSS)
+        self.time: Callable[[bytes], float] | None = None
+        if layout.stamp:
+            stamp = _getter([place(span) for span in layout.stamp])
+            self.time = lambda line: unix_time(*stamp(line))
+        elif seconds := at.get("unix_time"):
+            self.time = lambda line: float(line[seconds].replace(b",", b"."))
+        # Set where the shape alone does not settle the names, and the plan is one of several.
+        self.names = _getter(list(map(place, layout.numbered_names))) if layout.numbered_names else None
+        # Set where two prints share the line: the prefix's end, and the start of the second print.
+        self.split: tuple[int, int] | None = None
+
+
+_NOTHING, _LABELLED = LinePlan(LineLayout()), LinePlan(LineLayout(bare_label=True))
+
+
+class PlanCache:
+    """The plans for the lines of one dialect, made when a shape is first seen."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        # The plans that the shape alone settles. The reader looks here first.
+        self.by_shape: dict[bytes, LinePlan] = {}
+        self._noise: dict[bytes, LinePlan] = {}
+        self._others: dict[object, LinePlan] = {}
+        self._layouts: dict[object, LineLayout] = {}
+        self._bytes = 0
+
+    def plan(self, line: bytes, shape: bytes, in_record: bool) -> LinePlan:
+        """The plan for a line whose shape is not in `by_shape`."""
+        plan = self._others.get(shape) or self.by_shape.get(shape)
+        if plan is None:
+            if _is_debug_output(shape):
+                return _NOTHING
+            any_line_counts = in_record or self.dialect.header or self.dialect.json_lines
+            if not any_line_counts and (noise := self._as_noise(line, shape)):
+                return noise
+            self._make_room(len(shape))
+            plan = self._fit(line, shape, None)
+            (self._others if plan.names else self.by_shape)[shape] = plan
+        if plan.names is None:
+            return plan
+        numbered = plan.names(line)
+        if (shape, numbered) not in self._others:
+            self._make_room(len(shape))
+            self._others[shape, numbered] = self._fit(line, shape, numbered)
+        return self._others[shape, numbered]
+
+    def plan_of_match(self, line: bytes, shape: bytes, groups: tuple[tuple[str, Span], ...]) -> LinePlan:
+        """The plan for a line that one of the user's patterns matched."""
+        if (groups, shape) not in self._others:
+            self._make_room(len(shape))
+            layout = analyse_match(line.decode("latin-1"), dict(groups), self.dialect)
+            self._others[groups, shape] = LinePlan(layout)
+        return self._others[groups, shape]
+
+    def _as_noise(self, line: bytes, shape: bytes) -> LinePlan | None:
+        """A cheap plan for a line without a word of training. Such lines often have no shape in common."""
+        if shape in self._noise:
+            return self._noise[shape]
+        if _WORDS_OF_TRAINING.search(shape.lower()) or _NO_WORDS.fullmatch(shape):
+            return None
+        self._make_room(len(shape))
+        layout = analyse_statements(line.decode("latin-1"))
+        silent = _LABELLED if layout.bare_label else _NOTHING
+        self._noise[shape] = LinePlan(layout) if layout.statements or layout.blank else silent
+        return self._noise[shape]
+
+    def _make_room(self, size: int) -> None:
+        self._bytes += size + 200
+        if self._bytes > _MAX_CACHED_BYTES:
+            self._bytes = 0
+            for cache in (self.by_shape, self._noise, self._others, self._layouts):
+                cache.clear()
+
+    def _fit(self, line: bytes, shape: bytes, numbered: tuple[bytes, ...] | None) -> LinePlan:
+        if not self.dialect.json_lines and (split := _find_second_print(shape)):
+            plan = LinePlan(LineLayout())
+            plan.split = split
+            return plan
+        # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
+        pieces, cuts, shifts, position = [], [], [0], 0
+        points_may_group = self.dialect.header and self.dialect.header.delimiter == ";"
+        for decimals in () if points_may_group else _LATER_DECIMALS.finditer(shape):
+            start, end = decimals.span()
+            if shape[end : end + 1] != b".":
+                pieces.append(line[position:start])
+                cuts.append(start - shifts[-1])
+                shifts.append(shifts[-1] + end - start)
+                position = end
+        short = b"".join(pieces) + line[position:]
+        key = (short.translate(TO_SHAPE), numbered)
+        if key not in self._layouts:
+            self._layouts[key] = analyse(short.decode("latin-1"), self.dialect)
+
+        def place(span: Span) -> slice:
+            start, end = span
+            return slice(start + shifts[bisect_right(cuts, start)], end + shifts[bisect_right(cuts, end)])
+
+        return LinePlan(self._layouts[key], place)
+
+
+def _is_debug_output(shape: bytes) -> bool:
+    """NCCL_DEBUG=INFO can fill a log with addresses, which give each line a shape of its own."""
+    return (b" NCCL INFO " in shape or b" 0x0" in shape) and b"loss" not in shape.lower()
+
+
+def _find_second_print(shape: bytes) -> tuple[int, int] | None:
+    """Where a second print begins in a line, as when another process wrote before the first's newline."""
+    if tag := _MPI_TAG.search(shape, 1):
+        if not shape[: tag.start()].strip(b"0-:.,TZ[] "):
+            tag = _MPI_TAG.search(shape, tag.end())
+        if tag:
+            return 0, tag.start()
+    if (notice := shape.find(b"slurmstepd: ")) > 0 and b"loss" in shape[:notice].lower():
+        return 0, notice
+    if b"/" not in shape and shape.lower().count(b"loss") < 2:
+        return None
+    start = launcher_prefix(shape[:200].decode("latin-1")).end
+    if bar := _AFTER_BAR.search(shape, start):
+        return start, bar.end()
+    tagged = _OPENING_TAG.search(shape, start, 100)
+    for begin in (start, 0, tagged.start() if tagged else 0):
+        opening = shape[begin : shape.find(b"0", begin) + 1]
+        again = shape.find(opening, begin + len(opening)) if 3 <= len(opening) <= 40 else -1
+        glued = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("
+        if glued and b"loss" in shape[:again].lower() and b"loss" in shape[again:].lower():
+            return begin, again
+    return None

@@ -1,0 +1,101 @@
+"""Rows of numbers under a header row: CSV, and tables drawn with bars or spaces."""
+
+import re
+from dataclasses import dataclass, replace
+
+from parsers.lines.prefixes import Span
+from parsers.text.line.fields import GAP, NumberField, find_fields, read_cell, with_note, without_noise
+from parsers.vocabulary import COUNTER_WORDS, key_of
+
+_TRAINING_COLUMN = re.compile(rf"loss|\b(?:global_step|{COUNTER_WORDS})\b", re.IGNORECASE)
+_COLUMN_NAME = re.compile(
+    r"(?:[#_a-z][\w/@.%+:\- ]{0,120}(?:[(\[][^()\[\]]{1,20}[)\]])?)?", re.IGNORECASE | re.ASCII
+)
+_HAS_A_VALUE = re.compile(r"[ :=][-+]?\d")
+_NOTE = re.compile(r"[(\[]([^()\[\]]*)[)\]]$")
+_WIDE, _NARROW = "  ", " "
+_CELLS = {
+    **{mark: re.compile(rf'(?:^|(?<=[{mark}]))(?: ?"[^"]*"|[^{mark}]*)') for mark in ",;\t|"},
+    _WIDE: re.compile(r"\S+(?: \S+)*"),
+    _NARROW: re.compile(r"\S+"),
+}
+_TRAILING_BAR = re.compile(r": +\d{1,3}%")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:e[-+]?\d+)?%?", re.IGNORECASE)
+_PLAIN = re.compile(r"\d+\.\d+")
+_GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+")
+
+
+@dataclass(frozen=True)
+class TableHeader:
+    """The names of a table's columns, and what separates its cells."""
+
+    delimiter: str
+    columns: tuple[str, ...]
+
+    @property
+    def is_csv(self) -> bool:
+        return self.delimiter in ",;\t"
+
+
+def read_header(text: str) -> TableHeader | None:
+    """The columns that a line names, if it can be the header of a table about training."""
+    if not _TRAINING_COLUMN.search(text) or _HAS_A_VALUE.search(text):
+        return None
+    delimiter = max(",;\t|", key=text.count)
+    if delimiter not in text:
+        delimiter = _WIDE if _WIDE in text.strip(GAP + " ") else _NARROW
+    columns = tuple(text[start:end] for start, end in _cells(text, delimiter))
+    if sum(map(bool, columns)) < 2 or not all(_COLUMN_NAME.fullmatch(column) for column in columns):
+        return None
+    # With single spaces, only the choice of words tells a header from a sentence.
+    if delimiter == _NARROW and len(_TRAINING_COLUMN.findall(text)) < 2:
+        return None
+    return TableHeader(delimiter, columns)
+
+
+def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] | None:
+    """The numbers of a row and whether they have decimal commas, or None if the line is no row."""
+    bar = _TRAILING_BAR.search(text)
+    spaced = header.delimiter in (_WIDE, _NARROW)
+    cells = _cells(text[: bar.start()] if bar else text, _NARROW if spaced else header.delimiter)
+    columns = header.columns
+    if spaced and len(cells) != len(columns):
+        columns = tuple(" ".join(columns).split())
+    if len(cells) != len(columns):
+        return None
+    printed = [text[start:end] for start, end in cells]
+    decimal_comma = any(
+        _DECIMAL_COMMA.fullmatch(cell) and (header.delimiter == ";" or not _GROUPED.fullmatch(cell))
+        for cell in printed
+    )
+    if spaced and not any(sign.isdigit() for sign in printed[0]) and _TRAINING_COLUMN.match(columns[0]):
+        return None
+    if header.is_csv and any(_is_grouped_otherwise(cell, decimal_comma) for cell in printed):
+        return None
+    readable = text.replace(",", ".") if decimal_comma else text
+    fields = []
+    for column, span in zip(columns, cells, strict=True):
+        note = _NOTE.search(column)
+        if field := read_cell(readable, span, key_of(column[: note.start()] if note else column)):
+            fields.append(with_note(field, note[1]) if note else field)
+    if 2 * len(fields) < sum(map(bool, printed)) and not (header.is_csv and len(fields) > 1):
+        return None
+    if bar:
+        after = find_fields(GAP * bar.end() + without_noise(text[bar.end() :]))
+        fields += [replace(field, tied=True) for field in after]
+    return ([field for field in fields if field.key or field.total], decimal_comma) if fields else None
+
+
+def _is_grouped_otherwise(cell: str, decimal_comma: bool) -> bool:
+    """`1.400` beside decimal commas, or `1 400`. Such a row is counted as damaged rather than guessed at."""
+    return bool(re.fullmatch(r"\d{1,3}(?:[. ]\d{3})+(?:,\d+)?", cell)) and (
+        decimal_comma or not _PLAIN.fullmatch(cell)
+    )
+
+
+def _cells(text: str, delimiter: str) -> list[Span]:
+    spans = []
+    for cell in _CELLS[delimiter].finditer(text.replace(GAP, " ")):
+        start = cell.end() - len(cell[0].lstrip(' "\t'))
+        spans.append((start, start + len(cell[0].strip(' "\t'))))
+    return spans

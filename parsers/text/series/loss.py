@@ -1,0 +1,127 @@
+"""The training loss: finds the counter for each of its lines, and keeps their readings."""
+
+import math
+
+from parsers.text.line.counters import CounterKind
+from parsers.text.line.layout import LineLayout
+from parsers.text.series.job import JobTracker
+from parsers.text.series.learned import NeedsReparse
+from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
+from parsers.text.series.other_metrics import OtherMetrics, other_meanings
+from parsers.text.series.records import OpenRecord, RecordState
+from parsers.text.series.rows import Meanings, RowBuffer
+from parsers.text.series.state import LogLine, ReaderState
+from parsers.text.series.steps import StepTracker
+from parsers.text.series.trainer_bar import TrainerBar
+
+# A bare number before each loss is a step if it rises this many times in a row: ranks would have repeated.
+_RISES_BY_ONE, _RISES_BY_MORE = 16, 2
+
+
+class LossSeries:
+    """Steps come from the line, a heading above it, the Trainer's bar or the epoch, if there is one."""
+
+    def __init__(
+        self,
+        state: ReaderState,
+        job: JobTracker,
+        record: OpenRecord,
+        steps: StepTracker,
+        metrics: OtherMetrics,
+        rows: RowBuffer,
+    ) -> None:
+        self._state, self._job, self._record = state, job, record
+        self._steps, self._metrics, self._rows = steps, metrics, rows
+        self._chooser = LossChooser(state)
+        self.bar = TrainerBar(state.learned)
+        # Layouts that are known to belong to the series and to hold their own counter.
+        self.known_layouts: set[LineLayout] = set()
+        self._labels: list[int] = []
+
+    def add(self, line: LogLine) -> bool:
+        """Keep a line if it belongs to the series. False if it does not."""
+        if not (key := self._chooser.key_if_chosen(line, bool(self.bar.last_draw), self._steps.readings)):
+            return False
+        plan, layout, state = line.plan, line.plan.layout, self._state
+        self._job.note_loss_line(line)
+        if layout.bare_label and plan.task and not plan.count and not state.labels_are_ranks:
+            self._check_label(int(line.text[plan.task]))
+        if key.counter == TRAINER_BAR:
+            self.add_held_dict()
+            if self.bar.hold(line):
+                self.add_held_dict()
+        elif key.counter and not key.borrowed:
+            if plan.count and not plan.statements and not plan.host:
+                self.known_layouts.add(layout)
+            self.add_counted(line)
+        elif line.heading:
+            meanings = tuple(column.meaning for column in layout.columns)
+            self._keep(line, self._step_of_heading(line, line.heading, meanings))
+        elif key.counter and state.epoch is not None:
+            self._keep(line, self._steps.advance_epoch(line.rank, state.epoch, state.epochs))
+        else:
+            self._keep(line, self._steps.advance_reading(line.rank))
+        return True
+
+    def add_counted(self, line: LogLine) -> None:
+        """Keep a line of the series that holds its own counter."""
+        if (step := self._steps.advance_steady(line)) is None:
+            line.rank = self._job.rank_of(line.plan, line.text)
+            step = self._steps.advance(line)
+        if self._record.headings:
+            self._record.headings.clear()
+            self._record.row = None
+        self._keep(line, step)
+
+    def add_held_dict(self) -> None:
+        """Keep the Trainer's dict that waits for its step, if there is one."""
+        if held := self.bar.release():
+            line, count, total = held
+            self._keep(line, self._steps.advance_count(line, count, total, CounterKind.GLOBAL, bar=True))
+
+    def step_near(self, line: LogLine) -> float:
+        """The step of a line outside the series, which may come before the loss of its own step."""
+        key, above = self._state.learned.loss_key, line.heading
+        borrowed = key.counter if key and key.borrowed else None
+        if above and above.plan.layout.counter_word == borrowed and not above.plan.layout.bar:
+            meanings = None if line.plan.loss else other_meanings(line.plan.layout, True, False, False)
+            self._step_of_heading(line, above, meanings)
+        if line.plan.eval_loss:
+            self.add_held_dict()
+        return self._steps.nearest(line)
+
+    def _step_of_heading(self, line: LogLine, heading: LogLine, meanings: Meanings | None) -> float:
+        """With `meanings`, later lines of this layout take the reader's shortcut."""
+        line.time = heading.time
+        if not heading.counted:
+            heading.counted = True
+            self._steps.advance(heading)
+        step = self._steps.by_rank.get(line.rank, math.nan)
+        if not math.isnan(step) and not line.in_evaluation:
+            self._record.row = line.rank, step, line.time
+            if meanings and not line.plan.statements and not line.plan.eval_loss:
+                self._record.known_layouts[line.plan.layout] = meanings
+        return step
+
+    def _keep(self, line: LogLine, step: float) -> None:
+        if math.isnan(step):
+            return
+        self._state.gap = 0
+        self._record.state, self._record.rank = RecordState.TRAINING, line.rank
+        if self._metrics.early:
+            self._metrics.add_early(step)
+        self._rows.add_loss_line(line, step)
+        if line.plan.eval_loss:
+            self._metrics.add_eval_loss(line, line.plan.eval_loss, step)
+
+    def _check_label(self, label: int) -> None:
+        """Decide whether the bare number in front of a loss without a counter is a rank or a step."""
+        labels, learned = self._labels, self._state.learned
+        if labels and label <= labels[-1]:
+            self._state.labels_are_ranks = True
+            return
+        labels.append(label)
+        spread = len(labels) > _RISES_BY_MORE and labels[-1] - labels[-2] == labels[-2] - labels[-3] > 1
+        if spread or len(labels) > _RISES_BY_ONE:
+            learned.labels_are_steps, learned.loss_key = True, None
+            raise NeedsReparse

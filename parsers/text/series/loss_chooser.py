@@ -1,0 +1,90 @@
+"""Chooses which kind of line is a file's training loss: the finest series of losses."""
+
+from parsers import names
+from parsers.text.line.counters import CounterKind
+from parsers.text.line.layout import LineLayout
+from parsers.text.series.learned import LossKey, NeedsReparse
+from parsers.text.series.state import LogLine, ReaderState
+from parsers.vocabulary import COMPONENT_LOSS, TOTAL_LOSS
+
+# The `LossKey.counter` of the Trainer's dicts.
+TRAINER_BAR = "bar"
+
+# Another kind must be this far ahead, so that the file is reparsed only a few times however long it is.
+_LEAD = 1.5
+# A line with a step counts for this many lines without one, which are mostly summaries.
+_STEP_WEIGHT = 4.0
+# Steps without any loss are chosen only while there is nothing else.
+_NO_LOSS_WEIGHT = 1e-9
+# A lone `aux_loss: 0.01` is a setting; it takes this many to be a series.
+_MIN_COMPONENT_LINES = 3
+# Readings that show that a line with a step is about training, though it has no loss. So does any `train_…`.
+_SIGNS_OF_TRAINING = {names.EVAL_LOSS, names.LR, names.GRAD_NORM, names.TOKENS_PER_S, names.SAMPLES_PER_S}
+_SIGNS_OF_TRAINING |= {names.TOKENS_PER_S_PER_DEVICE}
+
+
+class LossChooser:
+    """Counts and weighs the lines of each kind. The choice itself is `LearnedFormat.loss_key`."""
+
+    def __init__(self, state: ReaderState) -> None:
+        self._state, self._learned = state, state.learned
+        self._weights: dict[LossKey, float] = {}
+        # For each kind but the chosen one: its number of readings, and the counter of the last.
+        self._candidates: dict[LossKey, tuple[int, bytes | None]] = {}
+
+    def key_if_chosen(self, line: LogLine, bar_seen: bool, readings: int) -> LossKey | None:
+        """The line's key, if it belongs to the loss series, which has `readings` so far.
+
+        Raises NeedsReparse if its kind of line proves to be the better series.
+        """
+        plan, loss = line.plan, line.plan.loss
+        key = self._key_of(line, loss.own_name, bar_seen) if loss else _key_without_loss(plan.layout)
+        if key is None or (self._state.loss_from_patterns and not plan.layout.from_pattern):
+            return None
+        priority, learned = loss.meaning.priority if loss else 0, self._learned
+        if key not in self._weights:
+            # A line with both losses and no bar is mostly an estimate made for an evaluation.
+            fine = key.counter not in ("", "epoch") and (plan.layout.bar or not plan.eval_loss)
+            weight = (_STEP_WEIGHT if fine else 1.0) * min(priority / TOTAL_LOSS, 1) ** 2
+            self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
+        if key == learned.loss_key:
+            return key
+        counter = line.text[plan.count] if plan.count else None
+        count, last = self._candidates.get(key, (0, None))
+        count += counter is None or counter != last
+        self._candidates[key] = count, counter
+        doubtful = bool(key.name) and priority <= COMPONENT_LOSS and (not key.counter or key.borrowed)
+        if doubtful and count < _MIN_COMPONENT_LINES:
+            return None
+        if learned.loss_key is None and not doubtful:
+            learned.loss_key = key
+            return key
+        to_beat = readings * self._weights.get(learned.loss_key, 0) if learned.loss_key else 0
+        if self._state.line_number > learned.settled_until and count * self._weights[key] > _LEAD * to_beat:
+            learned.loss_key, learned.settled_until = key, self._state.line_number
+            raise NeedsReparse
+        return None
+
+    def _key_of(self, line: LogLine, name: str, bar_seen: bool) -> LossKey | None:
+        layout, chosen = line.plan.layout, self._learned.loss_key
+        if layout.counter_kind is not None:
+            return LossKey(name, layout.counter_word)
+        bare = LossKey(name, "")
+        if line.in_evaluation and bare != chosen and "train" not in name:
+            return None
+        if layout.trainer_dict:
+            with_bar = LossKey(name, TRAINER_BAR, borrowed=True)
+            return with_bar if bar_seen and with_bar not in self._learned.numbered else bare
+        if line.heading:
+            return LossKey(name, line.heading.plan.layout.counter_word, borrowed=True)
+        has_epoch = self._state.epoch is not None
+        return LossKey(name, "epoch", borrowed=True) if has_epoch and bare != chosen else bare
+
+
+def _key_without_loss(layout: LineLayout) -> LossKey | None:
+    given = [column.meaning.name for column in layout.columns]
+    signs = any(name in _SIGNS_OF_TRAINING or name.startswith("train_") for name in given)
+    has_step = layout.counter_kind in (CounterKind.STEP, CounterKind.GLOBAL)
+    trains = has_step and not (layout.evaluating and layout.bar) and (signs or layout.from_pattern)
+    evaluates_epochs = layout.counter_kind is CounterKind.EPOCH and names.EVAL_LOSS in given
+    return LossKey("", layout.counter_word) if trains or evaluates_epochs else None

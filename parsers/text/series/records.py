@@ -1,0 +1,58 @@
+"""Records of several lines, such as a line with a step and then one line for each metric."""
+
+from enum import Enum, auto
+
+from parsers.text.line.layout import LineLayout
+from parsers.text.series.rows import Meanings, RowStart
+from parsers.text.series.state import LogLine
+
+
+class RecordState(Enum):
+    """What a line of nothing but named numbers would belong to. Such a line leaves the state as it is."""
+
+    CLOSED = auto()  # At the start, and after any other line.
+    TRAINING = auto()  # After a training step's counter or loss.
+    EVALUATION = auto()  # After an evaluation's counter, or a title such as `Validation results:`.
+
+
+class OpenRecord:
+    """The record that the next line may continue."""
+
+    def __init__(self) -> None:
+        self.state = RecordState.CLOSED
+        self.rank: int | None = None
+        # By rank: a line with a counter and no loss, whose loss may follow on a line of its own.
+        self.headings: dict[int | None, LogLine] = {}
+        # For the reader's shortcut: the record's rank, step and time, and the layouts of earlier such lines.
+        self.row: RowStart | None = None
+        self.known_layouts: dict[LineLayout, Meanings] = {}
+
+    def continued_by(self, layout: LineLayout) -> bool:
+        """Whether a line continues the open record. One that does not, ends it."""
+        if self.state is not RecordState.CLOSED and layout.counter_kind is None and layout.only_pairs:
+            return True
+        self.state = RecordState.CLOSED
+        if not layout.columns and layout.counter_kind is None:
+            self.state = RecordState.EVALUATION if layout.evaluating and not layout.bar else self.state
+            self.headings.clear()
+        return False
+
+    def begin(self, line: LogLine) -> bool:
+        """Open a record with a line that has a counter. True if the line is a heading."""
+        layout, self.rank = line.plan.layout, line.rank
+        self.state = RecordState.EVALUATION if layout.evaluating and not layout.bar else RecordState.TRAINING
+        self.headings.pop(line.rank, None)
+        if line.plan.count and not line.plan.loss and not layout.evaluating:
+            self.headings[line.rank] = line
+        return line.rank in self.headings
+
+    def join(self, line: LogLine) -> None:
+        """Give a line that continues the record its rank and its heading."""
+        indented = line.plan.layout.indented
+        line.in_record, line.in_evaluation = True, self.state is RecordState.EVALUATION
+        # A logger marks only the first line of a message with its rank.
+        if not line.plan.has_rank and (indented or self.rank in self.headings):
+            line.rank = self.rank
+        # What follows a bar is a summary, unless it is indented: then it is the bar's own, wrapped.
+        if (heading := self.headings.get(line.rank)) and (indented or not heading.plan.layout.bar):
+            line.heading = heading

@@ -1,0 +1,120 @@
+"""Collects the cells of many lines as bytes, and turns them into a few large `Readings` at once."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from parsers import names
+from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Floats, Readings, Resumed
+from parsers.text.line.plans import LinePlan
+from parsers.text.series.state import LogLine, ReaderState
+from parsers.vocabulary import MAX_METRICS, Meaning
+
+# One for each cell of a line. A cell whose meaning is None is left out.
+Meanings = tuple[Meaning | None, ...]
+# A rank, a step and a time.
+RowStart = tuple[int | None, float, float]
+
+
+class _RowBatch:
+    """The rows of one rank that have the same columns."""
+
+    def __init__(self, rank: int | None, meanings: Meanings, decimal_comma: bool) -> None:
+        self.rank, self.meanings, self._comma = rank, meanings, b"." if decimal_comma else b""
+        # Step, time and index in the chunk, for each row; and its cells.
+        self.heads: list[float] = []
+        self.cells: list[bytes] = []
+
+    def to_array(self) -> Floats:
+        text = b" ".join(self.cells)
+        cells = text.replace(b",", self._comma).split() if b"," in text else self.cells
+        rows = np.empty((len(self.heads) // FIRST_VALUE, FIRST_VALUE + len(self.meanings)))
+        rows[:, :FIRST_VALUE] = np.reshape(self.heads, (-1, FIRST_VALUE))
+        rows[:, FIRST_VALUE:] = np.fromiter(map(float, cells), np.float64, len(cells)).reshape(len(rows), -1)
+        for index, meaning in enumerate(self.meanings, FIRST_VALUE):
+            if meaning:
+                meaning.convert(rows[:, index])
+        return rows
+
+
+class RowBuffer:
+    """The readings of the current chunk."""
+
+    def __init__(self, state: ReaderState) -> None:
+        self._state = state
+        self.damaged = 0
+        self._batches: list[_RowBatch] = []
+        self._open: dict[object, _RowBatch] = {}
+        # Once a line is marked as rank 0's, unmarked ones are too, which keeps both in the file's order.
+        self._unmarked: int | None = None
+        self._names: set[str] = set()
+        self.too_many_metrics = False
+        self._events: list[Event] = []
+
+    def add(self, plan: LinePlan, text: bytes, meanings: Meanings, row: RowStart) -> None:
+        rank, step, time = row
+        key = (rank, meanings, plan.layout.decimal_comma)
+        batch = self._open.get(key) or self._new_batch(key, rank, meanings, plan)
+        batch.heads += (step, time, self._state.index)
+        batch.cells += plan.cells(text)
+
+    def add_loss_line(self, line: LogLine, step: float) -> None:
+        """Add a line of the loss series, less its evaluation loss. For speed, its layout finds its batch."""
+        plan = line.plan
+        if not (batch := self._open.get(key := (line.rank, plan.layout))):
+            meanings = tuple(None if each is plan.eval_loss else each.meaning for each in plan.layout.columns)
+            batch = self._new_batch(key, line.rank, meanings, plan)
+        batch.heads += (step, line.time, self._state.index)
+        batch.cells += plan.cells(line.text)
+
+    def begin_attempt(self) -> None:
+        self._events += [*self._take_readings(), Resumed(self._state.line_number)]
+
+    def flush(self) -> list[Event]:
+        events = [*self._events, *self._take_readings(), *([Damaged(self.damaged)] if self.damaged else [])]
+        self._events, self.damaged = [], 0
+        return events
+
+    def _new_batch(self, key: object, rank: int | None, meanings: Meanings, plan: LinePlan) -> _RowBatch:
+        kept = tuple(each if each and self._has_room_for(each.name) else None for each in meanings)
+        if rank == 0 and self._unmarked is None:
+            self._unmarked = 0
+            self._open.clear()
+        self._open[key] = _RowBatch(self._unmarked if rank is None else rank, kept, plan.layout.decimal_comma)
+        self._batches.append(self._open[key])
+        return self._open[key]
+
+    def _has_room_for(self, name: str) -> bool:
+        if len(self._names) < MAX_METRICS or name in self._names or name in names.ALL:
+            self._names.add(name)
+            return True
+        self.too_many_metrics = True
+        return False
+
+    def _take_readings(self) -> list[Readings]:
+        """The readings so far. Each name is in one event for each rank, in the order of the file."""
+        tables = [batch.to_array() for batch in self._batches]
+        # By rank and name: the column in each table that has it.
+        columns: dict[tuple[int | None, str], dict[int, int]] = defaultdict(dict)
+        for table, batch in enumerate(self._batches):
+            for column, meaning in enumerate(batch.meanings, FIRST_VALUE):
+                if meaning:
+                    columns[batch.rank, meaning.name][table] = column
+        self._batches, self._open = [], {}
+        together: dict[tuple[int | None, tuple[int, ...]], list[str]] = defaultdict(list)
+        for (rank, name), by_table in columns.items():
+            together[rank, tuple(by_table)].append(name)
+        line_numbers, readings = self._state.line_numbers, []
+        numbers = np.asarray(line_numbers) if not isinstance(line_numbers, range) else None
+        for (rank, members), shared in sorted(together.items(), key=lambda each: each[0][0] is not None):
+            parts = [
+                tables[member][:, [*range(FIRST_VALUE), *(columns[rank, name][member] for name in shared)]]
+                for member in members
+            ]
+            rows = np.concatenate(parts)
+            if len(parts) > 1:
+                rows = rows[np.argsort(rows[:, LINE], kind="stable")]
+            indices = rows[:, LINE].astype(np.intp)
+            rows[:, LINE] = indices + line_numbers[0] if numbers is None else numbers[indices]
+            readings.append(Readings(rank, tuple(shared), np.ascontiguousarray(rows)))
+        return readings
