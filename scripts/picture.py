@@ -15,8 +15,8 @@ from rich.cells import cell_len
 import sample_logs
 from dmon.catalog import Query
 from dmon.live import Monitor, ReplayOptions
-from tui.app import Dmon
 from tui.draw.lines import Line
+from tui.screen.app import DmonApp
 
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 18, 10
 NAMES = ("background", "text", "red", "green", "yellow", "blue", "magenta", "cyan")
@@ -27,12 +27,12 @@ DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
 
 
 async def screen(options: argparse.Namespace) -> list[Line]:
-    app = Dmon(
+    app = DmonApp(
         Monitor(Query(tuple(options.logs)), None if options.at is None else ReplayOptions(at_step=options.at))
     )
     columns, rows = map(int, options.size.split("x"))
     async with app.run_test(size=(columns, rows)) as pilot:
-        while app.stage.update.run is None or app.stage.update.loading is not None:
+        while app.state.update.run is None or app.state.update.loading is not None:
             await pilot.pause(0.1)
         for key in options.keys:
             await pilot.press(key)

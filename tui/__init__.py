@@ -1,4 +1,4 @@
-"""All that a person sees: the `dmon` command, text reports and the Textual app."""
+"""All that a user sees: the `dmon` command, its printed reports and the Textual app."""
 
 from pkgutil import extend_path
 

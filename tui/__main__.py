@@ -1,3 +1,5 @@
+"""Runs the `dmon` command as `python -m tui`."""
+
 import sys
 
 from tui.cli import main

@@ -1,4 +1,4 @@
-"""The `dmon` command: picks a subcommand and turns refusals into a sentence."""
+"""The `dmon` command: runs a subcommand, and turns its errors into a message and an exit code."""
 
 import argparse
 import gc
@@ -8,9 +8,9 @@ import sys
 from typing import NoReturn
 
 from dmon.errors import Refusal
-from tui.text import plain
+from tui.text.escapes import plain, warn
 
-# Each is a module of tui.commands with `add_arguments`, `run` and `EXAMPLES`, imported only when it is used.
+# Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
 COMMANDS = {
     "status": "read once, print and exit",
     "replay": "play a finished run back",
@@ -27,7 +27,9 @@ USAGE_ERROR = 2
 INTERRUPTED = 130
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
+    """Reports wrong usage in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(USAGE_ERROR, f"dmon: {plain(message)}. See `{self.prog} --help`.\n")
 
@@ -37,12 +39,12 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     arguments = sys.argv[1:] if argv is None else argv
     name = arguments[0] if arguments and arguments[0] in COMMANDS else None
-    # Nothing that imports make is garbage.
+    # Imports leave no garbage, so collecting during them only costs time.
     gc.disable()
     command = importlib.import_module(f"tui.commands.{name or 'watch'}")
     gc.enable()
     listing = "".join(f"\n  {each:9}{job}" for each, job in COMMANDS.items())
-    parser = _Parser(
+    parser = _ArgumentParser(
         prog=f"dmon {name}" if name else "dmon",
         description=command.__doc__,
         epilog=("" if name else f"commands (dmon COMMAND --help):{listing}\n\n")
@@ -52,22 +54,22 @@ def main(argv: list[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    # The screen, too, draws in ASCII when standard output cannot encode more.
+    encoding = "ascii" if getattr(options, "ascii", False) else None
+    sys.stdout.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     try:
-        code: int = command.run(options)
+        code: int = command.run(options) or 0
         sys.stdout.flush()
     except Refusal as refusal:
-        print(f"dmon: {plain(str(refusal))}", file=sys.stderr)
+        warn(str(refusal))
         return USAGE_ERROR
-    except BrokenPipeError:
-        # The reader has what it wanted. Python would try to flush again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
-        # Such as a full disk behind standard output.
-        where = f"{error.filename}: " if error.filename else ""
-        print(f"dmon: {plain(f'{where}{error.strerror or error}')}.", file=sys.stderr)
+        # Standard output may be a closed pipe or a full disk, and Python's flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 0
+        where = f"{error.filename}: " if error.filename else ""
+        warn(f"{where}{error.strerror or error}.")
         return USAGE_ERROR
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from dmon.catalog import Query
 from dmon.live import Monitor
-from tui.app import Dmon
+from tui.screen.app import DmonApp
 
 PATIENCE_S = 60
 
@@ -47,7 +47,7 @@ class Driver:
 
 @asynccontextmanager
 async def opened(*paths, size=(80, 24), replay=None, ascii_only=False):
-    app = Dmon(Monitor(Query(paths), replay), ascii_only)
+    app = DmonApp(Monitor(Query(paths), replay), ascii_only)
     async with app.run_test(size=size) as pilot:
         yield Driver(app, pilot)
 

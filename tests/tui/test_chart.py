@@ -3,15 +3,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tui.draw.chart import Frame, Series, chart
+from tui.charts.chart import Axes, Series, chart
+from tui.charts.scale import round_numbers
 from tui.draw.lines import width_of
-from tui.draw.scale import Reach, round_numbers
 
 
 def draw(y, left=None, right=None, **options):
     x, y = np.arange(1.0, len(y) + 1), np.array(y, dtype=float)
-    frame = Frame(left or 0.5, right or len(y) + 0.5, "{:.0f}".format, round_numbers, **options)
-    lines = chart([Series(x, y, "")], frame, 107, 11, Reach())
+    axes = Axes(left or 0.5, right or len(y) + 0.5, "{:.0f}".format, round_numbers, **options)
+    lines = chart([Series(x, y, "")], axes, 107, 11)
     assert {width_of(line) for line in lines} == {107}
     return ["".join(text for text, _ in line) for line in lines]
 

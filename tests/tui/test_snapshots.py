@@ -12,7 +12,7 @@ import pytest
 from dmon.live import ReplayOptions
 from tests.logs import T0, append, record, write_run
 from tests.tui.driving import driven, opened
-from tui.views.help import KEYS
+from tui.screen.help_panel import KEYS
 
 FOLDER = Path(__file__).with_name("snapshots")
 VIEWS = {

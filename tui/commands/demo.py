@@ -11,7 +11,7 @@ EXAMPLES = "".join(f"\n  dmon demo {name:12}{what}" for name, what in sample_log
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scenario", nargs="?", default="healthy", choices=sample_logs.SCENARIOS)
-    replay.add_playing(parser)
+    replay.add_playback(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,8 +9,8 @@ from functools import cache
 
 from dmon import catalog
 from dmon.actions.export import ExportRow, readings
-from tui import arguments
-from tui.text import plain
+from tui.commands._arguments import add_query, query_of
+from tui.text.escapes import plain, warn
 
 EXAMPLES = """
   dmon export logs/gpt-48211 > gpt.csv
@@ -20,24 +20,24 @@ COLUMNS = ("run", *ExportRow._fields)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser)
+    add_query(parser)
     parser.add_argument("--format", choices=("csv", "jsonl"), default="csv")
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     notices: list[str] = []
-    for number, opened in enumerate(catalog.read_runs(arguments.query_of(options), notices)):
+    for number, opened in enumerate(catalog.read_runs(query_of(options), notices)):
         name, rows = opened.run.files.name, readings(opened.run)
         if options.format == "jsonl":
             records = (dict(zip(COLUMNS, (name, *row[:-1], _value(row.value)), strict=True)) for row in rows)
             sys.stdout.writelines(json.dumps(record) + "\n" for record in records)
             continue
-        writer.writerows([COLUMNS][number:])
+        if number == 0:
+            writer.writerow(COLUMNS)
         writer.writerows((_cell(name), *row[:-2], _cell(row.metric), _value(row.value)) for row in rows)
     for notice in notices:
-        print(f"dmon: {plain(notice)}", file=sys.stderr)
-    return 0
+        warn(notice)
 
 
 def _value(value: float) -> float | str:

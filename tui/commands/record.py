@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dmon import words
 from dmon.actions.record import GpuRecorder
-from tui import arguments
-from tui.text import plain
+from tui.commands._arguments import positive
+from tui.text.escapes import plain, warn
 
 EXAMPLES = """
   srun --overlap --ntasks-per-node=1 dmon record logs/ &     in a batch script, before the job
@@ -24,15 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--every",
         metavar="S",
-        type=arguments.positive,
+        type=positive,
         default=5.0,
         help="seconds between readings (default: 5)",
     )
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     recorder = GpuRecorder(options.folder)
-    # Being ended with its job is how a recording ends well.
+    # Slurm ends a recording with SIGTERM when the job ends, which is no failure.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(plain(f"Recording {words.counted(recorder.gpus, 'GPU')} to {recorder.path}."), flush=True)
     warned = False
@@ -41,9 +41,6 @@ def run(options: argparse.Namespace) -> int:
             recorder.record()
         except OSError as error:
             if not warned:
-                print(
-                    plain(f"dmon: {recorder.path} cannot be written: {error.strerror}. Still trying."),
-                    file=sys.stderr,
-                )
+                warn(f"{recorder.path} cannot be written: {error.strerror}. Still trying.")
             warned = True
         time.sleep(options.every)

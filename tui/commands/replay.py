@@ -6,9 +6,9 @@ import sys
 from dmon import catalog
 from dmon.catalog import Query
 from dmon.live import ReplayOptions
-from tui import arguments
+from tui.commands._arguments import add_ascii, add_query, positive, query_of, whole_number
 from tui.commands.status import print_status
-from tui.terminal import open_screen
+from tui.screen.terminal import open_screen
 
 EXAMPLES = """
   dmon replay logs/gpt-48211
@@ -18,25 +18,25 @@ EXAMPLES = """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser, several=False)
-    add_playing(parser)
+    add_query(parser, several=False)
+    add_playback(parser)
 
 
-def add_playing(parser: argparse.ArgumentParser) -> None:
+def add_playback(parser: argparse.ArgumentParser) -> None:
     speed = "times as fast as it ran (default: so that it plays in a minute at most)"
-    parser.add_argument("--speed", metavar="X", type=arguments.positive, help=speed)
-    parser.add_argument("--at", metavar="STEP", type=arguments.step_number, help="open paused at this step")
-    arguments.add_look(parser)
+    parser.add_argument("--speed", metavar="X", type=positive, help=speed)
+    parser.add_argument("--at", metavar="STEP", type=whole_number, help="open paused at this step")
+    add_ascii(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    return play(arguments.query_of(options), options)
+    return play(query_of(options), options)
 
 
 def play(query: Query, options: argparse.Namespace) -> int:
     if not sys.stdout.isatty():
-        print_status(query, at=options.at, ascii_only=options.ascii, replayed=True)
+        print_status(query, options.at, replayed=True)
         return 0
     if not catalog.has_run(query):
-        next(catalog.read_runs(query))  # It refuses, and says why.
-    return open_screen(query, options.ascii, ReplayOptions(options.speed, options.at))
+        next(catalog.read_runs(query))  # Raises the refusal that says why there is no run.
+    return open_screen(query, ReplayOptions(options.speed, options.at))

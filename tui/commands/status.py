@@ -2,68 +2,107 @@
 
 import argparse
 import json
-import sys
+from collections.abc import Iterator
 from typing import Any
 
-from dmon import catalog
+from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
-from tui import arguments, tables
-from tui.status_text import status_lines
-from tui.text import plain
+from dmon.snapshot import Snapshot
+from tui.commands._arguments import add_json, add_query, query_of, whole_number
+from tui.text import numbers, summary, tables
+from tui.text.columns import table_text
+from tui.text.escapes import plain, warn
+from tui.text.tracebacks import evidence_lines
 
 EXAMPLES = """
   dmon status logs/                  a line for each run, or one run in full
   dmon status slurm-48211.out --json
   dmon status logs/ --run gpt --at 1200
 """
+MAX_RANK_ROWS, MAX_ALERTS = 16, 10
+MAX_EVIDENCE, MAX_EVIDENCE_LINES = 4, 24
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON; docs/commands.md has the fields")
-    parser.add_argument(
-        "--at", metavar="STEP", type=arguments.step_number, help="the run as it stood at this step"
-    )
+    add_query(parser)
+    add_json(parser)
+    parser.add_argument("--at", metavar="STEP", type=whole_number, help="the run as it stood at this step")
 
 
-def run(options: argparse.Namespace) -> int:
-    print_status(arguments.query_of(options), options.json, options.at)
-    return 0
+def run(options: argparse.Namespace) -> None:
+    print_status(query_of(options), options.at, options.json)
 
 
-def print_status(
-    query: Query,
-    as_json: bool = False,
-    at: int | None = None,
-    ascii_only: bool = False,
-    replayed: bool = False,
-) -> None:
-    if ascii_only:
-        sys.stdout.reconfigure(encoding="ascii", errors="replace")  # type: ignore[union-attr]
+def print_status(query: Query, at: int | None = None, as_json: bool = False, replayed: bool = False) -> None:
     job = query.slurm_job
     if job and job.active and not catalog.has_run(query):
-        said = job.summary + ("" if job.queued else " It has printed no training lines yet.")
-        print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(said))
+        text = job.summary + ("" if job.queued else " It has printed no training lines yet.")
+        print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(text))
         return
     notices: list[str] = []
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
-    found: list[tuple[float, Any, tables.RunLine]] = []
+    found: list[tuple[float, Any, tables.RunRow]] = []
     for run, snapshot, moment in status.read_status(query, at, replayed, notices):
-        whole = status.run_report(run, snapshot, moment) if as_json else status_lines(snapshot)
-        found.append((run.last_write, whole, tables.RunLine.of(snapshot)))
-    found.sort(key=lambda each: -each[0])
+        report = status.run_report(run, snapshot, moment) if as_json else status_lines(snapshot)
+        found.append((run.last_write, report, tables.run_row(snapshot)))
+    _, reports, rows = zip(*sorted(found, key=lambda each: -each[0]), strict=True)
     if as_json:
-        print_json([whole for _, whole, _ in found])
-    elif len(found) == 1:
-        print("\n".join(found[0][1]))
+        print_json(list(reports))
+    elif len(reports) == 1:
+        print("\n".join(reports[0]))
     else:
-        lines = [line for _, _, line in found]
-        print("\n".join(tables.as_lines(tables.run_columns(lines), lines)))
-        print(f"\n{len(lines):,} runs, the most recently active first. --run NAME shows one in full.")
+        print("\n".join(table_text(tables.run_columns(rows), rows)))
+        print(f"\n{len(rows):,} runs, the most recently active first. --run NAME shows one in full.")
     for notice in notices:
-        print(f"dmon: {plain(notice)}", file=sys.stderr)
+        warn(notice)
 
 
 def print_json(runs: list[dict[str, Any]]) -> None:
     print(json.dumps(status.document(runs), allow_nan=False))
+
+
+def status_lines(run: Snapshot) -> list[str]:
+    """One run in full."""
+    return [plain(line) for section in _sections(run) if section for line in ("", *section)][1:]
+
+
+def _sections(run: Snapshot) -> Iterator[list[str]]:
+    facts = [
+        run.name,
+        run.state.upper(),
+        run.job_id and f"job {run.job_id}",
+        summary.job_size(run),
+        run.started and f"started {numbers.time_of_day(run.started)}",
+        summary.progress(run),
+        run.eta_s is not None and f"ETA {words.duration(run.eta_s)}",
+    ]
+    yield ["  ".join(fact for fact in facts if isinstance(fact, str)), summary.headline(run)[1]]
+    if readings := "  ".join(_readings(run)):
+        yield [readings]
+    if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:
+        hidden = len(run.ranks) - MAX_RANK_ROWS
+        more = [f"and {hidden:,} more ranks; --json has them all"] if hidden > 0 else []
+        yield table_text(tables.RANK_COLUMNS, tables.notable_ranks(run, MAX_RANK_ROWS)) + more
+    yield table_text(tables.RANK_COLUMNS, tables.gpu_rows(run))
+    yield list(_alerts(run))
+    for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
+        yield evidence_lines(evidence, MAX_EVIDENCE_LINES)
+    yield summary.notices(run)
+
+
+def _readings(run: Snapshot) -> Iterator[str]:
+    if len(run.loss):
+        yield f"loss {numbers.number(run.loss.last)} (from {numbers.number(float(run.loss.mean[0]))})"
+    if len(run.eval_loss):
+        yield f"eval {numbers.number(run.eval_loss.last)}"
+    if rate := run.throughput:
+        yield f"{numbers.short(rate.latest)} {rate.unit}"
+
+
+def _alerts(run: Snapshot) -> Iterator[str]:
+    if count := len(run.alerts):
+        yield "Alerts:" if count <= MAX_ALERTS else f"The last {MAX_ALERTS} of {count:,} alerts:"
+    for alert in run.alerts[-MAX_ALERTS:]:
+        ended = "" if alert.end_step is None else f" Passed at step {alert.end_step:,}."
+        yield f"  {alert.kind}: {alert.message}{ended}"

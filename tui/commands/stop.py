@@ -7,8 +7,9 @@ import time
 from dmon import catalog
 from dmon.actions.stop import find_target
 from dmon.errors import Refusal
-from tui import arguments, headline
-from tui.text import plain
+from tui.commands._arguments import add_query, query_of
+from tui.text.escapes import plain
+from tui.text.summary import progress
 
 EXAMPLES = """
   dmon stop logs/gpt-48211
@@ -17,16 +18,16 @@ EXAMPLES = """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser, several=False)
+    add_query(parser, several=False)
     parser.add_argument("--yes", action="store_true", help="do not ask first")
 
 
-def run(options: argparse.Namespace) -> int:
-    query = arguments.query_of(options)
+def run(options: argparse.Namespace) -> None:
+    query = query_of(options)
     opened = catalog.read_one_run(query)
     snapshot = opened.snapshot(time.time())
     target = find_target(opened.run, snapshot, query)
-    print(plain(f"{snapshot.name}: {snapshot.state}, {headline.progress(snapshot)}."))
+    print(plain(f"{snapshot.name}: {snapshot.state}, {progress(snapshot)}."))
     if not options.yes:
         print(f"About to {target.action}. Go ahead? [y/N] ", end="", flush=True)
         if not (answer := sys.stdin and sys.stdin.readline()):
@@ -34,7 +35,6 @@ def run(options: argparse.Namespace) -> int:
             raise Refusal("Nobody answered, so nothing was stopped. Pass --yes to stop without being asked.")
         if answer.strip().lower() not in ("y", "yes"):
             print("Nothing was stopped.")
-            return 0
+            return
     target.end()
     print("The job was told to stop. It may take a moment to save and exit.")
-    return 0

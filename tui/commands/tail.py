@@ -11,8 +11,8 @@ from dmon import catalog, words
 from dmon.catalog import Query
 from dmon.errors import Refusal
 from dmon.output import FilePane, OutputFile, OutputLine, fold, output_files, split_rank
-from tui import arguments
-from tui.text import plain
+from tui.commands._arguments import add_lines, add_query, query_of, whole_number
+from tui.text.escapes import plain, warn
 
 EXAMPLES = """
   dmon tail logs/gpt-48211               all ranks, folded
@@ -22,27 +22,20 @@ EXAMPLES = """
 # Ranks print the same line a moment apart, so lines are gathered for this long before they are folded.
 FOLLOW_S = 1.0
 # A file that gains more lines than this at once is printed over several rounds, which bounds the memory.
-MOST_NEW_LINES = 100_000
+MAX_NEW_LINES = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser, several=False)
-    parser.add_argument("--rank", metavar="N", type=arguments.step_number, help="only this rank's lines")
+    add_query(parser, several=False)
+    parser.add_argument("--rank", metavar="N", type=whole_number, help="only this rank's lines")
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing what is added")
-    parser.add_argument(
-        "-n",
-        "--lines",
-        metavar="N",
-        type=arguments.step_number,
-        default=1000,
-        help="start this many lines before each file's end (default: 1000)",
-    )
+    add_lines(parser, 1000, "start this many lines before each file's end")
 
 
-def run(options: argparse.Namespace) -> int:
-    query = arguments.query_of(options, live=options.follow)
+def run(options: argparse.Namespace) -> None:
+    query = query_of(options, live=options.follow)
     positions: dict[Path, tuple[int, int]] = {}
-    path, files = _first_run(query, options.follow)
+    path, files = _latest_run(query, options.follow)
     printed = _print(_of_rank(files, options.rank), positions, options.lines, options)
     if not (printed or options.follow or options.lines == 0):
         whose = "" if options.rank is None else f" of rank {options.rank}"
@@ -50,32 +43,27 @@ def run(options: argparse.Namespace) -> int:
     while options.follow:
         is_last = query.input_ended.wait(FOLLOW_S)
         runs = catalog.find(query).runs
-        # A folder can be gone for a moment, and a job's output gives way to the harness's files.
+        # A folder can vanish briefly, and the harness's files replace a job's output file once they appear.
         if same := next((run for run in runs if run.path == path or query.job), None):
-            _print(_of_rank(output_files(same), options.rank), positions, MOST_NEW_LINES, options)
+            _print(_of_rank(output_files(same), options.rank), positions, MAX_NEW_LINES, options)
         if is_last:
             break
-    return 0
 
 
-def _first_run(query: Query, patient: bool) -> tuple[Path, tuple[OutputFile, ...]]:
-    """The most recently active one."""
+def _latest_run(query: Query, follow: bool) -> tuple[Path, tuple[OutputFile, ...]]:
+    """The path and the output files of the most recently active run."""
     found = catalog.find(query)
-    if not found.runs and patient:
+    if not found.runs and follow:
         job = query.slurm_job
-        _remark(f"{job.summary} Waiting for its log." if job else f"Waiting for a log in {query.where}.")
+        warn(f"{job.summary} Waiting for its log." if job else f"Waiting for a log in {query.where}.")
         while not (found := catalog.find(query)).runs:
             time.sleep(FOLLOW_S)
     if not found.runs:
         catalog.require_paths(query)
         raise Refusal(catalog.nothing_found(query, found))
     if len(found.runs) > 1:
-        _remark(f"Showing {found.runs[0].name}, the most recently active. --run NAME picks another.")
+        warn(f"Showing {found.runs[0].name}, the most recently active. --run NAME picks another.")
     return found.runs[0].path, output_files(found.runs[0])
-
-
-def _remark(text: str) -> None:
-    print(f"dmon: {plain(text)}", file=sys.stderr)
 
 
 def _of_rank(files: Sequence[OutputFile], rank: int | None) -> list[OutputFile]:
@@ -85,21 +73,21 @@ def _of_rank(files: Sequence[OutputFile], rank: int | None) -> list[OutputFile]:
 
 
 def _print(
-    files: list[OutputFile], positions: dict[Path, tuple[int, int]], most: int, options: argparse.Namespace
+    files: list[OutputFile], positions: dict[Path, tuple[int, int]], limit: int, options: argparse.Namespace
 ) -> bool:
-    """What each file has gained since its position, or else its last `most` lines. Returns whether any."""
+    """Print each file's lines after its position, or else its last `limit`. Returns whether it printed."""
     tails = []
     for file in files:
         with contextlib.suppress(OSError):
             inode = file.path.stat().st_ino
             pane = FilePane(file, options.rank if file.rank is None else None, whole_lines=options.follow)
             if file.path not in positions:
-                lines, end = pane.before(pane.end, most), pane.end
+                lines, end = pane.before(pane.end, limit), pane.end
             else:
                 # A file that was truncated or replaced is printed from its start.
-                was, position = positions[file.path]
-                lines = pane.after(position if was == inode and position <= pane.end else 0, most)
-                end = lines[-1].end if len(lines) == most else pane.end
+                old_inode, position = positions[file.path]
+                lines = pane.after(position if old_inode == inode and position <= pane.end else 0, limit)
+                end = lines[-1].end if len(lines) == limit else pane.end
             positions[file.path] = (inode, end)
             tails.append((file.rank, [line.text for line in lines]))
     if options.rank is not None or (len(files) == 1 and files[0].rank is not None):

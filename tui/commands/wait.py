@@ -12,9 +12,9 @@ from typing import TextIO
 from dmon.actions.on_alert import AlertCommand, notifications
 from dmon.actions.wait import EndedWithoutRun, wait
 from dmon.snapshot import Snapshot
-from tui import arguments
-from tui.headline import headline
-from tui.text import plain
+from tui.commands._arguments import add_query, positive, query_of
+from tui.text.escapes import plain
+from tui.text.summary import headline
 
 EXAMPLES = """
   dmon wait logs/ || scancel $SLURM_JOB_ID
@@ -25,10 +25,8 @@ FINISHED, FAILED, HUNG, TIMED_OUT = 0, 1, 3, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser, several=False)
-    parser.add_argument(
-        "--timeout", metavar="S", type=arguments.positive, help="give up after this many seconds"
-    )
+    add_query(parser, several=False)
+    parser.add_argument("--timeout", metavar="S", type=positive, help="give up after this many seconds")
     parser.add_argument(
         "--on-alert",
         metavar="CMD",
@@ -38,41 +36,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    query = arguments.query_of(options, live=True)
-    hook = AlertCommand(options.on_alert, _remark) if options.on_alert else None
-    told: set[object] = set()
+    query = query_of(options, live=True)
+    command = AlertCommand(options.on_alert, _warn) if options.on_alert else None
+    reported: set[object] = set()
 
-    def tell(snapshot: Snapshot) -> None:
+    def report(snapshot: Snapshot) -> None:
         for key, alert in notifications(snapshot).items():
-            if key not in told:
-                told.add(key)
+            if key not in reported:
+                reported.add(key)
                 _print(alert["text"], sys.stdout)
-                if hook:
-                    hook.run({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
+                if command:
+                    command.run({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
 
-    def tell_alerts(snapshot: Snapshot) -> None:
-        # A failure's first sign may be a victim's, and a silence may pass, so they are told once they stand.
+    def report_alerts(snapshot: Snapshot) -> None:
+        # The first error may not be the root cause, and a silence may end, so these are reported at the end.
         if snapshot.state not in ("failed", "stopped", "silent"):
-            tell(snapshot)
+            report(snapshot)
 
     try:
-        ended = wait(query, options.timeout, tell_alerts, _remark)
+        ended = wait(query, options.timeout, report_alerts, _warn)
         if ended is None:
-            _remark(f"Gave up after {options.timeout:g} s.")
+            _warn(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
-        tell(ended)
+        report(ended)
         if ended.state == "finished":
             _print(f"{ended.name}: {headline(ended)[1]}", sys.stdout)
         return {"finished": FINISHED, "hung": HUNG, "silent": HUNG}.get(ended.state, FAILED)
     except EndedWithoutRun as ending:
-        _remark(str(ending))
+        _warn(str(ending))
         return FINISHED if ending.job.state == "COMPLETED" else FAILED
     finally:
-        if hook:
-            hook.close()
+        if command:
+            command.close()
 
 
-def _remark(text: str) -> None:
+def _warn(text: str) -> None:
     _print(f"dmon: {text}", sys.stderr)
 
 

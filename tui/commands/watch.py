@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from tui import arguments
+from tui.commands._arguments import add_ascii, add_query, query_of
 from tui.commands.status import print_status
-from tui.terminal import open_screen
+from tui.screen.terminal import open_screen
 
 EXAMPLES = """
   dmon logs/                       follow the most recently active run in a folder
@@ -18,8 +18,8 @@ EXAMPLES = """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_query(parser)
-    arguments.add_look(parser)
+    add_query(parser)
+    add_ascii(parser)
     parser.add_argument("--version", action="store_true", help="print dmon's version and exit")
 
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
 
         print(f"dmon {version('dmon')}")
     elif sys.stdout.isatty():
-        return open_screen(arguments.query_of(options, live=True), options.ascii)
+        return open_screen(query_of(options, live=True))
     else:
-        print_status(arguments.query_of(options), ascii_only=options.ascii)
+        print_status(query_of(options))
     return 0

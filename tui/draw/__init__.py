@@ -1,1 +1,1 @@
-"""Lines of styled text, and the boxes, tables and charts made of them. No widgets."""
+"""Lines of styled text, and the boxes and tables made of them. No widgets."""

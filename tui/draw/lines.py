@@ -1,70 +1,18 @@
-"""Styled lines. Text is never parsed as markup, and is made safe where a line is fitted to its room."""
+"""Styled lines, and boxes of them. Text is never parsed as markup, and `fit` strips its escape sequences."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
+from operator import itemgetter
 from typing import TypeAlias
 
 from rich.cells import cell_len, set_cell_size
 
-from tui.text import plain
+from tui.text.escapes import plain
+from tui.text.styles import CURSOR, DIM
 
-# Pieces of text, each with a style as Rich spells one.
+# Segments of text, each with a style in Rich's syntax.
 Line: TypeAlias = list[tuple[str, str]]
-
-# Only the terminal's own 16 colours, on its own background, so that any palette, dark or light, reads.
-FAINT = "dim"
-KEY = "bold cyan"
-CURSOR = "reverse"
-TONES = {"good": "green", "calm": "", "warning": "bold yellow", "bad": "bold red"}
-# No state is told by colour alone.
-SIGNS = {"good": "✓", "calm": "·", "warning": "▲", "bad": "✗"}
-STATE_STYLES = {
-    "running": "green",
-    "finished": "blue",
-    "starting": "cyan",
-    "queued": "cyan",
-    "slow": "bold yellow",
-    "silent": "yellow",
-    "stopped": "yellow",
-    "waiting": "yellow",
-    "hung": "bold red",
-    "failed": "bold red",
-}
-SERIES = ("cyan", "magenta", "green", "yellow", "blue", "red")
-
-_ASCII = {
-    **dict(zip("╭╮╰╯─│┤└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸", "++++-|++:#!*oxR+X-~>|><^v >", strict=True)),
-    **dict(zip("▁▂▃▄▅▆▇", "_.-=+*#", strict=True)),
-}
-
-
-def _ascii_for_braille(dots: int) -> str:
-    top, bottom = dots & 0x1B, dots & 0xE4
-    return (
-        " "
-        if not dots
-        else "|"
-        if dots & 0x09 and dots & 0xC0
-        else "-"
-        if top and bottom
-        else "'"
-        if top
-        else "."
-    )
-
-
-_ASCII_TABLE = str.maketrans(
-    {**_ASCII, **{chr(0x2800 + dots): _ascii_for_braille(dots) for dots in range(256)}}
-)
-
-
-def to_ascii(text: str) -> str:
-    """Of the same width."""
-    text = text.translate(_ASCII_TABLE)
-    return (
-        text if text.isascii() else "".join(char if char.isascii() else "?" * cell_len(char) for char in text)
-    )
 
 
 def width_of(line: Line) -> int:
@@ -72,12 +20,12 @@ def width_of(line: Line) -> int:
 
 
 def fit(line: Line, width: int) -> Line:
-    """Exactly this wide. What is cut ends in an ellipsis."""
+    """Pad or crop to exactly this width. A cropped line ends in an ellipsis."""
     fitted: Line = []
-    pieces = [(plain(text), style) for text, style in line if text]
-    too_wide = sum(cell_len(text) for text, _ in pieces) > width
+    segments = [(plain(text), style) for text, style in line if text]
+    too_wide = sum(cell_len(text) for text, _ in segments) > width
     room = max(width - too_wide, 0)
-    for text, style in pieces:
+    for text, style in segments:
         if (needed := cell_len(text)) > room:
             return [*fitted, (set_cell_size(text, room) + "…" * (width > 0), style)]
         fitted.append((text, style))
@@ -85,57 +33,61 @@ def fit(line: Line, width: int) -> Line:
     return [*fitted, (" " * room, "")] if room else fitted
 
 
-def spread(left: Line, right: Line, width: int) -> Line:
-    """One part at each edge. The left one gives way."""
+def simplify(segments: Iterable[tuple[str, str]]) -> Line:
+    """Join neighbouring segments of one style. Each change of style sends some ten bytes to the terminal."""
+    return [("".join(map(itemgetter(0), run)), style) for style, run in groupby(segments, itemgetter(1))]
+
+
+def justify(left: Line, right: Line, width: int) -> Line:
+    """One part at each edge. If they do not fit, the left one is cropped."""
     return fit([*fit(left, max(width - width_of(right), 0)), *right], width)
 
 
-def styled(line: Line, style: str) -> Line:
-    return [(text, style) for text, _ in line]
+def list_row(line: Line, width: int, highlighted: bool) -> Line:
+    line = fit(line, width)
+    return [(text, CURSOR) for text, _ in line] if highlighted else line
 
 
-def wrapped(text: str, width: int, style: str = "", most: int | None = None) -> list[Line]:
+def wrapped(text: str, width: int, style: str = "", limit: int | None = None) -> list[Line]:
     lines = textwrap.wrap(
-        plain(text), max(width, 4), max_lines=most, placeholder=" …", break_on_hyphens=False
+        plain(text), max(width, 4), max_lines=limit, placeholder=" …", break_on_hyphens=False
     )
     return [[(line, style)] for line in lines]
 
 
-def centred(text: str, width: int, height: int) -> list[Line]:
-    """A word on why a place is empty."""
-    lines = wrapped(text, width - 4, FAINT, max(height, 1))
-    indented: list[Line] = [[(" " * ((width - width_of(line)) // 2), ""), *line] for line in lines]
-    return [*[[] for _ in range((height - len(lines)) // 2)], *indented]
-
-
-def block(lines: Iterable[Line], width: int, height: int) -> list[Line]:
-    fitted = [fit(line, width) for line, _ in zip(lines, range(height), strict=False)]
+def block(content: Sequence[Line] | str, width: int, height: int) -> list[Line]:
+    """Pad or crop to exactly this size. A string says why there is nothing to show, and is centred."""
+    if isinstance(content, str):
+        lines = wrapped(content, width - 4, DIM, max(height, 1))
+        above: list[Line] = [[]] * ((height - len(lines)) // 2)
+        content = above + [[(" " * ((width - width_of(line)) // 2), ""), *line] for line in lines]
+    fitted = [fit(line, width) for line in content[: max(height, 0)]]
     return fitted + [fit([], width)] * (height - len(fitted))
 
 
-def box(title: Line, lines: Sequence[Line], width: int, height: int, note: str = "") -> list[Line]:
-    """`lines` go inside, where there are two columns and two rows fewer.
-
-    The note goes top right if it fits.
-    """
+def box(
+    title: Line | str, content: Sequence[Line] | str, width: int, height: int, note: str = ""
+) -> list[Line]:
+    """A border around a block that has two columns and two rows fewer. The note goes top right if it fits."""
     inner = max(width - 2, 0)
-    head: Line = [(" ", ""), *title, (" ", "")]
+    head: Line = [(" ", ""), *([(title, "bold")] if isinstance(title, str) else title), (" ", "")]
     head = fit(head, min(width_of(head), inner))
     tail = f" {plain(note)} ─" if note else ""
     tail = tail if width_of(head) + cell_len(tail) <= inner else ""
-    top = [("╭", FAINT), *head, ("─" * (inner - width_of(head) - cell_len(tail)) + tail + "╮", FAINT)]
-    sides: list[Line] = [[("│", FAINT), *line, ("│", FAINT)] for line in block(lines, inner, height - 2)]
-    return [top, *sides, [("╰" + "─" * inner + "╯", FAINT)]][:height]
+    top = [("╭", DIM), *head, ("─" * (inner - width_of(head) - cell_len(tail)) + tail + "╮", DIM)]
+    sides: list[Line] = [[("│", DIM), *line, ("│", DIM)] for line in block(content, inner, height - 2)]
+    return [top, *sides, [("╰" + "─" * inner + "╯", DIM)]][:height]
 
 
-def beside(*blocks: Sequence[Line]) -> list[Line]:
-    return [[piece for line in lines if line for piece in line] for lines in zip_longest(*blocks)]
+def horizontal(*blocks: Sequence[Line]) -> list[Line]:
+    """The blocks side by side."""
+    return [[segment for line in lines if line for segment in line] for lines in zip_longest(*blocks)]
 
 
-def shares(total: int, parts: int) -> list[int]:
+def split_evenly(total: int, parts: int) -> list[int]:
     return [total // parts + (index < total % parts) for index in range(parts)]
 
 
 def progress_bar(share: float, width: int, style: str) -> Line:
     done = round(min(max(share, 0.0), 1.0) * width)
-    return [("━" * done, style), ("─" * (width - done), FAINT)]
+    return [("━" * done, style), ("─" * (width - done), DIM)]

@@ -1,1 +1,1 @@
-"""The views of a run, one for each tab, and the two that open over them."""
+"""What fills the middle of the screen: a view for each tab, for one rank, and for the list of runs."""

@@ -1,16 +1,16 @@
-"""Loss, throughput and memory, and a row for each rank."""
+"""Tab 1, the overview."""
 
 from dmon import words
 from dmon.live import ViewRequest
-from dmon.snapshot import Snapshot
-from tui import figures
-from tui.draw.lines import FAINT, Line, beside, block, box, centred, shares
-from tui.status_text import evidence_lines, standing_out_first
-from tui.text import frame_within
-from tui.views import panels
-from tui.views.panels import Charts, Panel, Trace
-from tui.views.rank_table import all_rows, rank_table
-from tui.views.view import View
+from dmon.snapshot import Curve, Snapshot
+from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
+from tui.draw.lines import Line, block, box, horizontal, split_evenly
+from tui.text import numbers
+from tui.text.styles import DIM
+from tui.text.tables import gpu_rows, notable_ranks
+from tui.text.tracebacks import evidence_lines, shorten_frame
+from tui.views.rank_table import rank_table
+from tui.views.view import FooterKeys, View
 
 # A chart needs this many rows, and the side charts this many columns of screen, to be worth drawing.
 MIN_CHART_ROWS, MIN_WIDTH_FOR_SIDE = 5, 70
@@ -19,126 +19,103 @@ MAIN_SHARE = 0.58
 ONE_LINE_ROWS = 2
 
 
-class Overview(View):
-    name = "overview"
+class OverviewTab(View):
+    """Loss, throughput and memory, the evidence of a failure, and a row for each rank."""
+
     _main_width = 1
 
-    def draw(self, run: Snapshot, width: int, height: int) -> list[Line]:
-        found = self._panels(run)
-        table = self._table(run, width, max(height // 3 + 1, 2)) if height >= MIN_CHART_ROWS + 2 else []
-        room = height - len(table)
-        evidence = _evidence(run, width, room - (MIN_CHART_ROWS + 2 if found else 0))
-        room -= len(evidence)
-        if found:
-            return [*self._charts(run, found, width, room), *evidence, *table]
-        if evidence:
-            return [*evidence, *table]
-        return [
-            *block(centred("No readings yet. Press 4 for the job's output.", width, room), width, room),
-            *table,
-        ]
+    def render(self, run: Snapshot, width: int, height: int) -> list[Line]:
+        others = self.state.update.overlay
+        panels = _overlaid_panels([run, *others]) if others else _panels(run)
+        panels = [panel for panel in panels if any(len(trace.curve) for trace in panel.traces)]
+        table = _table(run, width, max(height // 3 + 1, 2)) if height >= MIN_CHART_ROWS + 2 else []
+        evidence = _evidence(run, width, height - len(table) - (MIN_CHART_ROWS + 2 if panels else 0))
+        room = height - len(table) - len(evidence)
+        if panels:
+            return [*self._charts(run, panels, width, room), *evidence, *table]
+        return [*(evidence or block("No readings yet. Press 4 for the job's output.", width, room)), *table]
 
-    def hints(self) -> list[tuple[str, str]]:
-        return [("s", "smooth"), ("l", "log"), ("x", "axis"), ("+-", "zoom"), ("←→", "cursor")]
+    def footer_keys(self, playback: FooterKeys) -> FooterKeys:
+        charts = [("s", "smooth"), ("l", "log"), ("x", "axis"), ("+-", "zoom"), ("←→", "cursor")]
+        return [*playback, ("r", "runs"), *charts]
 
-    def wishes(self) -> ViewRequest:
-        return ViewRequest(curves=panels.axis_wishes(self.stage.lens))
+    def request(self) -> ViewRequest:
+        return ViewRequest(curves=self.state.chart_view.curves)
 
-    def press(self, key: str) -> bool:
-        return self.stage.lens.press(key)
+    def handle_key(self, key: str) -> bool:
+        return self.state.chart_view.handle_key(key)
 
-    def click(self, x: int, y: int) -> None:
+    def handle_click(self, x: int, y: int) -> None:
         if x < self._main_width:
-            panels.point_cursor(self.stage.lens, x, self._main_width)
+            self.state.chart_view.handle_click(x, self._main_width)
 
-    def scroll(self, down: bool) -> None:
-        self.press("-" if down else "+")
+    def handle_scroll(self, down: bool) -> None:
+        self.handle_key("-" if down else "+")
 
-    def _panels(self, run: Snapshot) -> list[Panel]:
-        if others := self.stage.update.overlay:
-            runs, unit = [run, *others], run.throughput.unit if run.throughput else "tokens/s"
-            rates = panels.overlaid(
-                unit,
-                runs,
-                lambda each: (
-                    each.throughput.curve if each.throughput and each.throughput.unit == unit else None
-                ),
-            )
-            evaluations = panels.overlaid("eval", runs, lambda each: each.eval_loss or None)
-            found = [
-                Panel(panels.overlaid("loss", runs, lambda each: each.loss)),
-                Panel(rates, figures.short, from_zero=True),
-                Panel(evaluations),
-            ]
-            return [panel for panel in found if any(len(trace.curve) for trace in panel.traces)]
-        losses = [
-            Trace("loss", run, run.loss, "cyan"),
-            Trace("eval", run, run.eval_loss, "magenta", points=True),
-        ]
-        found = [Panel(shown)] if (shown := [trace for trace in losses if len(trace.curve)]) else []
-        if rate := run.throughput:
-            trace = Trace(rate.unit, run, rate.curve, "green", latest=rate.latest)
-            found.append(Panel([trace], figures.short, from_zero=True))
-        if len(run.memory):
-            found.append(_memory(run))
-        return found
-
-    def _charts(self, run: Snapshot, found: list[Panel], width: int, height: int) -> list[Line]:
-        main, *side = found
+    def _charts(self, run: Snapshot, panels: list[Panel], width: int, height: int) -> list[Line]:
+        main, *side = panels
         side = side[: height // MIN_CHART_ROWS] if width >= MIN_WIDTH_FOR_SIDE else []
         self._main_width = round(width * MAIN_SHARE) if side else width
-        charts = Charts(self.stage.lens, run, found)
-        rows = shares(height, len(side)) if side else []
-        stacked = [
-            line
-            for panel, size in zip(side, rows, strict=True)
-            for line in charts.draw(panel, width - self._main_width, size)
-        ]
-        return beside(charts.draw(main, self._main_width, height, noted=True), stacked)
-
-    def _table(self, run: Snapshot, width: int, most: int) -> list[Line]:
-        rows = all_rows(run)
-        if len(rows) < most or not run.ranks:
-            return rank_table(run, rows, width) if rows else []
-        shown = [*standing_out_first(run), *rows[len(run.ranks) :]][: max(most - 2, 1)]
-        shown.sort(key=lambda rank: (rank.rank < 0, rank.rank))
-        more: Line = [(f"  and {words.counted(len(rows) - len(shown), 'more row')}: press 2", FAINT)]
-        return [*rank_table(run, shown, width), more][:most]
+        group = PanelGroup(self.state.chart_view, run, panels)
+        stacked: list[Line] = []
+        for panel, rows in zip(side, split_evenly(height, len(side)), strict=True):
+            stacked += group.render(panel, width - self._main_width, rows)
+        return horizontal(group.render(main, self._main_width, height), stacked)
 
 
-def _memory(run: Snapshot) -> Panel:
-    """The fullest GPU in the title, since that is the one that ends the job."""
+def _panels(run: Snapshot) -> list[Panel]:
+    losses = [Trace("loss", run, run.loss, "cyan"), Trace("eval", run, run.eval_loss, "magenta", points=True)]
+    rate = run.throughput
+    rates = [Trace(rate.unit, run, rate.curve, "green", latest=rate.latest)] if rate else []
+    losses = [trace for trace in losses if len(trace.curve)]
+    return [Panel(losses), Panel(rates, numbers.short, from_zero=True), _memory_panel(run)]
+
+
+def _overlaid_panels(runs: list[Snapshot]) -> list[Panel]:
+    unit = runs[0].throughput.unit if runs[0].throughput else "tokens/s"
+
+    def rate(run: Snapshot) -> Curve | None:
+        return run.throughput.curve if run.throughput and run.throughput.unit == unit else None
+
+    return [
+        Panel(overlaid("loss", runs, lambda run: run.loss)),
+        Panel(overlaid(unit, runs, rate), numbers.short, from_zero=True),
+        Panel(overlaid("eval", runs, lambda run: run.eval_loss or None)),
+    ]
+
+
+def _memory_panel(run: Snapshot) -> Panel:
+    """The title gives the fullest GPU, since that one runs out of memory first."""
+    trace = Trace("VRAM" if run.memory_is_vram else "RAM", run, run.memory, "blue", band=True, highest=True)
+    if not run.memory_is_vram:
+        return bytes_panel([trace], " (no GPU)")
     total = min(filter(None, (rank.vram_total_bytes for rank in run.ranks)), default=None)
-    trace = Trace(
-        "VRAM" if run.memory_is_vram else "RAM",
-        run,
-        run.memory,
-        "blue",
-        band=True,
-        highest=True,
-    )
-    suffix = (f" of {figures.size(total)}" if total else "") if run.memory_is_vram else " (no GPU)"
-    return panels.sizes([trace], suffix, total if run.memory_is_vram else None)
+    return bytes_panel([trace], f" of {numbers.size(total)}" if total else "", total)
 
 
-def _evidence(run: Snapshot, width: int, most: int) -> list[Line]:
-    if not run.diagnosis or not run.diagnosis.evidence or most < 4:
+def _table(run: Snapshot, width: int, height: int) -> list[Line]:
+    rows = [*run.ranks, *gpu_rows(run)]
+    if len(rows) < height or not run.ranks:
+        return rank_table(run, rows, width) if rows else []
+    limit = max(height - 2, 1)
+    shown = [*notable_ranks(run, limit), *gpu_rows(run)][:limit]
+    more: Line = [(f"  and {words.counted(len(rows) - len(shown), 'more row')}: press 2", DIM)]
+    return [*rank_table(run, shown, width), more][:height]
+
+
+def _evidence(run: Snapshot, width: int, height: int) -> list[Line]:
+    if not run.diagnosis or not run.diagnosis.evidence or height < 4:
         return []
-    where, *text = evidence_lines(run.diagnosis.evidence[0], most - 2)
+    where, *text = evidence_lines(run.diagnosis.evidence[0], height - 2)
     if len(text) == 1:
-        text = _spread(text[0].strip(), max(width - 4, 2), min(most - 2, ONE_LINE_ROWS))
+        text = _fold_line(text[0].strip(), max(width - 4, 2))
     title = [("evidence ", "red"), (where.rsplit("/", 1)[-1], "bold")]
-    return box(
-        title,
-        [[(frame_within(line[1:], width - 2), "")] for line in text],
-        width,
-        len(text) + 2,
-        "5 shows all",
-    )
+    lines = [[(shorten_frame(line[1:], width - 2), "")] for line in text]
+    return box(title, lines, width, len(lines) + 2, "5 shows all")
 
 
-def _spread(line: str, width: int, most: int) -> list[str]:
-    """A launcher gives its reason at the end of a long line, so the middle is what goes."""
-    if len(line) > width * most:
-        line = f"{line[: width * (most - 1) - 1]}…{line[-width:]}"
+def _fold_line(line: str, width: int) -> list[str]:
+    """A launcher gives its reason at the end of a long line, so the middle is left out."""
+    if len(line) > width * ONE_LINE_ROWS:
+        line = f"{line[: width * (ONE_LINE_ROWS - 1) - 1]}…{line[-width:]}"
     return [f"  {line[at : at + width]}" for at in range(0, len(line), width)]

@@ -1,112 +1,93 @@
-"""One rank: its curves beside the job's, its stack, and the end of its output."""
+"""The view of one rank, which opens from the ranks tab."""
 
 from dmon.live import ViewRequest
-from dmon.snapshot import EMPTY_CURVE, RANK_READINGS, Snapshot
-from tui import figures
-from tui.draw.lines import FAINT, Line, beside, box, centred, shares
-from tui.text import frame_within, plain_lines
-from tui.views import panels
-from tui.views.pager import Choice, Pager
-from tui.views.panels import Charts, Panel, Trace
+from dmon.snapshot import RANK_READINGS, Snapshot
+from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel
+from tui.draw.lines import Line, box, horizontal, split_evenly
+from tui.text import numbers
+from tui.text.escapes import plain_lines
+from tui.text.styles import DIM
+from tui.text.tracebacks import shorten_frame
+from tui.views.pager import OutputChoice, Pager
 from tui.views.rank_table import rank_table
-from tui.views.view import Stage, View
+from tui.views.view import FooterKeys, ScreenState, View
 
 MIN_CHART_WIDTH = 36
 
 
 class RankDetail(View):
-    name = "rank"
+    """One rank's curves beside the job's, its stack, and the end of its output."""
 
-    def __init__(self, stage: Stage) -> None:
-        super().__init__(stage)
-        self.rank = 0
-        self._pager = Pager(stage.redraw)
+    def __init__(self, state: ScreenState) -> None:
+        super().__init__(state)
+        self._pager = Pager(state.redraw)
 
-    def draw(self, run: Snapshot, width: int, height: int) -> list[Line]:
-        rank = next((each for each in run.ranks if each.rank == self.rank), None)
+    def render(self, run: Snapshot, width: int, height: int) -> list[Line] | str:
+        rank = next((each for each in run.ranks if each.rank == self.state.rank), None)
         if rank is None:
-            return centred(f"Rank {self.rank} is not part of this run now. Press escape.", width, height)
-        about = (
+            return f"Rank {self.state.rank} is not part of this run now. Press escape."
+        facts = (
             rank.pid and f"pid {rank.pid}",
             rank.phase and f"phase {rank.phase}",
             rank.gpu and rank.gpu.name,
         )
-        head = [
-            *rank_table(run, [rank], width),
-            [("  " + "  ".join(each for each in about if isinstance(each, str)), FAINT)],
-        ]
-        chart_rows, text_rows = shares(max(height - len(head), 0), 2)
-        stack = plain_lines(rank.stack)[-max(text_rows - 2, 1) :] if rank.stack else []
-        widths = shares(width, 2) if stack else [width]
-        boxes = [self._output(widths[0], text_rows)]
-        if stack:
-            fitted = [frame_within(line, widths[1] - 2) for line in stack]
-            boxes.insert(0, box([("stack", "bold")], [[(line, "")] for line in fitted], widths[1], text_rows))
-        return [*head, *self._charts(run, width, chart_rows), *beside(*boxes)]
+        about = "".join(f"  {fact}" for fact in facts if isinstance(fact, str))
+        head = [*rank_table(run, [rank], width), [(about, DIM)]]
+        chart_rows, text_rows = split_evenly(max(height - len(head), 0), 2)
+        stack_width, stack = 0, []
+        if rank.stack:
+            stack_width = width // 2
+            frames = plain_lines(rank.stack)[-max(text_rows - 2, 1) :]
+            lines = [[(shorten_frame(frame, stack_width - 2), "")] for frame in frames]
+            stack = box("stack", lines, stack_width, text_rows)
+        output = self._output(rank.rank, text_rows - 2) or "No output from this rank."
+        boxes = horizontal(stack, box("output", output, width - stack_width, text_rows))
+        return [*head, *self._charts(run, width, chart_rows), *boxes]
 
-    def hints(self) -> list[tuple[str, str]]:
-        return [("esc", "back"), ("↑↓", "rank"), ("s", "smooth"), ("l", "log")]
+    def footer_keys(self, playback: FooterKeys) -> FooterKeys:
+        return [("esc", "back"), ("↑↓", "rank"), ("s", "smooth"), ("l", "log"), *playback]
 
-    def wishes(self) -> ViewRequest:
-        curves = tuple((name, self.rank) for name in RANK_READINGS.values())
-        return ViewRequest(curves=curves + panels.axis_wishes(self.stage.lens), output=True)
+    def request(self) -> ViewRequest:
+        curves = tuple((name, self.state.rank) for name in RANK_READINGS.values())
+        return ViewRequest(curves=curves + self.state.chart_view.curves, output=True)
 
-    def press(self, key: str) -> bool:
-        run = self.stage.update.run
-        numbers = [rank.rank for rank in run.ranks] if run else []
-        if key in ("up", "down") and self.rank in numbers:
-            self.rank = numbers[(numbers.index(self.rank) + (1 if key == "down" else -1)) % len(numbers)]
+    def handle_key(self, key: str) -> bool:
+        state = self.state
+        ranks = [rank.rank for rank in state.update.run.ranks] if state.update.run else []
+        if key in ("up", "down") and state.rank in ranks:
+            state.rank = ranks[(ranks.index(state.rank) + (1 if key == "down" else -1)) % len(ranks)]
         elif key in ("escape", "enter"):
-            self.stage.show("ranks")
+            state.view = "ranks"
         else:
-            return self.stage.lens.press(key)
+            return state.chart_view.handle_key(key)
         return True
 
     def _charts(self, run: Snapshot, width: int, height: int) -> list[Line]:
         def own(label: str, style: str) -> list[Trace]:
-            found = run.curves.get((RANK_READINGS[label], self.rank), EMPTY_CURVE)
-            return [Trace(label, run, found, style)] if len(found) else []
+            curve = run.curves.get((RANK_READINGS[label], self.state.rank))
+            return [Trace(label, run, curve, style)] if curve else []
 
-        job = [Trace("all ranks", run, run.loss, FAINT)] if len(run.ranks) > 1 and own("loss", "") else []
-        found = [
-            Panel(own("loss", "cyan") + job),
-            Panel(
-                own("step", "green") + own("data", "yellow") + own("wait", "magenta"),
-                _seconds,
-                from_zero=True,
-            ),
-            panels.sizes(own("VRAM", "blue") or own("RAM", "blue")),
-        ]
-        found = [panel for panel in found if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
-        if not found:
-            return box(
-                [("curves", "bold")],
-                centred("This rank has logged no readings.", width - 2, height - 2),
-                width,
-                height,
-            )
-        charts = Charts(self.stage.lens, run, found)
-        sizes = shares(width, len(found))
-        return beside(
-            *(charts.draw(p, size, height, p is found[0]) for p, size in zip(found, sizes, strict=True))
-        )
+        loss = own("loss", "cyan")
+        if loss and len(run.ranks) > 1:
+            loss.append(Trace("all ranks", run, run.loss, DIM))
+        times = own("step", "green") + own("data", "yellow") + own("wait", "magenta")
+        memory = own("VRAM", "blue") or own("RAM", "blue")
+        panels = [Panel(loss), Panel(times, _seconds, from_zero=True), bytes_panel(memory)]
+        panels = [panel for panel in panels if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
+        if not panels:
+            return box("curves", "This rank has logged no readings.", width, height)
+        return PanelGroup(self.state.chart_view, run, panels).render_row(panels, width, height)
 
-    def _output(self, width: int, height: int) -> list[Line]:
-        files = self.stage.update.outputs
-        own = [Choice("", (file,)) for file in files if file.rank == self.rank]
-        choices = own or [Choice("", (file,), self.rank) for file in files if file.rank is None]
-        page = self._pager.page(choices[0], height - 2) if choices else None
-        lines: list[Line] = [[(line.text, "")] for line in page.lines] if page else []
-        return box(
-            [("output", "bold")],
-            lines or centred("No output from this rank.", width - 2, height - 2),
-            width,
-            height,
-        )
+    def _output(self, rank: int, height: int) -> list[Line]:
+        files = self.state.update.outputs
+        own = [OutputChoice("", (file,)) for file in files if file.rank == rank]
+        choices = own or [OutputChoice("", (file,), rank) for file in files if file.rank is None]
+        page = self._pager.page(choices[0], height) if choices else None
+        return [[(line.text, "")] for line in page.lines] if page else []
 
 
 def _seconds(value: float | None) -> str:
-    """Brief, since three of them share half a line."""
+    """Short, since three of them share half a line."""
     if value is None:
-        return figures.UNKNOWN
-    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{figures.short(value)} s"
+        return numbers.UNKNOWN
+    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{numbers.short(value)} s"

@@ -1,4 +1,4 @@
-"""Hosts by GPUs, shaded by one reading, in which the odd one out of a thousand is plain."""
+"""A cell for each rank, grouped by host and shaded by one reading, so that an outlier is easy to spot."""
 
 import math
 from collections.abc import Sequence
@@ -7,21 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from dmon.snapshot import RankView, Snapshot
-from tui.draw.lines import CURSOR, FAINT, STATE_STYLES, Line, fit
-from tui.tables import Column
-from tui.views.rank_table import blamed
+from tui.draw.cursor import Cursor
+from tui.draw.lines import Line, fit
+from tui.text.columns import Column
+from tui.text.styles import CURSOR, DIM, STATE_STYLES
+from tui.views.rank_table import fault_symbols
 
-# A reading is odd when it is this many median deviations from the median, and this share of the median or
-# of a whole, so that ranks which agree to the fourth digit have no odd one among them.
-ODD_DEVIATIONS, ODD_SHARE = 6.0, 0.05
+# An outlier is this many median deviations from the median. It also differs by this share of the median, or
+# of 100%, so that ranks which agree to the fourth digit have no outlier.
+OUTLIER_DEVIATIONS, OUTLIER_SHARE = 6.0, 0.05
 _LEVELS = "▁▂▃▄▅▆▇"
-LONGEST_HOST = 14
-# Ranks whose host is unknown, and a host's ranks past this many, go on in rows of this length.
+MAX_HOST_WIDTH = 14
+# A host with more ranks than this takes several rows. Ranks whose host is unknown count as one host.
 ROW_LENGTH = 16
 
 
 @dataclass(frozen=True)
-class Grid:
+class RankGrid:
+    """A drawn grid, with what keys and clicks need to know of its layout."""
+
     lines: list[Line]
     legend: Line
     # The index of the rank drawn at each cell, and the line of the one under the cursor.
@@ -31,86 +35,75 @@ class Grid:
     stride: int
 
 
-def grid(
-    run: Snapshot, ranks: Sequence[RankView], column: Column[RankView], cursor: int, width: int, height: int
-) -> Grid:
+def shades(column: Column[RankView]) -> bool:
+    """Whether the column is a reading to shade by. For any other, the grid shows the ranks' states."""
+    return column.numeric and column.title not in ("rank", "gpu")
+
+
+def rank_grid(
+    run: Snapshot, cursor: Cursor[RankView], column: Column[RankView], width: int, height: int
+) -> RankGrid:
     hosts: dict[str, list[int]] = {}
-    for index, rank in enumerate(ranks):
+    for index, rank in enumerate(cursor.rows):
         hosts.setdefault(rank.host or "", []).append(index)
-    rows = [
-        (host, each[at : at + ROW_LENGTH])
-        for host, each in hosts.items()
-        for at in range(0, len(each), ROW_LENGTH)
-    ]
-    longest, name = max(len(each) for _, each in rows), min(max(len(host) for host, _ in rows), LONGEST_HOST)
-    signs, legend = _signs(run, ranks, column)
+    rows = []
+    for host, indices in hosts.items():
+        rows += [(host, indices[at : at + ROW_LENGTH]) for at in range(0, len(indices), ROW_LENGTH)]
+    longest, name = max(len(each) for _, each in rows), min(max(map(len, hosts)), MAX_HOST_WIDTH)
+    symbols, legend = _by_reading(cursor.rows, column) if shades(column) else _by_state(run, cursor.rows)
+    faults = fault_symbols(run)
     # The widest cells and names with which all hosts are on screen, or else the narrowest.
     for cell, label in ((3, name), (2, name), (1, name), (1, min(name, 3)), (1, 0)):
-        size = label + 1 + bool(label) + longest * cell
+        indent = label + 1 + bool(label)
+        size = indent + longest * cell
         across = max(width // size, 1)
         if math.ceil(len(rows) / across) <= height:
             break
-    # As few hosts in a line as will do, since a column of them reads best.
+    # As few hosts in a line as will do, since a column of them is easiest to read.
     across = min(math.ceil(len(rows) / height), across)
     lines: list[Line] = [[] for _ in range(math.ceil(len(rows) / across))]
     cells, cursor_line = {}, 0
     for number, (host, indices) in enumerate(rows):
-        y, left = number // across, number % across * size
-        # The end of a host's name is what tells it from the others.
-        line: Line = [(" ", ""), *fit([(host[-label:].rjust(label), FAINT)], label), (" " * bool(label), "")]
+        y, left = number // across, number % across * size + indent
+        # Host names differ at their ends, so a long one loses its start.
+        line: Line = [(" ", ""), *fit([(host[-label:].rjust(label), DIM)], label), (" " * bool(label), "")]
         for place, index in enumerate(indices):
-            sign, style = signs[index]
-            line += [
-                (sign * max(cell - 1, 1), f"{style} {CURSOR}" if index == cursor else style),
-                (" " * (cell > 1), ""),
-            ]
-            cells.update({(left + label + 1 + bool(label) + place * cell + x, y): index for x in range(cell)})
-            cursor_line = y if index == cursor else cursor_line
+            symbol, style = faults.get(cursor.rows[index].rank, symbols[index])
+            if index == cursor.index:
+                style, cursor_line = f"{style} {CURSOR}", y
+            line += [(symbol * max(cell - 1, 1), style), (" " * (cell > 1), "")]
+            cells.update({(left + place * cell + x, y): index for x in range(cell)})
         lines[y] += fit(line, size)
-    return Grid(lines, legend, cells, cursor_line, across * longest)
+    return RankGrid(lines, legend, cells, cursor_line, across * longest)
 
 
-def _signs(
-    run: Snapshot, ranks: Sequence[RankView], column: Column[RankView]
-) -> tuple[list[tuple[str, str]], Line]:
-    marked = blamed(run)
-    if not column.numeric or column.title in ("rank", "gpu"):
-        signs = [
-            (
-                _LEVELS[3] if rank.state == run.state else rank.state[:1].upper() or "·",
-                STATE_STYLES.get(rank.state, ""),
-            )
-            for rank in ranks
-        ]
-        shown = {
-            marked.get(rank.rank, sign): rank.state
-            for sign, rank in zip(signs, ranks, strict=True)
-            if rank.state
-        }
-        legend: Line = [piece for sign, state in shown.items() for piece in (sign, (f" {state}  ", FAINT))]
-    else:
-        signs, legend = _shaded(np.array([column.value(rank) for rank in ranks], dtype=np.float64), column)
-    return [marked.get(rank.rank, sign) for rank, sign in zip(ranks, signs, strict=True)], legend
+def _by_state(run: Snapshot, ranks: Sequence[RankView]) -> tuple[list[tuple[str, str]], Line]:
+    """Each rank's symbol, and the legend."""
+    faults, symbols, states = fault_symbols(run), [], {}
+    for rank in ranks:
+        char = _LEVELS[3] if rank.state == run.state else rank.state[:1].upper() or "·"
+        symbols.append((char, STATE_STYLES.get(rank.state, "")))
+        if rank.state:
+            states[faults.get(rank.rank, symbols[-1])] = rank.state
+    legend = [segment for symbol, state in states.items() for segment in (symbol, (f" {state}  ", DIM))]
+    return symbols, legend
 
 
-def _shaded(values: np.ndarray, column: Column[RankView]) -> tuple[list[tuple[str, str]], Line]:
+def _by_reading(ranks: Sequence[RankView], column: Column[RankView]) -> tuple[list[tuple[str, str]], Line]:
+    values = np.array([column.value(rank) for rank in ranks], dtype=np.float64)
     if not len(known := values[np.isfinite(values)]):
-        return [("·", FAINT)] * len(values), [("no rank has this reading", FAINT)]
-    middle = float(np.median(known))
-    whole = 1.0 if column.title in ("data", "wait") else abs(middle)
-    reach = max(ODD_DEVIATIONS * float(np.median(np.abs(known - middle))), ODD_SHARE * whole, 1e-300)
+        return [("·", DIM)] * len(values), [("no rank has this reading", DIM)]
+    median = float(np.median(known))
+    whole = 1.0 if column.title in ("data", "wait") else abs(median)
+    limit = max(OUTLIER_DEVIATIONS * float(np.median(np.abs(known - median))), OUTLIER_SHARE * whole, 1e-300)
 
-    def sign(value: float) -> tuple[str, str]:
+    def symbol(value: float) -> tuple[str, str]:
         if not math.isfinite(value):
-            return "·", FAINT
-        if abs(value - middle) > reach:
-            return ("↑" if value > middle else "↓"), "bold red"
-        return _LEVELS[round(((value - middle) / reach + 1) / 2 * (len(_LEVELS) - 1))], f"{FAINT} blue"
+            return "·", DIM
+        if abs(value - median) > limit:
+            return ("↑" if value > median else "↓"), "bold red"
+        return _LEVELS[round(((value - median) / limit + 1) / 2 * (len(_LEVELS) - 1))], f"{DIM} blue"
 
-    span = f" {column.show(known.min())} to {column.show(known.max())}, median {column.show(middle)}   "
-    return list(map(sign, values.tolist())), [
-        (_LEVELS[::3], f"{FAINT} blue"),
-        (span, FAINT),
-        ("↑↓", "bold red"),
-        (" odd", FAINT),
-    ]
+    span = f" {column.format(known.min())} to {column.format(known.max())}, median {column.format(median)}   "
+    legend = [(_LEVELS[::3], f"{DIM} blue"), (span, DIM), ("↑↓", "bold red"), (" odd", DIM)]
+    return list(map(symbol, values.tolist())), legend

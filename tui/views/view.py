@@ -1,51 +1,68 @@
-"""What every view is given, and what it can do."""
+"""The base class of the views, and the state that they share with the app."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from dmon.live import Monitor, Update, ViewRequest
 from dmon.snapshot import Snapshot
+from tui.charts.chart_view import ChartView
 from tui.draw.lines import Line
-from tui.lens import Lens
+
+ViewName: TypeAlias = Literal["overview", "ranks", "metrics", "output", "events", "rank", "runs"]
+# Each key, with a word for what it does.
+FooterKeys: TypeAlias = list[tuple[str, str]]
 
 
 @dataclass
-class Stage:
-    """What the views share."""
+class Prompt:
+    """A line of input in place of the footer."""
+
+    label: str
+    # Called after each key with the text, and with whether it was submitted.
+    on_change: Callable[[str, bool], None]
+    text: str = ""
+
+
+@dataclass
+class ScreenState:
+    """What the screen shows. A view changes it in answer to a key, and the app then redraws."""
 
     monitor: Monitor
-    # Asks for a line of text, and calls back with it as it is typed (False) and when it is entered (True).
-    ask: Callable[[str, Callable[[str, bool], None]], None]
-    # Switches to the view with this name, and returns it.
-    show: Callable[[str], "View"]
     # May be called from any thread.
     redraw: Callable[[], object]
     update: Update = field(default_factory=Update)
-    lens: Lens = field(default_factory=Lens)
+    view: ViewName = "overview"
+    # The rank that the view of one rank shows.
+    rank: int = 0
+    chart_view: ChartView = field(default_factory=ChartView)
+    prompt: Prompt | None = None
 
 
 class View:
-    name = ""
+    """Draws the part of the screen between header and footer, and gets keys before the app does."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, state: ScreenState) -> None:
+        self.state = state
 
-    def draw(self, run: Snapshot, width: int, height: int) -> list[Line]:
+    def render(self, run: Snapshot, width: int, height: int) -> list[Line] | str:
+        """The lines, or a sentence that says why there are none."""
         raise NotImplementedError
 
-    def hints(self) -> list[tuple[str, str]]:
-        """Its most useful keys, for the last line of the screen."""
-        return []
+    def footer_keys(self, playback: FooterKeys) -> FooterKeys:
+        """The most useful keys first, since a narrow footer drops the last."""
+        return playback
 
-    def wishes(self) -> ViewRequest:
+    def request(self) -> ViewRequest:
+        """What the view needs from the monitor, beyond the run's snapshot."""
         return ViewRequest()
 
-    def press(self, key: str) -> bool:
-        """Returns whether the view took the key."""
+    def handle_key(self, key: str) -> bool:
+        """Returns whether the view handled the key."""
         return False
 
-    def click(self, x: int, y: int) -> None:
-        """At a cell of the view."""
+    def handle_click(self, x: int, y: int) -> None:
+        """The cell is relative to the view."""
 
-    def scroll(self, down: bool) -> None:
-        self.press("down" if down else "up")
+    def handle_scroll(self, down: bool) -> None:
+        self.handle_key("down" if down else "up")

@@ -14,7 +14,7 @@ from dmon.model.timeline import LATEST, Timeline, moment_at_step
 from parsers.failures.signatures import SIGNATURES
 from tests.dmon.health.test_failure import CASES, labelled, steps
 from tests.logs import T0, append, record, start
-from tui.status_text import status_lines
+from tui.commands.status import status_lines
 
 NUMBERS = [0, 1, 1, 1, 2.5, -3, 1e308, math.nan, math.inf, None]
 ERRORS = [None, {}, *({"type": "E", "message": each.sample, "traceback": each.sample} for each in SIGNATURES)]

@@ -1,6 +1,7 @@
-"""The keys. docs/screen.md has the same list, and a test holds the two together."""
+"""The list of keys that `?` opens. A test checks that docs/screen.md has the same list."""
 
-from tui.draw.lines import KEY, Line, beside, block, box
+from tui.draw.lines import Line, block, box, horizontal
+from tui.text.styles import KEY
 
 KEYS: dict[str, list[tuple[str, str]]] = {
     "Everywhere": [
@@ -41,17 +42,16 @@ KEYS: dict[str, list[tuple[str, str]]] = {
 COLUMN_WIDTH = 38
 
 
-def help_lines(width: int, height: int, top: int) -> tuple[list[Line], int]:
-    """The list from line `top` on, and that line within what can be scrolled."""
+def help_panel(width: int, height: int, top: int) -> tuple[list[Line], int]:
+    """The list from line `top` on, and `top` clamped to what can be scrolled."""
     sections: list[list[Line]] = [
         [[(f" {title}", "bold")], *([(f"  {keys:<9}", KEY), (what, "")] for keys, what in rows), []]
         for title, rows in KEYS.items()
     ]
     columns = [sections[:3], sections[3:]] if width >= 2 * COLUMN_WIDTH + 2 else [sections]
     stacked = [[line for section in column for line in section][:-1] for column in columns]
-    lines = beside(
-        *(block(column, min(COLUMN_WIDTH, width - 2), max(map(len, stacked))) for column in stacked)
-    )
+    size = min(COLUMN_WIDTH, width - 2), max(map(len, stacked))
+    lines = horizontal(*(block(column, *size) for column in stacked))
     top = max(min(top, len(lines) - height + 2), 0)
     note = "↑↓ scroll" if len(lines) > height - 2 else "any key closes this"
-    return box([("keys", "bold")], lines[top:], width, height, note), top
+    return box("keys", lines[top:], width, height, note), top

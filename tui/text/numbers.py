@@ -1,4 +1,4 @@
-"""Numbers as the screen and the reports show them. What is unknown is a dash."""
+"""Formats numbers, sizes and times. An unknown value is a dash."""
 
 import math
 import time
@@ -10,7 +10,7 @@ _SUFFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
 def number(value: float | None) -> str:
-    """Four significant digits, with the zeros that keep a column from jumping."""
+    """Four significant digits, with trailing zeros, so that a column keeps its width."""
     if value is None:
         return UNKNOWN
     if not math.isfinite(value):
@@ -21,7 +21,7 @@ def number(value: float | None) -> str:
 
 
 def short(value: float | None, digits: int = 3) -> str:
-    """`41.8k`."""
+    """With a suffix, as in `41.8k`."""
     if value is None or not math.isfinite(value) or abs(value) >= 1e15:
         return number(value)
     value = float(f"{value:.{digits}g}")

@@ -1,4 +1,4 @@
-"""The options that the commands share."""
+"""The arguments that several commands share, and the query for runs that they add up to."""
 
 import argparse
 import atexit
@@ -44,7 +44,16 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
     )
 
 
-def add_look(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON; docs/commands.md has the fields")
+
+
+def add_lines(parser: argparse.ArgumentParser, default: int, meaning: str) -> None:
+    text = f"{meaning} (default: {default})"
+    parser.add_argument("-n", "--lines", metavar="N", type=whole_number, default=default, help=text)
+
+
+def add_ascii(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ascii", action="store_true", help="draw with ASCII characters only")
 
 
@@ -74,15 +83,15 @@ def positive(text: str) -> float:
     return value
 
 
-def step_number(text: str) -> int:
-    """As dmon itself prints one, with or without commas."""
+def whole_number(text: str) -> int:
+    """Accepts commas, since dmon prints steps with them."""
     if not (digits := text.replace(",", "")).isdecimal() or len(digits) > 15:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or above")
     return int(digits)
 
 
 def _spool_stdin(live: bool, ended: threading.Event) -> Path:
-    """A file that holds what has come in, so that it can be scrolled and replayed like any log."""
+    """Copies standard input to a temporary file, so that it can be scrolled and replayed like any log."""
     if sys.stdin is None or sys.stdin.isatty():
         raise Refusal("`-` reads a log from a pipe, as in `kubectl logs -f POD | dmon -`, and there is none.")
     folder = tempfile.mkdtemp(prefix="dmon-")
@@ -95,7 +104,7 @@ def _spool_stdin(live: bool, ended: threading.Event) -> Path:
         with source, spool:
             shutil.copyfileobj(source, spool)
             if live:
-                # A follower would wait for the rest of a last line that has no end.
+                # A last line without a newline would count as incomplete, and never be read.
                 spool.write(b"\n")
         ended.set()
 

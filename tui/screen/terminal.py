@@ -1,4 +1,4 @@
-"""Opens the screen on the person's terminal, and closes it when that terminal goes away."""
+"""Opens the screen on the user's terminal, and closes it when that terminal goes away."""
 
 import gc
 import os
@@ -14,33 +14,33 @@ if TYPE_CHECKING:
 
 # How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
 HANG_UP_CHECK_S = 2.0
-# The screen waits this long for the monitor's thread at each of the many system calls that a key takes.
+# A key takes many system calls, and after each the screen may wait this long for the GIL.
 SWITCH_S = 0.001
-# A large job's update makes some ten thousand objects, and frees them without the collector's help.
+# A large job's update makes some ten thousand objects, which reference counting frees.
 GC_EVERY_OBJECTS = 50_000
 
 
-def open_screen(query: Query, ascii_only: bool, replay: "ReplayOptions | None" = None) -> int:
+def open_screen(query: Query, replay: "ReplayOptions | None" = None) -> int:
     _take_keys_from_terminal()
-    # Imported here: a report that is piped somewhere never needs Textual. Nothing that imports make is
-    # garbage, and looking for some would take a fifth of the time to the first frame.
+    # Imported here: a report that is piped somewhere never needs Textual. Imports leave no garbage,
+    # and collecting during them would take a fifth of the time to the first frame.
     gc.disable()
     from dmon.live import Monitor
-    from tui.app import Dmon
+    from tui.screen.app import DmonApp
 
     gc.freeze()
     gc.set_threshold(GC_EVERY_OBJECTS)
     gc.enable()
     sys.setswitchinterval(SWITCH_S)
-    app = Dmon(Monitor(query, replay), ascii_only or not sys.stdout.encoding.lower().startswith("utf"))
+    app = DmonApp(Monitor(query, replay), ascii_only=not sys.stdout.encoding.lower().startswith("utf"))
 
-    def leave_if_hung_up() -> None:
+    def exit_if_hung_up() -> None:
         if not os.isatty(0):
             app.exit()
 
     for signal_number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(signal_number, lambda *_: app.call_later(app.exit))
-    app.call_later(app.set_interval, HANG_UP_CHECK_S, leave_if_hung_up)
+    app.call_later(app.set_interval, HANG_UP_CHECK_S, exit_if_hung_up)
     app.run()
     return app.return_code or 0
 

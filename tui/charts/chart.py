@@ -1,0 +1,177 @@
+"""Draws one chart: its series, its axes, the run's events and the cursor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dmon.snapshot import Floats
+from tui.charts.raster import DOTS_ACROSS, Bins, Raster, bin_series
+from tui.charts.scale import LABEL_WIDTH, Scale, tick_labels
+from tui.draw.lines import Line, block
+from tui.text.styles import DIM
+
+# The space that each label of an axis gets.
+COLUMNS_PER_TICK, ROWS_PER_TICK = 8, 2
+# The first readings are left off the scale when they would squeeze all the others into this share of it.
+EARLY_READINGS, SQUEEZED_SHARE = 3, 0.1
+
+
+@dataclass(frozen=True)
+class Series:
+    """The points of one line, in the units of the axes."""
+
+    x: Floats
+    y: Floats
+    style: str
+    # The lowest and the highest rank's values, drawn dimly around the line.
+    band: tuple[Floats, Floats] | None = None
+    # Draw points instead of a line while the readings are sparse, as evaluations are.
+    points: bool = False
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The visible range of x, its ticks and labels, and how y is scaled."""
+
+    left: float
+    right: float
+    label: Callable[[float], str]
+    ticks: Callable[[float, float, int], list[float]]
+    log: bool = False
+    # The share of the visible readings that each smoothed value is the mean of.
+    smoothing: float = 0.0
+    cursor: float | None = None
+    # The x of each event, with its symbol and style.
+    events: Sequence[tuple[float, tuple[str, str]]] = ()
+    # Whether a linear y axis starts at zero, and a value that it then always includes.
+    from_zero: bool = False
+    ceiling: float | None = None
+
+    def bins(self, x: Floats, low: Floats, high: Floats, width: int) -> Bins:
+        return bin_series(x, low, high, self.left, self.right, width * DOTS_ACROSS)
+
+    def column_of(self, x: float, width: int) -> int:
+        return round((x - self.left) / (self.right - self.left) * (width * DOTS_ACROSS - 1)) // DOTS_ACROSS
+
+
+def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list[Line]:
+    if not series or width - LABEL_WIDTH - 1 < 4 or height < 2:
+        return block("too small to draw" if series else "no readings yet", width, height)
+    # A log may hold any number at all.
+    with np.errstate(all="ignore"):
+        return _draw(series, axes, Raster(width - LABEL_WIDTH - 1, height - 1))
+
+
+def _draw(series: Sequence[Series], axes: Axes, raster: Raster) -> list[Line]:
+    def bins(x: Floats, y: Floats) -> Bins:
+        return axes.bins(x, y, y, raster.width)
+
+    def fill(lower: Bins, upper: Bins, style: str) -> None:
+        raster.fill(scale.share(lower.bottom), scale.share(upper.top), style)
+
+    lines = [(each, bins(each.x, each.y)) for each in series]
+    scale = _y_scale(lines, axes, raster.width)
+    for each in series:
+        if each.band:
+            fill(bins(each.x, each.band[0]), bins(each.x, each.band[1]), f"{DIM} {each.style}")
+    for each, line in reversed(lines):
+        if smoothed := _smoothed(each, axes):
+            fill(line, line, DIM)
+            line = bins(*smoothed)
+        if not _is_sparse(each, line, raster):
+            fill(line, line, each.style)
+    for each, line in lines:
+        _put_symbols(raster, each, line, scale)
+    if axes.cursor is not None and axes.left <= axes.cursor <= axes.right:
+        for row in range(raster.height):
+            raster.put(axes.column_of(axes.cursor, raster.width), row, "┊", "bold", overwrite=False)
+    non_finite = np.flatnonzero(np.any([line.non_finite for _, line in lines], axis=0)) // DOTS_ACROSS
+    rows = zip(_y_axis(scale, raster), raster.lines(), strict=True)
+    x_axis = _x_axis(axes, raster.width, non_finite.tolist())
+    return [*([(label, DIM), *line] for label, line in rows), x_axis]
+
+
+def _y_scale(lines: Sequence[tuple[Series, Bins]], axes: Axes, width: int) -> Scale:
+    """Covers all that is visible, except first readings that would flatten the rest of the curve."""
+
+    def around(binned: list[Bins]) -> Scale:
+        values = np.concatenate([edge for each in binned for edge in (each.bottom, each.top)])
+        return Scale.around(values, axes.log, axes.from_zero, axes.ceiling)
+
+    def without_early_readings(series: Series) -> Bins:
+        first = 0 if series.points or len(series.x) <= EARLY_READINGS else EARLY_READINGS
+        low, high = series.band or (series.y, series.y)
+        return axes.bins(series.x[first:], low[first:], high[first:], width)
+
+    if not axes.log and any(each.x[0] >= axes.left and len(each.x) > EARLY_READINGS for each, _ in lines):
+        later = around([without_early_readings(each) for each, _ in lines])
+        if any(_would_flatten(each.y, later) for each, _ in lines):
+            return later
+    bands = [axes.bins(each.x, *each.band, width) for each, _ in lines if each.band]
+    return around([line for _, line in lines] + bands)
+
+
+def _would_flatten(values: Floats, later: Scale) -> bool:
+    early = values[:EARLY_READINGS]
+    whole = max(np.fmax.reduce(early), later.high) - min(np.fmin.reduce(early), later.low)
+    return bool(len(values) > 3 * EARLY_READINGS and 0 < later.high - later.low < SQUEEZED_SHARE * whole)
+
+
+def _is_sparse(series: Series, line: Bins, raster: Raster) -> bool:
+    return series.points and line.filled.sum() < raster.width / 2
+
+
+def _smoothed(series: Series, axes: Axes) -> tuple[Floats, Floats] | None:
+    """A centred moving average of the visible readings. None if smoothing is off."""
+    first, last = series.x.searchsorted([axes.left, np.nextafter(axes.right, np.inf)])
+    if series.points or not (radius := int(np.ceil((last - first) * axes.smoothing / 2))):
+        return None
+    rows = slice(max(first - radius, 0), last + radius)
+    x, y = series.x[rows], series.y[rows]
+    finite = np.isfinite(y)
+    totals, counts = (np.append(0, np.cumsum(each)) for each in (np.where(finite, y, 0), finite))
+    at = np.arange(len(y))
+    # The window narrows at the start, where the loss falls fast and a one-sided mean would pull it down.
+    radii = np.minimum(radius, at + rows.start)
+    start, stop = np.maximum(at - radii, 0), np.minimum(at + radii + 1, len(y))
+    return x, np.where(finite, (totals[stop] - totals[start]) / (counts[stop] - counts[start]), np.nan)
+
+
+def _put_symbols(raster: Raster, series: Series, line: Bins, scale: Scale) -> None:
+    """Points for sparse readings, and arrows for those that are off the scale."""
+    low, high = scale.share(line.low), scale.share(line.high)
+    if _is_sparse(series, line, raster) or len(series.x) == 1:
+        for dot in np.flatnonzero(np.isfinite(high)).tolist():
+            raster.put(dot // DOTS_ACROSS, raster.row_of(high[dot]), "●", series.style)
+    for arrow, row, off_scale in (("↑", 0, high > 1.001), ("↓", raster.height - 1, low < -0.001)):
+        for dot in np.flatnonzero(off_scale).tolist():
+            raster.put(dot // DOTS_ACROSS, row, arrow, f"bold {series.style}")
+
+
+def _y_axis(scale: Scale, raster: Raster) -> list[str]:
+    ticks = scale.ticks(max(raster.height // ROWS_PER_TICK, 2))
+    rows = [" " * LABEL_WIDTH + "│"] * raster.height
+    for share, text in zip(scale.share(np.array(ticks)).tolist(), tick_labels(ticks), strict=True):
+        rows[raster.row_of(share)] = text.rjust(LABEL_WIDTH) + "┤"
+    return rows
+
+
+def _x_axis(axes: Axes, width: int, non_finite: list[int]) -> Line:
+    cells = [("─", DIM)] * width
+    for x, symbol in axes.events:
+        if axes.left <= x <= axes.right:
+            cells[axes.column_of(x, width)] = symbol
+    for column in non_finite:
+        cells[column] = ("×", "bold red")
+    free_from = 0
+    for tick in axes.ticks(axes.left, axes.right, max(width // COLUMNS_PER_TICK, 2)):
+        text, column = axes.label(tick), axes.column_of(tick, width)
+        # A label never covers a symbol. It goes on its tick, just after it or just before it, or is left out.
+        for start in (column - len(text) // 2, column + 1, column - len(text)):
+            start = min(max(start, 0), width - len(text))
+            if start >= free_from and all(char == "─" for char, _ in cells[start : start + len(text)]):
+                cells[start : start + len(text)] = [(char, DIM) for char in text]
+                free_from = start + len(text) + 1
+                break
+    return [(" " * LABEL_WIDTH + "└", DIM), *cells]

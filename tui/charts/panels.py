@@ -1,0 +1,111 @@
+"""Puts a run's curves into charts in boxes, with their latest values in the title."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from dmon.snapshot import Curve, Snapshot
+from tui.charts.chart import Series, chart
+from tui.charts.chart_view import ChartView
+from tui.draw.lines import Line, box, horizontal, split_evenly, width_of
+from tui.text import numbers
+from tui.text.styles import DIM
+
+MIB, GIB = 2**20, 2**30
+RUN_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One curve of a run, and how to draw it."""
+
+    label: str
+    run: Snapshot
+    curve: Curve
+    style: str
+    band: bool = False
+    points: bool = False
+    # The title gives the highest rank's value, and not the mean.
+    highest: bool = False
+    # The value for the title, where that is not simply the last one.
+    latest: float | None = None
+    # What is compared, where runs are overlaid.
+    metric: str = ""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The traces of one chart, and its y axis."""
+
+    traces: Sequence[Trace]
+    format: Callable[[float | None], str] = numbers.number
+    # The y axis is labelled in multiples of this.
+    unit: float = 1.0
+    from_zero: bool = False
+    suffix: str = ""
+    # A value that the y axis always includes, such as the GPU's total memory.
+    ceiling: float | None = None
+
+
+class PanelGroup:
+    """Draws panels over a shared x axis. The first is the main one, and its border describes the axis."""
+
+    def __init__(self, view: ChartView, run: Snapshot, panels: Sequence[Panel]) -> None:
+        self._view, self._run, self._main = view, run, panels[0]
+        traces = [trace for panel in panels for trace in panel.traces if len(trace.curve)]
+        self._x = {trace.curve: view.x_of(trace.run, trace.curve.step) for trace in traces}
+        self._axes = view.axes(run, [x for x in self._x.values() if x is not None])
+
+    def render_row(self, panels: Sequence[Panel], width: int, height: int) -> list[Line]:
+        widths = zip(panels, split_evenly(width, len(panels)), strict=True)
+        return horizontal(*(self.render(panel, each, height) for panel, each in widths))
+
+    def render(self, panel: Panel, width: int, height: int) -> list[Line]:
+        series = []
+        for trace in panel.traces:
+            if (x := self._x.get(curve := trace.curve)) is not None:
+                # Dividing copies a curve, which may hold millions of readings.
+                values = (curve.low, curve.mean, curve.high)
+                low, mean, high = values if panel.unit == 1 else (each / panel.unit for each in values)
+                band = (low, high) if trace.band and curve.low is not curve.mean else None
+                series.append(Series(x, mean, trace.style, band, trace.points))
+        axes = replace(self._axes, from_zero=panel.from_zero, ceiling=(panel.ceiling or 0) / panel.unit)
+        content: list[Line] | str = chart(series, axes, width - 2, height - 2)
+        if not series and any(len(trace.curve) for trace in panel.traces):
+            content = f"This log does not tell the {self._view.axis}. Press x for the next axis."
+        note = self._view.describe(self._run) if panel is self._main else ""
+        return box([*self._title(panel, width), (panel.suffix, DIM)], content, width, height, note)
+
+    def _title(self, panel: Panel, width: int) -> Line:
+        title: Line = []
+        values: Line = []
+        for trace in panel.traces:
+            value, curve = trace.latest, trace.curve
+            if value is None or self._view.cursor is not None:
+                value = self._view.value(self._x.get(curve), curve.high if trace.highest else curve.mean)
+            label = "  " * bool(title) + "● " * trace.points + trace.label
+            title += [(f"{label} ", trace.style), (panel.format(value), "bold")]
+            values.append((f"  {panel.format(value)}", f"bold {trace.style}"))
+        is_overlay = len(panel.traces) > 1 and panel.traces[0].metric
+        if is_overlay and panel is not self._main and width_of(title) > width - 4:
+            # The main chart names the runs, in the same order and colours.
+            return [(panel.traces[0].metric, ""), *values]
+        return title
+
+
+def bytes_panel(traces: Sequence[Trace], suffix: str = "", ceiling: float | None = None) -> Panel:
+    """Its y axis is in the unit that its title uses."""
+    large = ceiling or any(trace.curve.high[-1] >= GIB for trace in traces if len(trace.curve))
+    return Panel(traces, numbers.size, GIB if large else MIB, True, suffix, ceiling)
+
+
+def overlaid(
+    metric: str, runs: Sequence[Snapshot], curve_of: Callable[[Snapshot], Curve | None]
+) -> list[Trace]:
+    """One trace for each run that has the curve. A run has the same colour in every panel."""
+    traces: list[Trace] = []
+    for run, colour in zip(runs, cycle(RUN_COLOURS)):
+        if (curve := curve_of(run)) is not None:
+            label = run.name if traces else f"{metric}: {run.name}"
+            traces.append(Trace(label, run, curve, colour, metric=metric))
+    return traces

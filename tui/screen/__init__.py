@@ -1,0 +1,1 @@
+"""The Textual app: its one widget, its keys, and all that surrounds the current view."""

@@ -1,0 +1,186 @@
+"""The Textual app: draws the monitor's updates, and routes keys and clicks."""
+
+from dataclasses import dataclass
+
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.message import Message
+
+from dmon.live import Monitor, Update, ViewRequest
+from tui.draw.lines import Line, block
+from tui.screen.canvas import Canvas
+from tui.screen.footer import footer, seek_bar, seek_share
+from tui.screen.header import header
+from tui.screen.help_panel import help_panel
+from tui.text.styles import CURSOR, KEY
+from tui.views import playback_keys
+from tui.views.events import EventsTab
+from tui.views.metrics import MetricsTab
+from tui.views.output import OutputTab
+from tui.views.overview import OverviewTab
+from tui.views.rank_detail import RankDetail
+from tui.views.ranks import RanksTab
+from tui.views.runs import RunPicker
+from tui.views.view import Prompt, ScreenState, View, ViewName
+
+TABS: dict[ViewName, type[View]] = {
+    "overview": OverviewTab,
+    "ranks": RanksTab,
+    "metrics": MetricsTab,
+    "output": OutputTab,
+    "events": EventsTab,
+}
+VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker}
+
+
+@dataclass
+class Updated(Message):
+    """From another thread: the monitor's update, the error that ended it, or None to redraw only."""
+
+    update: Update | Exception | None
+
+
+class DmonApp(App[None]):
+    """The screen. Where a key goes depends on which of three states it is in.
+
+    prompt  A view has set `state.prompt`. Keys edit its text, until enter or escape.
+    help    `?` has set `_help_top`. Up and down scroll the list of keys, and any other key closes it.
+    view    Otherwise. The current view gets the key first, and the app gets those that it does not handle.
+    """
+
+    CSS = "Screen, Canvas { background: ansi_default; color: ansi_default; overflow: hidden; height: 100% }"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS = (Binding("ctrl+c", "quit", priority=True),)  # type: ignore[assignment]
+
+    def __init__(self, monitor: Monitor, ascii_only: bool = False) -> None:
+        super().__init__(ansi_color=True)
+        self.state = ScreenState(monitor, lambda: self.post_message(Updated(None)))
+        self.canvas = Canvas(self._draw, ascii_only)
+        self._views = {name: view(self.state) for name, view in VIEWS.items()}
+        self._help_top: int | None = None
+        self._request = ViewRequest()
+        # The alerts and failures that need no bell. None until the run has loaded.
+        self._announced: set[object] | None = None
+        self._view_top, self._tab_ends = 0, [0]
+
+    @property
+    def view(self) -> View:
+        return self._views[self.state.view]
+
+    @property
+    def _tab(self) -> ViewName:
+        return "ranks" if self.state.view == "rank" else self.state.view
+
+    def compose(self) -> ComposeResult:
+        yield self.canvas
+
+    def on_mount(self) -> None:
+        self.state.monitor.start(lambda update: self.post_message(Updated(update)))
+
+    def on_unmount(self) -> None:
+        self.state.monitor.stop()
+
+    def on_updated(self, message: Updated) -> None:
+        if isinstance(message.update, Exception):
+            raise message.update
+        if message.update:
+            self._ring_for_new_alerts(message.update)
+            self.state.update = message.update
+        self._redraw()
+
+    def on_key(self, event: events.Key) -> None:
+        # "?" rather than Textual's "question_mark".
+        is_character = event.is_printable and event.key != "space"
+        key = event.character if is_character and event.character else event.key
+        if self.state.prompt:
+            self._edit_prompt(self.state.prompt, key)
+        elif key == "q":
+            self.exit()
+        elif self._help_top is not None:
+            self._help_top = self._help_top + (1 if key == "down" else -1) if key in ("up", "down") else None
+        elif not self.view.handle_key(key):
+            self._handle_global_key(key)
+        self._redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        x, y, (width, height) = event.screen_x, event.screen_y, self.size
+        if self._help_top is not None:
+            self._help_top = None
+        elif y == height - 1:
+            clicked = (tab for tab, end in zip(TABS, self._tab_ends, strict=False) if x < end)
+            self.state.view = next(clicked, self.state.view)
+        elif y == height - 2 and self.state.update.playback:
+            self.state.monitor.control_playback(playback_keys.seek_to(seek_share(x, width)))
+        elif y >= self._view_top:
+            self.view.handle_click(x, y - self._view_top)
+        self._redraw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.view.handle_scroll(down=True)
+        self._redraw()
+
+    def on_mouse_scroll_up(self) -> None:
+        self.view.handle_scroll(down=False)
+        self._redraw()
+
+    def _handle_global_key(self, key: str) -> None:
+        tabs = list(TABS)
+        if tab := {str(number): tab for number, tab in enumerate(tabs, 1)}.get(key):
+            self.state.view = tab
+        elif key in ("tab", "shift+tab"):
+            current = tabs.index(self._tab) if self._tab in tabs else 0
+            self.state.view = tabs[(current + (1 if key == "tab" else -1)) % len(tabs)]
+        elif key == "r":
+            self.state.view = "runs"
+        elif key == "?":
+            self._help_top = 0
+        elif move := playback_keys.move_for(key, self.state.update):
+            self.state.monitor.control_playback(move)
+
+    def _edit_prompt(self, prompt: Prompt, key: str) -> None:
+        edits = {"escape": "", "backspace": prompt.text[:-1], "space": prompt.text + " "}
+        prompt.text = prompt.text + key if len(key) == 1 else edits.get(key, prompt.text)
+        prompt.on_change(prompt.text, key == "enter")
+        if key in ("enter", "escape"):
+            self.state.prompt = None
+
+    def _redraw(self) -> None:
+        self.canvas.redraw()
+        if (request := self.view.request()) != self._request:
+            self._request = request
+            self.state.monitor.request(request)
+
+    def _ring_for_new_alerts(self, update: Update) -> None:
+        """Not for those that a run already had when it was opened, and not during playback."""
+        run, before = update.run, self.state.update.run
+        if run is None or update.loading is not None or before is None or before.path != run.path:
+            self._announced = None
+        if run is None or update.loading is not None or update.playback:
+            return
+        current: set[object] = {alert.key for alert in run.alerts}
+        current |= {(run.diagnosis.cause, run.attempts)} if run.diagnosis else set()
+        if self._announced is not None and current - self._announced:
+            self.bell()
+        self._announced = current | (self._announced or set())
+
+    def _draw(self, width: int, height: int) -> list[Line]:
+        update = self.state.update
+        top, bar = header(update, width, height), seek_bar(update, width)
+        self._view_top, room = len(top), max(height - len(top) - len(bar) - 1, 0)
+        content: list[Line] | str = []
+        if self._help_top is not None:
+            content, self._help_top = help_panel(width, room, self._help_top)
+        elif update.run is None:
+            progress = "" if update.loading is None else f" {update.loading:.0%}"
+            content = (update.message or "Reading ...") + progress
+        elif room >= 3:
+            content = self.view.render(update.run, width, room)
+        return [*top, *block(content, width, room), *bar, self._last_line(width)]
+
+    def _last_line(self, width: int) -> Line:
+        if prompt := self.state.prompt:
+            return [(f" {prompt.label}: ", KEY), (prompt.text[-max(width - 12, 1) :], ""), (" ", CURSOR)]
+        keys = self.view.footer_keys(playback_keys.FOOTER_KEYS if self.state.update.playback else [])
+        line, self._tab_ends = footer(list(TABS), self._tab, keys, width)
+        return line

@@ -1,0 +1,80 @@
+"""The sentences that say how a run is doing."""
+
+from typing import Literal, TypeAlias
+
+from dmon import words
+from dmon.snapshot import ENDED, Snapshot
+from tui.text import numbers
+
+Severity: TypeAlias = Literal["success", "information", "warning", "error"]
+
+# Of several open alerts, the headline shows the one whose kind comes first here.
+_ALERT_PRIORITY = (
+    "nan_loss",
+    "straggler",
+    "data_stall",
+    "vram_growth",
+    "slowdown",
+    "loss_spike",
+    "gpu_throttle",
+    "vram_high",
+)
+
+
+def headline(run: Snapshot) -> tuple[Severity, str]:
+    """Whether the job is healthy, and if not, which rank is at fault and why."""
+    if diagnosis := run.diagnosis:
+        return "warning" if run.state == "stopped" else "error", f"{diagnosis.message} {diagnosis.advice}"
+    if run.state == "silent":
+        return "warning", run.remark or "Silent."
+    if run.state in ENDED:
+        at = "" if logged_step(run) is None else f" at {run.step_unit} {run.step:,}"
+        text = f"{words.sentence(run.state)}{at}.{_history(run)}"
+        return "success" if run.state == "finished" else "error", text
+    if alerts := sorted(run.open_alerts, key=lambda alert: _ALERT_PRIORITY.index(alert.kind)):
+        more = f" (and {words.counted(len(alerts) - 1, 'more alert')})" if len(alerts) > 1 else ""
+        return "error" if alerts[0].kind == "nan_loss" else "warning", alerts[0].message + more
+    if run.remark or run.state != "running":
+        attempt = " in this attempt" if run.attempts > 1 else ""
+        return "information", run.remark or f"Starting: no step yet{attempt}."
+    return "success", f"Nothing looks wrong.{_history(run)}"
+
+
+def logged_step(run: Snapshot) -> int | None:
+    """None for a log without a step counter, whose readings dmon numbers itself."""
+    return None if run.step_unit == "reading" else run.step
+
+
+def progress(run: Snapshot) -> str:
+    if run.step is None:
+        return "no step yet"
+    if run.step_unit == "reading":
+        return words.counted(len(run.loss), "reading")
+    return f"{run.step_unit} {run.step:,}" + (f" / {run.total_steps:,}" if run.total_steps else "")
+
+
+def job_size(run: Snapshot) -> str | None:
+    hosts = {rank.host for rank in run.ranks if rank.host}
+    world = run.world_size or (len(run.ranks) if len(run.ranks) > 1 else None)
+    if world is None:
+        return None
+    all_known = len(run.ranks) == world and all(rank.host for rank in run.ranks)
+    nodes = f" on {len(hosts):,} nodes" if len(hosts) > 1 and all_known else ""
+    return words.counted(world, "rank") + nodes
+
+
+def notices(run: Snapshot) -> list[str]:
+    """What went wrong in reading the run's files."""
+    damaged = [f"Skipped {words.counted(run.bad_lines, 'damaged line')}."] if run.bad_lines else []
+    return [*run.notices, *damaged]
+
+
+def _history(run: Snapshot) -> str:
+    text = ""
+    if run.attempts > 1:
+        goodput = "" if run.goodput is None else f", goodput {numbers.percent(run.goodput)}"
+        text += f" {run.attempts:,} attempts, {words.counted(run.steps_lost, 'step')} lost{goodput}."
+    if run.alerts:
+        count, last = words.counted(len(run.alerts), "alert"), run.alerts[-1]
+        text += f" {count} on the way, the last at step {last.step:,}: {last.kind}."
+    return text

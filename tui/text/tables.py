@@ -1,0 +1,117 @@
+"""The rows and columns of the table of ranks and the table of runs."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmon.snapshot import RankView, Snapshot
+from tui.text import numbers
+from tui.text.columns import Column
+from tui.text.escapes import plain
+from tui.text.styles import STATE_STYLES
+from tui.text.summary import logged_step
+
+
+def _of_gpu(name: str) -> Callable[[RankView], Any]:
+    return lambda rank: getattr(rank.gpu, name) if rank.gpu else None
+
+
+def _throttle(rank: RankView) -> str | None:
+    return ",".join(rank.gpu.throttle) if rank.gpu and rank.gpu.throttle else None
+
+
+def _yellow_if_any(value: Any) -> str | None:
+    return "yellow" if value else None
+
+
+RANK_COLUMNS: tuple[Column[RankView], ...] = (
+    Column("rank", lambda rank: rank.rank if rank.rank >= 0 else None, str),
+    Column("host", lambda rank: rank.host, plain, numeric=False, drop=1),
+    Column("gpu", _of_gpu("index"), str, drop=6),
+    Column("state", lambda rank: rank.state or None, str, numeric=False, style=STATE_STYLES.get),
+    Column("step", lambda rank: rank.step, numbers.whole, drop=2),
+    Column("loss", lambda rank: rank.loss, numbers.number),
+    Column("tok/s", lambda rank: rank.tokens_per_s, numbers.short, drop=1),
+    Column(
+        "samples/s", lambda rank: None if rank.tokens_per_s else rank.samples_per_s, numbers.short, drop=1
+    ),
+    Column("VRAM", lambda rank: rank.vram_bytes, numbers.size),
+    Column("RAM", lambda rank: rank.ram_bytes if rank.vram_bytes is None else None, numbers.size),
+    Column("util", _of_gpu("util_pct"), "{:.0f}%".format, drop=3),
+    Column("temp", _of_gpu("temp_c"), "{:.0f}°C".format, drop=5),
+    Column("power", _of_gpu("power_w"), "{:.0f} W".format, drop=7),
+    Column("ECC", _of_gpu("ecc_errors"), numbers.whole, drop=8, style=_yellow_if_any),
+    Column("data", lambda rank: rank.data_share, numbers.percent, drop=4),
+    Column("wait", lambda rank: rank.wait_share, numbers.percent, drop=4),
+    Column("throttle", _throttle, plain, numeric=False, drop=6, style=_yellow_if_any),
+)
+
+
+def gpu_rows(run: Snapshot) -> list[RankView]:
+    """A row for each GPU that no rank is known to use."""
+    return list(map(RankView.of_gpu, run.other_gpus))
+
+
+def notable_ranks(run: Snapshot, limit: int) -> list[RankView]:
+    """At most `limit` ranks, in rank order. Those at fault or in an unusual state are chosen first."""
+    at_fault = {alert.rank for alert in run.open_alerts} | {run.diagnosis.rank if run.diagnosis else None}
+    usual = (run.state, "waiting", "stopped")
+    ranks = sorted(run.ranks, key=lambda rank: (rank.rank not in at_fault, rank.state in usual))
+    return sorted(ranks[:limit], key=lambda rank: rank.rank)
+
+
+class RunRow(NamedTuple):
+    """A run in the table of runs. It holds no curves, so a large sweep takes little memory."""
+
+    name: str
+    path: Path
+    state: str
+    step: int | None
+    loss: float | None
+    best_eval: float | None
+    tokens_per_s: float | None
+    arguments: tuple[str, ...]
+    cause: str | None
+
+
+def run_row(run: Snapshot) -> RunRow:
+    best = float(np.fmin.reduce(run.eval_loss.mean)) if len(run.eval_loss) else None
+    cause = None
+    if diagnosis := run.diagnosis:
+        cause = diagnosis.cause + ("" if diagnosis.rank is None else f" (rank {diagnosis.rank})")
+    step, rate = logged_step(run), run.tokens.job if run.tokens else None
+    arguments = _join_flags(run.argv or ())
+    return RunRow(run.name, run.path, run.state, step, run.loss.last, best, rate, arguments, cause)
+
+
+def run_columns(rows: Sequence[RunRow]) -> tuple[Column[RunRow], ...]:
+    known = [set(row.arguments) for row in rows if row.arguments]
+    shared = set.intersection(*known) if known else set()
+
+    def differing(row: RunRow) -> str | None:
+        return " ".join(each for each in row.arguments if each not in shared) or None
+
+    return (
+        Column("run", lambda row: row.name, plain, numeric=False),
+        Column("state", lambda row: row.state, str, numeric=False, style=STATE_STYLES.get),
+        Column("step", lambda row: row.step, numbers.whole),
+        Column("loss", lambda row: row.loss, numbers.number),
+        Column("best eval", lambda row: row.best_eval, numbers.number),
+        Column("tok/s", lambda row: row.tokens_per_s, numbers.short, drop=1),
+        Column("cause", lambda row: row.cause, plain, numeric=False),
+        Column("arguments", differing, plain, numeric=False),
+    )
+
+
+def _join_flags(argv: Sequence[str]) -> tuple[str, ...]:
+    """With each flag joined to its value, so that the two are compared as one."""
+    joined: list[str] = []
+    for word in argv:
+        is_flag = word.startswith("-") and not word[1:2].isdigit()
+        if joined and joined[-1].startswith("-") and "=" not in joined[-1] and not is_flag:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return tuple(joined)
