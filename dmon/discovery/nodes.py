@@ -74,7 +74,7 @@ def _part(group: FileGroup) -> _NodeLog:
         words=re.split(r"[._-]", group.stem),
         ranks=named.union(*(each.ranks for each in peeks)),
         world_size=next((each.world_size for each in peeks if each.world_size), None),
-        meeting=next((each.meeting for each in peeks if each.meeting), None),
+        meeting=next((each.rendezvous for each in peeks if each.rendezvous), None),
         has_loss=any(each.has_loss for each in peeks),
         last_step=next((each.last_step for each in peeks if each.has_loss), None),
     )
