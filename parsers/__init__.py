@@ -1,4 +1,4 @@
-"""Bytes in, typed events out. No files and no clock."""
+"""Turns the bytes of a training log into typed events. It opens no file and reads no clock."""
 
 from pkgutil import extend_path
 

@@ -1,4 +1,4 @@
-"""What a log can say, whatever its format. Parsers make these events and `dmon` folds them into a run."""
+"""What a log can say, whatever its format. Parsers make these events and `dmon` builds a run from them."""
 
 from typing import Literal, Protocol, TypeAlias
 

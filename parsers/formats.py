@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from parsers import names
-from parsers.vocabulary import STATED, Meaning
+from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning
 
 _MB, _GB, _MIB, _GIB = 1e6, 1e9, 2.0**20, 2.0**30
 
@@ -17,9 +17,9 @@ class NamedFormat:
     # Finds the format's lines, in any letter case. It must treat all digits alike. Named groups, if it
     # has any, are the line's numbers, as with `--pattern`.
     signature: str
-    # Lines of the format, and some of the last readings that they must give.
+    # Lines of the format, and some of the last readings that they must give, or with None must not.
     sample: str
-    gives: dict[str, float]
+    gives: dict[str, float | None]
     # By a number's name, in the spelling of `vocabulary.key_of`.
     meanings: dict[str, Meaning] = field(default_factory=dict)
     # The counter counts samples, so it only orders the readings.
@@ -27,12 +27,16 @@ class NamedFormat:
     # `Epoch 2/9` is the third of ten, so the 9 is no total.
     epochs_from_zero: bool = False
     # The rest holds on any line, matched by the signature or not. Patterns are in lower case.
+    # As `meanings`, but by a pattern for the whole name, and also for TensorBoard's tags.
+    words: dict[str, Meaning] = field(default_factory=dict)
+    # Its name for the job's step counter.
+    step_name: str | None = None
     # A pattern with the groups of `read_statements`, and a sample of it.
     statements: dict[str, str] = field(default_factory=dict)
     # A pattern for digits that are no reading, and a sample of it.
     noise: dict[str, str] = field(default_factory=dict)
-    # A pattern for whole TensorBoard tags, and their meaning. None skips them.
-    tags: dict[str, Meaning | None] = field(default_factory=dict)
+    # A pattern for whole TensorBoard tags that are no reading, and a sample of it.
+    skipped_tags: dict[str, str] = field(default_factory=dict)
 
 
 def _vram(unit: float) -> Meaning:
@@ -47,20 +51,23 @@ FORMATS = (
         r"Step: +\d+ *\| Loss: .{1,20}\| Global batch size:",
         "[rank 2] Step: 7     | Loss: 6.5000 | Global batch size:   4.10K | Tokens/s:  12.00K"
         " | Tokens/s/GPU:   3.00K | Tokens:  28.67K | MFU:  9.10% | Memory usage:   2.50GB",
-        {"loss": 6.5, "tokens_per_s": 12e3, "tokens_per_s_per_device": 3e3, "vram_bytes": 2.5e9},
+        {"loss": 6.5, "tokens_per_s": 12e3, "tokens_per_s_per_device": 3e3, "tokens_seen": 28670},
         {"tokens": Meaning("tokens_seen")},
     ),
     NamedFormat(
         "composer",
         r"\[batch=\d+/\d+\]:|Train (?:memory|loss/train)/",
-        "[batch=4/90]:\n\t Train memory/current_allocated_mem: 1.5000\n\t Train loss/train/total: 3.2500",
-        {"loss": 3.25, "vram_bytes": 1.5e9},
-        {"memory/current_allocated_mem": _vram(_GB), "memory/allocated_mem": _vram(_GB)},
+        "[batch=4/90]:\n\t Train memory/current_allocated_mem: 1.5000\n\t Train loss/train/total: 3.2500\n"
+        "\t Train l2_norm/grad/global: 0.5000",
+        {"loss": 3.25, "vram_bytes": 1.5e9, "grad_norm": 0.5},
+        words={
+            "memory/(?:current_)?allocated_mem": _vram(_GB),
+            "l2_norm/grad/global": Meaning(names.GRAD_NORM, priority=1),
+        },
         statements={
             r"(?<![\w-])num_gpus_per_node: (?P<per_node>\d{1,3})$": "num_gpus_per_node: 8",
             r"(?<![\w-])num_nodes: (?P<nodes>\d{1,6})$": "num_nodes: 2",
         },
-        tags={"memory/current_allocated_mem": _vram(_GB)},
     ),
     NamedFormat(
         "deepspeed",
@@ -85,22 +92,25 @@ FORMATS = (
         {"loss": 9.25, "vram_bytes": 512 * _MIB},
         {"allocated": _vram(_MIB)},
         # Copies of a series, against something other than the step.
-        tags={".*_vs_(?:samples|tokens)": None},
+        skipped_tags={".*_vs_(?:samples|tokens)": "lm loss vs samples"},
     ),
     NamedFormat(
         "torchtitan",
         r"step: +\d+ +loss: .{1,60}memory: .{1,40}\b[tw]ps: ",
-        "step: 30  loss:  5.1250  grad_norm:  1.5000  memory: 10.00GiB(12.50%)  tps: 4,200  mfu: 31.00%",
-        {"loss": 5.125, "tokens_per_s_per_device": 4200, "vram_bytes": 10 * _GIB},
-        {"tps": Meaning(names.TOKENS_PER_S_PER_DEVICE), "wps": Meaning(names.TOKENS_PER_S_PER_DEVICE)},
+        "step: 30  loss:  5.1250  grad_norm:  1.5000  memory: 10.00GiB(12.50%)  tps: 4,100  mfu: 31.00%\n"
+        "step: 40  loss:  5.1250  memory: 10.00GiB(12.50%)  wps: 4,200",
+        {"loss": 5.125, "tokens_per_s_per_device": 4200, "tokens_per_s": None, "vram_bytes": 10 * _GIB},
+        dict.fromkeys(("tps", "wps"), Meaning(names.TOKENS_PER_S_PER_DEVICE)),
     ),
     NamedFormat(
         "nanotron",
         r"iteration: \d+ / \d+ \| consumed_tokens:",
         "iteration: 5 / 50 | consumed_tokens: 41K | tokens_per_sec: 8.2K | tokens_per_sec_per_gpu: 4.1K"
-        " | lm_loss: 8.75 | cuda_memory_allocated: 1.5G | hd_used_memory_tb: 60G",
+        " | lm_loss: 9 | cuda_memory_allocated: 1.5G\n"
+        "iteration: 6 / 50 | consumed_tokens: 49K | lm_loss: 8.75 | hd_used_memory_tb: 60G",
         {"loss": 8.75, "tokens_per_s": 8200, "vram_bytes": 1.5e9, "hd_used_memory_tb": 60e9},
-        {"cuda_memory_allocated": _vram(1), "hd_used_memory_tb": Meaning("hd_used_memory_tb")},
+        # `hd` is the disk.
+        {"hd_used_memory_tb": Meaning("hd_used_memory_tb")},
         noise={r"\|(?:[dpt]p=\d{1,4}\|){3}": "[INFO|DP=0|PP=1|TP=0|gpu-a]"},
     ),
     NamedFormat(
@@ -124,6 +134,20 @@ FORMATS = (
         {"loss": 10.9, "eval_loss": 10.95},
     ),
     NamedFormat(
+        "modded-nanogpt",
+        r"step:\d+/\d+ .{0,60}train_time:\d",
+        "step:11/900 train_time:2750ms step_avg:250.00ms",
+        {"step_s": 0.25},
+        {"step_avg": Meaning(names.STEP_S, 1e-3, priority=STATED)},
+    ),
+    NamedFormat(
+        "basicsr",
+        r"\[epoch: *\d+, iter: *[\d,]+, lr:\(",
+        "[x4..][epoch:  3, iter:   1,200, lr:(2.000e-04,)] l_pix: 2.5000e-02",
+        {"loss": 0.025},
+        words={r"l_(?:pix|total|g_\w+)": Meaning(names.LOSS, priority=IMPLIED_LOSS)},
+    ),
+    NamedFormat(
         "mmengine",
         r"(?:Iter|Epoch)(?:\(train\))? +(?:\[\d+\])?\[ *\d+/\d+\]\s.{0,200}data_time: ",
         "Iter(train) [ 50/800]  lr: 1.0000e-02  eta: 0:03:00  time: 0.2500  data_time: 0.0100  memory: 2048"
@@ -135,7 +159,7 @@ FORMATS = (
         "detectron2",
         r"iter: \d+ +total_loss: .{0,2000}max_mem: \d+M",
         "eta: 0:10:00  iter: 19  total_loss: 1.75  loss_cls: 0.5  time: 0.5000  lr: 0.0002  max_mem: 3000M",
-        {"loss": 1.75, "vram_bytes": 3000 * _MIB},
+        {"loss": 1.75, "vram_bytes": 3000 * _MIB, "step_s": 0.5},
         {"max_mem": _vram(_MIB / _MB), "time": _STEP_SECONDS},
     ),
     NamedFormat(
@@ -151,6 +175,7 @@ FORMATS = (
         "Train Epoch: 1 [0/1280 (0%)]\tLoss: 2.250000\nTrain Epoch: 1 [640/1280 (50%)]\tLoss: 1.125000",
         {"loss": 1.125},
         counts_samples=True,
+        statements={r"am worker (?P<rank>\d{1,7}) of (?P<world>\d{1,7})\b": "I am worker 1 of 4."},
     ),
     NamedFormat(
         "fairseq",
@@ -158,6 +183,7 @@ FORMATS = (
         "train_inner | epoch 002:     40 / 60 loss=6.5, wps=2000.5, ups=4, num_updates=100, lr=0.0001",
         {"loss": 6.5, "tokens_per_s": 2000.5, "step_s": 0.25},
         {"ups": Meaning(names.STEP_S, inverse=True)},
+        step_name="num_updates",
         statements={r"distributed init \(rank (?P<rank>\d{1,7})\)": "| distributed init (rank 3): env://"},
     ),
     NamedFormat(
@@ -176,7 +202,7 @@ FORMATS = (
         },
         noise={r"\bv_num[=:] ?\w{1,12}": "v_num=17"},
         # A placeholder.
-        tags={"hp_metric": None},
+        skipped_tags={"hp_metric": "hp_metric"},
     ),
     NamedFormat(
         "hf-trainer",
@@ -188,13 +214,14 @@ FORMATS = (
             r"(?P<finished>train_loss['\"].{1,60}train_runtime)": '{"train_loss": 2.5, "train_runtime": 9}',
         },
         # The closing averages over the whole run.
-        tags={"train/train_(?:loss|samples_per_second|steps_per_second)": None},
+        skipped_tags={"train/train_(?:loss|samples_per_second|steps_per_second)": "train/train_loss"},
     ),
 )
 # The dict of Hugging Face's Trainer, whose step is only in its progress bar.
 TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 
 _SIGNATURES = [(each, re.compile(each.signature, re.IGNORECASE)) for each in FORMATS]
+_WORDS = [(re.compile(word), meaning) for each in FORMATS for word, meaning in each.words.items()]
 
 
 def find_format(text: str) -> tuple[NamedFormat, re.Match[str]] | None:
@@ -203,3 +230,8 @@ def find_format(text: str) -> tuple[NamedFormat, re.Match[str]] | None:
         if found := signature.search(text):
             return each, found
     return None
+
+
+def meaning_of_word(key: str) -> Meaning | None:
+    """The meaning of a name that is among some format's `words`."""
+    return next((meaning for word, meaning in _WORDS if word.fullmatch(key)), None)

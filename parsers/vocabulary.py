@@ -9,7 +9,7 @@ import numpy as np
 from parsers import names
 from parsers.events import Floats
 
-# More series than anyone reads; per-layer statistics of a large model stay below it.
+# Bounds the memory of one file. The per-layer statistics of a large model stay below it.
 MAX_METRICS = 2000
 TOO_MANY_METRICS = f"has more than {MAX_METRICS:,} metrics; the further ones are left out"
 
@@ -20,7 +20,8 @@ BYTES_IN = {"b": 1.0, "bytes": 1.0} | {
 }
 SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "msec": 1e-3} | dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0)
 
-# How sure a name is to be the loss that is minimised: `loss`, `lm_loss`, `aux_loss`, `mse`.
+# Priorities of a loss's names, by how likely each is to be the loss that is minimised. For example:
+# `loss`, `lm_loss`, `aux_loss`, `mse`.
 TOTAL_LOSS, MAIN_LOSS, COMPONENT_LOSS, IMPLIED_LOSS = 4, 3, 2, 1
 # The priority of a meaning that a format or a pattern states, which beats every guess.
 STATED = 9
@@ -29,7 +30,7 @@ COUNTER_WORDS = r"step|iter(?:ation)?|epoch"
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
 _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
-_IMPLIED_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|[a-z]*cross_?entropy)$|^l_[a-z]\w+$")
+_IMPLIED_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|[a-z]*cross_?entropy)$")
 _NOT_A_LOSS = re.compile(
     r"(?<![a-z])(?:scal(?:e|er|ing)|weights?|coeff?|coefficient|factor|lambda|alpha|beta|type|fn|func"
     r"|packets?|pkt|stop|path|profit|insertion|signal|power|heat|best|min|lowest|max|std|var|time"
@@ -52,7 +53,7 @@ _SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?)_?{_PER_S
 _PER_DEVICE = re.compile(r"gpu|device|rank|chip|tgs|local")
 _NOT_THE_RATE = re.compile(r"prompt|generat|prefill|decode|infer|max|peak|effective|trainable")
 _STEP_TIME = re.compile(
-    r"(?:train[_/]|perf/|timing/)?(?:dt|(?:step|iter|iteration|batch)_?(?:time|timing|duration|avg)"
+    r"(?:train[_/]|perf/|timing/)?(?:dt|(?:step|iter|iteration|batch)_?(?:time|timing|duration)"
     r"|(?:elapsed_)?time(?:_per_|/)(?:step|iter|iteration))(?:_in)?"
 )
 _STEP_RATE = re.compile(rf"(?:train_)?(?:it|iters?|steps?|batch(?:es)?){_PER_SECOND}")
@@ -61,16 +62,13 @@ _MEMORY = re.compile(
     r"vram|mem(?:ory)?(?![a-z])|mem(?:ory)?(?:alloc|used|usage|reserved)|^(?:max_)?allocated$"
 )
 _NOT_VRAM = re.compile(
-    r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|disk|swap|sys(?!.*gpu)|virtual|cache|limit"
+    r"cpu|host|(?<!v)ram|rss|free|avail|total|capacity|disk|swap|sys|virtual|cache|limit"
     r"|per_|inactive|model|param|util|bandwidth|shared|pct|percent"
 )
 _LEARNING_RATE = re.compile(
-    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+)?(?:/(?:group|pg)0)?"
+    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
 )
-_GRAD_NORM = re.compile(
-    r"(?:(?:train|optim|total|global)[_/]){0,2}(?:g_?)?norm"
-    r"|(?=.*grad)(?=.*norm)(?:(?:train|optim|total|global|l2|grad(?:ient)?|norm)[_/]?){2,5}"
-)
+_GRAD_NORM = re.compile(r"(?:(?:train|optim|total|global)[_/]){0,2}(?:grad(?:ient)?_?|g_?)?norm")
 
 
 class Meaning(NamedTuple):

@@ -40,4 +40,4 @@ def split_rank(text: str) -> tuple[int | None, str]:
     if span := None if prefix.task and prefix.local_rank else prefix.task or prefix.local_rank:
         return int(text[slice(*span)]), body
     tag = rank_tag(body)
-    return (int(body[slice(*tag.number)]), text) if tag else (None, text)
+    return (int(tag["number"]), text) if tag else (None, text)

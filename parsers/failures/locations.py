@@ -14,7 +14,6 @@ _FORMS = (
     rf"(?<![\w_])(?<!local )(?:global[ _])?(?i:rank)[ :=]+(?P<rank>\d{{1,7}})\b.{{0,60}}\b(?i:host(?:name)?)[ :=]+(?P<host>{_NAME})",
     r"\brank(?P<rank>\d{1,7})\[(?P<pid>\d{1,9})\]",
 )
-_PATTERNS = [re.compile(form) for form in _FORMS]
 _MAY_MATCH = re.compile(rf"NCCL INFO .{{0,20}}(?:comm|Bootstrap)|\d\[\d|[Hh]ost| {_ADDRESS}")
 
 
@@ -32,7 +31,7 @@ class ProcessLocation:
 def find_locations(text: str) -> list[ProcessLocation]:
     locations = []
     for line in filter(_MAY_MATCH.search, (line[:400] for line in text.split("\n"))):
-        if found := next(filter(None, (pattern.search(line) for pattern in _PATTERNS)), None):
+        if found := next(filter(None, (re.search(form, line) for form in _FORMS)), None):
             said = found.groupdict()
             rank, pid, world = (int(said[key]) if key in said else None for key in ("rank", "pid", "world"))
             locations.append(ProcessLocation(rank, said.get("host"), pid, said.get("address"), world))

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from parsers.failures.finding import Finding
@@ -13,6 +13,7 @@ from parsers.lines.timestamps import first_time
 SignatureMatch = tuple[Signature, dict[str, str]]
 
 _TRIGGER = re.compile("|".join(map(re.escape, TRIGGERS)))
+_compiled = cache(partial(re.compile, flags=re.MULTILINE))
 _NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
 # Only the default group's numbers are global ranks.
 _OWN_RANK = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40}?)?Rank (\d{1,7})\]")
@@ -37,16 +38,11 @@ def signal_number(name: str | int) -> int | None:
     return int(name) if name.isdecimal() else signal.Signals.__members__.get(name)
 
 
-@cache
-def _compiled() -> list[tuple[Signature, re.Pattern[str]]]:
-    return [(each, re.compile(each.pattern, re.MULTILINE)) for each in SIGNATURES]
-
-
 def match(text: str, in_exception: bool) -> SignatureMatch | None:
     """The first signature that matches. Outside an exception, only a line with a trigger word is tried."""
     if in_exception or _TRIGGER.search(text.lower()):
-        for signature, pattern in _compiled():
-            if (in_exception or signature.alone) and (found := pattern.search(text)):
+        for signature in SIGNATURES:
+            if (in_exception or signature.alone) and (found := _compiled(signature.pattern).search(text)):
                 return signature, {name: value for name, value in found.groupdict().items() if value}
     return None
 

@@ -143,7 +143,7 @@ class _FailureScan:
         output.previous = text or output.previous
 
     def _split(self, line: str) -> tuple[LineOrigin, str]:
-        # A progress bar leaves its line open, and the next words land on it.
+        # A progress bar leaves its line open, and the next print is appended to it.
         if "%||" in line and (joined := _AFTER_BAR.search(line, line.index("%||"))):
             line = line[: launcher_prefix(line).end] + line[joined.start() :]
         line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
@@ -224,7 +224,7 @@ class _FailureScan:
             output.crash = None
         elif output.began is not None and text.startswith(" "):
             output.lines = (*output.lines[:kept], *output.lines[kept:][-2 * kept :], text)
-        # Within an exception's message, running out of memory is that exception's cause and no mere hint.
+        # Within an exception's message, running out of memory is that exception's cause and not a hint.
         elif (found := match(text, in_exception=False)) and not (in_message and found[0].cause == "gpu_oom"):
             self.findings.append(make_finding(found, origin, text, number, text))
             output.message_lines, output.crash = 0, self.findings[-1] if text.startswith("Fatal") else None

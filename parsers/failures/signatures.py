@@ -45,7 +45,8 @@ def _cancelled(cause: str, reason: str, sample: str) -> Signature:
 ANY_EXCEPTION = _in_exception("own", "exception", "", "")
 _PEER = r"(?: \[?(?P<peer>[\w.-]+)\]?[<:])?"
 
-_SCHEDULERS = (
+SIGNATURES = (
+    # Schedulers, the kernel and drivers.
     _cancelled("time_limit", "DUE TO TIME LIMIT", "DUE TO TIME LIMIT"),
     _cancelled("preempted", "DUE TO (?:PREEMPTION|JOB REQUEUE)", "DUE TO PREEMPTION"),
     _cancelled("node_failure", "DUE TO NODE FAIL", "DUE TO NODE FAILURE"),
@@ -117,9 +118,7 @@ _SCHEDULERS = (
         r"NCCL WARN NET/IB.{0,80}async (?:fatal )?event.{0,40}(?:port error|fatal|catastrophic)",
         "n3:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : mlx5_0:1 Got async event : port error",
     ),
-)
-
-_LAUNCHERS = (
+    # Launchers and shells.
     Signature(
         "restart",
         "",
@@ -197,9 +196,7 @@ _LAUNCHERS = (
         "=   RANK 2 PID 9 RUNNING AT n1 =   KILLED BY SIGNAL: 11 (Segmentation fault)",
     ),
     _exit(r"^\[rank: (?P<rank>\d+)\] Received (?P<signal>SIGTERM)", "[rank: 0] Received SIGTERM: 15"),
-)
-
-_COLLECTIVES = (
+    # Collectives that timed out or did not match.
     Signature(
         "waiting",
         "collective_timeout",
@@ -248,9 +245,7 @@ _COLLECTIVES = (
         r"op\.preamble\.length|mismatch between collectives|DDP expects same model across all ranks|appears not to match sizes of the same param|[Mm]essage truncated : rec|disagreement on list length between rank|Detected a disagreement",
         "op.preamble.length <= op.nbytes. 8 vs 4",
     ),
-)
-
-_FAULTS = (
+    # Faults in one process.
     _in_exception(
         "own",
         "hardware",
@@ -357,9 +352,7 @@ _FAULTS = (
         r"^Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)|^\[(?P<host>[\w.-]+) ?: ?(?P<pid>\d+)[\d: ]*\] (?:Caught signal (?:11|7|4) |Signal: Segmentation fault)",
         "Fatal Python error: Segmentation fault",
     ),
-)
-
-_NETWORK = (
+    # The rendezvous, and lost connections.
     _in_exception(
         "own",
         "rendezvous",
@@ -398,8 +391,6 @@ _NETWORK = (
         "n1:5:6 [0] socket.cc:4 NCCL WARN Net : Connection closed by remote peer n2<41>",
     ),
 )
-
-SIGNATURES = _SCHEDULERS + _LAUNCHERS + _COLLECTIVES + _FAULTS + _NETWORK
 
 # A line can match a signature, or begin a traceback, only if it holds one of these in lower case.
 TRIGGERS = (

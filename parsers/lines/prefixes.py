@@ -1,4 +1,4 @@
-"""What launchers and loggers put in front of a line: who printed it."""
+"""The marks by which launchers and loggers show which process printed a line."""
 
 import re
 from dataclasses import dataclass
@@ -54,16 +54,6 @@ class LauncherPrefix:
     host: Span | None = None
 
 
-@dataclass(frozen=True)
-class RankTag:
-    """A program's own mark, such as `[rank 3]` or `[GPU 1]`."""
-
-    span: Span
-    number: Span
-    # True where the number may count within a node.
-    local: bool
-
-
 def launcher_prefix(line: str) -> LauncherPrefix:
     """The marks of srun, MPI, pdsh, kubectl and torchrun at the start of a clean line."""
     found = _LAUNCHER.match(line)
@@ -83,8 +73,9 @@ def launcher_prefix(line: str) -> LauncherPrefix:
     )
 
 
-def rank_tag(text: str) -> RankTag | None:
-    """The first mark in a program's text that says which rank printed it; a global rank before a device."""
-    found = _RANK_TAG.finditer(text, 0, 300)
-    tags = [RankTag(tag.span(), tag.span("number"), bool(tag["device"])) for tag in found]
-    return min(tags, key=lambda tag: tag.local, default=None)
+def rank_tag(text: str) -> re.Match[str] | None:
+    """A program's own mark, such as `[rank 3]`, with the rank in the group `number`.
+
+    The group `device` is set where the number may count within a node, as in `[GPU 1]`. Any other mark wins.
+    """
+    return min(_RANK_TAG.finditer(text, 0, 300), key=lambda tag: bool(tag["device"]), default=None)

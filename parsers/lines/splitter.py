@@ -79,18 +79,15 @@ class LineSplitter:
         *whole, unfinished = block.split(b"\n")
         for line in whole:
             if self._length or self._cut or len(line) >= SRUN_CUT_BYTES or b"\r" in line[:-1]:
-                draws = self._draws(line, ended=True)
-                lines += draws
-                numbers += [self._number] * len(draws)
+                lines += self._draws(line, ended=True)
                 self._length = 0
             else:
                 lines.append(line.removesuffix(b"\r"))
-                numbers.append(self._number)
+            numbers += [self._number] * (len(lines) - len(numbers))
             self._number += 1
         if unfinished:
-            draws = self._draws(unfinished, ended=False)
-            lines += draws
-            numbers += [self._number] * len(draws)
+            lines += self._draws(unfinished, ended=False)
+            numbers += [self._number] * (len(lines) - len(numbers))
         return (clean(b"\n".join(lines)).split(b"\n") if lines else []), numbers
 
     def _draws(self, text: bytes, ended: bool) -> list[bytes]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Facts, Floats, Notice, Readings, Reparse
-from parsers.formats import FORMATS
+from parsers.formats import FORMATS, meaning_of_word
 from parsers.tensorboard.tfrecords import HEADER_BYTES, RecordSplitter, Scalar, find_scalars
 from parsers.vocabulary import MAX_METRICS, TOO_MANY_METRICS, Meaning, key_of, meaning_of, plain_name
 
@@ -24,7 +24,7 @@ _Indices = NDArray[np.int64]
 _TIME_KEY, _STEP_KEY = 0x09, 0x10
 # Seven bytes of a varint hold any step below 2^49; a longer one is negative or nonsense.
 _MAX_STEP_BYTES = 7
-_FORMATS_TAGS = [(re.compile(tag), meaning) for each in FORMATS for tag, meaning in each.tags.items()]
+_SKIPPED_TAGS = re.compile("|".join(tag for each in FORMATS for tag in each.skipped_tags))
 
 
 class TensorBoardParser:
@@ -38,7 +38,6 @@ class TensorBoardParser:
     def rewind(self) -> None:
         self._splitter = RecordSplitter()
         self._meanings: dict[str, Meaning | None] = {}
-        self._announced = False
 
     def finish(self) -> list[Event]:
         return []
@@ -55,8 +54,7 @@ class TensorBoardParser:
             if meaning := self._meanings.get(tag):
                 meaning.convert(rows[:, FIRST_VALUE])
                 events.append(Readings(None, (meaning.name,), rows))
-        if events and not self._announced:
-            self._announced = True
+        if events:
             events.append(Facts(format="tensorboard", step_unit="step"))
         if len(self._meanings) > MAX_METRICS and not was_full:
             events.append(Notice(TOO_MANY_METRICS))
@@ -130,7 +128,7 @@ class TensorBoardParser:
             self._splitter.damaged += int(same.sum()) * damaged
             yield scalars, members[same]
             if not same.all():
-                # Only a shortcut: records that share a hash are still compared in their turn.
+                # Only a shortcut: records that share a hash are still compared in full.
                 factors = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
                 rest, hashes = members[~same], words[~same] @ factors
                 waiting += [rest[group] for group in _groups(hashes.view(np.int64))]
@@ -138,7 +136,7 @@ class TensorBoardParser:
 
 def _meaning(tag: str) -> Meaning | None:
     key = key_of(tag)
-    return next((meaning for pattern, meaning in _FORMATS_TAGS if pattern.fullmatch(key)), meaning_of(key))
+    return None if _SKIPPED_TAGS.fullmatch(key) else meaning_of_word(key) or meaning_of(key)
 
 
 def _gather(data: _Bytes, starts: _Indices, length: int) -> _Bytes:

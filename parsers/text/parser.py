@@ -1,7 +1,6 @@
 """The parser of every log that is made of lines: prints, progress bars, tables, CSV and JSON lines."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from functools import partial
 
 from parsers.events import Event, Notice, Reparse
@@ -9,16 +8,8 @@ from parsers.lines.splitter import MAX_LINE_BYTES, LineSplitter
 from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.reader import LineReader
-from parsers.text.series.learned import LearnedFormat, NeedsReparse
+from parsers.text.series.state import LearnedFormat, NeedsReparse
 from parsers.vocabulary import TOO_MANY_METRICS
-
-
-class _State(Enum):
-    """Where a `TextParser` is in its file. Each state leads to the next, and `rewind` to the first."""
-
-    AT_START = auto()  # No line is reported yet, so the parser can read its lines again by itself.
-    READING = auto()
-    AWAITING_REWIND = auto()  # It has returned `Reparse`, and ignores its input.
 
 
 class TextParser:
@@ -32,8 +23,9 @@ class TextParser:
 
     def rewind(self) -> None:
         self._splitter = LineSplitter()
-        self._reader = self._new_reader()
-        self._state = _State.AT_START
+        # None from a `Reparse` event until the rewind that it asks for.
+        self._reader: LineReader | None = self._new_reader()
+        self._at_start = True
         self._notices: set[str] = set()
 
     def feed(self, data: bytes) -> list[Event]:
@@ -43,27 +35,28 @@ class TextParser:
         return self._read(*self._splitter.finish(), last=True)
 
     def _read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
-        while self._state is not _State.AWAITING_REWIND:
+        while self._reader:
             try:
                 events = self._reader.read(lines, numbers, last)
             except NeedsReparse:
-                if self._state is _State.READING:
-                    self._state = _State.AWAITING_REWIND
+                if not self._at_start:
+                    self._reader = None
                     return [Reparse()]
+                # These are the file's first lines, so they can be read again here.
                 self._reader = self._new_reader()
             else:
-                self._state = _State.READING if lines else self._state
-                return events + self._new_notices()
+                self._at_start &= not lines
+                return events + self._new_notices(self._reader)
         return []
 
-    def _new_notices(self) -> list[Event]:
+    def _new_notices(self, reader: LineReader) -> list[Event]:
         notices = [
             f"has a line on which the pattern {pattern!r} backtracks without end; the pattern is left out"
             for pattern in (self._patterns.too_slow if self._patterns else ())
         ]
         if self._splitter.too_long:
             notices.append(f"has lines longer than {MAX_LINE_BYTES // 1024} kB, which are skipped")
-        if self._reader.rows.too_many_metrics:
+        if reader.rows.too_many_metrics:
             notices.append(TOO_MANY_METRICS)
         new: list[Event] = [Notice(text) for text in notices if text not in self._notices]
         self._notices.update(notices)

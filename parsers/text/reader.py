@@ -9,12 +9,11 @@ from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.line.plans import TO_SHAPE, LinePlan, PlanCache
 from parsers.text.series.job import JobTracker
-from parsers.text.series.learned import LearnedFormat
 from parsers.text.series.loss import LossSeries
 from parsers.text.series.other_metrics import OtherMetrics
-from parsers.text.series.records import OpenRecord, RecordState
+from parsers.text.series.records import OpenRecord
 from parsers.text.series.rows import RowBuffer
-from parsers.text.series.state import LogLine, ReaderState
+from parsers.text.series.state import LearnedFormat, LogLine, ReaderState
 from parsers.text.series.steps import StepTracker
 
 # No stream has so many writers at once, so a line with more prints than this is not a log's.
@@ -80,7 +79,7 @@ class LineReader:
         if len(self._loss.known_layouts) + len(self._record.known_layouts) > _MAX_KNOWN_LAYOUTS:
             self._loss.known_layouts.clear()
             self._record.known_layouts.clear()
-        return self._plans.plan(text, shape, in_record=self._record.state is not RecordState.CLOSED)
+        return self._plans.plan(text, shape, in_record=bool(self._record.state))
 
     def _read_match(self, patterns: UserPatterns, text: bytes, shape: bytes) -> bool:
         """Read a line that one of the user's patterns matches. False if none does."""

@@ -1,4 +1,4 @@
-"""Reads bytes with a parser and folds the events as the model does, into plain values to compare."""
+"""Reads bytes with a parser and applies the events as the model does, giving plain values to compare."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise

@@ -1,9 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 
+from parsers import formats
 from parsers.formats import FORMATS
-from parsers.text.line.patterns import BadPattern, compile_pattern
+from parsers.text.line import counters, statements
+from parsers.text.line.fields import find_fields, without_noise
 from tests.parsers.reading import read
 
 
@@ -15,42 +18,61 @@ def test_a_format_reads_its_own_sample(named, prefix):
     assert {name: log.last(name) for name in named.gives} == pytest.approx(named.gives)
 
 
+def entries(field):
+    return [
+        pytest.param(named, key, id=f"{named.name}:{key}")
+        for named in FORMATS
+        for key in getattr(named, field)
+    ]
+
+
+def reads_its_sample(named):
+    log = read(named.sample + "\n")
+    return {name: log.last(name) for name in named.gives} == pytest.approx(named.gives)
+
+
+@pytest.mark.parametrize(("named", "key"), entries("meanings"))
+def test_a_sample_fails_without_each_meaning(named, key, monkeypatch):
+    monkeypatch.delitem(named.meanings, key)
+    assert not reads_its_sample(named)
+
+
+@pytest.mark.parametrize(("named", "word"), entries("words"))
+def test_a_sample_fails_without_each_word(named, word, monkeypatch):
+    monkeypatch.setattr(formats, "_WORDS", [each for each in formats._WORDS if each[0].pattern != word])
+    assert not reads_its_sample(named)
+
+
+@pytest.mark.parametrize("named", [each for each in FORMATS if each.step_name], ids=lambda named: named.name)
+def test_a_sample_has_another_step_without_its_step_name(named, monkeypatch):
+    step = int(re.findall(rf"{named.step_name}\W+(\d+)", named.sample)[-1])
+    assert max(read(named.sample).get()) == step
+    others = [
+        (re.compile(each.pattern.replace(f"|{named.step_name}", "")), kind) for each, kind in counters._KINDS
+    ]
+    monkeypatch.setattr(counters, "_KINDS", others)
+    assert step not in read(named.sample).get()
+
+
+@pytest.mark.parametrize(("named", "pattern"), entries("statements"))
+def test_a_statements_sample_is_read_only_with_its_pattern(named, pattern, monkeypatch):
+    sample, groups = named.statements[pattern], set(re.compile(pattern).groupindex)
+    assert groups <= set(statements.read_statements(sample))
+    monkeypatch.setattr(
+        statements, "_PATTERNS", [each for each in statements._PATTERNS if each.pattern != pattern]
+    )
+    assert not groups <= set(statements.read_statements(sample))
+
+
+@pytest.mark.parametrize(("named", "pattern"), entries("noise"))
+def test_the_numbers_in_a_sample_of_noise_are_no_readings(named, pattern):
+    sample = named.noise[pattern]
+    assert find_fields(sample) and not find_fields(without_noise(sample))
+
+
 def test_the_manual_lists_every_format():
     manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
     assert [named.name for named in FORMATS if f"`{named.name}`" not in manual] == []
-
-
-def test_one_devices_rate_is_never_the_jobs():
-    sample = next(named.sample for named in FORMATS if named.name == "torchtitan")
-    assert read(sample).last("tokens_per_s") is None
-
-
-def test_a_pattern_reads_what_nothing_else_can_and_wins():
-    text = "step 1 loss 99.0\nr1 @5 of 80 J<2.5> q<7>\nr1 @6 of 80 J<nan?> q<8>\n"
-    text += "r1 @7 of 80 J<1.5> q<9>\nval loss 3.0\n"
-    log = read(
-        text, patterns=(r"r(?P<rank>\d) @(?P<step>\d+) of (?P<total>\d+) J<(?P<loss>[\d.]+)> q<(?<q>\d)>",)
-    )
-    assert (log.get(rank=1), log.get("q"), log.last("eval_loss")) == ({5: 2.5, 7: 1.5}, {5: 7, 7: 9}, 3.0)
-    assert (log.ranks(), log.facts["format"], log.facts["total_steps"]) == ([1], "pattern", 80)
-
-
-def test_a_pattern_without_a_loss_adds_to_the_general_reader():
-    log = read("step 1 loss 2.0 <<512>>\n", patterns=(r"<<(?P<tokens_per_s>\d+)>>",))
-    assert (log.get(), log.get("tokens_per_s")) == ({1: 2.0}, {1: 512})
-
-
-@pytest.mark.parametrize(
-    ("pattern", "words"), [("(", "not a regular expression"), (r"loss (\S+)", "names no reading")]
-)
-def test_a_bad_pattern_is_refused_with_the_reason(pattern, words):
-    with pytest.raises(BadPattern, match=words):
-        compile_pattern(pattern)
-
-
-def test_a_pattern_that_backtracks_is_dropped_with_a_notice():
-    log = read(("a" * 60 + "!\n") * 500 + "step 1 loss 2.0\n", patterns=(r"(?P<x>(a|aa)+)$",))
-    assert log.get() == {1: 2.0} and "backtracks" in log.notices.pop()
 
 
 def test_megatron_goes_on_counting_while_it_prints_no_loss():

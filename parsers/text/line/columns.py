@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from parsers import names
-from parsers.formats import NamedFormat
+from parsers.formats import NamedFormat, meaning_of_word
 from parsers.lines.prefixes import Span
 from parsers.text.line.fields import NumberField
 from parsers.vocabulary import (
@@ -88,7 +88,7 @@ def _column(field: NumberField, phase: str, named: NamedFormat | None) -> ValueC
     is_large = multiple > 1 or (field.whole and field.span[1] - field.span[0] >= _BYTES_DIGITS)
     if not unit and "mem" in key and is_large:
         unit = "b"
-    meaning = (named.meanings.get(key) if named else None) or meaning_of(key, unit)
+    meaning = (named.meanings.get(key) if named else None) or meaning_of_word(key) or meaning_of(key, unit)
     span = field.span
     if meaning.name == names.LOSS and (field.total or multiple != 1) and field.whole:
         meaning = Meaning(plain_name(key))

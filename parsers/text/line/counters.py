@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import zip_longest
 
+from parsers.formats import FORMATS
 from parsers.text.line.fields import NumberField
 from parsers.vocabulary import EVAL_WORDS
 
@@ -24,9 +25,10 @@ _NOT_A_COUNTER = re.compile(
 )
 _PHASE = rf"(?:^|[_/.-])(?:(?:train|training|{EVAL_WORDS})[_/])?"
 _NUMBERED = r"(?:_?(?:num|no|nr|number|id|count))?$"
+_FORMATS_STEP_NAMES = "|".join(each.step_name for each in FORMATS if each.step_name)
 _NAMES = {
-    CounterKind.GLOBAL: r"(?:^|[_/.-])(?:global_?(?:steps?|iter|iteration)(?:/max\w*)?|num_updates"
-    r"|opt(?:im|imizer)?_step)$|^total_(?:it|iter|step)$",
+    CounterKind.GLOBAL: r"(?:^|[_/.-])(?:global_?(?:steps?|iter|iteration)|opt(?:im|imizer)?_step"
+    rf"|{_FORMATS_STEP_NAMES})$|^total_(?:it|iter|step)$|^global_step/max",
     CounterKind.BATCH: rf"{_PHASE}(?:mini)?batch(?:_?(?:idx|index))?{_NUMBERED}"
     r"|(?:iter|iteration|step)_?(?:idx|index)$",
     CounterKind.STEP: rf"{_PHASE}(?:step|iter|iteration|itr|it|update|upd){_NUMBERED}"

@@ -126,8 +126,6 @@ def find_fields(text: str) -> list[NumberField]:
             field = replace(field, key=key_of(field.unit) if names_itself else "")
         if fields and (loss := _LOSS_AT.match(fields[-1].key)) and field.key in ("", "is", "was"):
             field = replace(field, key=loss[1], tied=True)
-        elif fields and field.key in ("val", "valid") and fields[-1].key == "loss_train":
-            field = replace(field, key="val_loss")
         fields.append(field)
         position = field.end
     return fields

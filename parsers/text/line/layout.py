@@ -17,14 +17,14 @@ from parsers.text.line.statements import read_statements
 from parsers.text.line.tables import TableHeader, read_header, read_row
 from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of, plain_name
 
-# The groups of a pattern that place a line. Any other is a reading.
+# The groups of a pattern that give a line's position. Any other is a reading.
 POSITION_GROUPS = {"step", "epoch", "total", "rank"}
 
 _BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
     r"|(?:\s--\w.{0,200}){2}|Arguments\("
-    # Megatron and its offspring list their arguments with a row of dots before each value.
+    # Megatron and its forks list their arguments with a row of dots before each value.
     r"|\s\s[a-z]{1,30}_\w{1,60}(?<!loss) \.{3,80} ",
     re.IGNORECASE,
 )
@@ -140,7 +140,7 @@ def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineL
 
 
 def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
-    """Who printed a line and when, and its text with gaps in their place."""
+    """A layout with the line's rank marks and timestamp, and its text with gaps in their place."""
     prefix = launcher_prefix(line)
     layout = LineLayout(bare_label=prefix.bare)
     marks = {"task": prefix.task, "local_rank": prefix.local_rank, "rank": prefix.rank, "host": prefix.host}
@@ -153,9 +153,9 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
     for stamp in stamps:
         text = blank(text, stamp.span())
     if tag := rank_tag(text.replace(GAP, "|")):
-        if not tag.local or not (marks["task"] or marks["local_rank"] or marks["rank"]):
-            marks["rank"] = tag.number
-        start, end = tag.span
+        if not tag["device"] or not (marks["task"] or marks["local_rank"] or marks["rank"]):
+            marks["rank"] = tag.span("number")
+        start, end = tag.span()
         text = blank(text, (start + (text[start] == ","), end - (text[end - 1] == " ")))
     layout.spans = {name: span for name, span in marks.items() if span}
     return layout, text
@@ -181,7 +181,7 @@ def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> N
             readings.append(each)
     layout.columns = name_columns(text, readings, layout.format)
     loss = layout.column(names.LOSS)
-    # On a line without a counter, neither `mse` nor a whole number is believable as a loss.
+    # On a line without a counter, neither `mse` nor a whole number is taken as a loss.
     doubtful = loss and (
         loss.meaning.priority <= IMPLIED_LOSS or text[slice(*loss.span)].lstrip("-").isdigit()
     )

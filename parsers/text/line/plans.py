@@ -51,7 +51,7 @@ class LinePlan:
         self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
         self.host = at.get("host")
         self.has_rank = bool(self.rank or self.task or self.local_rank)
-        # Gives what stays the same from one step to the next.
+        # Gives the parts that stay the same from one step to the next.
         self.steady = itemgetter(*[at[name] for name in _STEADY_PARTS if name in at] or [slice(0)])
         self.statements = {name: place(span) for name, span in layout.statements.items()}
         self.cells = _getter([place(column.span) for column in layout.columns])

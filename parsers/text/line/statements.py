@@ -13,47 +13,26 @@ _ON_HOST = (
     r"(?:,?\ (?:running\ )?on\ (?:host\ |node\ )?"
     r"(?!cuda|gpu\b|gpu\d\b|cpu|device|node\b|host\b|local\b|rank|port|the\b)(?P<host>[a-z][\w.-]{0,62}\w))?"
 )
-# Each pattern is for lower-case text, and is tried only on lines that hold one of the words before it.
+# Verbose patterns, for text in lower case.
 _GENERAL = (
-    (
-        ("/", " of "),
-        rf"""(?:(?<!node\ ){OWN_RANK}|(?:i\ am\ (?:worker|process)|from\ process)[\ :=]{{1,2}})
-            {_RANK}(?:{OF_WORLD}){_WORLD}\b{_ON_HOST}""",
-    ),
-    (
-        ("on rank", "from rank", "am rank", "ed rank", "starting rank"),
-        rf"\b(?:running\ on|hello\ from|i\ am|initiali[sz]ed|starting)\ {OWN_RANK}{_RANK}\b{_ON_HOST}",
-    ),
-    (
-        ("world",),
-        rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|ddp_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
-    ),
-    (
-        ("steps", "iter", "update"),
-        rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
-            (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?
-                (?:steps|iters|iterations|updates?)
-              |train(?:ing)?[_.-](?:steps|iters))
-            {_IS}(?P<total>{_COUNT}){_END}""",
-    ),
-    ((" max ", " total "), rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$"),
-    (("slurm_job",), r"\bslurm_job_?id[=:\ ]{1,2}(?P<job>\d{1,12})\b"),
-    (
-        ("resum", "checkpoint", "requeue"),
-        r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
-            |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?checkpoint(?!\ shards)
-            |due\ to\ job\ requeue)""",
-    ),
-    (
-        ("training",),
-        r"""(?P<finished>
-            (?<![\w-])(?<!pre\ )training\ (?:is\ |has\ )?(?:completed?|finished|done)\b(?!\ for)
-            |\b(?:finished|done)\ training\b(?!\ (?:for|epoch|on|step)))""",
-    ),
+    rf"(?:(?<!node\ ){OWN_RANK}|from\ process[\ :=]{{1,2}}){_RANK}(?:{OF_WORLD}){_WORLD}\b{_ON_HOST}",
+    rf"\b(?:running\ on|hello\ from|i\ am|initiali[sz]ed|starting)\ {OWN_RANK}{_RANK}\b{_ON_HOST}",
+    rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|ddp_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
+    rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
+        (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?(?:steps|iters|iterations|updates?)
+          |train(?:ing)?[_.-](?:steps|iters))
+        {_IS}(?P<total>{_COUNT}){_END}""",
+    rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$",
+    r"\bslurm_job_?id[=:\ ]{1,2}(?P<job>\d{1,12})\b",
+    r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
+        |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?checkpoint(?!\ shards)
+        |due\ to\ job\ requeue)""",
+    r"""(?P<finished>(?<![\w-])(?<!pre\ )training\ (?:is\ |has\ )?(?:completed?|finished|done)\b(?!\ for)
+        |\b(?:finished|done)\ training\b(?!\ (?:for|epoch|on|step)))""",
 )
-_PATTERNS = [(words, re.compile(pattern, re.VERBOSE)) for words, pattern in _GENERAL]
-_PATTERNS += [(("",), re.compile(pattern)) for each in FORMATS for pattern in each.statements]
-# A line without one of these is no statement, general or a format's.
+_PATTERNS = [re.compile(pattern, re.VERBOSE) for pattern in _GENERAL]
+_PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statements]
+# Spares most lines the patterns. Every statement, a format's too, must hold one of these words.
 _ANY_SUBJECT = re.compile(
     r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train"
 )
@@ -69,8 +48,8 @@ def read_statements(text: str) -> dict[str, Span]:
     if not _ANY_SUBJECT.search(lower):
         return {}
     found: dict[str, Span] = {}
-    for words, pattern in _PATTERNS:
-        if any(word in lower for word in words) and (match := pattern.search(lower)):
+    for pattern in _PATTERNS:
+        if match := pattern.search(lower):
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
     if "finished" in found and _NOT_THE_END.search(lower):
         del found["finished"]

@@ -4,8 +4,7 @@ import math
 
 from parsers.events import MAX_RANKS, Event, Facts, RankSeen, StepUnit
 from parsers.text.line.plans import LinePlan
-from parsers.text.series.learned import NeedsReparse
-from parsers.text.series.state import MAX_COUNT, LogLine, ReaderState, to_number
+from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, to_number
 
 # After this many false totals or endings, a file's totals or endings are no longer believed.
 _MAX_FALSE_CLAIMS = 3

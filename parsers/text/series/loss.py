@@ -5,17 +5,18 @@ import math
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.job import JobTracker
-from parsers.text.series.learned import NeedsReparse
 from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
 from parsers.text.series.other_metrics import OtherMetrics, other_meanings
-from parsers.text.series.records import OpenRecord, RecordState
+from parsers.text.series.records import OpenRecord
 from parsers.text.series.rows import Meanings, RowBuffer
-from parsers.text.series.state import LogLine, ReaderState
+from parsers.text.series.state import LogLine, NeedsReparse, ReaderState, RecordState
 from parsers.text.series.steps import StepTracker
 from parsers.text.series.trainer_bar import TrainerBar
 
 # A bare number before each loss is a step if it rises this many times in a row: ranks would have repeated.
 _RISES_BY_ONE, _RISES_BY_MORE = 16, 2
+# Used on every line, and looking up an enum's member is slow on Python 3.11.
+_TRAINING = RecordState.TRAINING
 
 
 class LossSeries:
@@ -84,7 +85,9 @@ class LossSeries:
         key, above = self._state.learned.loss_key, line.heading
         borrowed = key.counter if key and key.borrowed else None
         if above and above.plan.layout.counter_word == borrowed and not above.plan.layout.bar:
-            meanings = None if line.plan.loss else other_meanings(line.plan.layout, True, False, False)
+            meanings = (
+                None if line.plan.loss else other_meanings(line.plan.layout, RecordState.TRAINING, False)
+            )
             self._step_of_heading(line, above, meanings)
         if line.plan.eval_loss:
             self.add_held_dict()
@@ -97,7 +100,7 @@ class LossSeries:
             heading.counted = True
             self._steps.advance(heading)
         step = self._steps.by_rank.get(line.rank, math.nan)
-        if not math.isnan(step) and not line.in_evaluation:
+        if not math.isnan(step) and line.record is not RecordState.EVALUATION:
             self._record.row = line.rank, step, line.time
             if meanings and not line.plan.statements and not line.plan.eval_loss:
                 self._record.known_layouts[line.plan.layout] = meanings
@@ -107,7 +110,7 @@ class LossSeries:
         if math.isnan(step):
             return
         self._state.gap = 0
-        self._record.state, self._record.rank = RecordState.TRAINING, line.rank
+        self._record.state, self._record.rank = _TRAINING, line.rank
         if self._metrics.early:
             self._metrics.add_early(step)
         self._rows.add_loss_line(line, step)

@@ -1,10 +1,9 @@
-"""Chooses which kind of line is a file's training loss: the finest series of losses."""
+"""Chooses which kind of line is a file's training loss: the one printed most often, by weight."""
 
 from parsers import names
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
-from parsers.text.series.learned import LossKey, NeedsReparse
-from parsers.text.series.state import LogLine, ReaderState
+from parsers.text.series.state import LogLine, LossKey, NeedsReparse, ReaderState, RecordState
 from parsers.vocabulary import COMPONENT_LOSS, TOTAL_LOSS
 
 # The `LossKey.counter` of the Trainer's dicts.
@@ -18,7 +17,7 @@ _STEP_WEIGHT = 4.0
 _NO_LOSS_WEIGHT = 1e-9
 # A lone `aux_loss: 0.01` is a setting; it takes this many to be a series.
 _MIN_COMPONENT_LINES = 3
-# Readings that show that a line with a step is about training, though it has no loss. So does any `train_…`.
+# Readings that show that a line with a step is about training, though it has no loss.
 _SIGNS_OF_TRAINING = {names.EVAL_LOSS, names.LR, names.GRAD_NORM, names.TOKENS_PER_S, names.SAMPLES_PER_S}
 _SIGNS_OF_TRAINING |= {names.TOKENS_PER_S_PER_DEVICE}
 
@@ -70,7 +69,7 @@ class LossChooser:
         if layout.counter_kind is not None:
             return LossKey(name, layout.counter_word)
         bare = LossKey(name, "")
-        if line.in_evaluation and bare != chosen and "train" not in name:
+        if line.record is RecordState.EVALUATION and bare != chosen and "train" not in name:
             return None
         if layout.trainer_dict:
             with_bar = LossKey(name, TRAINER_BAR, borrowed=True)
@@ -83,8 +82,8 @@ class LossChooser:
 
 def _key_without_loss(layout: LineLayout) -> LossKey | None:
     given = [column.meaning.name for column in layout.columns]
-    signs = any(name in _SIGNS_OF_TRAINING or name.startswith("train_") for name in given)
+    signs = layout.format or layout.from_pattern or not _SIGNS_OF_TRAINING.isdisjoint(given)
     has_step = layout.counter_kind in (CounterKind.STEP, CounterKind.GLOBAL)
-    trains = has_step and not (layout.evaluating and layout.bar) and (signs or layout.from_pattern)
+    trains = has_step and not (layout.evaluating and layout.bar) and signs
     evaluates_epochs = layout.counter_kind is CounterKind.EPOCH and names.EVAL_LOSS in given
     return LossKey("", layout.counter_word) if trains or evaluates_epochs else None

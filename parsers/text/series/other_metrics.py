@@ -8,7 +8,7 @@ from parsers import names
 from parsers.text.line.columns import ValueColumn, demoted
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.rows import Meanings, RowBuffer
-from parsers.text.series.state import LogLine, is_count, to_number
+from parsers.text.series.state import LogLine, RecordState, is_count, to_number
 from parsers.vocabulary import Meaning, is_evaluation
 
 # Without one of these words, a memory figure on a start-up line may be the device's capacity.
@@ -31,12 +31,12 @@ class OtherMetrics:
     def add(self, line: LogLine, step: float) -> None:
         """`step` is NaN before the first step."""
         early = math.isnan(step)
-        meanings = other_meanings(line.plan.layout, line.in_record, line.in_evaluation, early)
+        meanings = other_meanings(line.plan.layout, line.record, early)
         if any(meanings) and not early:
             self._rows.add(line.plan, line.text, meanings, (line.rank, step, line.time))
         elif any(meanings) and len(self.early) < _MAX_EARLY_LINES:
             self.early[line.rank, meanings] = line, meanings, math.inf
-            if line.in_record:
+            if line.record:
                 self._early_record.append((line.rank, meanings))
         if line.plan.eval_loss:
             self.add_eval_loss(line, line.plan.eval_loss, step)
@@ -75,8 +75,9 @@ class OtherMetrics:
 
 
 @lru_cache(maxsize=1024)
-def other_meanings(layout: LineLayout, in_record: bool, evaluating: bool, early: bool) -> Meanings:
+def other_meanings(layout: LineLayout, record: RecordState, early: bool) -> Meanings:
     """What each column means on a line outside the loss series; None for one that is no reading."""
+    evaluating = record is RecordState.EVALUATION
 
     def of(column: ValueColumn) -> Meaning | None:
         meaning, name = column.meaning, column.meaning.name
@@ -87,7 +88,7 @@ def other_meanings(layout: LineLayout, in_record: bool, evaluating: bool, early:
             return demoted(column).meaning if is_loss else meaning
         if evaluating and not is_evaluation(name):
             return meaning._replace(name=names.EVAL_LOSS) if is_loss else Meaning(f"eval_{column.own_name}")
-        if name == names.VRAM_BYTES and not in_record:
+        if name == names.VRAM_BYTES and not record:
             in_use = layout.format or _MEMORY_IN_USE.search(column.own_name)
             return meaning if in_use or (layout.only_pairs and not early) else None
         # A bar without a loss may count anything: files, shards, samples to generate.
@@ -96,7 +97,7 @@ def other_meanings(layout: LineLayout, in_record: bool, evaluating: bool, early:
         summary = (
             layout.only_pairs and not evaluating and (is_loss or name in names.RATES or is_evaluation(name))
         )
-        if not (in_record or (not early and (on_a_step or summary))) or (layout.bar and name == names.STEP_S):
+        if not (record or (not early and (on_a_step or summary))) or (layout.bar and name == names.STEP_S):
             return None
         return demoted(column).meaning if is_loss else meaning
 

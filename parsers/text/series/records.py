@@ -1,18 +1,8 @@
 """Records of several lines, such as a line with a step and then one line for each metric."""
 
-from enum import Enum, auto
-
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.rows import Meanings, RowStart
-from parsers.text.series.state import LogLine
-
-
-class RecordState(Enum):
-    """What a line of nothing but named numbers would belong to. Such a line leaves the state as it is."""
-
-    CLOSED = auto()  # At the start, and after any other line.
-    TRAINING = auto()  # After a training step's counter or loss.
-    EVALUATION = auto()  # After an evaluation's counter, or a title such as `Validation results:`.
+from parsers.text.series.state import LogLine, RecordState
 
 
 class OpenRecord:
@@ -29,7 +19,7 @@ class OpenRecord:
 
     def continued_by(self, layout: LineLayout) -> bool:
         """Whether a line continues the open record. One that does not, ends it."""
-        if self.state is not RecordState.CLOSED and layout.counter_kind is None and layout.only_pairs:
+        if self.state and layout.counter_kind is None and layout.only_pairs:
             return True
         self.state = RecordState.CLOSED
         if not layout.columns and layout.counter_kind is None:
@@ -49,7 +39,7 @@ class OpenRecord:
     def join(self, line: LogLine) -> None:
         """Give a line that continues the record its rank and its heading."""
         indented = line.plan.layout.indented
-        line.in_record, line.in_evaluation = True, self.state is RecordState.EVALUATION
+        line.record = self.state
         # A logger marks only the first line of a message with its rank.
         if not line.plan.has_rank and (indented or self.rank in self.headings):
             line.rank = self.rank

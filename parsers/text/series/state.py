@@ -1,11 +1,12 @@
-"""What the reader's stages share: the line that passes through them, and their place in the file."""
+"""What the reader's stages share: the current line, their place in the file, and what outlasts a reparse."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
 
 from parsers.text.line.plans import LinePlan
-from parsers.text.series.learned import LearnedFormat
 
 # Larger counts are not steps, and would not fit the model's integers.
 MAX_COUNT = 1e13
@@ -19,12 +20,20 @@ def to_number(text: bytes) -> float:
     return float(text.replace(b",", b""))
 
 
+class RecordState(IntEnum):
+    """What a line of nothing but named numbers would belong to. Such a line leaves the state as it is."""
+
+    CLOSED = 0  # At the start, and after any other line. The only state that is false.
+    TRAINING = 1  # After a training step's counter or loss.
+    EVALUATION = 2  # After an evaluation's counter, or a title such as `Validation results:`.
+
+
 class LogLine:
     """A line that holds a counter or readings."""
 
     # Set for a line that continues a record: the line with the record's counter, and the record's kind.
     heading: "LogLine | None" = None
-    in_record = in_evaluation = False
+    record = RecordState.CLOSED
     # Set for a heading once its counter has advanced the step.
     counted = False
 
@@ -34,6 +43,39 @@ class LogLine:
 
     def number(self, part: slice | None) -> float | None:
         return to_number(self.text[part]) if part else None
+
+
+class NeedsReparse(Exception):
+    """`LearnedFormat` has changed, so the file must be read again from its start."""
+
+
+class LossKey(NamedTuple):
+    """Identifies a kind of line that could be the loss series."""
+
+    # The loss's printed name; empty for lines that have steps and no loss.
+    name: str
+    # The word for its counter; empty where there is none.
+    counter: str
+    # True where the counter stands on an earlier line.
+    borrowed: bool = False
+
+
+@dataclass
+class LearnedFormat:
+    """What is learned about a file, and kept for a reparse. Each field changes a bounded number of times."""
+
+    loss_key: LossKey | None = None
+    # `loss_key` cannot change up to this line, which keeps two kinds from replacing each other for ever.
+    settled_until: int = 0
+    labels_are_steps: bool = False
+    # Kinds of line whose counter does not tell their readings apart, so that they are only numbered.
+    numbered: set[LossKey] = field(default_factory=set)
+    # The Trainer's dicts arrive in bursts, far behind its bar.
+    dicts_lag: bool = False
+    ranks_per_node: int = 1
+    # Totals that the steps went past, and lines that announced an end that did not come.
+    false_totals: set[float] = field(default_factory=set)
+    false_endings: list[int] = field(default_factory=list)
 
 
 @dataclass

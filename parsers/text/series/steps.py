@@ -7,9 +7,8 @@ from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.axis import Scope, StepAxis
 from parsers.text.series.job import JobTracker
-from parsers.text.series.learned import NeedsReparse
 from parsers.text.series.rows import RowBuffer
-from parsers.text.series.state import MAX_COUNT, LogLine, ReaderState, is_count
+from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, is_count
 
 # Where a log gives no world size, this many losses in an epoch are taken as one from each process.
 # Any other number is taken as one for each batch.

@@ -3,8 +3,7 @@
 from collections import deque
 
 from parsers import names
-from parsers.text.series.learned import LearnedFormat, NeedsReparse
-from parsers.text.series.state import LogLine, to_number
+from parsers.text.series.state import LearnedFormat, LogLine, NeedsReparse, to_number
 
 # tqdm draws at most ten times a second, so a faster bar may be some steps behind.
 _STALE_BELOW_STEP_S = 0.2

@@ -1,7 +1,6 @@
-"""Home-made prints, read with no format of their own."""
+"""Scripts' own print statements, read without a named format."""
 
 import math
-from datetime import datetime, timezone
 
 import pytest
 
@@ -32,7 +31,7 @@ PRINTS = [
 
 
 @pytest.mark.parametrize("form", PRINTS)
-def test_reads_the_step_and_loss_of_a_home_made_print(form):
+def test_reads_the_step_and_loss_of_a_scripts_own_print(form):
     text = "".join(form.format(s=step, v=loss) + "\n" for step, loss in ((10, 2.5), (20, 1.25), (130, 0.125)))
     assert read(text, named_formats=False).get() == {10: 2.5, 20: 1.25, 130: 0.125}
 
@@ -54,7 +53,7 @@ def test_reads_the_step_and_loss_of_a_home_made_print(form):
         "Step 3/10 : RUN pip install torch",
     ],
 )
-def test_a_look_alike_gives_no_reading(line):
+def test_a_line_that_only_resembles_training_gives_no_reading(line):
     log = read(line + "\n")
     assert (log.series, log.facts) == ({}, {})
 
@@ -104,78 +103,9 @@ def test_only_a_loss_that_is_nan_is_nan():
     assert log.get()[1] == 2.0 and math.isnan(log.get()[2]) and log.get()[3] == math.inf
 
 
-def test_tells_training_from_evaluation_and_summaries():
-    log = read(
-        "val loss 9.0\n"
-        "Epoch 1 [1/2] Loss: 4.0\nEpoch 1 [2/2] Loss: 3.0\nEpoch 1 done, average loss 3.5\n"
-        "Val: [1/2] Loss: 5.0 (5.0)\nVal: [2/2] Loss: 3.0 (4.0)\n"
-        "Epoch 2 [1/2] Loss: 2.0\nEpoch 2 [2/2] Loss: 1.0\nValidation results:\n  loss: 1.5\n"
-        "New best val loss 0.1\n"
+def test_json_lines_skip_and_count_a_torn_record():
+    text = (
+        '{"step": 1, "loss": 2.0, "time": 1700000000.5}\n{"step": 2, "loss": 1.\n{"step": 3, "loss": 1.0}\n'
     )
-    assert log.get() == {1: 4.0, 2: 3.0, 3: 2.0, 4: 1.0}
-    assert log.get("eval_loss") == {1: 9.0, 2: 4.0, 4: 1.5}
-
-
-def test_a_setting_about_evaluation_is_no_heading():
-    log = read("step 1 loss 3.0\nevaluate: False\nworkers: 8\n")
-    assert list(log.series) == [(0, "loss")]
-
-
-def test_a_test_loss_does_not_join_the_validation_curve():
-    log = read("step 1 loss 3.0\nval loss 2.5\nstep 2 loss 2.0\nval loss 2.25\ntest loss 9.0\n")
-    assert (log.get("eval_loss"), log.last("test_loss")) == ({1: 2.5, 2: 2.25}, 9.0)
-
-
-def test_an_estimate_printed_first_gives_way_to_the_finer_series():
-    log = read("step 0: train loss 6.5, val loss 6.25\niter 0: loss 6.0\niter 10: loss 5.0\n")
-    assert (log.get(), log.get("eval_loss")) == ({0: 6.0, 10: 5.0}, {0: 6.25})
-
-
-def test_epoch_lines_are_the_curve_where_nothing_is_finer():
-    log = read("Epoch 1/5\n-----\ntrain Loss: 0.6\nval Loss: 0.7\nEpoch 2/5\n-----\ntrain Loss: 0.5\n")
-    assert (log.get(), log.facts["step_unit"], log.facts["total_steps"]) == ({1: 0.6, 2: 0.5}, "epoch", 5)
-
-
-def test_many_losses_in_each_epoch_are_numbered():
-    log = read("".join(f"Epoch {n // 5} loss {9 - n / 10}\n" for n in range(15)))
-    assert (list(log.get()), log.facts["step_unit"]) == (list(range(1, 16)), "reading")
-
-
-def test_a_record_of_many_lines_is_one_step():
-    log = read(
-        "".join(f"[step={s}/9]\n    rate={s}.5\n    train/loss={9 - s}.0\n    ppl=7.5\n" for s in (1, 2, 3))
-    )
-    assert (log.get(), log.get("rate")) == ({1: 8.0, 2: 7.0, 3: 6.0}, {1: 1.5, 2: 2.5, 3: 3.5})
-
-
-def test_steps_without_a_loss_still_show_progress():
-    log = read("step=10, lr=[0.001]\nstep=20, lr=[0.002]\n")
-    assert (log.get(), log.get("lr")) == ({}, {10: 0.001, 20: 0.002})
-
-
-@pytest.mark.parametrize(
-    "stamp",
-    [
-        "2024-03-04 15:06:07",
-        "[2024-03-04T15:06:07Z]",
-        "03/04/2024 03:06:07 PM",
-        "2024-03-04T17:06:07.000+02:00",
-    ],
-)
-def test_a_timestamp_gives_the_readings_time_and_no_metric(stamp):
-    log = read(f"{stamp} step 1 loss 2.0\n")
-    assert log.times == {(0, "loss"): {1: datetime(2024, 3, 4, 15, 6, 7, tzinfo=timezone.utc).timestamp()}}
-
-
-def test_a_total_from_start_up_counts_until_the_steps_pass_it():
-    assert read("max_steps: 1,000\nstep 1 loss 2.0\n").facts["total_steps"] == 1000
-    assert (
-        "total_steps"
-        not in read("max_steps: 2\n" + "".join(f"step {s} loss 2.0\n" for s in range(1, 5))).facts
-    )
-
-
-def test_a_run_is_finished_only_if_no_training_follows_the_word():
-    done = "step 1 loss 2.0\nTraining complete\n"
-    assert read(done).facts["outcome"] == "finished"
-    assert "outcome" not in read(done + "step 2 loss 1.0\n").facts
+    log = read(text, "log.jsonl")
+    assert (log.get(), log.damaged, log.times[0, "loss"][1]) == ({1: 2, 3: 1}, 1, 1700000000.5)

@@ -36,7 +36,7 @@ def test_one_epochs_length_is_not_the_jobs_total():
     )
 
 
-def test_the_later_attempt_wins():
+def test_a_resume_replaces_the_readings_from_its_first_step_on():
     log = read(steps(1, 9) + "Resuming from checkpoint 4\n" + steps(5, 7, 1.0))
     assert (log.get(), log.attempts) == ({1: 2, 2: 2, 3: 2, 4: 2, 5: 1, 6: 1, 7: 1}, 2)
 
@@ -60,7 +60,7 @@ def test_unlabelled_processes_give_one_point_a_step_even_out_of_order():
     assert (list(log.get()), log.attempts) == ([1, 2, 3, 4, 5], 1)
 
 
-def test_the_last_draw_of_a_bar_wins_and_a_stale_evaluation_counts_once():
+def test_the_last_draw_of_a_bar_is_kept_and_a_stale_evaluation_counts_once():
     draws = [(0, 1, "9.0"), (0, 1, "4.0"), (0, 2, "4.0"), (0, 2, "3.0"), (0, 2, "3.0, val_loss=3.5")]
     draws += [
         (e, n, f"{loss}, val_loss=3.5") for e, n, loss in ((0, 0, 3.0), (1, 0, 3.0), (1, 1, 2.0), (1, 2, 1.0))

@@ -3,6 +3,7 @@ import struct
 
 import pytest
 
+from parsers.formats import FORMATS
 from parsers.tensorboard.tfrecords import masked_crc
 from tests.parsers.reading import read
 
@@ -70,7 +71,7 @@ def sample():
     return b"".join(events)
 
 
-def test_the_plainest_loss_is_the_loss_even_if_it_comes_late():
+def test_the_total_loss_is_chosen_even_if_it_comes_late():
     data = sample()
     log = read(data, NAME, cuts=[150])
     assert (log.get()[130], log.get("m1")[130], log.get("m2")[130]) == (130, 260, 390)
@@ -93,3 +94,9 @@ def test_any_split_of_a_file_even_a_damaged_one_reads_the_same():
             data[chance.randrange(len(data))] = chance.randrange(256)
         cuts = [chance.randrange(len(data)) for _ in range(chance.randrange(1, 9))]
         assert read(bytes(data), NAME, cuts).comparable() == read(bytes(data), NAME).comparable()
+
+
+@pytest.mark.parametrize("tag", [tag for named in FORMATS for tag in named.skipped_tags.values()])
+def test_a_tag_that_a_format_skips_gives_no_series(tag):
+    log = read(event(1, simple(tag, 1.0), simple("accuracy", 0.5)), "events.out.tfevents.1")
+    assert list(log.series) == [(0, "accuracy")]

@@ -32,7 +32,7 @@ def test_torchruns_local_ranks_under_sruns_nodes_become_global():
     assert {rank: log.get(rank=rank)[1] for rank in log.ranks()} == {0: 0.0, 1: 0.1, 2: 1.0, 3: 1.1}
 
 
-def test_greetings_give_hosts_and_the_world_before_any_loss():
+def test_start_up_lines_give_hosts_and_the_world_size_before_any_loss():
     log = read("Hello from rank 3 of 4 on node02 where there are 2 GPUs\nRunning on rank 1 (local_rank: 1)\n")
     assert (log.hosts, log.facts["world_size"]) == ({3: "node02", 1: None}, 4)
 

@@ -26,7 +26,7 @@ def test_each_signature_reads_its_sample(signature):
         "'a.py'\nTimeoutError: slow",
     ],
 )
-def test_warnings_prose_and_handled_errors_are_no_clues(text):
+def test_warnings_prose_and_handled_errors_are_no_findings(text):
     assert scan_failures(text.encode()) == []
 
 

@@ -76,7 +76,7 @@ def test_a_newer_format_is_refused_even_if_its_fields_have_changed():
         read(b'{"event":"start","v":2,"time":1}\n')
 
 
-def test_another_programs_step_events_are_not_claimed():
+def test_another_programs_step_events_are_not_a_harness_log():
     assert not is_harness_log(step(1, loss=2))
 
 

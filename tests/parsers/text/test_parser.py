@@ -1,6 +1,5 @@
 """Input as it comes: in any chunks, as other programs save it, damaged, or past the limits."""
 
-import pickle
 import random
 
 import pytest
@@ -94,7 +93,7 @@ def test_any_split_into_chunks_gives_the_same_result(seed):
     assert curves > 30
 
 
-SPLINTERS = [
+FRAGMENTS = [
     b"nan",
     b"-inf",
     b"1e999",
@@ -111,7 +110,7 @@ SPLINTERS = [
     b"|",
     b"K",
 ]
-SPLINTERS += [
+FRAGMENTS += [
     b"rank ",
     b"step ",
     b"epoch ",
@@ -135,11 +134,11 @@ def mutated(chance):
     )
     for _ in range(chance.randint(1, 8)):
         place = chance.randrange(len(data) + 1)
-        data[place : place + chance.choice([0, 0, 1, 4])] = chance.choice(SPLINTERS)
+        data[place : place + chance.choice([0, 0, 1, 4])] = chance.choice(FRAGMENTS)
     return bytes(data)
 
 
-def test_damaged_logs_never_raise_and_give_only_sound_steps():
+def test_damaged_logs_never_raise_and_give_only_valid_steps():
     chance = random.Random(0)
     for _ in range(400):
         data = mutated(chance)
@@ -202,17 +201,3 @@ def test_metrics_past_the_limit_are_left_out_with_a_notice():
     )
     assert (len(log.series), log.last("lr")) == (MAX_METRICS + 1, 0.5)
     assert "more than 2,000 metrics" in log.notices.pop()
-
-
-@pytest.mark.parametrize(
-    ("name", "head"),
-    [
-        ("a", pickle.dumps({"loss": 1.0})),
-        ("a", b"PK\x03\x04loss 1.0"),
-        ("a", random.Random(0).randbytes(4000)),
-        ("a.pt", b""),
-    ],
-    ids=["pickle", "zip", "random", "by name"],
-)
-def test_a_binary_file_has_no_parser(name, head):
-    assert choose_parser(name, head, ReadOptions()) is None

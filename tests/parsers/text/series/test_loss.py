@@ -1,0 +1,52 @@
+"""Which lines are the training loss, the evaluation loss and the other metrics."""
+
+from tests.parsers.reading import read
+
+
+def test_tells_training_from_evaluation_and_summaries():
+    log = read(
+        "val loss 9.0\n"
+        "Epoch 1 [1/2] Loss: 4.0\nEpoch 1 [2/2] Loss: 3.0\nEpoch 1 done, average loss 3.5\n"
+        "Val: [1/2] Loss: 5.0 (5.0)\nVal: [2/2] Loss: 3.0 (4.0)\n"
+        "Epoch 2 [1/2] Loss: 2.0\nEpoch 2 [2/2] Loss: 1.0\nValidation results:\n  loss: 1.5\n"
+        "New best val loss 0.1\n"
+    )
+    assert log.get() == {1: 4.0, 2: 3.0, 3: 2.0, 4: 1.0}
+    assert log.get("eval_loss") == {1: 9.0, 2: 4.0, 4: 1.5}
+
+
+def test_a_setting_about_evaluation_is_no_heading():
+    log = read("step 1 loss 3.0\nevaluate: False\nworkers: 8\n")
+    assert list(log.series) == [(0, "loss")]
+
+
+def test_a_test_loss_does_not_join_the_validation_curve():
+    log = read("step 1 loss 3.0\nval loss 2.5\nstep 2 loss 2.0\nval loss 2.25\ntest loss 9.0\n")
+    assert (log.get("eval_loss"), log.last("test_loss")) == ({1: 2.5, 2: 2.25}, 9.0)
+
+
+def test_the_loss_of_each_step_replaces_an_estimate_printed_first():
+    log = read("step 0: train loss 6.5, val loss 6.25\niter 0: loss 6.0\niter 10: loss 5.0\n")
+    assert (log.get(), log.get("eval_loss")) == ({0: 6.0, 10: 5.0}, {0: 6.25})
+
+
+def test_epoch_lines_are_the_curve_where_no_step_has_a_loss():
+    log = read("Epoch 1/5\n-----\ntrain Loss: 0.6\nval Loss: 0.7\nEpoch 2/5\n-----\ntrain Loss: 0.5\n")
+    assert (log.get(), log.facts["step_unit"], log.facts["total_steps"]) == ({1: 0.6, 2: 0.5}, "epoch", 5)
+
+
+def test_many_losses_in_each_epoch_are_numbered():
+    log = read("".join(f"Epoch {n // 5} loss {9 - n / 10}\n" for n in range(15)))
+    assert (list(log.get()), log.facts["step_unit"]) == (list(range(1, 16)), "reading")
+
+
+def test_a_record_of_many_lines_is_one_step():
+    log = read(
+        "".join(f"[step={s}/9]\n    rate={s}.5\n    train/loss={9 - s}.0\n    ppl=7.5\n" for s in (1, 2, 3))
+    )
+    assert (log.get(), log.get("rate")) == ({1: 8.0, 2: 7.0, 3: 6.0}, {1: 1.5, 2: 2.5, 3: 3.5})
+
+
+def test_steps_without_a_loss_still_show_progress():
+    log = read("step=10, lr=[0.001]\nstep=20, lr=[0.002]\n")
+    assert (log.get(), log.get("lr")) == ({}, {10: 0.001, 20: 0.002})
