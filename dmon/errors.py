@@ -1,4 +1,4 @@
-"""The one error that the model raises for a person to read."""
+"""The error that dmon prints as a message, without a traceback."""
 
 
 class Refusal(Exception):

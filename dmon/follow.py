@@ -1,4 +1,4 @@
-"""Reads what a file has gained since the last read, on any file system."""
+"""Reads the bytes that a file has gained since the last read, on local disks and on NFS."""
 
 import errno
 import gzip
@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import zlib
+from itertools import islice
 from pathlib import Path
 
 from parsers.events import Unreadable
@@ -22,7 +23,7 @@ MAX_HOLES = 16
 MAX_GZIP_RATIO = 100
 MIN_GZIP_BYTES, MIN_GZIP_LINES = 64 << 20, 1_000_000
 
-# A first look reads a file's opening, where the job introduces itself, and its last few hundred lines.
+# A preview reads a file's start, where the job prints its settings, and its last few hundred lines.
 FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
 
 _LINE_END = re.compile(rb"[\r\n]")
@@ -30,13 +31,11 @@ _NULS = re.compile(rb"\0+")
 
 
 class Rewritten(Exception):
-    """What was read before is no longer what the file holds."""
+    """The file was truncated, replaced or changed in place, so it must be read again from its start."""
 
 
 class PlainFile:
-    """Opens the file for each read: on NFS only `open` is sure to ask the server, and no descriptor
-    is held.
-    """
+    """A growing file. Each read opens it anew: on NFS only `open` is sure to ask the server."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,14 +72,14 @@ class PlainFile:
             data = data[: max(len(data.rstrip(b"\0")), kept)]
         self._overlap, data = data[-OVERLAP_BYTES:], data[kept:]
         if self._watch_holes and b"\0" in data:
-            for _, hole in zip(range(MAX_HOLES - len(self._holes)), _NULS.finditer(data), strict=False):
-                self._holes.append(self.offset + hole.start())
+            holes = islice(_NULS.finditer(data), MAX_HOLES - len(self._holes))
+            self._holes += [self.offset + hole.start() for hole in holes]
         self.offset += len(data)
         return data
 
 
 class GzipFile:
-    """A compressed log is read once, and again from its start if it changes."""
+    """A compressed log. It is read once, and again from its start if it changes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -107,7 +106,7 @@ class GzipFile:
             while len(data) < CHUNK_BYTES and (more := self._stream.read1(CHUNK_BYTES)):
                 data += more
         except EOFError:
-            pass  # Cut short, or still being written: what came before stands.
+            pass  # Cut short, or still being written: what came before is valid.
         except (gzip.BadGzipFile, zlib.error) as error:
             if not data:
                 self._close()
@@ -115,10 +114,10 @@ class GzipFile:
         self.offset = min(self._file.tell(), self.size - 1)
         self._expanded += len(data)
         self._lines += data.count(b"\n") + data.count(b"\r")
-        is_much = self._expanded > MIN_GZIP_BYTES or self._lines > MIN_GZIP_LINES
+        is_large = self._expanded > MIN_GZIP_BYTES or self._lines > MIN_GZIP_LINES
         if not data:
             self._close()
-        if is_much and self._expanded > MAX_GZIP_RATIO * self.offset:
+        if is_large and self._expanded > MAX_GZIP_RATIO * self.offset:
             self._close()
             raise Unreadable(f"unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it to read it all.")
         return bytes(data)
@@ -129,7 +128,7 @@ class GzipFile:
 
 
 class HeadAndTail(PlainFile):
-    """Only the first and the last lines of a large file, for a first look at it."""
+    """Only the first and the last lines of a large file, for a preview while the whole file loads."""
 
     def read(self) -> bytes:
         if self.offset:

@@ -1,4 +1,4 @@
-"""Ranks, durations and sizes as a sentence has them."""
+"""Formats ranks, hosts, durations and sizes for messages."""
 
 import math
 from collections.abc import Iterable
@@ -31,6 +31,11 @@ def rank_on_host(rank: int, host: str | None) -> str:
     return f"rank {rank} ({host})" if host else f"rank {rank}"
 
 
+def short_host(host: str) -> str:
+    """Slurm gives a host's short name where torchrun gives its full one."""
+    return host.split(".")[0]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -49,11 +54,9 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
-    return (
-        f"{count / 2**30:,.1f} GiB"
-        if count >= 2**30 or not math.isfinite(count)
-        else f"{count / 2**20:.0f} MiB"
-    )
+    if math.isfinite(count) and count < 2**30:
+        return f"{count / 2**20:.0f} MiB"
+    return f"{count / 2**30:,.1f} GiB"
 
 
 def sentence(text: str) -> str:

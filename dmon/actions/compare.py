@@ -1,4 +1,4 @@
-"""Runs side by side."""
+"""`dmon compare`: runs side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from dmon.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class ComparedRun:
+    """A run, and how it compares with the first one."""
+
     run: Snapshot
     # The loss at the last step that all the runs have one for.
     common_loss: float | None

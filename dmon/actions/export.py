@@ -1,4 +1,4 @@
-"""Every reading of a run, one after another."""
+"""`dmon export`: every reading of a run, one row each."""
 
 import math
 import time
@@ -15,6 +15,8 @@ ROWS_AT_ONCE = 10_000
 
 
 class ExportRow(NamedTuple):
+    """One value of one metric. A GPU's reading has no attempt and no step."""
+
     attempt: int | None
     rank: int | None
     step: int | None
@@ -26,7 +28,7 @@ class ExportRow(NamedTuple):
 
 def readings(run: Run) -> Iterator[ExportRow]:
     """Those that a later attempt replaced are here too, under their own attempt."""
-    rank_of = {run.gpu_of(rank): rank for rank in run.hosts if run.gpu_of(rank)}
+    rank_of = {run.gpu_of[rank]: rank for rank in run.hosts if rank in run.gpu_of}
     for log in run.logs:
         held = log.parsed.gpus
         if run.reduced and log.spec.role == "log":
@@ -38,7 +40,7 @@ def readings(run: Run) -> Iterator[ExportRow]:
             for table in log.parsed.tables.values():
                 yield from _of_table(table, run.facts.step_unit != "reading")
         for key, track in log.parsed.gpus.items() if log.spec.role == "log" else ():
-            yield from _of_gpu(track, rank_of.get(held.get(key), track.rank))
+            yield from _of_gpu(track, rank_of.get(held.get(key, track), track.rank))
     for table in run.printed:
         yield from _of_table(table, True)
 
@@ -46,18 +48,13 @@ def readings(run: Run) -> Iterator[ExportRow]:
 def _of_table(table: Table, has_steps: bool) -> Iterator[ExportRow]:
     for first in range(0, len(table), ROWS_AT_ONCE):
         for step, when, _, *values in table.data[:, first : first + ROWS_AT_ONCE].T.tolist():
-            place = (
-                table.attempt,
-                table.rank,
-                int(step) if has_steps else None,
-                None if math.isnan(when) else when,
-            )
+            step, when = int(step) if has_steps else None, None if math.isnan(when) else when
             for name, value in zip(table.names, values, strict=True):
-                yield ExportRow(*place, name, value)
+                yield ExportRow(table.attempt, table.rank, step, when, name, value)
 
 
 def _of_gpu(track: GpuTrack, rank: int | None) -> Iterator[ExportRow]:
-    prefix = "gpu" if rank is not None else f"gpu/{track.host}/{track.index}"
+    prefix = "gpu" if rank is not None else f"gpu/{track.gpu.host}/{track.gpu.index}"
     for when, *values in track.data.T.tolist():
         for name, value in zip(SENSORS, values, strict=False):
             if not math.isnan(value):

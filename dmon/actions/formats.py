@@ -1,4 +1,4 @@
-"""How a file is read, line by line, for someone whose curve looks wrong."""
+"""`dmon formats`: shows how a file is parsed, line by line, for a user whose curve looks wrong."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ SAMPLE_BYTES = 4 << 20
 
 @dataclass
 class ExplainedLine:
+    """A line of a log, and the readings that were parsed from it."""
+
     # None in a file without lines.
     number: int | None
     text: str
@@ -29,11 +31,13 @@ class ExplainedLine:
 
 @dataclass
 class FileExplanation:
+    """The format of a file, and its first lines that gave readings."""
+
     path: Path
     run: str
     format: str | None = None
     step_unit: str = "step"
-    # Each reads on from the file's name.
+    # Each is the rest of a sentence that begins with the file's name.
     remarks: list[str] = field(default_factory=list)
     lines: list[ExplainedLine] = field(default_factory=list)
     # The first lines that hold a digit, where none gave a reading.
@@ -63,18 +67,15 @@ def _explain(run: str, file: RunFile, options: ReadOptions, max_lines: int) -> F
         data, whole = _sample(file.path)
         events = _parse(file.path.name.removesuffix(".gz"), data, whole, options)
     except (OSError, Unreadable, Rewritten) as error:
-        result.remarks.append(
-            f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
-        )
+        why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
+        result.remarks.append(why)
         return result
     if not whole:
-        result.remarks.append(f"is longer than the {SAMPLE_BYTES >> 20} MB that this account is of")
+        result.remarks.append(f"is longer than {SAMPLE_BYTES >> 20} MB, and only that much was read here")
     for event in events:
         if isinstance(event, Facts):
-            result.format, result.step_unit = (
-                event.format or result.format,
-                event.step_unit or result.step_unit,
-            )
+            result.format = event.format or result.format
+            result.step_unit = event.step_unit or result.step_unit
         elif isinstance(event, Record):
             result.format = "harness"
         elif isinstance(event, Notice):
@@ -120,11 +121,13 @@ def _first_lines(
     values: dict[tuple[int, float, int], dict[str, float]] = defaultdict(dict)
     for event in events:
         if isinstance(event, Readings):
-            printer = rank if event.rank is None else event.rank
+            row_rank = rank if event.rank is None else event.rank
             for step, _, line, *row in event.rows[:limit].tolist():
                 number = int(line) if line in texts else 0
-                values[number, step, -1 if printer is None else printer] |= zip(event.names, row, strict=True)
+                values[number, step, -1 if row_rank is None else row_rank] |= zip(
+                    event.names, row, strict=True
+                )
     return [
-        ExplainedLine(number or None, texts.get(number, ""), None if printer < 0 else printer, step, row)
-        for (number, step, printer), row in sorted(values.items())[:limit]
+        ExplainedLine(number or None, texts.get(number, ""), None if row_rank < 0 else row_rank, step, row)
+        for (number, step, row_rank), row in sorted(values.items())[:limit]
     ]

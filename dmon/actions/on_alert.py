@@ -1,7 +1,4 @@
-"""Runs the user's `--on-alert` command.
-
-Text from logs reaches it as data, and never as part of the command.
-"""
+"""Runs the user's `--on-alert` command. Text from logs reaches it as data, never as part of the command."""
 
 import contextlib
 import json
@@ -25,27 +22,24 @@ VARIABLE_LENGTH = 4000
 
 
 def notifications(run: Snapshot) -> dict[object, dict[str, Any]]:
-    """All that is worth telling of a run, each under a key that stays the same while it lasts."""
+    """The run's alerts and its failure, each under a key that stays the same while it lasts."""
     found: dict[object, dict[str, Any]] = {alert.key: alert_report(alert) for alert in run.alerts}
-    ending = {"rank": None, "step": run.step, "end_step": None}
+    ending = {"kind": run.state, "rank": None, "step": run.step, "end_step": None}
     if (cause := run.diagnosis) and cause.cause != "nan_loss":
         message = f"{cause.message} {cause.advice}"
-        found[run.attempts] = {"kind": cause.cause, **ending, "rank": cause.rank, "message": message}
+        found[run.attempts] = ending | {"kind": cause.cause, "rank": cause.rank, "message": message}
     elif cause is None and run.state in ("failed", "stopped", "silent"):
-        found[run.attempts] = {
-            "kind": run.state,
-            **ending,
-            "message": run.remark or f"The run has {run.state}.",
-        }
+        found[run.attempts] = ending | {"message": run.remark or f"The run has {run.state}."}
     hosts = {rank.rank: rank.host for rank in run.ranks} if found else {}
-    return {
-        key: {"run": run.name, "state": run.state, "host": hosts.get(alert["rank"]), **alert}
-        | {"text": f"{run.name}: {alert['message']}"}
-        for key, alert in found.items()
-    }
+    for key, alert in found.items():
+        origin = {"run": run.name, "state": run.state, "host": hosts.get(alert["rank"])}
+        found[key] = origin | alert | {"text": f"{run.name}: {alert['message']}"}
+    return found
 
 
 class AlertCommand:
+    """A shell command that is run once for each alert, on a thread, with a time limit."""
+
     def __init__(self, command: str, warn: Callable[[str], None]) -> None:
         self._command, self._warn = command, warn
         self._threads: list[threading.Thread] = []
@@ -54,11 +48,9 @@ class AlertCommand:
         self._closed = False
 
     def run(self, alert: dict[str, Any]) -> None:
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(
-            threading.Thread(target=self._execute, args=(alert,), name="on-alert", daemon=True)
-        )
-        self._threads[-1].start()
+        thread = threading.Thread(target=self._execute, args=(alert,), name="on-alert", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_WAIT_S

@@ -1,4 +1,4 @@
-"""Logs this node's GPUs, for a job that runs without the harness."""
+"""`dmon record`: logs this node's GPUs, for a job that runs without the harness."""
 
 import fcntl
 import json
@@ -16,6 +16,8 @@ from parsers.harness_log.parser import VERSION
 
 
 class GpuRecorder:
+    """Appends this host's readings to `gpus-<host>.jsonl`, which it locks against a second recorder."""
+
     def __init__(self, folder: Path) -> None:
         self.host = socket.gethostname()
         self.path = folder / f"gpus-{self.host}.jsonl"
@@ -30,26 +32,17 @@ class GpuRecorder:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refusal(
-                f"{self.path} is already being recorded. Run dmon record once on each node."
-            ) from None
+            advice = "Run dmon record once on each node."
+            raise Refusal(f"{self.path} is already being recorded. {advice}") from None
         except OSError:
             pass  # Some cluster file systems have no locks.
 
     def record(self) -> None:
-        now, memory = time.time(), psutil.virtual_memory()
-        gpus = (
-            {name: value for name, value in asdict(gpu).items() if value is not None} for gpu in read_gpus()
-        )
-        host = {
-            "v": VERSION,
-            "ram_used_bytes": memory.total - memory.available,
-            "ram_total_bytes": memory.total,
-        }
-        records = [{"event": "gpu", "time": now, "host": self.host, **gpu} for gpu in gpus]
-        records.append(
-            {"event": "host", "time": now, "host": self.host, **host, "cpu_pct": psutil.cpu_percent()}
-        )
+        memory, origin = psutil.virtual_memory(), {"time": time.time(), "host": self.host}
+        gpus = [{name: v for name, v in asdict(gpu).items() if v is not None} for gpu in read_gpus()]
+        ram = {"ram_used_bytes": memory.total - memory.available, "ram_total_bytes": memory.total}
+        records = [{"event": "gpu", **origin, **gpu} for gpu in gpus]
+        records.append({"event": "host", **origin, "v": VERSION, **ram, "cpu_pct": psutil.cpu_percent()})
         size = os.fstat(self._file.fileno()).st_size
         torn = size > 0 and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
         self._file.write(("\n" * torn + "".join(json.dumps(record) + "\n" for record in records)).encode())

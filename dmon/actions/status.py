@@ -3,22 +3,22 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from dmon.catalog import Query, read_runs
-from dmon.health.findings import Alert
+from dmon.health.results import Alert
 from dmon.model.curve import Summary
-from dmon.model.reading.gpu_track import SENSORS
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Moment, moment_at_step
+from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import RankView, Snapshot
 from dmon.snapshot.slurm_state import with_slurm_state
 
 VERSION = 1
-_GPU_FIELDS = ("host", "index", "uuid", "name", *SENSORS, "throttle")
+_GPU_FIELDS = ("host", *(field.name for field in fields(GpuReading)))
 
 
 def read_status(

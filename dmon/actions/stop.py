@@ -1,4 +1,4 @@
-"""Ends the job behind a run. Anyone can write a log, so nothing in one is acted on unchecked."""
+"""`dmon stop`: ends the job behind a run. Anyone can write a log, so what one names is verified first."""
 
 import contextlib
 import os
@@ -11,12 +11,13 @@ import psutil
 
 from dmon.catalog import Query
 from dmon.errors import Refusal
-from dmon.health.findings import ENDED
+from dmon.health.results import ENDED
 from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.run import Run
 from dmon.slurm.jobs import SlurmJob, run_slurm
 from dmon.slurm.log_paths import announced_folders, readable_outputs
 from dmon.snapshot import Snapshot
+from dmon.words import short_host
 
 # psutil works a start time out from the boot time, which drifts as the clock is adjusted.
 START_TOLERANCE_S = 1.0
@@ -28,6 +29,8 @@ LOCK_NAME = ".lock"
 
 @dataclass(frozen=True)
 class StopTarget:
+    """A Slurm job or a launcher process that has been verified as the run's, and how to end it."""
+
     # What will be done, as the rest of "About to ...".
     action: str
     end: Callable[[], None]
@@ -41,7 +44,8 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
                 raise Refusal(f"{file} belongs to another user, so dmon will not act on it.")
     launchers = [parsed for parsed in run.parsed_logs if parsed.launches]
     launchers.sort(key=lambda parsed: parsed.launches[-1].time)
-    here = [each for each in launchers if _short(each.launches[-1].host) == _short(socket.gethostname())]
+    this_host = short_host(socket.gethostname())
+    here = [each for each in launchers if short_host(each.launches[-1].host) == this_host]
     job_id = query.job or snapshot.job_id
     if job := query.slurm.wait_for(job_id):
         return _slurm_target(job, run, here)
@@ -54,9 +58,7 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     if launchers:
         host = launchers[-1].launches[-1].host
         raise Refusal(f"{snapshot.name} was launched on {host}. Run dmon stop there.")
-    raise Refusal(
-        f"{snapshot.name} names neither a Slurm job nor a launcher, so dmon cannot tell what to end."
-    )
+    raise Refusal(f"{snapshot.name} names no Slurm job and no launcher, so dmon cannot tell what to end.")
 
 
 def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
@@ -79,7 +81,7 @@ def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
 
 
 def _wrote(job: SlurmJob, run: Run, here: list[ParsedLog]) -> bool:
-    """By what Slurm, the job's own output or the process table says. The log's word is not enough."""
+    """Whether Slurm, the job's own output or the process table confirms that this job wrote the run."""
     files = {file.path.resolve() for file in run.files.files if file.role != "evidence"}
     outputs = {path.resolve() for path in readable_outputs(job)}
     if files & outputs or {file.parent for file in files} & {f.resolve() for f in announced_folders(job)}:
@@ -98,8 +100,8 @@ def _began_within(job: SlurmJob, run: Run) -> bool:
         return False
     last = max(starts, key=lambda start: start.time)
     listed = run_slurm("scontrol", "show", "hostnames", job.nodes or "")
-    hosts = set(map(_short, listed.stdout.split())) if listed else set()
-    return last.time >= job.started - CLOCK_TOLERANCE_S and _short(last.host) in hosts
+    hosts = set(map(short_host, listed.stdout.split())) if listed else set()
+    return last.time >= job.started - CLOCK_TOLERANCE_S and short_host(last.host) in hosts
 
 
 def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
@@ -128,10 +130,6 @@ def _process_target(process: psutil.Process, name: str) -> StopTarget:
             raise Refusal(f"{name} has ended in the meantime.") from None
 
     return StopTarget(f"send SIGTERM to the launcher, process {process.pid}", terminate)
-
-
-def _short(host: str) -> str:
-    return host.split(".")[0]
 
 
 def _writes(file: object) -> bool:

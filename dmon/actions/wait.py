@@ -1,4 +1,4 @@
-"""Watches one run, without a screen, until it ends or hangs."""
+"""`dmon wait`: watches one run, without a screen, until it ends or hangs."""
 
 import math
 import time
@@ -16,14 +16,14 @@ from dmon.snapshot import Snapshot
 from dmon.snapshot.slurm_state import with_slurm_state
 
 POLL_S, REST_COSTS = 0.5, 5
-# After a failure the other ranks have their say, and a launcher may restart them. The verdict stands once the
-# log has been quiet for the first time, or has held for the second.
+# After a failure the other ranks report theirs, and a launcher may restart them. The verdict is final once
+# the log has been quiet for SETTLE_QUIET_S, or the verdict has lasted for SETTLE_LONGEST_S.
 SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
 # A traceback that nothing confirms may have been caught. The next step has this many of the log's longest
 # pauses to prove it.
 SETTLE_PAUSES = 3
 # A plain log can be quiet because Python buffers it, and `dmon wait || scancel` must not end a healthy job.
-# By this time, NCCL's own timeout would have spoken.
+# By this time, NCCL's own timeout would have fired.
 PLAIN_SILENCE_S = 1800.0
 # A batch script that requeues its job does so within this time of the training's end.
 REQUEUE_S = ASK_EVERY_S
@@ -32,30 +32,35 @@ _BETWEEN = ("queued", "starting")
 
 
 class EndedWithoutRun(Exception):
+    """The Slurm job ended before it printed any training lines."""
+
     def __init__(self, job: SlurmJob) -> None:
         super().__init__(f"{job.summary} It has printed no training lines.")
         self.job = job
 
 
 def wait(
-    query: Query, timeout_s: float | None, seen: Callable[[Snapshot], None], say: Callable[[str], None]
+    query: Query,
+    timeout_s: float | None,
+    on_snapshot: Callable[[Snapshot], None],
+    on_status: Callable[[str], None],
 ) -> Snapshot | None:
     """The run as it ended or hung, or None if the time passed first.
 
-    `seen` gets every look at the run, and `say` each new reason why there is none to look at.
+    `on_snapshot` gets every snapshot of the run, and `on_status` each new reason why it is not yet training.
     """
     waiting = _RunWaiter(query)
-    deadline, said = time.monotonic() + (timeout_s or math.inf), None
+    deadline, shown = time.monotonic() + (timeout_s or math.inf), None
     while True:
         began = time.thread_time()
-        run = waiting.look()
+        run = waiting.poll()
         if run is not None:
-            seen(run)
+            on_snapshot(run)
             if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
                 return run
-        news = waiting.own.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
-        if news and news != said:
-            say(said := news)
+        status = waiting.finder.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
+        if status and status != shown:
+            on_status(shown := status)
         if time.monotonic() >= deadline:
             return None
         rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
@@ -63,8 +68,10 @@ def wait(
 
 
 class _RunWaiter:
+    """Polls the run and Slurm, and decides when the run's state is final."""
+
     def __init__(self, query: Query) -> None:
-        self._query, self.own = query, JobRunFinder(query)
+        self._query, self.finder = query, JobRunFinder(query)
         self._run: Run | None = None
         self._job: SlurmJob | None = None
         self._job_id: str | None = None
@@ -72,9 +79,9 @@ class _RunWaiter:
         # The attempt and step at which the log shows a failure, and since when.
         self._failed: tuple[tuple[int, int | None], float] | None = None
 
-    def look(self) -> Snapshot | None:
+    def poll(self) -> Snapshot | None:
         self._input_ended = self._query.input_ended.is_set()
-        self._run, run = self.own.look(final=self._input_ended)
+        self._run, run = self.finder.poll(final=self._input_ended)
         if self._run is None or run is None:
             job = self._query.slurm_job
             if job and not job.active and time.time() > job.asked + SETTLE_QUIET_S:
@@ -82,7 +89,7 @@ class _RunWaiter:
             return None
         # Inside the job, Slurm has nothing to add: whatever ends the job ends this process too.
         job_id = self._query.job or run.job_id
-        self._job_id = None if job_id in self.own.enclosing else job_id
+        self._job_id = None if job_id in self.finder.enclosing else job_id
         is_busy = run.state == "running" and run.quiet_s < SETTLE_QUIET_S
         job = None if is_busy else self._query.slurm.wait_for(self._job_id)
         self._job = job and job.checked_against(self._run.last_write)
@@ -90,14 +97,14 @@ class _RunWaiter:
         if self._job and (self._job.active or run.quiet_s >= SETTLE_QUIET_S):
             run = with_slurm_state(run, self._job, self._run)
         if self._input_ended and run.state in ("running", "starting", "silent"):
-            return replace(run, state="silent", remark="The input has ended, and nothing says why.")
+            return replace(run, state="silent", remark="The input has ended. The log gives no reason.")
         return run
 
     def is_over(self, run: Snapshot, out_of_time: bool) -> bool:
         if self._input_ended:
             return True
         if run.state in ("failed", "stopped"):
-            return (out_of_time or self._has_settled(run)) and not self._may_come_back(run, out_of_time)
+            return (out_of_time or self._has_settled(run)) and not self._may_be_requeued(run, out_of_time)
         self._failed = None
         if run.state == "silent":
             return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
@@ -113,26 +120,21 @@ class _RunWaiter:
     def _settle_s(self, run: Snapshot) -> float:
         if self._run is None or run.format == "harness" or (self._job and not self._job.active):
             return SETTLE_QUIET_S
-        if any(
-            (clue.fatal or clue.role in ("exit", "outside")) and clue.line >= each.parsed.last_step_lines[1]
-            for each in self._run.logs
-            for clue in each.tail.clues
-        ):
+        findings = [each for log in self._run.logs for each in log.findings_after_last_step]
+        if any(each.fatal or each.role in ("exit", "outside") for each in findings):
             return SETTLE_QUIET_S
         # The times in the log, and those at which its lines came, which buffering can make much rarer.
         times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in self._run.arrivals])
         pauses = np.concatenate([np.diff(each) for each in times])
         if not len(pauses := pauses[pauses > 0]):
             # Inside a job, a wrong verdict is likely to cancel it.
-            return UNTIMED_SILENCE_S if self.own.enclosing else SETTLE_LONGEST_S
+            return UNTIMED_SILENCE_S if self.finder.enclosing else SETTLE_LONGEST_S
         return min(max(SETTLE_PAUSES * float(pauses.max()), SETTLE_QUIET_S), PLAIN_SILENCE_S)
 
-    def _may_come_back(self, run: Snapshot, out_of_time: bool) -> bool:
+    def _may_be_requeued(self, run: Snapshot, out_of_time: bool) -> bool:
         """Whether Slurm may still requeue the job."""
         if self._job is None or self._run is None:
-            return (
-                not out_of_time and self._job_id is not None and not self._query.slurm.has_asked(self._job_id)
-            )
+            return not (out_of_time or self._job_id is None or self._query.slurm.has_asked(self._job_id))
         if out_of_time or not self._job.active:
             return False
         grace_s = REQUEUE_S if run.state == "stopped" else 0.0

@@ -9,7 +9,7 @@ from dmon.catalog.query import Query
 from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
 from dmon.discovery.files import RunFiles
 from dmon.errors import Refusal
-from dmon.model.run import Run
+from dmon.model.run import ReadState, Run
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import ends_with_requeue
@@ -19,6 +19,8 @@ EARLIER_JOB_S = 5.0
 
 
 class JobRunFinder:
+    """Waits for the one run that a query means. Inside a Slurm job, that is the job's own current attempt."""
+
     def __init__(self, query: Query) -> None:
         self._query, self._runs = query, LiveRuns(query)
         self._opened: OpenRun | None = None
@@ -37,8 +39,8 @@ class JobRunFinder:
             self._job_began, self._knows_start = job.started or self._began, job.started is not None
             self._outputs = {path.resolve() for path in job.outputs}
 
-    def look(self, final: bool) -> tuple[Run | None, Snapshot | None]:
-        """Neither, while the run has not begun. With `final`, there will be no later look."""
+    def poll(self, final: bool) -> tuple[Run | None, Snapshot | None]:
+        """The run and its snapshot, or neither while it has not begun. `final` marks the last poll."""
         self._runs = LiveRuns(self._query) if final else self._runs
         self._runs.relist()
         gone = self._opened is not None and not self._runs.exists(self._opened.run.files.path)
@@ -77,9 +79,9 @@ class JobRunFinder:
     def _is_run(self, files: RunFiles) -> bool:
         """The folder may hold many long runs of other jobs, so each is read only a little, and once."""
         while files.path not in self._known_runs:
-            if (is_run := self._runs.is_run(files, PEEK_S)) is False:
+            if (state := self._runs.probe(files, PEEK_S)) is ReadState.NO_TRAINING:
                 return False
-            if is_run:
+            if state is not ReadState.UNDECIDED:
                 self._known_runs.add(files.path)
         return True
 
@@ -101,9 +103,8 @@ class JobRunFinder:
         return runs if possible else []
 
     def _is_own(self, files: RunFiles) -> bool:
-        return files.job_id in self.enclosing or any(
-            file.path.resolve() in self._outputs for file in files.files
-        )
+        is_jobs_output = (file.path.resolve() in self._outputs for file in files.files)
+        return files.job_id in self.enclosing or any(is_jobs_output)
 
     def _is_fresh(self, files: RunFiles) -> bool:
         """Whether it was written since this job began, as far as that is known."""

@@ -1,4 +1,4 @@
-"""The runs under some paths, as they come and go."""
+"""Keeps track of the runs under some paths, as they appear and disappear."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from pathlib import Path
 from dmon.catalog.query import Query
 from dmon.catalog.runs import find, open_run
 from dmon.discovery.files import FoundRuns, RunFiles
+from dmon.model.run import ReadState
 from dmon.snapshot.build import OpenRun
 
 # Folders are listed again after this many seconds, or after this many times what the listing cost.
@@ -16,28 +17,27 @@ WOKEN_RELIST_COSTS = 20
 
 
 class LiveRuns:
+    """A query's candidate runs, listed again from time to time, and those of them that are being read."""
+
     def __init__(self, query: Query) -> None:
         self.query = query
         self.found = FoundRuns((), 0)
         self._by_path: dict[Path, RunFiles] = {}
         self._open_runs: dict[Path, OpenRun] = {}
-        # Candidates that said nothing about training, and their modification time then.
+        # Candidates that hold no training, and their modification time then.
         self._not_runs: dict[Path, float] = {}
         self._listed, self._listing_cost = -math.inf, 0.0
 
     def relist(self, woken: bool = False) -> bool:
         """List the folders again if that is due. Returns whether it did."""
-        wait = (
-            self._listing_cost * WOKEN_RELIST_COSTS
-            if woken
-            else max(RELIST_S, self._listing_cost * RELIST_COSTS)
-        )
-        if time.monotonic() < self._listed + wait:
+        cost = self._listing_cost
+        wait_s = cost * WOKEN_RELIST_COSTS if woken else max(RELIST_S, cost * RELIST_COSTS)
+        if time.monotonic() < self._listed + wait_s:
             return False
         began = time.thread_time()
         self.found = find(self.query)
         # The first listing also looks into files, which later ones need not.
-        self._listing_cost = min(time.thread_time() - began, self._listing_cost * 2 + RELIST_S / RELIST_COSTS)
+        self._listing_cost = min(time.thread_time() - began, cost * 2 + RELIST_S / RELIST_COSTS)
         self._listed = time.monotonic()
         self._by_path = {files.path: files for files in self.found.runs}
         for path, opened in self._open_runs.items():
@@ -58,25 +58,22 @@ class LiveRuns:
             self._open_runs[path] = open_run(self._by_path[path], self.query, "follow")
         return self._open_runs[path]
 
-    def is_run(self, files: RunFiles, budget_s: float = math.inf) -> bool | None:
-        """Reads on in a candidate, for this long at most. None while that is too little to tell."""
+    def probe(self, files: RunFiles, budget_s: float = math.inf) -> ReadState:
+        """Read a candidate, for this long at most, to learn whether it holds any training."""
         run = self.open(files.path).run
-        if not run.exists:
+        if not run.has_training:
             run.refresh(time.time(), budget_s)
-        if run.exists or not run.caught_up:
-            return run.exists or None
         # A file that becomes readable keeps its modification time.
-        if not any(log.has_io_error for log in run.logs):
+        if run.state is ReadState.NO_TRAINING and not any(log.has_io_error for log in run.logs):
             self._not_runs[files.path] = files.modified
-        return False
+        return run.state
 
     @property
     def problems(self) -> list[str]:
-        logs = (log for opened in self._open_runs.values() for log in opened.run.logs)
-        return [f"{log.spec.path} {log.problem}" for log in logs if log.problem]
+        return [problem for opened in self._open_runs.values() for problem in opened.run.problems]
 
     def keep_only(self, paths: set[Path]) -> None:
-        """Free the runs that nobody is looking at."""
+        """Close the other runs, to free their memory."""
         for path, opened in list(self._open_runs.items()):
-            if path not in paths and (opened.run.exists or path not in self._by_path):
+            if path not in paths and (opened.run.has_training or path not in self._by_path):
                 del self._open_runs[path]

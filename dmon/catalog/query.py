@@ -13,6 +13,8 @@ DEFAULT_PATH = "logs"
 
 @dataclass(frozen=True)
 class Query:
+    """The paths and options that pick runs and say how to read them."""
+
     paths: tuple[Path, ...]
     run: str | None = None
     job: str | None = None

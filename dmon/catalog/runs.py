@@ -1,4 +1,4 @@
-"""The runs that a command line asks for."""
+"""Finds and reads the runs that a query asks for, once."""
 
 import time
 from collections.abc import Iterator
@@ -10,11 +10,13 @@ from dmon.discovery.files import FoundRuns, RunFiles
 from dmon.discovery.find import discover_all
 from dmon.errors import Refusal
 from dmon.model.reading.log_file import ReadMode
-from dmon.model.run import Run
+from dmon.model.run import ReadState, Run
 from dmon.snapshot.build import OpenRun
 
 # A message lists this many runs by name.
 MAX_NAMES = 8
+_TRY_PATTERN = "Try --pattern; see docs/formats.md."
+# A candidate is read in slices of this many seconds until it is known to be a run or not.
 PEEK_S = 0.05
 
 
@@ -24,10 +26,7 @@ def find(query: Query) -> FoundRuns:
     runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
     if query.job:
         # Slurm's own file repeats what the harness has logged.
-        wrapped = {
-            path: run for path, run in runs.items() if any(file.role == "output" for file in run.files)
-        }
-        runs = wrapped or runs
+        runs = {path: run for path, run in runs.items() if any(f.role == "output" for f in run.files)} or runs
     return FoundRuns(
         tuple(sorted(runs.values(), key=lambda run: -run.modified)),
         sum(each.files_seen for each in found),
@@ -40,10 +39,7 @@ def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:
 
 
 def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRun]:
-    """Each run, read whole, one at a time.
-
-    Refuses if there is none. What could not be read joins `notices`.
-    """
+    """Each run, read whole, one at a time. Refuses if there is none. Files' problems join `notices`."""
     require_paths(query)
     found = find(query)
     problems: list[str] = []
@@ -52,12 +48,12 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
     for files in found.runs:
         opened = open_run(files, query, "once")
         opened.run.refresh(time.time())
-        if opened.run.exists:
+        if opened.run.has_training:
             some = True
             yield opened
         else:
-            problems += [f"{log.spec.path} {log.problem}" for log in opened.run.logs if log.problem]
-            if files.path in query.paths and not any(log.problem for log in opened.run.logs):
+            problems += opened.run.problems
+            if files.path in query.paths and not opened.run.problems:
                 unread.append(files.path)
     if not some:
         raise Refusal(problems[0] if problems else nothing_found(query, found))
@@ -70,9 +66,9 @@ def has_run(query: Query) -> bool:
     """Reads no further than it takes to tell."""
     for files in find(query).runs:
         run = Run(files, query.options, "once")
-        while not (run.exists or run.caught_up):
+        while run.state is ReadState.UNDECIDED:
             run.refresh(time.time(), PEEK_S)
-        if run.exists:
+        if run.has_training:
             return True
     return False
 
@@ -116,17 +112,12 @@ def nothing_found(query: Query, found: FoundRuns) -> str:
         wanted = f"run named {query.run}" if query.run else f"run of job {query.job}"
         return f"{query.where} holds no {wanted}. `dmon status` without that option lists what is there."
     if query.input_ended.is_set():
-        return "Standard input has no training lines. Try --pattern; see docs/formats.md."
+        return f"Standard input has no training lines. {_TRY_PATTERN}"
     if not found.files_seen:
         return f"{query.where} holds no files."
-    what = (
-        "has no"
-        if query.paths[0].is_file()
-        else f"holds {words.counted(found.files_seen, 'file')}, none with"
-    )
-    return " ".join(
-        [f"{query.where} {what} training lines. Try --pattern; see docs/formats.md.", *found.notices]
-    )
+    files = words.counted(found.files_seen, "file")
+    what = "has no" if query.paths[0].is_file() else f"holds {files}, none with"
+    return " ".join([f"{query.where} {what} training lines. {_TRY_PATTERN}", *found.notices])
 
 
 def _is_wanted(run: RunFiles, query: Query) -> bool:

@@ -1,4 +1,4 @@
-"""How logs are read: what the command line and dmon.toml say."""
+"""Reads the options for parsing logs from the command line and from dmon.toml."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _KEYS = ("patterns", "named_formats")
 def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOptions:
     """The command line's patterns first, then those of the dmon.toml nearest to the logs."""
     _check(patterns, "")
-    file = find_settings(paths)
+    file = _find_settings(paths)
     if file is None:
         return ReadOptions(tuple(patterns))
     settings = _load(file)
@@ -30,7 +30,7 @@ def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOpt
     return ReadOptions((*patterns, *written), named_formats)
 
 
-def find_settings(paths: Sequence[Path]) -> Path | None:
+def _find_settings(paths: Sequence[Path]) -> Path | None:
     """The first dmon.toml in a path's folder, in that folder's parent, or in the working folder."""
     try:
         folders = [path if path.is_dir() else path.parent for path in paths]
@@ -51,10 +51,8 @@ def _load(file: Path) -> dict[str, object]:
     except OSError as error:
         raise Refusal(f"{file} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise Refusal(
-            f"{file} is not valid TOML in UTF-8: {error}. Put a pattern in single quotes, which "
-            "keep backslashes."
-        ) from None
+        advice = "Put a pattern in single quotes, which keep backslashes."
+        raise Refusal(f"{file} is not valid TOML in UTF-8: {error}. {advice}") from None
 
 
 def _check(patterns: Sequence[str], where: str) -> None:

@@ -1,4 +1,4 @@
-"""What discovery hands to the model."""
+"""The result of discovery: runs, and the files of each."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,8 @@ FileRole: TypeAlias = Literal["log", "output", "evidence"]
 
 @dataclass(frozen=True)
 class RunFile:
+    """One file of a run, and what its name and folder say about it."""
+
     path: Path
     role: FileRole = "log"
     # The rank that the file's name gives, to which its unmarked lines belong.
@@ -21,7 +23,7 @@ class RunFile:
 
 @dataclass(frozen=True)
 class RunFiles:
-    """The files that may be one run. They are none if they turn out to say nothing about training."""
+    """The files of a candidate run. Only reading them shows whether they hold any training."""
 
     # The run's folder or first file. It must stay the same while the run gains files.
     path: Path
@@ -35,7 +37,8 @@ class RunFiles:
 
 @dataclass(frozen=True)
 class FoundRuns:
-    # The most recently modified first.
+    """The candidate runs under a path, the most recently modified first."""
+
     runs: tuple[RunFiles, ...]
     files_seen: int
     notices: tuple[str, ...] = ()

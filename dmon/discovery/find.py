@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from dmon.discovery.files import FoundRuns, RunFile, RunFiles
@@ -15,11 +15,11 @@ from parsers.events import MAX_RANKS
 
 # A large sweep has some hundred runs. Past this, the oldest are left out.
 MAX_RUNS = 2000
-# Files whose name does not say that they are logs are looked into, the newest first, up to this many.
+# Files whose name does not mark them as logs have their ends read, the newest first, up to this many.
 MAX_PEEKS = 2000
-# Such a file is read through on a mere hint only below this size.
+# Below this size, a word such as "loss" in those ends is enough to have the whole file read.
 _SMALL_BYTES = 1 << 20
-# Among this few files, even those named as logs are looked into, in case one is a kernel's.
+# Among this few files, even those named as logs have their ends read, in case one is the kernel's log.
 _FEW_FILES = 64
 
 _HARNESS_FILE = re.compile(
@@ -36,8 +36,8 @@ _OTHER_STREAM = {"out": "err", "err": "out", "o": "e", "e": "o"}
 def discover(path: Path) -> FoundRuns:
     """The runs at or under a path, which need not exist."""
     if entry := entry_at(path):
-        return FoundRuns((_named_outright(entry),), 1)
-    return _group(walk(path), path, chosen=False)
+        return FoundRuns((_single_file_run(entry),), 1)
+    return _group(walk(path), path, explicit=False)
 
 
 def discover_all(paths: Sequence[Path]) -> list[FoundRuns]:
@@ -52,12 +52,12 @@ def discover_all(paths: Sequence[Path]) -> list[FoundRuns]:
             found[path] = discover(path)
         elif entry is together[path.parent][0]:
             files = together[path.parent]
-            found[path] = _group(Listing({path.parent: files}, len(files)), path.parent, chosen=True)
+            found[path] = _group(Listing({path.parent: files}, len(files)), path.parent, explicit=True)
     return list(found.values())
 
 
-def _group(listing: Listing, root: Path, chosen: bool) -> FoundRuns:
-    """With `chosen`, the person named each file, so none is passed over as clutter."""
+def _group(listing: Listing, root: Path, explicit: bool) -> FoundRuns:
+    """With `explicit`, the user named each file, so none is skipped as unrelated."""
     groups: list[FileGroup] = []
     loose: list[FileEntry] = []
     for folder, entries in listing.folders.items():
@@ -70,28 +70,26 @@ def _group(listing: Listing, root: Path, chosen: bool) -> FoundRuns:
         loose += others
     gpu_files = [entry for entry in loose if _GPU_FILE.fullmatch(entry.name)]
     loose = [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)]
-    logs, evidence = _sort_out(loose, root, listing.notices, chosen)
-    groups = _join_launchers(groups + _by_name(logs, root), root)
-    groups += _share_gpu_files(groups, gpu_files)
+    logs, evidence = _logs_and_evidence(loose, root, listing.notices, explicit)
+    groups = _join_launchers(groups + _group_by_name(logs, root), root)
+    groups += _assign_gpu_files(groups, gpu_files)
     groups.sort(key=lambda group: -group.modified)
     if len(groups) > MAX_RUNS:
         listing.notices.append(f"{root} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
         del groups[MAX_RUNS:]
-    _share_evidence(groups, evidence, root)
+    _assign_evidence(groups, evidence, root)
     return FoundRuns(_one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices))
 
 
 def _one_for_each_path(groups: list[FileGroup], root: Path) -> tuple[RunFiles, ...]:
-    """A job may fill its folder in two formats. The harness's counts, never the one written last."""
+    """Of two formats in one folder, keep the harness's, else the first by name, so the choice is stable."""
     runs = {group: group.as_run(root) for group in groups}
-    worst_first = sorted(
-        groups, key=lambda group: (not group.is_harness, runs[group].files[0].path), reverse=True
-    )
-    kept = {runs[group].path: group for group in worst_first}
+    best_first = sorted(groups, key=lambda group: (not group.is_harness, runs[group].files[0].path))
+    kept = {runs[group].path: group for group in reversed(best_first)}
     return tuple(run for group, run in runs.items() if kept[run.path] is group)
 
 
-def _named_outright(entry: FileEntry) -> RunFiles:
+def _single_file_run(entry: FileEntry) -> RunFiles:
     """The file, with the same job's other stream if that lies beside it."""
     folder = entry.path.parent
     named = read_name(entry.path, folder)
@@ -119,16 +117,15 @@ def _harness_run(folder: Path, entries: list[FileEntry]) -> tuple[FileGroup | No
     # The launcher's file is short, so both its ends hold the job id of every attempt.
     firsts = sorted(written, key=lambda member: -1 if member.rank is None else member.rank)[:2]
     peeks = [peek(member.entry) for member in firsts]
-    if not any(member.role == "log" for member in members) or (
-        peeks and not any(each.harness or each.unreadable for each in peeks)
-    ):
+    is_other_format = peeks and not any(each.harness or each.unreadable for each in peeks)
+    if is_other_format or not any(member.role == "log" for member in members):
         return None, entries
     job_ids = next((each.job_ids for each in peeks if each.job_ids), ())
     return FileGroup(folder, "", members, job_ids, is_text=False, is_harness=True), others
 
 
-def _sort_out(
-    entries: list[FileEntry], root: Path, notices: list[str], chosen: bool
+def _logs_and_evidence(
+    entries: list[FileEntry], root: Path, notices: list[str], explicit: bool
 ) -> tuple[list[FileEntry], list[FileEntry]]:
     """The files that may be logs, and those that are evidence."""
     logs: list[FileEntry] = []
@@ -136,12 +133,10 @@ def _sort_out(
     doubtful: list[FileEntry] = []
     few = len(entries) <= _FEW_FILES
     for entry in entries:
-        suspect = is_evidence_name(entry.name) and len(evidence) < MAX_PEEKS
-        if (suspect and not peek(entry).has_loss) or (
-            few and entry.name.endswith(".log") and peek(entry).evidence
-        ):
+        by_name = is_evidence_name(entry.name) and len(evidence) < MAX_PEEKS and not peek(entry).has_loss
+        if by_name or (few and entry.name.endswith(".log") and peek(entry).evidence):
             evidence.append(entry)
-        elif chosen or _SURELY_A_LOG.search(entry.name):
+        elif explicit or _SURELY_A_LOG.search(entry.name):
             logs.append(entry)
         else:
             doubtful.append(entry)
@@ -159,7 +154,7 @@ def _sort_out(
     return logs, evidence
 
 
-def _by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
+def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
     groups: dict[tuple[Path, str, str], FileGroup] = {}
     for entry in logs:
         named = read_name(entry.path, root)
@@ -176,26 +171,22 @@ def _by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
             # Each checkpoint's state repeats all the earlier ones.
             group.members = [max(group.members, key=lambda member: member.order)]
         if group.is_text:
-            texts[folder] += _apart_if_a_sweep(group)
+            texts[folder] += _split_lora_sweep(group)
     joined = [group for together in texts.values() for group in join_nodes(together)]
     for group in joined:
         assign_declared_ranks(group)
     return joined + [group for group in groups.values() if not group.is_text]
 
 
-def _apart_if_a_sweep(group: FileGroup) -> list[FileGroup]:
+def _split_lora_sweep(group: FileGroup) -> list[FileGroup]:
     """`rank8` and `rank16`, with no rank below 4, are the sizes of LoRA adapters in different jobs."""
     ranks = {member.rank for member in group.members}
     if len(ranks) < 2 or not all(rank and rank >= 4 and rank.bit_count() == 1 for rank in ranks):
         return [group]
-    return [
-        FileGroup(
-            group.folder,
-            f"{group.stem}{rank}",
-            [m._replace(rank=None) for m in group.members if m.rank == rank],
-        )
-        for rank in ranks
-    ]
+    jobs = {rank: FileGroup(group.folder, f"{group.stem}{rank}") for rank in ranks}
+    for member in group.members:
+        jobs[member.rank].members.append(member._replace(rank=None))
+    return list(jobs.values())
 
 
 def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
@@ -204,12 +195,12 @@ def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
     for group in groups:
         for job_id in set(group.job_ids) if group.is_harness else ():
             by_job[job_id].append(group)
-    trees = [group for group in groups if any(_is_torchruns(member) for member in group.members[:1])]
+    trees = [group for group in groups if _is_torchrun_tree(group)]
     kept = []
     for group in groups:
         owners = by_job.get(group.job_ids[0], []) if group.is_text and group.job_ids else []
         if not owners and group.is_text and group not in trees:
-            owners = list(_trees_launched_in(group, trees))
+            owners = _trees_launched_in(group, trees)
         for owner in owners:
             owner.add_evidence([member.entry for member in group.members])
             owner.job_ids = owner.job_ids or group.job_ids
@@ -224,29 +215,27 @@ def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
     return kept
 
 
-def _is_torchruns(member: GroupedFile) -> bool:
-    return member.entry.path.parent.parent.name.startswith("attempt_")
+def _is_torchrun_tree(group: FileGroup) -> bool:
+    return group.members[0].entry.path.parent.parent.name.startswith("attempt_")
 
 
-def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> Iterator[FileGroup]:
-    below = [tree for tree in trees if tree.folder.is_relative_to(group.folder)]
-    if below:
-        text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
-        only_launcher = (
-            len(below) == 1 and b"torch/distributed" in text and not peek(group.members[0].entry).has_loss
-        )
-        yield from (
-            tree for tree in below if only_launcher or bytes(Path(tree.folder.name, "attempt_")) in text
-        )
+def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> list[FileGroup]:
+    """The folders of torchrun's per-rank logs whose launcher printed into this group's files."""
+    if not (below := [tree for tree in trees if tree.folder.is_relative_to(group.folder)]):
+        return []
+    text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
+    if len(below) == 1 and b"torch/distributed" in text and not peek(group.members[0].entry).has_loss:
+        return below
+    return [tree for tree in below if bytes(Path(tree.folder.name, "attempt_")) in text]
 
 
-def _share_gpu_files(groups: list[FileGroup], entries: list[FileEntry]) -> list[FileGroup]:
-    """Add what `dmon record` wrote to the runs in its folder. Gives the runs that it forms alone."""
+def _assign_gpu_files(groups: list[FileGroup], entries: list[FileEntry]) -> list[FileGroup]:
+    """Add what `dmon record` wrote to the runs in its folder. Returns the runs that it forms alone."""
     alone: dict[Path, FileGroup] = {}
     for entry in entries:
         folder = entry.path.parent
         near = [group for group in groups if folder in (group.folder, group.folder.parent)]
-        # Only a job can share its GPUs' readings: any other file would become a run through them.
+        # Only to jobs' logs: with GPU readings added, any text file would count as a run.
         jobs = [group for group in near if not group.is_text or _is_a_job(group)]
         for group in jobs or [alone.setdefault(folder, FileGroup(folder, "", is_text=False))]:
             group.members.append(GroupedFile(entry, order=(-1,)))
@@ -257,8 +246,8 @@ def _is_a_job(group: FileGroup) -> bool:
     return bool(group.job_ids) or any(peek(member.entry).about_a_job for member in group.members[:2])
 
 
-def _share_evidence(newest_first: list[FileGroup], entries: list[FileEntry], root: Path) -> None:
-    """Give each piece to the run that its name or folder points to, or else to the newest run beside it."""
+def _assign_evidence(newest_first: list[FileGroup], entries: list[FileEntry], root: Path) -> None:
+    """Give each evidence file to the run that its name or folder points to, or else to the newest nearby."""
     for entry in entries:
         named = read_name(entry.path, root)
         words = set(re.split(r"[._-]", entry.name))

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from dmon.discovery.files import FileRole, RunFile, RunFiles
 from dmon.discovery.walk import FileEntry
 
 
 class GroupedFile(NamedTuple):
+    """A file's place in its run: its role, its rank and attempt, and its order among the rank's files."""
+
     entry: FileEntry
     role: FileRole = "log"
     rank: int | None = None
@@ -19,6 +21,8 @@ class GroupedFile(NamedTuple):
 
 @dataclass(eq=False)
 class FileGroup:
+    """The files that seem to be one run. `as_run` names the run and puts its files in reading order."""
+
     folder: Path
     # Empty where the run is the folder's.
     stem: str
@@ -29,51 +33,43 @@ class FileGroup:
     is_harness: bool = False
 
     @property
+    def job_logs(self) -> list[GroupedFile]:
+        """The logs that the job wrote. Those of `dmon record`, which may outlive it, count only alone."""
+        logs = [member for member in self.members if member.role != "evidence"]
+        return [member for member in logs if not member.entry.name.startswith("gpus-")] or logs
+
+    @property
     def modified(self) -> float:
-        """When the job last wrote. `dmon record` may write for longer, and counts only alone."""
-        logs = [member.entry for member in self.members if member.role != "evidence"]
-        own = [entry for entry in logs if not entry.name.startswith("gpus-")]
-        return max(entry.modified for entry in own or logs)
+        return max(member.entry.modified for member in self.job_logs)
 
     def add_evidence(self, entries: list[FileEntry]) -> None:
         self.members += [GroupedFile(entry, "evidence") for entry in entries]
 
     def as_run(self, root: Path) -> RunFiles:
         members = sorted(self.members, key=_reading_order)
-        logs = [
-            each for each in members if each.role == "log" and not each.entry.name.startswith("gpus-")
-        ] or members
-        owns_folder = not self.stem and (
-            not self.is_text or len({each.entry.path.parent for each in logs} - {self.folder}) > 0
-        )
+        logs = sorted((each for each in self.job_logs if each.role == "log"), key=_reading_order)
+        has_subfolders = any(each.entry.path.parent != self.folder for each in logs)
+        owns_folder = not self.stem and (has_subfolders or not self.is_text)
         # Standard output of the lowest rank, which is nearly always there from the start.
         first = min(
             logs, key=lambda each: (each.attempt, each.is_stderr, each.rank or 0, [-n for n in each.order])
         )
         path = self.folder if owns_folder else first.entry.path
         if owns_folder or (not self.stem and first.rank is not None):
-            name = _shown(self.folder, root)
+            name = _run_name(self.folder, root)
         elif len({member.rank for member in logs}) > 1 and self.stem:
-            name = _shown(self.folder / self.stem, root)
+            name = _run_name(self.folder / self.stem, root)
         else:
-            name = _shown(path, root)
+            name = _run_name(path, root)
         files = tuple(RunFile(each.entry.path, each.role, each.rank, each.attempt) for each in members)
         return RunFiles(path, name, files, self.modified, self.job_ids[-1] if self.job_ids else None)
 
 
 def _reading_order(member: GroupedFile) -> tuple[object, ...]:
-    rank = -1 if member.rank is None else member.rank
-    roles = ("log", "output", "evidence")
-    return (
-        roles.index(member.role),
-        member.attempt,
-        rank,
-        not member.is_stderr,
-        member.order,
-        member.entry.name,
-    )
+    role, rank = get_args(FileRole).index(member.role), -1 if member.rank is None else member.rank
+    return role, member.attempt, rank, not member.is_stderr, member.order, member.entry.name
 
 
-def _shown(path: Path, root: Path) -> str:
+def _run_name(path: Path, root: Path) -> str:
     """A name that tells a run from the others under the root, however many are called `metrics.csv`."""
     return root.resolve().name if path == root else str(path.relative_to(root))

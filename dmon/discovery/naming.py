@@ -35,10 +35,11 @@ _TABLE_KINDS = ("jsonl", "ndjson", "csv", "tsv", "json")
 
 @dataclass(frozen=True)
 class NameParts:
-    # Files with the same folder, stem and table kind are one run. The stem may be empty.
+    """A log's path, taken apart. Files with the same folder, stem (maybe empty) and table kind are a run."""
+
     folder: Path
     stem: str
-    # The ending of a file of records, which is no part of the same job's printed output.
+    # Set for a structured file, such as a CSV, which is kept apart from the same job's printed output.
     table_kind: str = ""
     job_id: str | None = None
     rank: int | None = None
@@ -72,7 +73,7 @@ def read_name(path: Path, root: Path) -> NameParts:
     # The master comes last, so that its readings win where the pods' lines carry no rank.
     pod = _POD.search(stem)
     stem = _POD.sub("", stem, 1).strip("._-")
-    folder, rank, attempt = _lift(folder, root, rank)
+    folder, rank, attempt = _read_folders(folder, root, rank)
     if folder != root and (place := _STREAM_FOLDER.fullmatch(folder.name)) and _job_id(stem, "out"):
         folder, is_stderr = folder.parent, is_stderr or place["stream"].lower() == "err"
     rotation = re.sub(r"\D", "", ending["rotation"] or "")[:18]
@@ -90,7 +91,7 @@ def read_name(path: Path, root: Path) -> NameParts:
     )
 
 
-def _lift(folder: Path, root: Path, rank: int | None) -> tuple[Path, int | None, int]:
+def _read_folders(folder: Path, root: Path, rank: int | None) -> tuple[Path, int | None, int]:
     """The run's folder, the rank and the attempt, for the trees that torchrun and mpirun write."""
     attempt = _ATTEMPT_FOLDER.fullmatch(folder.parent.name)
     if attempt and folder.name.isdecimal() and folder != root:

@@ -30,6 +30,8 @@ _NEVER_LOGS = {"__pycache__", "node_modules", "site-packages", "conda-meta", "la
 
 
 class FileEntry(NamedTuple):
+    """A regular file, as it was when its folder was listed."""
+
     path: Path
     name: str
     size: int
@@ -39,6 +41,8 @@ class FileEntry(NamedTuple):
 
 @dataclass
 class Listing:
+    """The files that could be logs, by folder, and warnings about what could not be listed."""
+
     folders: dict[Path, list[FileEntry]] = field(default_factory=dict)
     files_seen: int = 0
     notices: list[str] = field(default_factory=list)
@@ -47,14 +51,13 @@ class Listing:
 def entry_at(path: Path) -> FileEntry | None:
     """The regular file at a path, if there is one."""
     try:
-        status = path.stat()
-        return (
-            FileEntry(path, path.name, status.st_size, status.st_mtime, status.st_ino)
-            if path.is_file()
-            else None
-        )
+        return _entry(path, path.stat()) if path.is_file() else None
     except (OSError, ValueError):
         return None
+
+
+def _entry(path: Path, status: os.stat_result) -> FileEntry:
+    return FileEntry(path, path.name, status.st_size, status.st_mtime, status.st_ino)
 
 
 def walk(root: Path) -> Listing:
@@ -114,12 +117,7 @@ def _list_folder(folder: Path, listing: Listing) -> tuple[int, list[Path]]:
                 elif item.is_file():
                     listing.files_seen += 1
                     if _LOG_NAME.search(name):
-                        status = item.stat()
-                        files.append(
-                            FileEntry(
-                                _path_in(folder, name), name, status.st_size, status.st_mtime, status.st_ino
-                            )
-                        )
+                        files.append(_entry(_path_in(folder, name), item.stat()))
             except OSError:
                 # Gone since it was listed, or a link that leads nowhere.
                 continue

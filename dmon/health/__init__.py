@@ -1,1 +1,1 @@
-"""Judges a run: its state, its alerts and the cause of its death."""
+"""Judges a run: its state, its alerts, and the cause of a failure or a hang."""

@@ -1,4 +1,4 @@
-"""Says whether a run has died or was stopped, and why."""
+"""Decides whether a run has failed or was stopped, and why."""
 
 import math
 from dataclasses import replace
@@ -6,25 +6,25 @@ from dataclasses import replace
 from dmon import words
 from dmon.health import hang
 from dmon.health.failure.causes import ADVICE
-from dmon.health.failure.from_harness import evidence_from_harness, outside_clues
+from dmon.health.failure.from_harness import evidence_from_harness, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
 from dmon.health.failure.root_cause import diagnose
-from dmon.health.findings import Diagnosis, Evidence, RunState, Verdict
+from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Moment
-from parsers.events import Hang, Launch, Restart, Signal
+from parsers.events import Hang, Restart, Signal
 
 STOPPED_BY = ("interrupted", "time_limit", "preempted")
 # A launcher that has restarts left begins the next attempt within this time, or is gone itself.
 RESTART_S = 120.0
-# A rank that has neither ended nor written for this long, while its peers died, has vanished.
+# A rank that has neither ended nor written for this long, while its peers died, is taken to be lost.
 VANISHED_S = 6.0
 
 
 def judge_text(at: RunAt, finished: bool) -> Verdict | None:
     """None for a run without the harness that is alive, or that ended well."""
-    case = evidence_from_text(at, finished, _reached(at)) if at.is_latest else None
-    if case is None or (found := diagnose(case)) is None:
+    failure = evidence_from_text(at, finished) if at.is_latest else None
+    if failure is None or (found := diagnose(failure, _last_step(at))) is None:
         return None
     return Verdict(_state(found), found, {} if found.rank is None else {found.rank: "failed"})
 
@@ -32,8 +32,8 @@ def judge_text(at: RunAt, finished: bool) -> Verdict | None:
 def judge_harness(at: RunAt) -> Verdict | None:
     """None for a run under the harness that is alive, or that ended well."""
     states = _ended_ranks(at)
-    # A job that is killed whole writes nothing more, and only Slurm's words tell.
-    killed_whole = at.quiet_s > hang.STALE_S and len(states) < len(at.procs) and bool(outside_clues(at))
+    # A job that is killed whole writes nothing more, and only Slurm's message shows it.
+    killed_whole = at.quiet_s > hang.STALE_S and len(states) < len(at.procs) and bool(outside_findings(at))
     if not killed_whole and not {"failed", "stopped"} & set(states.values()):
         return None
     found = cause_of_end(at)
@@ -41,39 +41,34 @@ def judge_harness(at: RunAt) -> Verdict | None:
         states |= {proc.rank: "silent" for proc in at.alive if proc.host == found.host}
     job_id = next((proc.start.job_id for proc in at.procs.values()), None)
     if found and found.cause == "interrupted" and job_id:
-        found = replace(
-            found, advice=f"sacct -j {job_id} says whether it was cancelled, preempted or out of time."
-        )
+        advice = f"sacct -j {job_id} says whether it was cancelled, preempted or out of time."
+        found = replace(found, advice=advice)
     if found and found.cause in STOPPED_BY and (hung := _hung_when_stopped(at)):
         return Verdict("stopped", replace(hung, message=f"{hung.message} {found.message}"), states)
     state = _state(found) if found else "failed" if "failed" in states.values() else "stopped"
     if found and found.rank is not None:
-        states = {rank: "stopped" if its == "failed" else its for rank, its in states.items()} | {
-            found.rank: "failed"
-        }
+        states = {rank: "stopped" if its == "failed" else its for rank, its in states.items()}
+        states[found.rank] = "failed"
     if state == "failed" and _will_restart(at):
         return Verdict("starting", None, states, f"Restarting. {found.message if found else ''}".rstrip())
     return Verdict(state, found, states)
 
 
 def cause_of_end(at: RunAt) -> Diagnosis | None:
-    found = _refused(at) or _hung_until_ended(at) or diagnose(evidence_from_harness(at, _reached(at)))
-    if found is None or (found.cause in ("peer_lost", "collective_timeout", "node_failure") and at.procs):
+    # Where --hang-timeout ended the attempt, the hang is the cause.
+    timed_out = min((time for _, _, time in at.launcher_notes(Hang)), default=math.inf)
+    found = _refused(at) or _hang_at(at, timed_out) or diagnose(evidence_from_harness(at), _last_step(at))
+    if found is None or found.cause in ("peer_lost", "collective_timeout", "node_failure"):
         found = _vanished(at, found) or found
     if found and found.cause == "collective_timeout" and found.rank is None:
         hung = _hang_at(at, at.first_failure_time)
-        found = (
-            replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
-            if hung and hung.rank is not None
-            else found
-        )
+        if hung and hung.rank is not None:
+            return replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
     return found
 
 
 def _ended_ranks(at: RunAt) -> dict[int, str]:
-    states: dict[int, str] = {
-        rank: end.status for rank, proc in at.procs.items() if (end := proc.end_by(at.moment.time))
-    }
+    states: dict[int, str] = {rank: end.status for rank, end in at.ends.items()}
     for rank, record in at.exits.items():
         if rank not in states and (record.exit_code or record.signal):
             states[rank] = "stopped" if record.by_launcher else "failed"
@@ -84,7 +79,7 @@ def _state(found: Diagnosis) -> RunState:
     return "stopped" if found.cause in STOPPED_BY else "failed"
 
 
-def _reached(at: RunAt) -> str | None:
+def _last_step(at: RunAt) -> str | None:
     unit = at.run.facts.step_unit or "step"
     return None if at.step is None or unit == "reading" else f"{unit} {at.step:,}"
 
@@ -94,73 +89,56 @@ def _will_restart(at: RunAt) -> bool:
         return False
     if at.attempt is not at.run.attempts[-1]:
         following = at.run.attempts[len(at.attempts)].number
-        return any(
-            isinstance(note, Restart) and note.attempt == following
-            for h in at.run.parsed_logs
-            for note in h.notes
-        )
+        notes = (note for parsed in at.run.parsed_logs for note in parsed.notes)
+        return any(isinstance(note, Restart) and note.attempt == following for note in notes)
     parsed = next((parsed for parsed in at.run.parsed_logs if parsed.launches), None)
     if parsed is None or _refused(at):
         return False
-    launch: Launch = parsed.launches[-1]
+    launch = parsed.launches[-1]
     restarts = [note for note in parsed.notes if isinstance(note, Restart) and note.line > launch.line]
     return sum((note.attempt or 0) <= at.attempt.number for note in restarts) < (launch.max_restarts or 0)
 
 
 def _refused(at: RunAt) -> Diagnosis | None:
-    """The harness's own sentence has the cause and the way out, and no rank is to blame."""
-    for proc in at.procs.values():
-        if (end := proc.end_by(at.moment.time)) and end.error and end.error.type == "Refusal":
-            message, advice = f"The harness stopped the job: {end.error.message}", "See docs/scripts.md."
-            return Diagnosis(
-                "exception", None, None, message, advice, (Evidence(proc.path, end.line, end.error.message),)
-            )
+    """The harness refused to run the script. Its message has the cause and the fix, and blames no rank."""
+    for rank, end in at.ends.items():
+        if end.error and end.error.type == "Refusal":
+            message = f"The harness stopped the job: {end.error.message}"
+            evidence = Evidence(at.procs[rank].path, end.line, end.error.message)
+            return Diagnosis("exception", None, None, message, "See docs/scripts.md.", (evidence,))
     return None
-
-
-def _hung_until_ended(at: RunAt) -> Diagnosis | None:
-    """Where --hang-timeout ended the attempt, the hang is its cause."""
-    times = [time for _, _, time in at.launcher_notes(Hang)]
-    return _hang_at(at, min(times)) if times else None
 
 
 def _hung_when_stopped(at: RunAt) -> Diagnosis | None:
     """A job that hangs is often ended by its time limit or by a person, and neither is the cause."""
-    ends = [proc.end.time + proc.clock_offset for proc in at.procs.values() if proc.end]
+    ends = [proc.ended for proc in at.procs.values() if proc.end]
     first = min([*ends, *(time for _, _, time in at.launcher_notes(Signal))], default=at.run.last_time)
-    before = RunAt(at.run, Moment(at.attempt.number, time=first - 1e-3), 0.0)
-    return hang.judge_alive(before, None).diagnosis if before.alive else None
+    return hang.judge_alive(before, None).diagnosis if (before := _just_before(at, first)).alive else None
 
 
 def _hang_at(at: RunAt, time: float) -> Diagnosis | None:
-    if not math.isfinite(time):
-        return None
-    before = RunAt(at.run, Moment(at.attempt.number, time=time - 1e-3), 0.0)
-    return hang.diagnose_hang(before) if before.alive else None
+    before = _just_before(at, time)
+    return hang.diagnose_hang(before) if math.isfinite(time) and before.alive else None
+
+
+def _just_before(at: RunAt, time: float) -> RunAt:
+    return RunAt(at.run, Moment(at.attempt.number, time=time - 1e-3), 0.0)
 
 
 def _vanished(at: RunAt, found: Diagnosis | None) -> Diagnosis | None:
-    """Ranks that left no end and whose launcher saw none either: their whole node went, or their
-    launcher did.
-    """
-    gone = [
-        proc
-        for proc in at.alive
-        if (at.now or 0) - hang.last_record_time(at, proc) > VANISHED_S or at.quiet_s > VANISHED_S
-    ]
+    """For ranks with neither an end nor an exit record: their node was lost, or their launcher was."""
+    since = math.inf if at.quiet_s > VANISHED_S else (at.now or 0) - VANISHED_S
+    gone = [proc for proc in at.alive if hang.last_record_time(at, proc) < since]
     hosts = {proc.host for proc in gone}
     if len(hosts) != 1 or len(gone) == len(at.procs) or (found and found.host not in (None, *hosts)):
         return None
     host, ranks = gone[0].host, [proc.rank for proc in gone]
     whole = all(proc in gone for proc in at.procs.values() if proc.host == host)
     cause = "node_failure" if whole else "peer_lost"
-    who = (
-        f"Node {host}, with {words.ranks_phrase(ranks)},"
-        if whole
-        else f"{words.ranks_phrase(ranks).capitalize()} ({host})"
-    )
+    phrase = words.ranks_phrase(ranks)
+    who = f"Node {host}, with {phrase}," if whole else f"{words.sentence(phrase)} ({host})"
     others = words.counted(len(at.procs) - len(gone), "other rank")
-    message = f"{who} fell silent after {_reached(at) or 'its start'}. {others} went down with it."
+    message = f"{who} stopped logging after {_last_step(at) or 'its start'}. {others} went down with it."
     beat = gone[0].last_beat(at.moment.time)
     last = Evidence(gone[0].path, beat.line if beat else None, "The log ends without an end record.")
     rank = ranks[0] if whole or len(ranks) == 1 else None

@@ -11,7 +11,7 @@ _COLLECTIVE = re.compile(
 )
 
 
-def place_in(stack: str | None) -> str | None:
+def code_location(stack: str | None) -> str | None:
     """`in load_shard (data.py:88)`: the innermost frame of the user's own code, or else of any."""
     if not (frames := _innermost_first(stack)):
         return None

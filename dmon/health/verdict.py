@@ -1,4 +1,4 @@
-"""Decides the state of a run, and whom to blame."""
+"""Decides the state of a run. docs/diagnosis.md lists the states."""
 
 import math
 from dataclasses import replace
@@ -8,8 +8,7 @@ import numpy as np
 from dmon import words
 from dmon.health import endings, hang
 from dmon.health.failure.causes import ADVICE
-from dmon.health.findings import ENDED, Alert, Diagnosis, Evidence, Verdict
-from dmon.model.reading.table import Derived
+from dmon.health.results import ENDED, Alert, Diagnosis, Evidence, Verdict
 from dmon.model.run_at import RunAt
 from parsers import names
 
@@ -27,7 +26,7 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     verdict = _judge_harness(at, hang_after) if at.procs or at.exits else _judge_text(at, hang_after)
     if verdict.diagnosis is None and (diverged := _diverged(at, alerts, verdict.state in (*ENDED, "silent"))):
         state = "failed" if verdict.state == "finished" else verdict.state
-        return Verdict(state, diverged, verdict.rank_states, verdict.remark)
+        return replace(verdict, state=state, diagnosis=diverged)
     return verdict
 
 
@@ -62,21 +61,23 @@ def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
         return dead
     if finished:
         return Verdict("finished")
-    if at.quiet_s > (silence_limit_s(at) if hang_after is None else hang_after):
-        return Verdict("silent", remark=f"No output for {words.duration(at.quiet_s)}, and nothing says why.")
-    return Verdict("running" if len(at.attempt_curve(at.attempt, Derived.STEP)) else "starting")
+    if at.quiet_s > (_silence_limit_s(at) if hang_after is None else hang_after):
+        return Verdict(
+            "silent", remark=f"No output for {words.duration(at.quiet_s)}. The log gives no reason."
+        )
+    return Verdict("running" if len(at.attempt_curve()) else "starting")
 
 
 def _reached_total(at: RunAt) -> bool:
-    progress, total = at.curve(Derived.STEP), at.total_steps
+    progress, total = at.progress, at.total_steps
     if not total or not len(progress):
         return False
     counts_from_zero = progress.step[0] == 0 and at.quiet_s > hang.HANG_FLOOR_S
     return bool(progress.step[-1] >= total - counts_from_zero)
 
 
-def silence_limit_s(at: RunAt) -> float:
-    progress = at.attempt_curve(at.attempt, Derived.STEP)[-PAUSES_SEEN:]
+def _silence_limit_s(at: RunAt) -> float:
+    progress = at.attempt_curve()[-PAUSES_SEEN:]
     if len(progress) > 2 and progress.timed:
         pauses, floor = np.diff(progress.time), hang.HANG_FLOOR_S
     else:
@@ -90,16 +91,12 @@ def _diverged(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
     alert = next((a for a in reversed(alerts) if a.kind == "nan_loss" and a.end_step is None), None)
     if alert is None:
         return None
-    loss = at.attempt_curve(at.attempt, names.LOSS)
+    loss = at.attempt_curve(names.LOSS)
     if len(loss) - len(loss.before(alert.step)) < (DIVERGED_AT_END if ended else DIVERGED_READINGS):
         return None
-    ranks = list(at.attempt.tables_by_rank(names.LOSS)) if alert.rank is None else [alert.rank]
-    sources = filter(None, (at.attempt.source_of(rank, names.LOSS, alert.step) for rank in ranks[:1]))
-    return Diagnosis(
-        "nan_loss",
-        alert.rank,
-        None if alert.rank is None else at.host_of(alert.rank),
-        f"{alert.message.removesuffix('.')}, and has not recovered.",
-        ADVICE["nan_loss"],
-        tuple(Evidence(path, line, f"loss {value} at step {alert.step:,}") for path, line, value in sources),
-    )
+    rank = next(iter(at.attempt.tables_by_rank(names.LOSS))) if alert.rank is None else alert.rank
+    sources = filter(None, [at.attempt.source_of(rank, names.LOSS, alert.step)])
+    evidence = tuple(Evidence(path, line, f"loss {v} at step {alert.step:,}") for path, line, v in sources)
+    host = None if alert.rank is None else at.host_of(alert.rank)
+    message = f"{alert.message.removesuffix('.')}, and has not recovered."
+    return Diagnosis("nan_loss", alert.rank, host, message, ADVICE["nan_loss"], evidence)

@@ -1,4 +1,4 @@
-"""Tells at once when a file appears or goes. Only a hint: another host's changes raise no event."""
+"""Notices at once when a file appears or is removed. Only a hint: another host's changes raise no event."""
 
 import contextlib
 import os
@@ -8,17 +8,17 @@ from typing import Any
 
 
 class FileEvents:
+    """A watchdog observer that calls `wake` when a watched folder's entries change."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._observer: Any = None
         self._watches: dict[Path, Any] = {}
 
     def watch(self, folders: Iterable[Path]) -> None:
-        """Not their subfolders, and not writes: a thousand ranks' events would cost more than
-        polling them.
-        """
+        """Neither subfolders nor writes: a thousand ranks' events would cost more than polling them."""
         # Imported here so that the first frame does not wait for it.
-        from watchdog import events
+        from watchdog.events import DirCreatedEvent, FileCreatedEvent, FileDeletedEvent, FileMovedEvent
         from watchdog.observers import Observer
 
         if self._observer is None:
@@ -28,12 +28,7 @@ class FileEvents:
         for folder in self._watches.keys() - wanted:
             if watch := self._watches.pop(folder):
                 self._observer.unschedule(watch)
-        kinds = [
-            events.FileCreatedEvent,
-            events.DirCreatedEvent,
-            events.FileMovedEvent,
-            events.FileDeletedEvent,
-        ]
+        kinds = [FileCreatedEvent, DirCreatedEvent, FileMovedEvent, FileDeletedEvent]
         for folder in wanted - self._watches.keys():
             self._watches[folder] = None
             # Past inotify's limit there is no watch, and polling does all the work.

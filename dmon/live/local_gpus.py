@@ -5,12 +5,15 @@ import time
 from dataclasses import asdict, replace
 
 from dmon.snapshot import Snapshot
+from dmon.words import short_host
 from parsers.events import Gpu
 
 READ_EVERY_S = 2.0
 
 
 class LocalGpus:
+    """Reads this host's GPUs every few seconds, and adds them to snapshots."""
+
     def __init__(self) -> None:
         self._gpus: tuple[Gpu, ...] = ()
         # Not at once: loading NVML would delay the first frame.
@@ -23,7 +26,7 @@ class LocalGpus:
             from dmon.probes.gpus import read_gpus
 
             # The job may well run elsewhere, so the rows say whose they are.
-            host = f"this host ({socket.gethostname().split('.')[0]})"
+            host = f"this host ({short_host(socket.gethostname())})"
             self._gpus = tuple(Gpu(time=time.time(), host=host, **asdict(gpu)) for gpu in read_gpus())
             self._read = time.monotonic()
         return replace(run, other_gpus=self._gpus)

@@ -1,4 +1,4 @@
-"""The thread behind the screen: reads, judges, and posts what the screen has asked for."""
+"""The thread behind the screen: it reads the runs, takes snapshots and posts them."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 
 from dmon import catalog, words
@@ -31,10 +32,9 @@ LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
 TICK_COSTS, LONGEST_TICK_S = 6, 1.2
 # With nothing new, only the lengths of silences change. They are redrawn at this share of a core at most.
 IDLE_SHARE, IDLE_TICK_S = 0.002, 3.0
-# A load is cut into slices, between which the screen gets its progress and its wishes are heard.
+# A load is cut into slices, between which the screen gets its progress and its requests are handled.
 LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.01
-# Threads take turns in Python, so this one stands back while the screen draws its first frame of a run,
-# and its answer to a key.
+# This thread sleeps, and so frees the GIL, while the screen draws a run's first frame or answers a key.
 FIRST_FRAME_S, KEY_FRAME_S = 0.3, 0.1
 # A round of reading that lasts this long is waiting for a file server.
 STUCK_S = 10.0
@@ -51,16 +51,20 @@ class ViewRequest:
 
 @dataclass(frozen=True)
 class ReplayOptions:
+    """How a replay begins: its speed, and the step at which it is paused."""
+
     speed: float | None = None
     at_step: int | None = None
 
 
 @dataclass(frozen=True)
 class Update:
+    """All that the monitor posts to the screen after one tick."""
+
     run: Snapshot | None = None
     # Why there is no run, or something to say about the set of runs.
     message: str | None = None
-    # The share that has been read, while `run` is only a first look.
+    # The share that has been read, while `run` is only a preview.
     loading: float | None = None
     playback: Playback | None = None
     overlay: tuple[Snapshot, ...] = ()
@@ -73,25 +77,49 @@ class Update:
     job: SlurmJob | None = None
 
 
+class MonitorState(Enum):
+    """What the monitor is doing. See `Monitor` for the transitions."""
+
+    WAITING = auto()
+    LOADING = auto()
+    LIVE = auto()
+    REPLAYING = auto()
+
+
 class Monitor:
+    """Polls the runs on its own thread and posts an `Update` when there is news. Other threads queue calls.
+
+    It is WAITING until a run appears, LOADING while it first reads that run, and then LIVE, or REPLAYING for
+    `dmon replay`. A playback key leads from LIVE to REPLAYING, and rejoining or playing to the end leads
+    back. A change to another run leads to LOADING again.
+    """
+
     def __init__(self, query: Query, replay: ReplayOptions | None = None) -> None:
         self._runs = LiveRuns(query)
         self._selection = Selection(self._runs, fixed=replay is not None)
         self._replay, self._request = replay, ViewRequest()
         self._playback: Playback | None = None
         # Not a SimpleQueue, whose `get` waits for ever on Python 3.10 if its timeout has just run out.
-        self._orders: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
         self._woken = self._stopped = False
-        self._slurm, self._local_gpus = query.slurm, LocalGpus()
+        self._local_gpus = LocalGpus()
         self._file_events = FileEvents(self._wake)
         self._latest, self._busy = Update(), True
-        self._looked_at: Path | None = None
+        self._loaded: OpenRun | None = None
         self._run_list = RunList(self._runs)
-        self._marked: tuple[OpenRun | None, int, tuple[RunEvent, ...]] = (None, 0, ())
+        self._all_events: tuple[OpenRun | None, int, tuple[RunEvent, ...]] = (None, 0, ())
         self._ticked = time.monotonic()
         self._redraw_due = -math.inf
         # When the round that is under way began.
         self._reading_since = math.inf
+
+    @property
+    def state(self) -> MonitorState:
+        if self._selection.opened is None:
+            return MonitorState.WAITING
+        if self._selection.opened is not self._loaded:
+            return MonitorState.LOADING
+        return MonitorState.REPLAYING if self._playback else MonitorState.LIVE
 
     def start(self, post: Callable[[Update | Exception], object]) -> None:
         """A daemon, since a read from a dead file server can block for ever and must not keep dmon alive."""
@@ -100,21 +128,21 @@ class Monitor:
 
     def stop(self) -> None:
         self._stopped = True
-        self._orders.put(lambda: None)
+        self._calls.put(lambda: None)
 
     def request(self, request: ViewRequest) -> None:
-        self._orders.put(lambda: setattr(self, "_request", request))
+        self._calls.put(lambda: setattr(self, "_request", request))
 
     def select(self, path: Path) -> None:
-        self._orders.put(lambda: self._selection.pick(path))
+        self._calls.put(lambda: self._selection.pick(path))
 
     def toggle_overlay(self, path: Path) -> None:
-        self._orders.put(lambda: self._selection.toggle_overlay(path))
+        self._calls.put(lambda: self._selection.toggle_overlay(path))
 
     def control_playback(self, move: Callable[[Playback, Timeline], Playback | None]) -> None:
         """Move through the run's history. A live run is paused first, and None rejoins it."""
 
-        def order() -> None:
+        def call() -> None:
             if (opened := self._selection.opened) and opened.run.caught_up:
                 timeline = Timeline.of(opened.run)
                 before = self._playback or Playback.of(timeline, timeline.end, playing=False)
@@ -123,7 +151,7 @@ class Monitor:
                     self._playback = Playback(timeline.end, before.speed, playing=False)
                 self._ticked = time.monotonic()
 
-        self._orders.put(order)
+        self._calls.put(call)
 
     def tick(self, asked: bool = True) -> Update | None:
         """One round of reading. None if the screen already shows all that there is."""
@@ -133,14 +161,16 @@ class Monitor:
         before = self._selection.opened
         self._busy |= self._selection.refresh(relisted, self._latest.run)
         if (opened := self._selection.opened) is None:
-            update = Update(message=self._waiting())
-        elif (loading := self._load(opened, now, fresh=opened is not before)) is not None:
+            update = Update(message=self._waiting_message())
+        elif self.state is MonitorState.LOADING and (
+            loading := self._load(opened, now, opened is not before)
+        ):
             update = loading
         else:
             changed = self._refresh(opened, now) | self._play(opened)
             if not (asked or changed or was_busy or self._busy or time.monotonic() >= self._redraw_due):
                 return None
-            update = self._look(opened, now)
+            update = self._update(opened, now)
         self._latest = update
         return update
 
@@ -159,44 +189,42 @@ class Monitor:
                     shown = [self._latest.run.path] if self._latest.run else []
                     self._file_events.watch([*self._runs.query.paths, *shown])
                 took_s, self._reading_since = time.monotonic() - self._reading_since, math.inf
-                asked = self._rest(time.thread_time() - began, took_s) or took_s > STUCK_S
+                asked = self._sleep(time.thread_time() - began, took_s) or took_s > STUCK_S
         except Exception as error:
             post(error)
         finally:
             self._file_events.stop()
 
     def _warn_if_stuck(self, post: Callable[[Update], object]) -> None:
-        """Or a run whose file server has gone would look as if it were running still."""
+        """Without this, a run whose file server has gone would still look as if it were running."""
         while not self._stopped:
             time.sleep(STUCK_S / 4)
             if (waited := time.monotonic() - self._reading_since) > STUCK_S:
                 notice = f"The file system has not answered for {words.duration(waited)}."
                 post(replace(self._latest, message=notice))
 
-    def _rest(self, cost_s: float, took_s: float) -> bool:
-        """Wait for the next tick, or for orders. Returns whether there were any."""
+    def _sleep(self, cost_s: float, took_s: float) -> bool:
+        """Wait for the next tick, or for queued calls. Returns whether there were any."""
         tick_s = PLAYING_TICK_S if self._playback and self._playback.playing else LIVE_TICK_S
         tick_s = max(tick_s, min(cost_s * TICK_COSTS, LONGEST_TICK_S))
         try:
-            self._orders.get(timeout=0 if self._busy else max(tick_s - took_s, min(cost_s, LONGEST_TICK_S)))()
+            self._calls.get(timeout=0 if self._busy else max(tick_s - took_s, min(cost_s, LONGEST_TICK_S)))()
         except queue.Empty:
             return False
         time.sleep(min(cost_s, KEY_FRAME_S))
-        while not self._orders.empty():
-            self._orders.get()()
+        while not self._calls.empty():
+            self._calls.get()()
         return True
 
     def _wake(self) -> None:
         self._woken = True
 
-    def _waiting(self) -> str:
+    def _waiting_message(self) -> str:
         query = self._runs.query
         if self._busy:
             return f"Reading {query.where} ..."
-        if query.job and (job := self._slurm.job(query.job)):
-            return (
-                f"{job.summary} {'Waiting for its log.' if job.active else 'It printed no training lines.'}"
-            )
+        if query.job and (job := query.slurm.job(query.job)):
+            return job.summary + (" Waiting for its log." if job.active else " It printed no training lines.")
         if not query.paths:
             return f"Slurm does not answer for job {query.job}. Waiting for its log to appear here."
         found = self._runs.found
@@ -207,24 +235,19 @@ class Monitor:
 
     def _load(self, opened: OpenRun, now: float, fresh: bool) -> Update | None:
         """What to show while a run's history is first read; None once it is in."""
-        run = opened.run
+        run, self._busy = opened.run, True
         if fresh:
-            self._playback, self._looked_at = None, None
-        if self._looked_at == run.files.path:
-            return None
-        if not fresh:
-            run.refresh(now, LOAD_SLICE_S)
-        elif not run.caught_up and sum(log.reader.offset for log in run.logs) == 0:
-            run.refresh(now, FIRST_SLICE_S)
+            self._playback = None
+        if not fresh or not (run.caught_up or any(log.reader.offset for log in run.logs)):
+            run.refresh(now, FIRST_SLICE_S if fresh else LOAD_SLICE_S)
         if run.caught_up:
-            self._looked_at, self._busy = run.files.path, True
+            self._loaded = opened
             self._begin_replay(opened)
             return None
-        self._busy = True
-        look = self._latest.run
+        shown = self._latest.run
         if fresh:
-            look = None if self._replay else preview(run.files, self._runs.query)
-        return Update(look, f"Reading {run.files.name} ...", run.share_read)
+            shown = None if self._replay else preview(run.files, self._runs.query)
+        return Update(shown, f"Reading {run.files.name} ...", run.share_read)
 
     def _begin_replay(self, opened: OpenRun) -> None:
         if replay := self._replay:
@@ -253,34 +276,28 @@ class Monitor:
             self._playback = None
         return True
 
-    def _look(self, opened: OpenRun, now: float) -> Update:
+    def _update(self, opened: OpenRun, now: float) -> Update:
         began, request = time.thread_time(), self._request
         moment = Timeline.of(opened.run).moment(self._playback.position) if self._playback else LATEST
         # The end of a replay is the run as it stood at its last record, however long ago that was.
         at = max(opened.run.last_write, 0) if self._replay else now
         run = opened.snapshot(at, moment, request.curves)
-        if moment == LATEST or self._marked[:2] != (opened, opened.run.version):
+        if moment == LATEST or self._all_events[:2] != (opened, opened.run.version):
             whole = run if moment == LATEST else opened.snapshot(at)
-            self._marked = (opened, opened.run.version, whole.events)
-        overlay = [
-            each.snapshot(now, LATEST, request.curves)
-            for each in self._selection.overlaid
-            if each.run.caught_up
-        ]
+            self._all_events = (opened, opened.run.version, whole.events)
+        loaded = [each for each in self._selection.overlaid if each.run.caught_up]
+        overlay = tuple(each.snapshot(now, LATEST, request.curves) for each in loaded)
         listing, unlisted = self._run_list.refresh(run, now, LOAD_SLICE_S) if request.listing else ((), 0)
         self._busy |= unlisted > 0
-        self._runs.keep_only(
-            self._selection.paths | (self._run_list.open_paths if request.listing else set())
-        )
+        listed = self._run_list.open_paths if request.listing else set()
+        self._runs.keep_only(self._selection.paths | listed)
         idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
         self._redraw_due = time.monotonic() + idle_s
         outputs = output_files_at(opened.run, moment) if request.output else ()
         job = None
         if moment == LATEST and not self._replay:
-            job = self._slurm.job(self._runs.query.job or run.job_id)
+            job = self._runs.query.slurm.job(self._runs.query.job or run.job_id)
             job = job and job.checked_against(opened.run.last_write)
             run = self._local_gpus.add_to(with_slurm_state(run, job, opened.run))
-        notice, events = self._selection.notice, self._marked[2]
-        return Update(
-            run, notice, None, self._playback, tuple(overlay), listing, unlisted, outputs, events, job
-        )
+        notice, events = self._selection.notice, self._all_events[2]
+        return Update(run, notice, None, self._playback, overlay, listing, unlisted, outputs, events, job)

@@ -13,6 +13,8 @@ USUAL_LENGTH_S = 60.0
 
 @dataclass(frozen=True)
 class Playback:
+    """A position on a run's timeline, a speed, and whether it is playing or paused."""
+
     position: float
     speed: float
     playing: bool

@@ -1,4 +1,4 @@
-"""A snapshot of each run under the paths, for the picker. They are read a slice at a time, and kept small."""
+"""The list of runs that the picker shows."""
 
 import time
 from dataclasses import replace
@@ -6,10 +6,15 @@ from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
 from dmon.model.curve import EMPTY_CURVE
+from dmon.model.run import ReadState
 from dmon.snapshot import Snapshot
+
+_STILL_WRITING = ("running", "starting", "hung")
 
 
 class RunList:
+    """A small snapshot of each run under the paths. The runs are read a slice of time at a time."""
+
     def __init__(self, runs: LiveRuns) -> None:
         self._runs = runs
         # Each run that has been read, with its modification time then.
@@ -18,9 +23,7 @@ class RunList:
     @property
     def open_paths(self) -> set[Path]:
         """The runs to keep open: those still being read, and those that still change."""
-        live = {
-            path for path, (_, run) in self._listed.items() if run.state in ("running", "starting", "hung")
-        }
+        live = {path for path, (_, run) in self._listed.items() if run.state in _STILL_WRITING}
         return live | {files.path for files in self._runs.candidates if files.path not in self._listed}
 
     def refresh(self, shown: Snapshot, now: float, budget_s: float) -> tuple[tuple[Snapshot, ...], int]:
@@ -36,9 +39,9 @@ class RunList:
                 opened = self._runs.open(files.path)
                 opened.run.refresh(now, budget_s)
                 if opened.run.caught_up:
-                    if not self._runs.is_run(files):
+                    if self._runs.probe(files) is ReadState.NO_TRAINING:
                         continue
-                    run = _without_history(opened.snapshot(now))
+                    run = _last_values(opened.snapshot(now))
                     self._listed[files.path] = (files.modified, run)
             if run is None:
                 unlisted += 1
@@ -47,16 +50,8 @@ class RunList:
         return tuple(listing), unlisted
 
 
-def _without_history(run: Snapshot) -> Snapshot:
+def _last_values(run: Snapshot) -> Snapshot:
     """Copies of the little that a listing shows, since a curve keeps its whole table alive."""
     rate = run.tokens and replace(run.tokens, curve=EMPTY_CURVE)
-    loss, evaluations = run.loss[-1:].copied(), run.eval_loss.copied()
-    return replace(
-        run,
-        loss=loss,
-        eval_loss=evaluations,
-        progress=EMPTY_CURVE,
-        memory=EMPTY_CURVE,
-        tokens=rate,
-        throughput=None,
-    )
+    run = replace(run, progress=EMPTY_CURVE, memory=EMPTY_CURVE, tokens=rate, throughput=None)
+    return replace(run, loss=run.loss[-1:].copied(), eval_loss=run.eval_loss.copied())

@@ -1,11 +1,12 @@
-"""Which of the runs the screen shows, and which it lays over that one."""
+"""Which run the screen shows, and which runs it overlays on that one's charts."""
 
 from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
 from dmon.discovery.files import RunFiles
-from dmon.health.findings import ENDED
+from dmon.health.results import ENDED
 from dmon.live.preview import preview
+from dmon.model.run import ReadState
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 
@@ -15,11 +16,12 @@ READ_SLICE_S = 0.2
 
 
 class Selection:
+    """The shown run. Until the user picks one, it moves on to a newer run when the shown one has ended."""
+
     def __init__(self, runs: LiveRuns, fixed: bool) -> None:
         self._runs = runs
         self.opened: OpenRun | None = None
         self._overlay: list[Path] = []
-        # Once the person has picked a run, dmon no longer moves to a newer one by itself.
         self._fixed = fixed
         self._known: set[Path] = set()
         self._newer: RunFiles | None = None
@@ -38,7 +40,7 @@ class Selection:
     def notice(self) -> str | None:
         if self.opened and not self._runs.exists(path := self.opened.run.files.path):
             why = next(iter(self._runs.found.notices), f"{path} is gone.")
-            return f"{why} This is what it last held."
+            return f"{why} Showing its last readings."
         if self._newer:
             return f"A new run has begun: {self._newer.name}. Press r to pick it."
         return next(iter(self._runs.found.notices), None)
@@ -48,11 +50,10 @@ class Selection:
             self.opened, self._fixed, self._newer = self._runs.open(path), True, None
 
     def toggle_overlay(self, path: Path) -> None:
-        self._overlay = (
-            [each for each in self._overlay if each != path]
-            if path in self._overlay
-            else [*self._overlay, path]
-        )
+        if path in self._overlay:
+            self._overlay.remove(path)
+        else:
+            self._overlay.append(path)
 
     def refresh(self, relisted: bool, shown: Snapshot | None) -> bool:
         """Open a first run, or notice a new one. Returns whether there is more to read before it can."""
@@ -70,15 +71,9 @@ class Selection:
         return self._undecided
 
     def _open_first(self) -> None:
-        """The most recently active run, or with several paths that of the first, under those of the
-        others.
-        """
+        """Show the most recently active run. Of several paths, show the first's and overlay the others'."""
         candidates, paths = self._runs.candidates, self._runs.query.paths
-        groups = (
-            [[each for each in candidates if _is_under(each, path)] for path in paths]
-            if len(paths) > 1
-            else []
-        )
+        groups = [[each for each in candidates if _is_under(each, path)] for path in paths if len(paths) > 1]
         firsts = [files for group in groups or [candidates] if (files := self._first_run(group))]
         if firsts and not self._undecided:
             self.opened = self._runs.open(firsts[0].path)
@@ -93,14 +88,12 @@ class Selection:
 
     def _first_run(self, candidates: list[RunFiles]) -> RunFiles | None:
         for files in candidates:
-            is_run = self._runs.is_run(files, PEEK_S)
-            if is_run is None:
-                is_run = bool(preview(files, self._runs.query)) or self._runs.is_run(files, READ_SLICE_S)
-            if is_run is None:
-                self._undecided = True
-                return None
-            if is_run:
-                return files
+            state = self._runs.probe(files, PEEK_S)
+            if state is ReadState.UNDECIDED and not preview(files, self._runs.query):
+                state = self._runs.probe(files, READ_SLICE_S)
+                self._undecided |= state is ReadState.UNDECIDED
+            if state is not ReadState.NO_TRAINING:
+                return None if self._undecided else files
         return None
 
 

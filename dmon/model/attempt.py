@@ -1,4 +1,4 @@
-"""One attempt of a run: its ranks' tables, and curves that are pooled only from where they changed."""
+"""One attempt of a run: the time from a start or restart of its ranks to their end."""
 
 import math
 from collections import defaultdict
@@ -13,6 +13,8 @@ from parsers.events import LINE, STEP, TIME, Exit
 
 
 class Attempt:
+    """The ranks' processes and tables, and curves over all ranks that are updated only where they changed."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.procs: dict[int, RankProcess] = {}
@@ -29,19 +31,16 @@ class Attempt:
         self._reduced: dict[Metric, Columns] = {}
 
     def index(self, tables: list[Table], printed: list[Table]) -> None:
-        """`printed` tables only add metrics: their steps do not count as the run's progress."""
-        tables_by_rank: defaultdict[Metric, defaultdict[int, list[Table]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        for table in tables:
+        """Take this attempt's tables from the run's. `printed` ones add metrics, but are not progress."""
+        by_name: defaultdict[Metric, dict[int, list[Table]]] = defaultdict(dict)
+        for table in (table for table in tables if table.attempt == self.number):
             for name in table.column_of:
-                tables_by_rank[name][table.rank].append(table)
-        for table in printed:
+                by_name[name].setdefault(table.rank, []).append(table)
+        for table in (table for table in printed if table.attempt == self.number):
             for name in table.names:
-                tables_by_rank[name][table.rank].append(table)
+                by_name[name].setdefault(table.rank, []).append(table)
                 self._stale_from[name] = -math.inf
-        self._tables_by_name = {name: dict(ranks) for name, ranks in tables_by_rank.items()}
-        self.tables = self._tables_by_name.get(Derived.STEP, {})
+        self._tables_by_name, self.tables = dict(by_name), by_name.get(Derived.STEP, {})
 
     def changed_from(self, step: float) -> None:
         self.unjudged_from = min(step, self.unjudged_from)
@@ -51,6 +50,16 @@ class Attempt:
     @property
     def names(self) -> list[Metric]:
         return list(self._tables_by_name)
+
+    @property
+    def began(self) -> float:
+        """When its first rank started under the harness, on the run's clock. Infinite without the harness."""
+        return min((proc.began for proc in self.procs.values()), default=math.inf)
+
+    @property
+    def progress(self) -> Curve:
+        """Every step that has a reading, with its time."""
+        return self.curve(Derived.STEP)
 
     def tables_by_rank(self, name: Metric) -> dict[int, list[Table]]:
         return self._tables_by_name.get(name, {})
@@ -70,9 +79,9 @@ class Attempt:
         if (step := self._stale_from.pop(name, None)) is not None:
             reduced = Curve(*self._reduced[name].data) if name in self._reduced else EMPTY_CURVE
             row = int(pool.data[STEP].searchsorted(step))
-            for first, end in pooling.pieces(tables_by_rank, step):
+            for first, end in pooling.step_ranges(tables_by_rank, step):
                 parts = [reduced.between(first, end), *pooling.of_ranks(tables_by_rank, name, first, end)]
-                pool.replace_from(row, pooling.as_one(parts))
+                pool.replace_from(row, pooling.merged(parts))
                 row = len(pool)
         return Curve(*pool.data)
 
@@ -92,7 +101,7 @@ class Attempt:
         return None
 
     def reduce(self, ranks: list[int], keep_rows: int) -> None:
-        """Pool all but the newest rows of these ranks for good, and free them."""
+        """Free all but the newest rows of these ranks, and keep only their minimum, mean and maximum."""
         cuts = {}
         for rank in ranks:
             longest = max(self.tables[rank], key=len)
@@ -107,12 +116,12 @@ class Attempt:
             if parts := [each for each in old.values() if len(each)]:
                 reduced = self._reduced.setdefault(name, Columns(curve.WIDTH))
                 row = int(reduced.data[STEP].searchsorted(min(each.step[0] for each in parts)))
-                reduced.replace_from(row, pooling.as_one([Curve(*reduced.data[:, row:]), *parts]))
+                reduced.replace_from(row, pooling.merged([Curve(*reduced.data[:, row:]), *parts]))
             if name == names.LOSS:
                 for rank, losses in old.items():
                     if summary := Summary.of(losses.mean):
                         before = self.reduced_loss.get(rank)
-                        self.reduced_loss[rank] = before.then(summary) if before else summary
+                        self.reduced_loss[rank] = before.followed_by(summary) if before else summary
         for rank, cut in cuts.items():
             for table in self.tables[rank]:
                 table.keep(table.data[:, table.first_row_from(cut) :])

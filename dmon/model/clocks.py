@@ -1,24 +1,27 @@
-"""Puts the hosts of a run on one clock. Ranks end a step together, whatever their clocks say."""
+"""Corrects clock skew between a run's hosts, from the fact that all ranks end a step together."""
 
 import numpy as np
 
 from dmon.model.attempt import Attempt
+from dmon.model.curve import finite_median
 from dmon.model.reading.table import Table
 from parsers.events import STEP, TIME
 
 # Ranks can really end a step this many seconds apart, and so little skew changes no verdict.
 MIN_SKEW_S = 2.0
-# The median over this many steps sees through a slow first one.
+# The median over this many steps ignores a slow first one.
 STEPS_COMPARED = 9
 
 
 class HostClocks:
+    """The offset of each host's clock from the run's clock, which is that of the first rank's host."""
+
     def __init__(self) -> None:
         self._offsets: dict[str, float] = {}
         self._settled: set[str] = set()
 
     def offset(self, host: str | None) -> float:
-        """Seconds to add to a host's times. The run's clock is that of its first rank's first host."""
+        """Seconds to add to a host's times."""
         return self._offsets.get(host or "", 0.0)
 
     def align(self, attempt: Attempt) -> bool:
@@ -35,12 +38,10 @@ class HostClocks:
         for host in tables.keys() - self._settled:
             known, other = tables[reference].data, tables[host].data
             _, there, here = np.intersect1d(known[STEP], other[STEP], assume_unique=True, return_indices=True)
-            if not len(here):
-                continue
             gaps = (known[TIME, there] - other[TIME, here])[:STEPS_COMPARED]
-            # Not np.median, which imports masked arrays and so delays the first frame.
-            middle = np.sort(gaps)[[(len(gaps) - 1) // 2, len(gaps) // 2]]
-            skew = float(middle.mean()) + self.offset(reference)
+            if (gap := finite_median(gaps.tolist())) is None:
+                continue
+            skew = gap + self.offset(reference)
             offset = skew if abs(skew) >= MIN_SKEW_S else 0.0
             changed |= offset != self.offset(host)
             self._offsets[host] = offset

@@ -1,5 +1,6 @@
-"""A reading over steps, pooled over the ranks that report it."""
+"""A metric over steps, with the minimum, mean and maximum over the ranks that report it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,14 @@ from parsers.events import Floats as Floats
 # A curve's columns, after STEP and TIME.
 MEAN, LOW, HIGH, COUNT, LOW_RANK, HIGH_RANK = range(2, 8)
 WIDTH = 8
+# Current figures are taken over this many steps, so that one odd step does not move them.
+RECENT_STEPS = 10
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The count, the first and last values, and the extremes of a series."""
+
     points: int
     first: float
     last: float
@@ -27,7 +32,7 @@ class Summary:
         extremes = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
         return Summary(len(values), float(values[0]), float(values[-1]), *extremes)
 
-    def then(self, later: "Summary | None") -> "Summary":
+    def followed_by(self, later: "Summary | None") -> "Summary":
         if later is None:
             return self
         extremes = float(np.fmin(self.min, later.min)), float(np.fmax(self.max, later.max))
@@ -65,6 +70,16 @@ class Curve:
     @property
     def timed(self) -> bool:
         return len(self) > 0 and bool(np.isfinite(self.time[0]) and np.isfinite(self.time[-1]))
+
+    @property
+    def mean_of_others(self) -> Floats:
+        """At each step, the mean over all ranks but the one with the highest value."""
+        return (self.mean * self.count - self.high) / np.maximum(self.count - 1, 1)
+
+    @property
+    def recent(self) -> float | None:
+        """The median of the last few steps, which one step with an evaluation in it does not move."""
+        return finite_median(self.mean[-RECENT_STEPS:].tolist())
 
     def copied(self) -> "Curve":
         return Curve(*(column.copy() for column in self.columns))
@@ -122,3 +137,9 @@ def pooled(entries: Curve) -> Floats:
     np.fmax.at(block[LOW_RANK], place[lowest], entries.low_rank[lowest])
     np.fmax.at(block[HIGH_RANK], place[highest], entries.high_rank[highest])
     return block
+
+
+def finite_median(values: list[float]) -> float | None:
+    """For a handful of numbers. NumPy's costs ten times as much, and its imports delay the first frame."""
+    values = sorted(filter(math.isfinite, values))
+    return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2 if values else None

@@ -1,9 +1,9 @@
-"""Keeps what grows with both ranks and time under a ceiling. docs/performance.md has the limits."""
+"""Bounds the memory of what grows with both ranks and time. docs/performance.md has the limits."""
 
 from dmon.model.attempt import Attempt
 from dmon.model.reading.gpu_track import GpuTrack
 
-# The memory that the ranks' own steps may take before the old ones are pooled for good.
+# The memory that per-rank readings may take before old ones keep only their minimum, mean and maximum.
 MEMORY_CEILING_BYTES = 512 << 20
 # Heartbeats and GPU readings may each take this share of that, on top.
 BEATS_AND_GPUS_SHARE = 1 / 8
@@ -18,7 +18,7 @@ RANKS_REDUCED_AT_ONCE = 32
 
 
 def keep_under(ceiling: int, attempts: list[Attempt], gpus: list[GpuTrack]) -> bool:
-    """Returns whether anything was let go."""
+    """Returns whether any readings were dropped."""
     large = [attempt for attempt in attempts if len(attempt.tables) > MIN_RANKS]
     room = ceiling * BEATS_AND_GPUS_SHARE
     return bool(large) and (_pool_steps(large, ceiling) | _thin_beats(large, room) | _thin_gpus(gpus, room))

@@ -1,4 +1,4 @@
-"""How fast a run goes: throughput, the time left, and how much of its time it kept."""
+"""A run's speed: its throughput, its ETA and its goodput."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dmon.model import curve
-from dmon.model.curve import Curve
+from dmon.model.curve import RECENT_STEPS, Curve, finite_median
 from dmon.model.reading.table import Derived, Metric
-from dmon.model.run_at import RECENT_STEPS, RunAt
+from dmon.model.run_at import RunAt
 from parsers import names
 
 # The ETA follows this many readings: enough to take in the pauses for evaluation and checkpoints.
@@ -17,7 +17,7 @@ PACE_READINGS = 500
 
 @dataclass(frozen=True)
 class RateNames:
-    """The names under which one kind of work can be logged."""
+    """The metric names under which tokens, or samples, and their rates can be logged."""
 
     unit: str
     count: str
@@ -36,6 +36,8 @@ SAMPLES = RateNames(
 
 @dataclass(frozen=True)
 class Throughput:
+    """A run's rate in tokens, samples or steps a second: the current figures, and their history."""
+
     unit: str
     job: float | None
     per_device: float | None
@@ -46,7 +48,7 @@ class Throughput:
     def latest(self) -> float | None:
         """The figure that goes with the unit."""
         known = self.per_device if self.job is None else self.job
-        return finite_median(self.curve.mean[-RECENT_STEPS:].tolist()) if known is None else known
+        return self.curve.recent if known is None else known
 
 
 def throughput(at: RunAt, work: RateNames) -> Throughput | None:
@@ -57,8 +59,7 @@ def throughput(at: RunAt, work: RateNames) -> Throughput | None:
             device = job / world
         return Throughput(work.unit, job, device, printed.scaled(1))
     if len(own := at.curve(work.own_rate)):
-        # A median, since a step that includes an evaluation says nothing of the job's speed.
-        rate, groups = finite_median(own.mean[-RECENT_STEPS:].tolist()), batch_groups(at, own)
+        rate, groups = own.recent, batch_groups(at, own)
         if groups is None or rate is None:
             return Throughput(f"{work.unit} per rank", None, None, own)
         return Throughput(work.unit, rate * groups, rate * groups / (world or groups), own.scaled(groups))
@@ -80,11 +81,11 @@ def _as_printed(at: RunAt, name: Metric, pooled: Curve) -> float | None:
 
 def step_rate(at: RunAt) -> Throughput | None:
     """For a job that counts neither tokens nor samples."""
-    durations, progress = at.curve(names.STEP_S), at.curve(Derived.STEP)
+    durations, progress = at.curve(names.STEP_S), at.progress
     with np.errstate(divide="ignore", invalid="ignore"):
         if len(durations):
             rates = curve.single(durations.step, durations.time, 1 / durations.mean)
-        elif progress.timed and len(progress) > 2 and at.run.facts.step_unit in (None, "step"):
+        elif progress.timed and len(progress) > 2 and at.run.counts_steps:
             # Printed times are whole seconds, so fast steps are timed over several readings.
             span = max(1, min(RECENT_STEPS, len(progress) // 4))
             steps, times = progress.step, progress.time
@@ -93,11 +94,7 @@ def step_rate(at: RunAt) -> Throughput | None:
         else:
             return None
     rates = rates[np.isfinite(rates.mean) & (rates.mean > 0)]
-    return (
-        Throughput("steps/s", finite_median(rates.mean[-RECENT_STEPS:].tolist()), None, rates)
-        if len(rates)
-        else None
-    )
+    return Throughput("steps/s", rates.recent, None, rates) if len(rates) else None
 
 
 def rank_rate(recent: dict[Metric, list[float]], work: RateNames) -> float | None:
@@ -108,13 +105,11 @@ def rank_rate(recent: dict[Metric, list[float]], work: RateNames) -> float | Non
 
 
 def batch_groups(at: RunAt, own: Curve) -> int | None:
-    """How many different batches the ranks work on. Unknown while any rank's share is."""
+    """The data-parallel size: how many different batches the ranks work on. None if any rank's is unknown."""
     for attempt in reversed(at.attempts):
         procs = attempt.procs.values()
         if procs and attempt.tables:
-            if len(procs) < max(proc.start.world_size for proc in procs):
-                return None
-            if any(proc.info.dp_known is False for proc in procs):
+            if any(proc.info.dp_known is False or proc.start.world_size > len(procs) for proc in procs):
                 return None
             return len({proc.rank if proc.info.dp_rank is None else proc.info.dp_rank for proc in procs})
     return at.world_size if own.count.max() == at.world_size else None
@@ -122,11 +117,11 @@ def batch_groups(at: RunAt, own: Curve) -> int | None:
 
 def seconds_per_step(at: RunAt) -> float | None:
     """The recent pace on the wall clock, pauses included."""
-    progress = at.attempt_curve(at.attempt, Derived.STEP)[-PACE_READINGS:]
+    progress = at.attempt_curve()[-PACE_READINGS:]
     if len(progress) > 1 and progress.timed and progress.time[-1] > progress.time[0]:
         return float((progress.time[-1] - progress.time[0]) / (progress.step[-1] - progress.step[0]))
-    if at.run.facts.step_unit in (None, "step") and len(durations := at.curve(names.STEP_S)):
-        return finite_median(durations.mean[-RECENT_STEPS:].tolist())
+    if at.run.counts_steps and len(durations := at.curve(names.STEP_S)):
+        return durations.recent
     if at.is_latest and len(arrivals := at.run.arrivals) > 2:
         (began, first), (ended, last) = arrivals[1], arrivals[-1]
         return (ended - began) / (last - first) if last > first else None
@@ -144,7 +139,7 @@ def steps_lost(at: RunAt) -> list[int]:
     """For each attempt, how many of its steps a later one did again."""
     lost = []
     for attempt, limit in zip(at.attempts, at.replaced_from, strict=False):
-        steps = at.attempt_curve(attempt, Derived.STEP).step
+        steps = at.attempt_curve(attempt=attempt).step
         lost.append(int(steps[-1] - max(limit, steps[0]) + 1) if len(steps) and steps[-1] >= limit else 0)
     return lost
 
@@ -153,7 +148,7 @@ def goodput(at: RunAt, started: float | None, until: float | None) -> float | No
     """The share of the wall time that went into steps that were kept."""
     kept_s = 0.0
     for attempt, limit in zip(at.attempts, at.replaced_from, strict=False):
-        if not len(kept := at.attempt_curve(attempt, Derived.STEP).before(limit)):
+        if not len(kept := at.attempt_curve(attempt=attempt).before(limit)):
             continue
         if not kept.timed:
             return None
@@ -162,9 +157,3 @@ def goodput(at: RunAt, started: float | None, until: float | None) -> float | No
     if started is None or until is None or until <= started or not kept_s:
         return None
     return min(max(kept_s / (until - started), 0.0), 1.0)
-
-
-def finite_median(values: list[float]) -> float | None:
-    """For a handful of numbers, where NumPy's would cost ten times as much."""
-    values = sorted(filter(math.isfinite, values))
-    return (values[len(values) // 2] + values[(len(values) - 1) // 2]) / 2 if values else None

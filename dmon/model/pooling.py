@@ -1,4 +1,4 @@
-"""Makes one curve of the ranks' tables, a piece at a time, so that it takes little memory to do so."""
+"""Merges the ranks' tables into one curve, a range of steps at a time, which bounds the memory it takes."""
 
 import math
 from collections import defaultdict
@@ -12,13 +12,13 @@ from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.reading.table import Metric, Table, last_for_each_step
 from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 
-# A piece holds about this many readings, which fit the processor's cache, but no fewer steps than the second
-# figure, since each piece costs a visit to every rank.
+# A range holds about this many readings, which fit the processor's cache, but no fewer steps than the second
+# figure, since each range costs a visit to every rank.
 READINGS_AT_ONCE, MIN_STEPS_AT_ONCE = 32_000, 1000
 
 
-def pieces(tables_by_rank: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
-    """Spans that cover every step from this one on. Each leaves out its end."""
+def step_ranges(tables_by_rank: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
+    """Half-open ranges that cover every step from this one on."""
     first = max(next(iter(tables_by_rank.values())), key=len)
     size = max(READINGS_AT_ONCE // sum(map(len, tables_by_rank.values())), MIN_STEPS_AT_ONCE)
     borders = first.data[STEP, first.first_row_from(from_step) + size :: size].tolist()
@@ -34,7 +34,7 @@ def of_ranks(
         steps, times, values = of_rank(tables_by_rank[rank], name, from_step, before_step)
         if len(steps):
             alike[steps.tobytes()].append((rank, times, values))
-    return [_together(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
+    return [_across_ranks(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
 
 
 def of_rank(
@@ -51,12 +51,7 @@ def of_rank(
         return EMPTY_CURVE.step, EMPTY_CURVE.time, EMPTY_CURVE.mean
     if len(spans) == 1:
         table, start, end = spans[0]
-        times = table.data[TIME, start:end]
-        return (
-            table.data[STEP, start:end],
-            times + table.clock_offset if table.clock_offset else times,
-            table.values(name, start, end),
-        )
+        return table.data[STEP, start:end], table.times(start, end), table.values(name, start, end)
     block = np.concatenate([table.series(name, start, end) for table, start, end in spans], axis=1)
     if not (block[STEP, 1:] > block[STEP, :-1]).all():
         paths = list(dict.fromkeys(table.path for table, _, _ in spans))
@@ -65,13 +60,13 @@ def of_rank(
     return block[STEP], block[TIME], block[FIRST_VALUE]
 
 
-def as_one(curves: list[Curve]) -> Floats:
+def merged(curves: list[Curve]) -> Floats:
     """The columns of the curve that these make together."""
     curves = [each for each in curves if len(each)]
     return np.array(curves[0].columns) if len(curves) == 1 else curve.pooled(curve.joined(curves))
 
 
-def _together(
+def _across_ranks(
     steps: Floats, ranks: tuple[int, ...], times: tuple[Floats, ...], values: tuple[Floats, ...]
 ) -> Curve:
     """The highest rank comes first, and so is the one that is named in a tie."""
@@ -84,6 +79,5 @@ def _together(
     low_rank, high_rank = (
         np.where(np.isnan(edge), np.nan, numbers[(grid == edge).argmax(axis=0)]) for edge in (low, high)
     )
-    return Curve(
-        steps, earliest, mean, low, high, np.full(len(steps), float(len(ranks))), low_rank, high_rank
-    )
+    count = np.full(len(steps), float(len(ranks)))
+    return Curve(steps, earliest, mean, low, high, count, low_rank, high_rank)

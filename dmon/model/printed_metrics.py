@@ -38,7 +38,7 @@ def printed_tables(
     """
     unwanted = logged.union(*(rates for count, rates in _RATES.items() if count in logged))
     as_printed = counts_steps(output, max(last for _, last in spans.values()))
-    marks = _marks(procs, spans)
+    positions = _output_positions(procs, spans)
     for table in output.parsed.tables.values():
         wanted = tuple(name for name in table.names if name not in unwanted)
         if not wanted or not len(table) or not len(output.line_ends):
@@ -46,18 +46,18 @@ def printed_tables(
         block = table.data[[*range(FIRST_VALUE), *(table.column_of[name] for name in wanted)]]
         lines = np.nan_to_num(block[LINE], nan=1).astype(np.intp) - 1
         ends = output.line_ends.data[0].take(lines, mode="clip")
-        offsets, attempts, steps_before, steps, times = marks
-        mark = offsets.searchsorted(ends)
-        block[TIME] = times[mark]
+        offsets, attempts, steps_before, steps, times = positions
+        beat = offsets.searchsorted(ends)
+        block[TIME] = times[beat]
         if not as_printed:
-            block[STEP] = _spread(mark, steps_before[mark], steps[mark])
-        for attempt in np.unique(attempts[mark]):
+            block[STEP] = _spread(beat, steps_before[beat], steps[beat])
+        for attempt in np.unique(attempts[beat]):
             placed = Table(table.path, int(attempt), procs[0].rank, wanted)
-            placed.add(block[:, attempts[mark] == attempt].T)
+            placed.add(block[:, attempts[beat] == attempt].T)
             yield placed
 
 
-def _marks(procs: list[RankProcess], spans: dict[int, tuple[float, float]]) -> Floats:
+def _output_positions(procs: list[RankProcess], spans: dict[int, tuple[float, float]]) -> Floats:
     """Columns of output length, attempt, the step before, the step and the time, at each heartbeat."""
     blocks = []
     for proc in procs:
@@ -66,23 +66,19 @@ def _marks(procs: list[RankProcess], spans: dict[int, tuple[float, float]]) -> F
         offsets, steps, times = beats[OUT_BYTES], beats[BEAT_STEP], beats[BEAT_TIME] + proc.clock_offset
         if proc is procs[-1]:
             # What follows the last heartbeat.
-            ended = proc.end.time + proc.clock_offset if proc.end else max([proc.began, *times[-1:]])
-            offsets, steps, times = (
-                np.append(offsets, np.inf),
-                np.append(steps, last),
-                np.append(times, ended),
-            )
+            ended = proc.ended if proc.end else max([proc.began, *times[-1:]])
+            offsets, steps, times = np.column_stack([[offsets, steps, times], [np.inf, last, ended]])
         steps = np.maximum(steps, first - 1)
         before = np.append(first - 1, steps)[:-1]
         blocks.append(np.array([offsets, np.full(len(steps), proc.attempt), before, steps, times]))
-    marks = np.concatenate(blocks, axis=1)
-    marks[0] = np.maximum.accumulate(marks[0])
-    return marks
+    positions = np.concatenate(blocks, axis=1)
+    positions[0] = np.maximum.accumulate(positions[0])
+    return positions
 
 
-def _spread(mark: np.ndarray, before: Floats, after: Floats) -> Floats:
+def _spread(beat: np.ndarray, before: Floats, after: Floats) -> Floats:
     """Rows printed between the same two heartbeats share out the steps between them evenly."""
-    _, first, group, size = np.unique(mark, return_index=True, return_inverse=True, return_counts=True)
-    place = np.arange(len(mark)) - first[group] + 1
+    _, first, group, size = np.unique(beat, return_index=True, return_inverse=True, return_counts=True)
+    place = np.arange(len(beat)) - first[group] + 1
     steps: Floats = np.ceil(before + (after - before) * np.clip(place / size[group], 0, 1))
     return steps

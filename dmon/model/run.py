@@ -1,11 +1,13 @@
-"""One job: reads its files as they grow, and keeps them indexed by attempt and rank."""
+"""A run: the files of one job, read as they grow and indexed by attempt and rank."""
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import deque
+from enum import Enum, auto
 
 import msgspec
 
+from dmon import words
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.model import printed_metrics
 from dmon.model.attempt import Attempt
@@ -14,8 +16,7 @@ from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
 from dmon.model.reading.gpu_track import GpuTrack, match_gpus
 from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog, stated
-from dmon.model.reading.rank_process import RankProcess
-from dmon.model.reading.table import Derived, Table
+from dmon.model.reading.table import Table
 from parsers.detect import ReadOptions
 from parsers.events import Exit, Facts
 
@@ -23,7 +24,24 @@ from parsers.events import Exit, Facts
 QUIET_POLL_S_PER_FILE = 0.006
 
 
+class ReadState(Enum):
+    """How far a run's files have been read, and whether they hold any training."""
+
+    UNDECIDED = auto()
+    NO_TRAINING = auto()
+    LOADING = auto()
+    UP_TO_DATE = auto()
+
+
 class Run:
+    """Reads a job's files, and indexes their contents. `refresh` moves it between the `ReadState`s.
+
+    It begins UNDECIDED. The first training line or error makes it LOADING, and the end of all its files
+    UP_TO_DATE, or NO_TRAINING if there was no such line. New bytes or files lead back from those two. If a
+    file is rewritten or removed, the index is dropped and built again, and `generation` goes up.
+    The job's own state, such as hung or failed, is for `dmon.health` to judge.
+    """
+
     def __init__(
         self, files: RunFiles, options: ReadOptions, mode: ReadMode, ceiling: int = MEMORY_CEILING_BYTES
     ) -> None:
@@ -36,7 +54,7 @@ class Run:
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
         self._files_changed = False
-        self._forget()
+        self._drop_index()
         self.set_files(files)
 
     @property
@@ -48,15 +66,27 @@ class Run:
         return [log.parsed for log in self._logs.values() if log.spec.role == "log"]
 
     @property
-    def exists(self) -> bool:
+    def state(self) -> ReadState:
+        if self.has_training:
+            return ReadState.UP_TO_DATE if self.caught_up else ReadState.LOADING
+        return ReadState.NO_TRAINING if self.caught_up else ReadState.UNDECIDED
+
+    @property
+    def has_training(self) -> bool:
+        """A job that died before it printed anything of its own counts too."""
         logs = self._logs.values()
-        # A job that died before it printed anything of its own is a run too.
-        return any(log.parsed.has_content for log in logs) or any(
-            clue.role not in ("hint", "restart")
-            for s in logs
-            if s.spec.role == "log"
-            for clue in s.tail.clues
-        )
+        findings = (each for log in logs if log.spec.role == "log" for each in log.tail.findings)
+        is_error = (each.role not in ("hint", "restart") for each in findings)
+        return any(log.parsed.has_content for log in logs) or any(is_error)
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{log.spec.path} {log.problem}" for log in self.logs if log.problem]
+
+    @property
+    def counts_steps(self) -> bool:
+        """False where the log counts epochs, or nothing."""
+        return self.facts.step_unit in (None, "step")
 
     @property
     def caught_up(self) -> bool:
@@ -71,10 +101,7 @@ class Run:
 
     @property
     def last_write(self) -> float:
-        """When the job last wrote, on this host's clock.
-
-        A GPU recorder that outlives the job does not count.
-        """
+        """When the job last wrote, on this host's clock. `dmon record` may outlive it, and does not count."""
         logs = self._logs.values()
         own = [s.last_write for s in logs if s.spec.role != "evidence" and not _only_gpus(s.parsed)]
         return max(own or [log.last_write for log in logs], default=-math.inf)
@@ -90,8 +117,12 @@ class Run:
             return parsed.procs[-1].clock_offset
         return self.clocks.offset(parsed.launches[-1].host) if parsed.launches else 0.0
 
-    def gpu_of(self, rank: int) -> GpuTrack | None:
-        return self._gpu_of.get(rank)
+    def describe_rank(self, rank: int) -> str:
+        return words.rank_on_host(rank, self.hosts.get(rank))
+
+    def vram_total_bytes(self, rank: int) -> float | None:
+        gpu = track.reading_at(math.inf) if (track := self.gpu_of.get(rank)) else None
+        return (gpu.total_bytes if gpu else None) or self.facts.vram_total_bytes
 
     def set_files(self, files: RunFiles) -> None:
         self.files = files
@@ -104,16 +135,16 @@ class Run:
         """Read what is new, for about this long at most. Returns whether anything changed."""
         deadline = time.monotonic() + budget_s
         changed = printed_changed = False
-        unweighed, longest_wait_s = 0, len(self._logs) * QUIET_POLL_S_PER_FILE
+        unindexed, longest_wait_s = 0, len(self._logs) * QUIET_POLL_S_PER_FILE
         for log in self._logs.values():
             while log.next_poll <= now and time.monotonic() < deadline:
                 offset = log.reader.offset
                 if log.poll(now, longest_wait_s):
                     changed = True
                     printed_changed |= log.spec.role == "output"
-                unweighed += max(log.reader.offset - offset, 0)
-                if unweighed > self._ceiling // 4:
-                    unweighed = 0
+                unindexed += max(log.reader.offset - offset, 0)
+                if unindexed > self._ceiling // 4:
+                    unindexed = 0
                     self._index(printed_changed=False)
         if changed or self._files_changed:
             self._index(printed_changed)
@@ -124,13 +155,13 @@ class Run:
     def _open(self, spec: RunFile) -> LogFile:
         return LogFile(spec, self.options, self._mode)
 
-    def _forget(self) -> None:
+    def _drop_index(self) -> None:
         self.generation += 1
         self.attempts: list[Attempt] = []
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
         self.gpus: list[GpuTrack] = []
-        self._gpu_of: dict[int, GpuTrack] = {}
+        self.gpu_of: dict[int, GpuTrack] = {}
         self.clocks = HostClocks()
         self.reduced = False
         self._tables: list[Table] = []
@@ -143,32 +174,28 @@ class Run:
         seen = {spec: (log.parsed, log.parsed.layout) for spec, log in self._logs.items()}
         if any(spec not in seen or seen[spec][0] is not old for spec, (old, _) in self._seen.items()):
             if self.reduced:
-                # One file's share cannot be taken out of what was pooled for good.
+                # One file's readings cannot be taken out of the ranks' merged ones, so all are read again.
                 self._logs = {spec: self._open(spec) for spec in self._logs}
                 seen = {spec: (log.parsed, 0) for spec, log in self._logs.items()}
-            self._forget()
-        relaid, self._seen = seen != self._seen, seen
-        if relaid:
-            self._lay_out()
-        if any([self.clocks.align(attempt) for attempt in self.attempts]) or relaid:  # noqa: C419
+            self._drop_index()
+        rebuilt, self._seen = seen != self._seen, seen
+        if rebuilt:
+            self._rebuild_index()
+        if any([self.clocks.align(attempt) for attempt in self.attempts]) or rebuilt:  # noqa: C419
             self._set_clocks()
-        changed_from: dict[int, float] = {}
-        for log in self._logs.values():
-            for number, step in log.parsed.changed_from.items():
-                changed_from[number] = min(step, changed_from.get(number, step))
-            log.parsed.changed_from.clear()
+        changes = [log.parsed.changed_from for log in self._logs.values()]
         for attempt in self.attempts:
-            if attempt.number in changed_from:
-                attempt.changed_from(changed_from[attempt.number])
-        if relaid or printed_changed or self.printed:
+            if steps := [each.pop(attempt.number) for each in changes if attempt.number in each]:
+                attempt.changed_from(min(steps))
+        if rebuilt or printed_changed or self.printed:
             self._add_printed()
         self.reduced |= keep_under(self._ceiling, self.attempts, self.gpus)
 
-    def _lay_out(self) -> None:
+    def _rebuild_index(self) -> None:
         parsed_logs = self.parsed_logs
         outputs = [log.parsed for log in self._logs.values() if log.spec.role == "output"]
         # Where the harness saw no step, the script's own lines are all that there is.
-        if not any(parsed.tables for parsed in parsed_logs) and self._printed_alone(outputs):
+        if not any(parsed.tables for parsed in parsed_logs) and self._has_only_printed_steps(outputs):
             parsed_logs += outputs
         self.logs_with_readings = [parsed for parsed in parsed_logs if parsed.tables]
         self._tables = [table for parsed in parsed_logs for table in parsed.tables.values()]
@@ -185,7 +212,7 @@ class Run:
             for record in parsed.exits:
                 self._attempt_of(record).exits[record.rank] = (record, parsed.path)
         self.gpus = [track for parsed in parsed_logs for track in parsed.gpus.values()]
-        self._gpu_of = match_gpus(self.gpus, procs)
+        self.gpu_of = match_gpus(self.gpus, procs)
         self.hosts = {}
         facts = {}
         for parsed in reversed(parsed_logs):
@@ -196,30 +223,23 @@ class Run:
                 facts.update(format=parsed.facts.format, step_unit=parsed.facts.step_unit)
         self.facts = Facts(**{**facts, **({"format": "harness"} if procs else {})})
 
-    def _printed_alone(self, outputs: list[ParsedLog]) -> bool:
-        """A script prints before the log's first write, so its lines stand alone only once it has ended."""
+    def _has_only_printed_steps(self, outputs: list[ParsedLog]) -> bool:
+        """A script prints before the log's first write, so wait for its end or for many lines."""
         procs = [parsed.procs[-1] for parsed in self.parsed_logs if parsed.procs]
         return any(proc.end for proc in procs) or any(len(t) > 20 for o in outputs for t in o.tables.values())
 
     def _index_tables(self) -> None:
         for attempt in self.attempts:
-            own, adopted = (
-                [t for t in ts if t.attempt == attempt.number] for ts in (self._tables, self.printed)
-            )
-            attempt.index(own, adopted)
+            attempt.index(self._tables, self.printed)
 
     def _attempt_of(self, record: Exit) -> Attempt:
-        """A launcher and its ranks share a clock, so an exit without an attempt ends the last start
-        before it.
-        """
+        """An exit without an attempt ends the last start before it: a launcher shares its ranks' clock."""
         if record.attempt is not None:
             return next((each for each in self.attempts if each.number >= record.attempt), Attempt(-1))
-        begun = [
-            attempt
-            for attempt in self.attempts
-            if record.rank in attempt.procs and attempt.procs[record.rank].start.time <= record.time
-        ]
-        return begun[-1] if begun else self.attempts[0]
+        for attempt in reversed(self.attempts):
+            if (proc := attempt.procs.get(record.rank)) and proc.start.time <= record.time:
+                return attempt
+        return self.attempts[0]
 
     def _set_clocks(self) -> None:
         for attempt in self.attempts:
@@ -230,24 +250,21 @@ class Run:
                         table.clock_offset = proc.clock_offset
                         attempt.changed_from(-math.inf)
         for track in self.gpus:
-            track.clock_offset = self.clocks.offset(track.host)
+            track.clock_offset = self.clocks.offset(track.gpu.host)
 
     def _add_printed(self) -> None:
         outputs = [s for s in self._logs.values() if s.spec.role == "output" and s.parsed.has_content]
-        progress = (
-            {attempt.number: attempt.curve(Derived.STEP) for attempt in self.attempts} if outputs else {}
-        )
+        progress = {attempt.number: attempt.progress for attempt in self.attempts if outputs}
         spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
         if not spans or any(output.parsed in self.logs_with_readings for output in outputs):
             return
         logged = {name for parsed in self.parsed_logs for name in parsed.metric_names}
-        procs: defaultdict[int | None, list[RankProcess]] = defaultdict(list)
-        for attempt in self.attempts:
-            for rank in {output.spec.rank or 0 for output in outputs} & attempt.procs.keys():
-                procs[rank].append(attempt.procs[rank])
         before, self.printed = self.printed, []
-        for output in (output for output in outputs if procs[output.spec.rank]):
-            tables = list(printed_metrics.printed_tables(output, procs[output.spec.rank], spans, logged))
+        for output in outputs:
+            rank = output.spec.rank or 0
+            if not (procs := [attempt.procs[rank] for attempt in self.attempts if rank in attempt.procs]):
+                continue
+            tables = list(printed_metrics.printed_tables(output, procs, spans, logged))
             self.printed += tables
             logged |= {name for table in tables for name in table.names}
             total = output.parsed.facts.total_steps
@@ -258,7 +275,7 @@ class Run:
 
     def _note_arrival(self, now: float) -> None:
         if self._mode == "follow" and self.caught_up and self.attempts and not self.attempts[-1].procs:
-            progress = self.attempts[-1].curve(Derived.STEP)
+            progress = self.attempts[-1].progress
             if len(progress) and (not self.arrivals or progress.step[-1] != self.arrivals[-1][1]):
                 self.arrivals.append((min(self.last_write, now), float(progress.step[-1])))
 

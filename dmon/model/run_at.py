@@ -1,4 +1,4 @@
-"""A run as it stood at one moment. Everything that is shown or judged reads the run through this."""
+"""A run as it stood at one moment."""
 
 import math
 from functools import cached_property
@@ -8,21 +8,20 @@ import numpy as np
 
 from dmon.model import curve
 from dmon.model.attempt import Attempt
-from dmon.model.curve import Curve, Summary
+from dmon.model.curve import RECENT_STEPS, Curve, Summary
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
 from parsers import names
-from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, Exit, LauncherNote
-
-# A rank's figures are taken over this many steps, so that one odd step does not move them.
-RECENT_STEPS = 10
+from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, End, Exit, LauncherNote
 
 Note = TypeVar("Note", bound=LauncherNote)
 
 
 class RunAt:
+    """A read-only view of a run that ends at a moment. All verdicts and snapshots read the run through it."""
+
     def __init__(self, run: Run, moment: Moment, wall_time: float) -> None:
         self.run, self.moment = run, moment
         self.is_latest = moment == LATEST
@@ -38,31 +37,34 @@ class RunAt:
     @cached_property
     def procs(self) -> dict[int, RankProcess]:
         """The ranks of the current attempt that have started under the harness."""
-        return {
-            rank: proc for rank, proc in sorted(self.attempt.procs.items()) if proc.began <= self.moment.time
-        }
+        procs = sorted(self.attempt.procs.items())
+        return {rank: proc for rank, proc in procs if proc.began <= self.moment.time}
+
+    @cached_property
+    def ends(self) -> dict[int, End]:
+        """The end records of those ranks."""
+        return {rank: end for rank, proc in self.procs.items() if (end := proc.end_by(self.moment.time))}
 
     @cached_property
     def exits(self) -> dict[int, Exit]:
-        return {
-            rank: record
-            for rank, (record, _) in self.attempt.exits.items()
-            if record.time + self.run.clocks.offset(self.host_of(rank)) <= self.moment.time
-        }
+        """What the launcher saw of the ranks' ends."""
+        records = (record for record, _ in self.attempt.exits.values())
+        return {record.rank: record for record in records if self.exit_time(record) <= self.moment.time}
+
+    def exit_time(self, record: Exit) -> float:
+        return record.time + self.run.clocks.offset(self.host_of(record.rank))
 
     @cached_property
     def alive(self) -> list[RankProcess]:
-        procs = self.procs.items()
-        return [proc for rank, proc in procs if not proc.end_by(self.moment.time) and rank not in self.exits]
+        return [proc for rank, proc in self.procs.items() if rank not in self.ends and rank not in self.exits]
 
     @cached_property
     def first_failure_time(self) -> float:
-        ends = [(proc.end_by(self.moment.time), proc.clock_offset) for proc in self.procs.values()]
-        times = [end.time + offset for end, offset in ends if end and end.status == "failed"]
+        times = [self.procs[rank].ended for rank, end in self.ends.items() if end.status == "failed"]
         for rank, record in self.exits.items():
             proc = self.procs.get(rank)
             if (record.signal or record.exit_code) and not record.by_launcher and not (proc and proc.end):
-                times.append(record.time + self.run.clocks.offset(self.host_of(rank)))
+                times.append(self.exit_time(record))
         return min(times, default=math.inf)
 
     def launcher_notes(self, kind: type[Note]) -> list[tuple[Note, str, float]]:
@@ -89,52 +91,49 @@ class RunAt:
 
     @cached_property
     def world_size(self) -> int | None:
-        return (
-            max(proc.start.world_size for proc in self.procs.values())
-            if self.procs
-            else self.run.facts.world_size
-        )
+        return max((proc.start.world_size for proc in self.procs.values()), default=self.run.facts.world_size)
 
     @cached_property
     def total_steps(self) -> int | None:
         procs = (proc for attempt in reversed(self.attempts) for proc in attempt.procs.values())
         total = next((proc.info.total_steps for proc in procs if proc.info.total_steps), None)
         total = total or self.run.facts.total_steps
-        # A total that the run has passed was not one.
+        # A total that the run has passed is wrong.
         return total if total and total >= (self.step or 0) else None
 
     @property
+    def progress(self) -> Curve:
+        """Every step that has a reading, with its time."""
+        return self.curve(Derived.STEP)
+
+    @property
     def step(self) -> int | None:
-        progress = self.curve(Derived.STEP)
-        return int(progress.step[-1]) if len(progress) else None
+        return int(self.progress.step[-1]) if len(self.progress) else None
 
     def host_of(self, rank: int) -> str | None:
         proc = self.attempt.procs.get(rank)
         return proc.host if proc else self.run.hosts.get(rank)
 
-    def attempt_curve(self, attempt: Attempt, name: Metric) -> Curve:
+    def attempt_curve(self, name: Metric = Derived.STEP, attempt: Attempt | None = None) -> Curve:
+        """A metric in one attempt. By default, the progress of the current one."""
+        attempt = attempt or self.attempt
         return attempt.curve(name).until(self.moment.step_in(attempt), self.moment.time)
 
     @cached_property
     def replaced_from(self) -> list[float]:
         """For each attempt, the step from which later ones have replaced its readings."""
         # A resumed script often evaluates before it trains on, which must not replace the loss of that step.
-        name = (
-            names.LOSS
-            if any(attempt.tables_by_rank(names.LOSS) for attempt in self.attempts)
-            else Derived.STEP
-        )
+        has_loss = any(attempt.tables_by_rank(names.LOSS) for attempt in self.attempts)
+        name = names.LOSS if has_loss else Derived.STEP
         limits = [math.inf]
         for attempt in reversed(self.attempts[1:]):
-            limits.append(min([limits[-1], *self.attempt_curve(attempt, name).step[:1].tolist()]))
+            limits.append(min([limits[-1], *self.attempt_curve(name, attempt).step[:1].tolist()]))
         return limits[::-1]
 
     def curve(self, name: Metric) -> Curve:
         """A reading over the whole run, pooled over ranks."""
         if name not in self._curves:
-            self._curves[name] = self._spliced(
-                [self.attempt_curve(attempt, name) for attempt in self.attempts]
-            )
+            self._curves[name] = self._spliced([self.attempt_curve(name, each) for each in self.attempts])
         return self._curves[name]
 
     def rank_curve(self, rank: int, name: Metric) -> Curve:
@@ -148,16 +147,15 @@ class RunAt:
         recent = Summary.of(self.rank_curve(rank, names.LOSS).mean)
         if not any(rank in attempt.reduced_loss for attempt in self.attempts):
             return recent
-        # What was pooled for good can be neither cut at a moment nor replaced in part.
+        # Of rows that were freed only a summary is left, which can neither end at a moment nor lose steps.
         whole = self.is_latest and len(self.attempts) == 1
-        return self.attempt.reduced_loss[rank].then(recent) if whole else None
+        return self.attempt.reduced_loss[rank].followed_by(recent) if whole else None
 
     def recent(self, rank: int) -> dict[Metric, list[float]]:
         """A rank's newest readings by name, from the last attempt in which it has any."""
         if rank not in self._recent:
-            self._recent[rank] = next(
-                filter(None, (self._recent_in(attempt, rank) for attempt in reversed(self.attempts))), {}
-            )
+            newest_first = (self._recent_in(attempt, rank) for attempt in reversed(self.attempts))
+            self._recent[rank] = next(filter(None, newest_first), {})
         return self._recent[rank]
 
     def _recent_in(self, attempt: Attempt, rank: int) -> dict[Metric, list[float]]:

@@ -1,19 +1,19 @@
-"""Moments of a run, and the line along which a replay moves through them."""
+"""Moments of a run, and the timeline along which a replay moves."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from dmon.model.attempt import Attempt
-from dmon.model.reading.table import Derived
 from dmon.model.run import Run
 from parsers.events import TIME, Floats
 
 
 @dataclass(frozen=True)
 class Moment:
-    """Cuts a run: earlier attempts count whole, and this one up to the step and the time."""
+    """A point in a run's history: earlier attempts count whole, and this one up to the step and the time."""
 
     attempt: float = math.inf
     step: float = math.inf
@@ -27,52 +27,67 @@ class Moment:
 LATEST = Moment()
 
 
+class AttemptSpan(NamedTuple):
+    """An attempt's part of a timeline: the position where it begins, its steps, and their times if known."""
+
+    attempt: int
+    start: float
+    steps: Floats
+    times: Floats | None
+
+
 @dataclass(frozen=True)
 class Timeline:
-    """Positions are Unix times where the log has them, and otherwise number its steps from 0."""
+    """A run's history as one axis. Positions are Unix times, or count readings in a log without times."""
 
     timed: bool
     start: float
     end: float
-    # For each attempt: its number, the position at which it begins, its steps, and their positions.
-    spans: tuple[tuple[int, float, Floats, Floats | None], ...]
+    spans: tuple[AttemptSpan, ...]
 
     @staticmethod
     def of(run: Run) -> "Timeline":
-        curves = [(attempt, attempt.curve(Derived.STEP)) for attempt in run.attempts]
+        curves = [(attempt, attempt.progress) for attempt in run.attempts]
         timed = math.isfinite(run.last_time) and all(curve.timed for _, curve in curves if len(curve))
-        spans: list[tuple[int, float, Floats, Floats | None]] = []
+        spans: list[AttemptSpan] = []
         count = 0
         for attempt, curve in curves:
             if not timed:
-                spans.append((attempt.number, count, curve.step, None))
+                spans.append(AttemptSpan(attempt.number, count, curve.step, None))
                 count += len(curve)
             elif times := [proc.began for proc in attempt.procs.values()] + curve.time[:1].tolist():
-                spans.append((attempt.number, min(times), curve.step, curve.time))
+                spans.append(AttemptSpan(attempt.number, min(times), curve.step, curve.time))
         if not timed:
             return Timeline(False, 0, max(count - 1, 0), tuple(spans))
-        start = min((begins for _, begins, _, _ in spans), default=run.last_time)
+        start = min((span.start for span in spans), default=run.last_time)
         return Timeline(True, start, max(run.last_time, start), tuple(spans))
 
     def moment(self, position: float) -> Moment:
         if position >= self.end or not self.spans:
             return LATEST
-        number, begins, steps, _ = self._span_at(position)
+        number, begins, steps, _ = next(
+            (s for s in reversed(self.spans) if s.start <= position), self.spans[0]
+        )
         if self.timed:
             return Moment(number, time=position)
         return Moment(number, float(steps[min(int(position - begins), len(steps) - 1)]) if len(steps) else -1)
 
+    def position_at(self, moment: Moment) -> float:
+        if moment == LATEST:
+            return self.end
+        return moment.time if self.timed else self.position_of(moment.step, moment.attempt)
+
     def position_of(self, step: float, attempt: float | None = None) -> float:
         """Where a step was first reached in an attempt, by default the last one that ran it."""
-        spans = [span for span in self.spans if len(span[2]) and attempt in (None, span[0])]
+        spans = [span for span in self.spans if len(span.steps) and attempt in (None, span.attempt)]
         if not spans:
             return self.start
-        _, begins, steps, times = next((span for span in reversed(spans) if span[2][0] <= step), spans[0])
+        _, begins, steps, times = next((span for span in reversed(spans) if span.steps[0] <= step), spans[0])
         row = min(int(steps.searchsorted(step)), len(steps) - 1)
         return begins + row if times is None else float(times[row])
 
     def stepped(self, position: float, by: int) -> float:
-        """The position this many readings on or back, with all ranks' reports of that one in."""
+        """The position this many readings later or earlier, after all ranks have reported that reading."""
         if not self.timed:
             return min(max(math.floor(position) + by, self.start), self.end)
         times = np.concatenate([np.empty(0), *(times for *_, times in self.spans if times is not None)])
@@ -81,13 +96,10 @@ class Timeline:
             return self.start
         return self.end if row + 1 >= len(times) else float(np.nextafter(times[row + 1], -np.inf))
 
-    def _span_at(self, position: float) -> tuple[int, float, Floats, Floats | None]:
-        return next((span for span in reversed(self.spans) if span[1] <= position), self.spans[0])
-
 
 def moment_at_step(run: Run, step: float) -> Moment:
     """When the last rank had reported this step, in the attempt whose reading of it was kept."""
-    attempts = [(attempt, curve) for attempt in run.attempts if len(curve := attempt.curve(Derived.STEP))]
+    attempts = [(attempt, curve) for attempt in run.attempts if len(curve := attempt.progress)]
     if not attempts or step > attempts[-1][1].step[-1]:
         return LATEST
     attempt, curve = next((pair for pair in reversed(attempts) if pair[1].step[0] <= step), attempts[0])
@@ -98,5 +110,5 @@ def moment_at_step(run: Run, step: float) -> Moment:
         for table in tables:
             if table.timed and (rows := table.rows_until(step, math.inf)):
                 times.append(float(table.data[TIME, rows - 1]) + table.clock_offset)
-    # A hair later, so that taking a host's offset off again never drops the row itself.
+    # A microsecond later, so that taking a host's offset off again never drops the row itself.
     return Moment(attempt.number, step, max(times, default=float(curve.time[0])) + 1e-6)

@@ -25,10 +25,11 @@ MAX_FILTERED_BYTES = 16 << 20
 
 
 class FilePane:
+    """A pager's source for one file, or for one rank's lines in it. Its positions are byte offsets."""
+
     def __init__(self, file: OutputFile, only_rank: int | None = None, whole_lines: bool = False) -> None:
-        self._path = (
-            _unpacked(file.path, file.path.stat().st_mtime) if file.path.suffix == ".gz" else file.path
-        )
+        path = file.path
+        self._path = _unpacked(path, path.stat().st_mtime) if path.suffix == ".gz" else path
         self._only_rank = only_rank
         with self._open() as opened:
             self.end = os.fstat(opened.fileno()).st_size
@@ -48,30 +49,11 @@ class FilePane:
 
     def find(self, pattern: re.Pattern[bytes], position: int, backwards: bool = False) -> int | None:
         """The start of the nearest line with a match. The pattern sees the text in lower case."""
-        with self._open() as file:
-            while (position > 0) if backwards else (position < self.end):
-                start = max(position - SEARCH_BYTES, 0) if backwards else position
-                data = os.pread(
-                    file.fileno(),
-                    (position if backwards else min(start + SEARCH_BYTES, self.end)) - start,
-                    start,
-                )
-                if not data:
-                    break
-                if backwards and start:
-                    cut = data.find(b"\n", 0, -1) + 1
-                    start, data = start + cut, data[cut:]
-                elif not backwards and start + len(data) < self.end:
-                    data = data[: data.rfind(b"\n") + 1 or len(data)]
-                starts = (
-                    start + data.rfind(b"\n", 0, hit.start()) + 1 for hit in pattern.finditer(data.lower())
-                )
-                for line_start in reversed(list(starts)) if backwards else starts:
-                    if self._only_rank is None or [line.start for line in self.after(line_start, 1)] == [
-                        line_start
-                    ]:
-                        return line_start
-                position = start if backwards else start + len(data)
+        for start, data in self._blocks(position, SEARCH_BYTES, backwards):
+            hits = [start + data.rfind(b"\n", 0, hit.start()) + 1 for hit in pattern.finditer(data.lower())]
+            for hit in reversed(hits) if backwards else hits:
+                if self._only_rank is None or any(line.start == hit for line in self.after(hit, 1)):
+                    return hit
         return None
 
     def start_of_line(self, number: int) -> int:
@@ -104,15 +86,27 @@ class FilePane:
 
     def _backwards(self, position: int) -> Iterator[OutputLine]:
         limit = 0 if self._only_rank is None else max(position - MAX_FILTERED_BYTES, 0)
+        for start, data in self._blocks(position, BLOCK_BYTES, backwards=True):
+            for line in reversed(list(re.finditer(rb"[^\n]*\n|[^\n]+", data))):
+                yield from self._line(start + line.start(), line[0])
+            if start <= limit:
+                return
+
+    def _blocks(self, position: int, size: int, backwards: bool) -> Iterator[tuple[int, bytes]]:
+        """Blocks of whole lines from a position on or back, with their offsets. A longer line is split."""
         with self._open() as file:
-            while position > limit:
-                start = max(position - BLOCK_BYTES, 0)
-                raws = re.findall(rb"[^\n]*\n|[^\n]+", os.pread(file.fileno(), position - start, start))
-                if not raws:
+            while True:
+                start = max(position - size, 0) if backwards else position
+                end = position if backwards else min(start + size, self.end)
+                if not (data := os.pread(file.fileno(), max(end - start, 0), start)):
                     return
-                for raw in reversed(raws[1:] if start and len(raws) > 1 else raws):
-                    position -= len(raw)
-                    yield from self._line(position, raw)
+                if backwards and start:
+                    cut = data.find(b"\n", 0, -1) + 1
+                    start, data = start + cut, data[cut:]
+                elif not backwards and end < self.end:
+                    data = data[: data.rfind(b"\n") + 1 or len(data)]
+                yield start, data
+                position = start if backwards else start + len(data)
 
     def _line(self, start: int, raw: bytes) -> Iterator[OutputLine]:
         text = as_shown(raw)
@@ -122,10 +116,7 @@ class FilePane:
 
 @lru_cache(maxsize=64)
 def _line_counts(path: Path, inode: int) -> list[tuple[int, int]]:
-    """Offsets in a file and the lines before each, as far as anyone has counted.
-
-    A replay asks again and again.
-    """
+    """Offsets in a file and the lines before each, as far as they were counted. A replay asks often."""
     return [(0, 0)]
 
 

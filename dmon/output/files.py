@@ -16,6 +16,8 @@ _NOT_PRINTED = re.compile(r"tfevents|^(?:rank\d+|node-.*|gpus-.*)\.jsonl")
 
 @dataclass(frozen=True)
 class OutputFile:
+    """A file of printed output, and how much of it to show."""
+
     path: Path
     # None for a file that several ranks may share.
     rank: int | None

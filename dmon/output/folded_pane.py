@@ -1,4 +1,4 @@
-"""The end of all ranks' output as one list, in which a line that several ranks printed stands once."""
+"""The end of all ranks' output as one list, in which a line that several ranks printed appears once."""
 
 import contextlib
 import re
@@ -16,13 +16,15 @@ FOLDED_LINES, MIN_LINES_PER_FILE = 20_000, 60
 
 @dataclass
 class _FoldedLine:
+    """A line or a traceback, the ranks that printed it, and its sort key."""
+
     order: tuple[float, int, int]
     text: str
     ranks: list[int] = field(default_factory=list)
 
 
 class FoldedPane:
-    """Its positions are line numbers, from 0."""
+    """A pager's source for the folded output of several files. Its positions are line numbers, from 0."""
 
     def __init__(self, files: Sequence[OutputFile], most_lines: int = FOLDED_LINES) -> None:
         tails = []
@@ -72,9 +74,8 @@ def fold(files: Iterable[tuple[int | None, list[str]]]) -> list[OutputLine]:
     lines: list[OutputLine] = []
     for entry in sorted(entries.values(), key=lambda entry: entry.order):
         ranks = tuple(sorted(set(entry.ranks)))
-        lines += [
-            OutputLine(at, at + 1, text, ranks) for at, text in enumerate(entry.text.split("\n"), len(lines))
-        ]
+        for text in entry.text.split("\n"):
+            lines.append(OutputLine(len(lines), len(lines) + 1, text, ranks))
     return lines
 
 

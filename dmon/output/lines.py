@@ -1,4 +1,4 @@
-"""A line of output, and who printed it."""
+"""A line of a job's output, and the rank that printed it."""
 
 import re
 from typing import NamedTuple
@@ -10,7 +10,8 @@ _TORCH_PREFIX = re.compile(r"\[rank\d+\]:$")
 
 
 class OutputLine(NamedTuple):
-    # Where it begins and ends in its pane.
+    """One line of a pane, with the positions in that pane at which it begins and ends."""
+
     start: int
     end: int
     text: str

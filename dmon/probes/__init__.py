@@ -1,1 +1,1 @@
-"""Readings of this host and its GPUs. Needs no package: an absent library means no reading."""
+"""Readings of this host and its GPUs. Needs no other package: without a library, its readings are None."""

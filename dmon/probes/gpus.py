@@ -1,4 +1,4 @@
-"""This host's GPUs, whoever made them."""
+"""This host's GPUs, of any vendor."""
 
 from dmon.probes import amd, nvidia
 from dmon.probes.reading import GpuReading

@@ -1,4 +1,4 @@
-"""One GPU at one moment, whoever made it."""
+"""One reading of one GPU, of any vendor."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Asks Slurm about a job. Where there is no Slurm, or it does not answer, nothing is known."""
+"""Asks `scontrol` about a job. Without Slurm, or without an answer, the job is None."""
 
 import math
 import os
@@ -16,12 +16,15 @@ TIMEOUT_S = 10.0
 JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "SUSPENDED")
+_RUNNING = ("RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "STOPPED")
 _IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<task>\d+) )?")
 _LENGTH = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 
 @dataclass(frozen=True)
 class SlurmJob:
+    """What `scontrol show job` said about one job."""
+
     # As squeue shows it: 12_3 for an array's task, whose own number may mean the whole array to scancel.
     id: str
     number: str
@@ -47,14 +50,7 @@ class SlurmJob:
 
     @property
     def active(self) -> bool:
-        return self.queued or self.state in (
-            "RUNNING",
-            "COMPLETING",
-            "RESIZING",
-            "SIGNALING",
-            "STAGE_OUT",
-            "STOPPED",
-        )
+        return self.queued or self.state in _RUNNING
 
     @property
     def summary(self) -> str:
@@ -67,7 +63,7 @@ class SlurmJob:
         return f"Slurm says that job {self.id} is {self.state}{f' ({self.reason})' if self.reason else ''}."
 
     def checked_against(self, last_write: float) -> "SlurmJob | None":
-        """None if a log last written then is older than this job, and so is another's with the same id."""
+        """This job as a log's last write shows it. None if the log is of an older job with the same id."""
         # A requeue resets `submitted`.
         if not self.restarts and self.submitted is not None and self.submitted > last_write + ASK_EVERY_S:
             return None
@@ -110,6 +106,7 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
     if (state := field("JobState")) is None or (ids := _IDS.match(record)) is None:
         return None
     limit, used = _seconds(field("TimeLimit")), _seconds(field("RunTime"))
+    deadline = now + limit - used if state == "RUNNING" and limit is not None and used is not None else None
     paths = dict.fromkeys(field(name, ".+") for name in ("StdOut", "StdErr"))
     work_dir = field("WorkDir", ".+")
     return SlurmJob(
@@ -121,9 +118,7 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
         user_id=number("UserId", r"\S*\(\d+\)"),
         submitted=number("SubmitTime"),
         started=None if state in _QUEUED else number("StartTime"),
-        deadline=now + limit - used
-        if state == "RUNNING" and limit is not None and used is not None
-        else None,
+        deadline=deadline,
         restarts=number("Restarts") or 0,
         nodes=field("NodeList"),
         work_dir=Path(work_dir) if work_dir else None,
@@ -139,9 +134,9 @@ def _seconds(length: str | None) -> int | None:
 
 
 class JobWatch:
-    """The latest answer about a job, renewed in the background, so that a slow controller holds nothing up.
+    """Slurm's latest answer about a job, renewed on a thread so that a slow controller blocks nothing.
 
-    All of a command's questions go through one of these, which keeps them to two a minute.
+    A command sends all its queries through one of these, which limits them to two a minute.
     """
 
     def __init__(self) -> None:
@@ -170,7 +165,7 @@ class JobWatch:
         return job_id == self._asked_about or not JOB_ID.fullmatch(job_id)
 
     def _ask(self, job_id: str) -> None:
-        """Where the controller does not answer, its last answer stands."""
+        """If the controller does not answer, its last answer is kept."""
         now, done = time.time(), run_slurm("scontrol", "show", "job", job_id)
         if done and done.returncode == 0 and (job := parse_job(done.stdout, job_id, now)):
             self.last, self._is_forgotten = job, False

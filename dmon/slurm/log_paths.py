@@ -1,4 +1,4 @@
-"""Joins a Slurm job to its logs: where they are, and what Slurm knows that they do not say."""
+"""Finds the logs of a Slurm job."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from dmon.follow import open_regular
 from dmon.slurm.jobs import SlurmJob
 
-# The harness says this as it starts, after whatever the batch script printed.
+# The harness prints this as it starts, after the batch script's lines. It is a fixed part of its output.
 _HARNESS_FOLDER = re.compile(rb"harness: logging to (/[^\r\n]+)")
 HEAD_BYTES = 1 << 20
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from dmon.health.alerts.tracker import AlertTracker
 from dmon.health.endings import cause_of_end
-from dmon.health.findings import Verdict
 from dmon.health.verdict import judge
 from dmon.model import curve, pace
 from dmon.model.attempt import Attempt
@@ -28,11 +27,13 @@ MAX_FILE_NOTICES = 5
 
 
 class OpenRun:
+    """A run that is being read, with the alerts and earlier failures that are kept between its snapshots."""
+
     def __init__(self, run: Run, hang_after: float | None = None) -> None:
         self.run = run
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
-        self._failures: dict[Attempt, RunEvent | None] = {}
+        self._failures: dict[Attempt, list[RunEvent]] = {}
 
     def snapshot(self, now: float, moment: Moment = LATEST, wanted: Iterable[CurveKey] = ()) -> Snapshot:
         # A log may hold any number at all, and arithmetic on those must stay quiet.
@@ -48,13 +49,15 @@ class OpenRun:
         ranks = rank_views(at, verdict, alerts)
         tokens = pace.throughput(at, pace.TOKENS)
         vram = at.curve(names.VRAM_BYTES)
-        position, lost = _position(timeline, at.moment), pace.steps_lost(at)
+        position = timeline.position_at(at.moment)
+        # A job that hangs still spends wall time.
+        until = at.now if verdict.state == "hung" else position
+        events = [*self._earlier_failures(at), *run_events(at, timeline, verdict, alerts)]
+        metrics = [name for attempt in at.attempts for name in attempt.names if isinstance(name, str)]
         started = run.facts.started or (timeline.start if timeline.timed else None)
         starts = [proc.start for proc in at.procs.values()]
-        used = {run.gpu_of(rank) for rank in at.ranks} if run.gpus else set()
-        others = (
-            track.view(at.moment.time) for track in run.gpus if track not in used and track.rank is None
-        )
+        used = {run.gpu_of.get(rank) for rank in at.ranks}
+        others = [track for track in run.gpus if track not in used and track.rank is None]
         job_id = (starts[0].job_id if starts else None) or run.files.job_id or run.facts.job_id
         return Snapshot(
             name=run.files.name,
@@ -72,9 +75,9 @@ class OpenRun:
             started=started,
             quiet_s=at.quiet_s,
             attempts=max(len(at.attempts), 1),
-            steps_lost=sum(lost),
-            goodput=pace.goodput(at, started, _wall_end(at, verdict, position)) if timeline.timed else None,
-            progress=at.curve(Derived.STEP),
+            steps_lost=sum(pace.steps_lost(at)),
+            goodput=pace.goodput(at, started, until) if timeline.timed else None,
+            progress=at.progress,
             loss=at.curve(names.LOSS),
             eval_loss=at.curve(names.EVAL_LOSS),
             tokens=tokens,
@@ -82,61 +85,43 @@ class OpenRun:
             memory=vram if len(vram) else at.curve(names.RAM_BYTES),
             memory_is_vram=len(vram) > 0,
             ranks=ranks,
-            other_gpus=tuple(filter(None, others)),
+            other_gpus=tuple(filter(None, (track.reading_at(at.moment.time) for track in others))),
             alerts=tuple(alerts),
             diagnosis=verdict.diagnosis,
             bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
-            notices=notices(run),
+            notices=_notices(run),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
-            events=run_events(at, timeline, position, verdict, alerts, lost, self._earlier_failures(at)),
-            metric_names=tuple(
-                dict.fromkeys(
-                    name for attempt in at.attempts for name in attempt.names if isinstance(name, str)
-                )
-            ),
+            events=tuple(sorted(events, key=lambda event: event.position)),
+            metric_names=tuple(dict.fromkeys(metrics)),
         )
 
     def _earlier_failures(self, at: RunAt) -> list[RunEvent]:
         """Why each attempt before this one ended, as it stood just before the next began."""
+        self._failures = {each: event for each, event in self._failures.items() if each in self.run.attempts}
         for attempt, following in pairwise(at.attempts):
             if attempt not in self._failures and attempt.procs and following.procs:
-                began = min(proc.began for proc in following.procs.values())
-                then = RunAt(self.run, Moment(attempt.number, time=began), 0.0)
-                found, ended = cause_of_end(then), min(then.first_failure_time, began - 1e-3)
+                then = RunAt(self.run, Moment(attempt.number, time=following.began), 0.0)
+                found, ended = cause_of_end(then), min(then.first_failure_time, following.began - 1e-3)
                 self._failures[attempt] = (
-                    RunEvent("failure", then.step, ended, found.message) if found else None
+                    [RunEvent("failure", then.step, ended, found.message)] if found else []
                 )
-        self._failures = {
-            attempt: event for attempt, event in self._failures.items() if attempt in self.run.attempts
-        }
-        return [event for attempt in at.attempts[:-1] if (event := self._failures.get(attempt))]
+        return [event for attempt in at.attempts[:-1] for event in self._failures.get(attempt, [])]
 
 
-def notices(run: Run) -> tuple[str, ...]:
-    """What the person should know about how the run's files were read."""
+def _notices(run: Run) -> tuple[str, ...]:
+    """Warnings about how the run's files were read."""
     found = [
         f"{log.spec.path.name} {text}"
         for log in run.logs
         for text in filter(None, [log.problem, *log.parsed.notices])
     ]
     if len(found) > MAX_FILE_NOTICES:
-        found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have such trouble."]
+        found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have problems."]
     if run.reduced:
         found.append(
             "To save memory, old steps keep only the ranks' minimum, mean and maximum. dmon export has all."
         )
     return tuple(found)
-
-
-def _position(timeline: Timeline, moment: Moment) -> float:
-    if moment == LATEST:
-        return timeline.end
-    return moment.time if timeline.timed else timeline.position_of(moment.step, moment.attempt)
-
-
-def _wall_end(at: RunAt, verdict: Verdict, position: float) -> float | None:
-    """A job that hangs still spends wall time."""
-    return at.now if verdict.state == "hung" else position
 
 
 def _wanted_curve(at: RunAt, name: Metric, rank: int | None) -> Curve:

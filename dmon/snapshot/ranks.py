@@ -1,6 +1,6 @@
 """Each rank's row: its latest readings and its GPU."""
 
-from dmon.health.findings import Alert, Verdict
+from dmon.health.results import Alert, Verdict
 from dmon.model import pace
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run_at import RunAt
@@ -11,13 +11,8 @@ from parsers import names
 def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankView, ...]:
     states = dict(verdict.rank_states)
     if verdict.state == "running":
-        states.update(
-            {
-                a.rank: "slow"
-                for a in alerts
-                if a.kind == "straggler" and a.end_step is None and a.rank is not None
-            }
-        )
+        stragglers = (alert.rank for alert in alerts if alert.kind == "straggler" and alert.end_step is None)
+        states.update({rank: "slow" for rank in stragglers if rank is not None})
         states.update(dict.fromkeys(set(at.ranks) - at.procs.keys() if at.procs else (), "starting"))
     # A failed job's other ranks did not fail, whatever else became of them.
     rest = "stopped" if verdict.state == "failed" and states else verdict.state
@@ -26,23 +21,20 @@ def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankVi
 
 def _view(at: RunAt, rank: int, state: str) -> RankView:
     recent, proc = at.recent(rank), at.procs.get(rank)
-    gpu = track.view(at.moment.time) if (track := at.run.gpu_of(rank)) else None
-    beat = proc.last_beat(at.moment.time) if proc and not proc.end_by(at.moment.time) else None
-    step, loss, vram, ram = (
-        recent[name][-1] if name in recent else None
-        for name in (Derived.STEP, names.LOSS, names.VRAM_BYTES, names.RAM_BYTES)
-    )
+    gpu = track.reading_at(at.moment.time) if (track := at.run.gpu_of.get(rank)) else None
+    beat = proc.last_beat(at.moment.time) if proc and rank not in at.ends else None
+    last = {name: values[-1] for name, values in recent.items()}
     return RankView(
         rank=rank,
         host=at.host_of(rank),
         state=state,
-        step=None if step is None else int(step),
-        loss=loss,
+        step=int(last[Derived.STEP]) if last else None,
+        loss=last.get(names.LOSS),
         tokens_per_s=pace.rank_rate(recent, pace.TOKENS),
         samples_per_s=pace.rank_rate(recent, pace.SAMPLES),
-        vram_bytes=gpu.used_bytes if vram is None and gpu else vram,
+        vram_bytes=last.get(names.VRAM_BYTES, gpu.used_bytes if gpu else None),
         vram_total_bytes=(gpu.total_bytes if gpu else None) or at.run.facts.vram_total_bytes,
-        ram_bytes=ram,
+        ram_bytes=last.get(names.RAM_BYTES),
         data_share=_share(recent, names.DATA_S),
         wait_share=_share(recent, names.WAIT_S),
         gpu=gpu,

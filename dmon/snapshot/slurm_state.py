@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from dmon.health.failure.causes import ADVICE
-from dmon.health.findings import ENDED, Diagnosis, RunState
+from dmon.health.results import ENDED, Diagnosis, RunState
 from dmon.model.run import Run
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot.values import Snapshot
 
-# What Slurm's last word on a job says of a run whose log just breaks off.
+# The state and the cause for each of Slurm's final states, for a run whose log has no ending.
 _ENDINGS: dict[str, tuple[RunState, str | None]] = {
     "COMPLETED": ("finished", None),
     "CANCELLED": ("stopped", "interrupted"),
@@ -30,7 +30,7 @@ def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot
         return run
     state, cause = _ENDINGS.get(job.state, ("failed", None))
     if state == "finished" and (run.format == "harness" or run.diagnosis):
-        # The harness would have logged a good end, so the batch script has left before the training.
+        # The harness would have logged a good end, so the batch script exited before the training did.
         state = "stopped"
     found = Diagnosis(cause, None, None, job.summary, ADVICE[cause]) if cause else None
     ranks = tuple(rank._replace(state=state) if rank.state == run.state else rank for rank in run.ranks)
@@ -40,7 +40,7 @@ def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot
 
 
 def _between_attempts(run: Snapshot, state: RunState, remark: str) -> Snapshot:
-    """How the last attempt ended stays among the run's events, and its alerts have passed."""
+    """How the last attempt ended stays among the run's events, and its alerts end."""
     alerts = tuple(replace(each, end_step=run.step) if each.end_step is None else each for each in run.alerts)
     return replace(run, state=state, remark=remark, diagnosis=None, eta_s=None, alerts=alerts)
 
@@ -54,6 +54,6 @@ def _shows_last_attempt(run: Snapshot, job: SlurmJob, read: Run) -> bool:
 
 
 def ends_with_requeue(run: Snapshot) -> bool:
-    """A requeued job may append to a plain log, which ends with Slurm's words on the last attempt."""
+    """A requeued job may append to a plain log, which ends with Slurm's message on the last attempt."""
     cause = run.diagnosis.cause if run.diagnosis else None
     return run.format != "harness" and cause in ("preempted", "time_limit", "node_failure")

@@ -1,10 +1,10 @@
-"""A run at one moment, as plain values. Views draw these and never touch the run itself."""
+"""The values of which a snapshot is made."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from dmon.health.findings import Alert, Diagnosis, RunState
+from dmon.health.results import Alert, Diagnosis, RunState
 from dmon.model.curve import Curve
 from dmon.model.pace import Throughput
 from dmon.model.reading.table import Derived, Metric
@@ -26,6 +26,8 @@ RANK_READINGS = {
 
 
 class RankView(NamedTuple):
+    """One rank's row: its state, its latest readings and its GPU."""
+
     rank: int
     host: str | None
     state: str
@@ -48,14 +50,8 @@ class RankView(NamedTuple):
     def of_gpu(gpu: Gpu) -> "RankView":
         """A row for a GPU that no rank is known to use."""
         unknown = RankView._make([None] * len(RankView._fields))
-        return unknown._replace(
-            rank=-1,
-            host=gpu.host,
-            state="",
-            vram_bytes=gpu.used_bytes,
-            vram_total_bytes=gpu.total_bytes,
-            gpu=gpu,
-        )
+        with_gpu = unknown._replace(gpu=gpu, vram_bytes=gpu.used_bytes, vram_total_bytes=gpu.total_bytes)
+        return with_gpu._replace(rank=-1, host=gpu.host, state="")
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ class RunEvent:
 
 @dataclass(frozen=True)
 class TimelineSpan:
-    """The timeline: Unix times, or the number of each reading in a log without times."""
+    """The ends of the run's `Timeline`, and the snapshot's position on it."""
 
     timed: bool
     start: float
@@ -82,6 +78,8 @@ class TimelineSpan:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All that the screen and the reports show of a run at one moment."""
+
     name: str
     path: Path
     format: str | None

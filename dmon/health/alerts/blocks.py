@@ -1,4 +1,4 @@
-"""What the rules share: readings taken a block at a time, and stretches in which a condition holds."""
+"""Array functions for the alert rules: statistics of blocks of readings, and ranges where a test holds."""
 
 from collections.abc import Iterator
 
@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from dmon.model.curve import Curve
 from parsers.events import Floats
 
-# The median of this many readings sees through a pause for evaluation or a checkpoint.
+# The median of this many readings ignores a pause for evaluation or a checkpoint.
 BLOCK = 10
 # No rule looks further back than this many readings. A multiple of every block size.
 LOOKBACK = 200
 
 
 def from_step(curve: Curve, step: float) -> Curve:
-    """The readings that a rule needs to judge those from this step on, in the same blocks as ever."""
+    """The readings that a rule needs to judge those from this step on, cut at a block's border."""
     row = int(curve.step.searchsorted(step))
     return curve[max(row // LOOKBACK - 1, 0) * LOOKBACK :]
 
@@ -65,6 +65,11 @@ def stretches(
 
 def step_at(curve: Curve, row: int | None) -> int | None:
     return None if row is None or row >= len(curve) else int(curve.step[row])
+
+
+def change_point(holds: NDArray[np.bool_]) -> int:
+    """The index that best separates the entries where a condition fails from later ones where it holds."""
+    return int(np.append(0, np.cumsum(np.where(holds, -1, 1))).argmax())
 
 
 def on_steps(curve: Curve, steps: Floats) -> Curve:

@@ -7,16 +7,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dmon import words
 from dmon.health.alerts import blocks
 from dmon.health.alerts.blocks import BLOCK
-from dmon.health.findings import Alert
+from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
-from dmon.model.curve import Curve
 from dmon.model.reading.gpu_track import GPU_TIME, THROTTLE, TOTAL, USED, GpuTrack
-from dmon.model.reading.table import Derived
 from dmon.model.run import Run
 from parsers import names
+from parsers.events import Floats
 
 # A leak raises the peak of ten blocks in a row, which noise does once in 3.6 million. The allocator takes
 # memory in lumps, so a slow leak shows only in longer blocks.
@@ -26,7 +24,7 @@ MIN_GROWTH, MIN_LATE_SHARE = 0.01, 0.35
 
 # Above this share of the GPU, one long batch or a fragmented heap is enough to end the job.
 HIGH_SHARE = 0.95
-# A GPU must be well for this many readings before its alert has passed.
+# An alert ends after this many normal readings of its GPU.
 READINGS_TO_CLEAR = 3
 # A busy GPU is normally at its power cap, and the other reasons are no fault either.
 _HARMLESS = ("power_cap", "powercap", "idle", "setting", "sync_boost")
@@ -45,105 +43,82 @@ def vram_growth(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]
             known = growing[size * RISING_BLOCKS // BLOCK - 1 :]
             known[np.repeat(leaks, size // BLOCK)[: len(known)]] = size
     for began, _, ended in blocks.stretches(growing > 0, gap=RISING_BLOCKS):
-        told = (began + 1) * BLOCK - 1
-        seen = vram[told - int(growing[began]) * (RISING_BLOCKS - 1) : told + 1]
+        detected = (began + 1) * BLOCK - 1
+        seen = vram[detected - int(growing[began]) * (RISING_BLOCKS - 1) : detected + 1]
         rate = (seen.high[-1] - seen.high[0]) / (seen.step[-1] - seen.step[0])
-        if rate <= 0 or seen.step[-1] < from_step:
+        if rate <= 0:
             continue
-        others = (seen.mean * seen.count - seen.high) / np.maximum(seen.count - 1, 1)
+        others = seen.mean_of_others
         alone = seen.count[-1] > 1 and others[-1] - others[0] < (seen.high[-1] - seen.high[0]) / 2
         rank = int(seen.high_rank[-1]) if alone else None
-        where = "" if rank is None else f" on {words.rank_on_host(rank, run.hosts.get(rank))}"
+        where = "" if rank is None else f" on {run.describe_rank(rank)}"
         message = f"VRAM{where} has grown by {rate / 2**20:.3g} MiB a step since step {seen.step[0]:,.0f}."
-        total = vram_size(run, int(seen.high_rank[-1]))
+        total = run.vram_total_bytes(int(seen.high_rank[-1]))
         full = None if total is None else int(seen.step[-1] + (total - seen.high[-1]) / rate)
         end_step = blocks.step_at(vram, None if ended is None else ended * BLOCK)
-        yield Alert(
-            "vram_growth", rank, int(seen.step[0]), int(seen.step[-1]), end_step, message, full_step=full
-        )
+        step, seen_step = int(seen.step[0]), int(seen.step[-1])
+        yield Alert("vram_growth", rank, step, seen_step, end_step, message, full_step=full)
 
 
 def vram_high(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     """By the driver's count where there is one, since other processes and the context take memory too."""
     alerts = []
-    for track, rank, rows, steps in _tracks(run, attempt):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            share = track.data[USED, rows] / track.data[TOTAL, rows]
+    ever_full = [track for track in run.gpus if track.fullest >= HIGH_SHARE]
+    for track, rank, data, steps in _in_attempt(run, attempt, ever_full):
+        share = data[USED] / data[TOTAL]
         for began, _, ended in blocks.stretches(share >= HIGH_SHARE, gap=READINGS_TO_CLEAR):
-            message = f"{_whose(run, track, rank)} is {share[began]:.0%} full."
-            alerts.append(_alert("vram_high", rank, track, rows, steps, began, ended, message))
+            message = f"{_describe(run, track, rank)} is {share[began]:.0%} full."
+            alerts.append(_alert("vram_high", rank, steps, began, ended, message))
     vram = attempt.curve(names.VRAM_BYTES)
-    if not alerts and len(vram) and (total := vram_size(run, int(np.nan_to_num(vram.high_rank[-1])))):
+    if not alerts and len(vram) and (total := run.vram_total_bytes(int(np.nan_to_num(vram.high_rank[-1])))):
         for began, _, ended in blocks.stretches(vram.high >= HIGH_SHARE * total, gap=BLOCK):
             rank = int(vram.high_rank[began]) if vram.low[began] < HIGH_SHARE * total else None
-            where = "" if rank is None else f" on {words.rank_on_host(rank, run.hosts.get(rank))}"
+            where = "" if rank is None else f" on {run.describe_rank(rank)}"
             step, message = int(vram.step[began]), f"VRAM{where} is {vram.high[began] / total:.0%} full."
             alerts.append(Alert("vram_high", rank, step, step, blocks.step_at(vram, ended), message))
-    return (alert for alert in _overlaps_joined(alerts) if alert.seen_step >= from_step)
+    return iter(_overlaps_joined(alerts))
 
 
 def gpu_throttle(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
-    for track, rank, rows, steps in _tracks(run, attempt, throttled=True):
+    ever_throttled = [track for track in run.gpus if len(track.throttles) > 1]
+    for track, rank, data, steps in _in_attempt(run, attempt, ever_throttled):
         faults = [[each for each in reasons if not _is_harmless(each)] for reasons in track.throttles]
-        codes = track.data[THROTTLE, rows].astype(np.intp)
-        for began, _, ended in blocks.stretches(
-            np.array(list(map(bool, faults)))[codes], gap=READINGS_TO_CLEAR
-        ):
-            message = f"{_whose(run, track, rank)} is throttled ({', '.join(faults[codes[began]])})."
-            alert = _alert("gpu_throttle", rank, track, rows, steps, began, ended, message)
-            if alert.seen_step >= from_step:
-                yield alert
-
-
-def vram_size(run: Run, rank: int) -> float | None:
-    view = track.view(math.inf) if (track := run.gpu_of(rank)) else None
-    return (view.total_bytes if view else None) or run.facts.vram_total_bytes
+        codes = data[THROTTLE].astype(np.intp)
+        throttled = np.array(list(map(bool, faults)))[codes]
+        for began, _, ended in blocks.stretches(throttled, gap=READINGS_TO_CLEAR):
+            message = f"{_describe(run, track, rank)} is throttled ({', '.join(faults[codes[began]])})."
+            yield _alert("gpu_throttle", rank, steps, began, ended, message)
 
 
 def _is_harmless(reason: str) -> bool:
     return any(word in reason.lower().replace(" ", "_") for word in _HARMLESS)
 
 
-def _tracks(
-    run: Run, attempt: Attempt, throttled: bool = False
-) -> Iterator[tuple[GpuTrack, int | None, slice, Curve]]:
-    """The GPUs that were ever throttled or nearly full, each with its rank and its rows in this attempt."""
-    steps = attempt.curve(Derived.STEP)
-    if not steps.timed:
+def _in_attempt(
+    run: Run, attempt: Attempt, tracks: list[GpuTrack]
+) -> Iterator[tuple[GpuTrack, int | None, Floats, Floats]]:
+    """Each of these GPUs that the attempt used: its rank, its readings then, and the step of each reading."""
+    if not tracks or not (progress := attempt.progress).timed:
         return
-    suspects = [t for t in run.gpus if (len(t.throttles) > 1 if throttled else t.fullest >= HIGH_SHARE)]
-    rank_of = {run.gpu_of(rank): rank for rank in reversed(attempt.procs)} if suspects else {}
-    began = min((proc.began for proc in attempt.procs.values()), default=float(steps.time[0]))
-    later = [
-        proc.began for each in run.attempts if each.number > attempt.number for proc in each.procs.values()
-    ]
-    for track in suspects:
+    rank_of = {run.gpu_of.get(rank): rank for rank in reversed(attempt.procs)}
+    began = attempt.began if attempt.procs else float(progress.time[0])
+    ended = min((each.began for each in run.attempts if each.number > attempt.number), default=math.inf)
+    for track in tracks:
         if track in rank_of or not attempt.procs:
-            rows = slice(track.rows_until(began - 1e-3), track.rows_until(min(later, default=math.inf)))
-            yield track, rank_of.get(track), rows, steps
+            data = track.data[:, track.rows_until(began - 1e-3) : track.rows_until(ended)]
+            rows = progress.time.searchsorted(data[GPU_TIME] + track.clock_offset, "right") - 1
+            yield track, rank_of.get(track), data, progress.step[np.maximum(rows, 0)]
 
 
-def _whose(run: Run, track: GpuTrack, rank: int | None) -> str:
+def _describe(run: Run, track: GpuTrack, rank: int | None) -> str:
     if rank is None:
-        return f"GPU {track.index}" + (f" of {track.host}" if track.host else "")
-    return f"The GPU of {words.rank_on_host(rank, run.hosts.get(rank))}"
+        return f"GPU {track.gpu.index}" + (f" of {track.gpu.host}" if track.gpu.host else "")
+    return f"The GPU of {run.describe_rank(rank)}"
 
 
-def _alert(
-    kind: str,
-    rank: int | None,
-    track: GpuTrack,
-    rows: slice,
-    steps: Curve,
-    began: int,
-    ended: int | None,
-    text: str,
-) -> Alert:
-    def step_of(row: int) -> int:
-        time = track.data[GPU_TIME, rows][row] + track.clock_offset
-        return int(steps.step[max(int(steps.time.searchsorted(time, "right")) - 1, 0)])
-
-    return Alert(kind, rank, step_of(began), step_of(began), None if ended is None else step_of(ended), text)
+def _alert(kind: str, rank: int | None, steps: Floats, began: int, ended: int | None, text: str) -> Alert:
+    step = int(steps[began])
+    return Alert(kind, rank, step, step, None if ended is None else int(steps[ended]), text)
 
 
 def _overlaps_joined(alerts: list[Alert]) -> list[Alert]:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dmon import words
 from dmon.health.alerts import blocks
 from dmon.health.alerts.blocks import BLOCK
-from dmon.health.findings import Alert
+from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
 from parsers import names
@@ -24,7 +23,7 @@ JUMP_READINGS = 3
 # Fewer readings than this show too little of the jitter.
 MIN_READINGS = 20
 # A spike rises by four times the jitter, which is 11 standard deviations of normal noise; by a quarter of the
-# loss; and by a twentieth of the first loss, below which it is a ripple on a curve that has flattened.
+# loss; and by a twentieth of the first loss, below which it is noise on a curve that has flattened.
 SPIKE_JITTERS, SPIKE_SHARE, SPIKE_SHARE_OF_FIRST = 4.0, 0.25, 0.05
 
 
@@ -32,13 +31,11 @@ def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     loss = blocks.from_step(attempt.curve(names.LOSS), from_step)
     for began, _, ended in blocks.stretches(~np.isfinite(loss.mean), gap=NAN_GAP):
         step = int(loss.step[began])
-        sources = {
-            rank: attempt.source_of(rank, names.LOSS, step) for rank in attempt.tables_by_rank(names.LOSS)
-        }
+        sources = {rank: attempt.source_of(rank, names.LOSS, step) for rank in attempt.tables}
         bad = [rank for rank, source in sources.items() if source and not math.isfinite(source[2])]
-        # Only beside a rank whose loss was still finite is one rank the first.
+        # A rank is named only if the others' loss was still finite.
         rank = bad[0] if len(bad) == 1 and loss.count[began] > 1 else None
-        where = "" if rank is None else f", first on {words.rank_on_host(rank, run.hosts.get(rank))}"
+        where = "" if rank is None else f", first on {run.describe_rank(rank)}"
         what = "NaN" if math.isnan(loss.mean[began]) else "infinite"
         message = f"The loss became {what} at step {step:,}{where}."
         yield Alert("nan_loss", rank, step, step, blocks.step_at(loss, ended), message)
@@ -66,9 +63,9 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         level, rise = usual[row // BLOCK], margin[row // BLOCK]
         back = values[row:] <= level + rise / 2
         ended = row + int(back.argmax()) if back.any() else None
-        others = (loss.mean[row] * loss.count[row] - loss.high[row]) / max(loss.count[row] - 1, 1)
-        rank = int(loss.high_rank[row]) if loss.count[row] > 1 and others <= level + rise / 2 else None
-        where = "" if rank is None else f", on {words.rank_on_host(rank, run.hosts.get(rank))} alone"
+        alone = loss.count[row] > 1 and loss[row : row + 1].mean_of_others[0] <= level + rise / 2
+        rank = int(loss.high_rank[row]) if alone else None
+        where = "" if rank is None else f", on {run.describe_rank(rank)} alone"
         step = int(loss.step[row])
         message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
         yield Alert("loss_spike", rank, step, step, blocks.step_at(loss, ended), message)

@@ -6,12 +6,11 @@ import numpy as np
 
 from dmon.health.alerts import blocks
 from dmon.health.alerts.blocks import BLOCK
-from dmon.health.findings import Alert
+from dmon.health.results import Alert
 from dmon.model import curve
 from dmon.model.attempt import Attempt
 from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.pace import SAMPLES, TOKENS
-from dmon.model.reading.table import Derived
 from dmon.model.run import Run
 from parsers import names
 
@@ -22,10 +21,10 @@ USUAL_BLOCKS, MIN_USUAL_BLOCKS = 15, 3
 BLOCKS_TO_RAISE = 3
 # Where ranks log their waits, a straggler gets the time to be named as the cause first.
 BLOCKS_TO_RAISE_WITH_WAITS = 9
-# With very short steps, a few blocks pass in any hiccup of the host.
+# With very short steps, any brief pause of the host lasts a few blocks.
 MIN_LASTING_S = 5.0
 
-# The share of each step that goes to waiting for data, above which the GPUs plainly starve.
+# The share of each step that goes to waiting for data, above which the job is stalled on its loader.
 STALL_SHARE = 0.4
 
 
@@ -47,7 +46,7 @@ def slowdown(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         back = levels[seen:] >= RECOVERED_SHARE * floor[began]
         ended = seen + int(back.argmax()) if back.any() else None
         slow = speed.mean[(began - 1) * BLOCK : (began + 1) * BLOCK] < SLOW_SHARE * floor[began]
-        first = (began - 1) * BLOCK + int(np.append(0, np.cumsum(np.where(slow, -1, 1))).argmax())
+        first = (began - 1) * BLOCK + blocks.change_point(slow)
         step, drop = int(speed.step[first]), 1 - np.median(levels[began : seen + 1]) / usual[began]
         message = f"Throughput fell by {drop:.0%} at step {step:,}."
         end_step = blocks.step_at(speed, None if ended is None else ended * BLOCK)
@@ -62,9 +61,7 @@ def data_stall(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     if len(data) < BLOCK * BLOCKS_TO_RAISE or not len(steps):
         return
     # The rank that waits most is left out: if it is alone in that, it is a straggler.
-    others = (data.mean * data.count - data.high) / np.maximum(data.count - 1, 1)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        share = np.where(data.count > 1, others, data.mean) / blocks.on_steps(steps, data.step).mean
+    share = np.where(data.count > 1, data.mean_of_others, data.mean) / blocks.on_steps(steps, data.step).mean
     # Means, since a loader with several workers stalls only once in as many steps.
     waited = blocks.in_blocks(np.nan_to_num(np.clip(share, 0, 1))).mean(axis=1)
     for began, _, ended in blocks.stretches(waited >= STALL_SHARE, BLOCKS_TO_RAISE, BLOCKS_TO_RAISE):
@@ -81,26 +78,23 @@ def data_stall(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
 
 
 def _speed(run: Run, attempt: Attempt, from_step: float) -> Curve:
-    """A rate before a step time, since a batch that grows makes steps longer and the job no slower."""
-    for name in (
-        name for work in (TOKENS, SAMPLES) for name in (work.job_rate, work.own_rate, work.device_rate)
-    ):
-        if len(rates := attempt.curve(name)):
-            return blocks.from_step(rates, from_step)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if len(steps := blocks.from_step(attempt.curve(names.STEP_S), from_step)):
-            return curve.single(steps.step, steps.time, 1 / steps.mean)
-        steps = blocks.from_step(attempt.curve(Derived.STEP), from_step)
-        seconds = np.diff(steps.time, prepend=np.nan)
-        # Printed times are whole seconds, which says too little of readings that come faster than this.
-        if run.facts.step_unit not in (None, "step") or (seconds > 5).sum() <= len(seconds) / 2:
-            return EMPTY_CURVE
-        return curve.single(steps.step, steps.time, np.diff(steps.step, prepend=np.nan) / seconds)
+    """Prefers a rate to a step time, since a batch that grows makes steps longer and the job no slower."""
+    for work in (TOKENS, SAMPLES):
+        for name in (work.job_rate, work.own_rate, work.device_rate):
+            if len(rates := attempt.curve(name)):
+                return blocks.from_step(rates, from_step)
+    if len(steps := blocks.from_step(attempt.curve(names.STEP_S), from_step)):
+        return curve.single(steps.step, steps.time, 1 / steps.mean)
+    steps = blocks.from_step(attempt.progress, from_step)
+    seconds = np.diff(steps.time, prepend=np.nan)
+    # Printed times are whole seconds, which is too coarse for readings that come faster than this.
+    if not run.counts_steps or (seconds > 5).sum() <= len(seconds) / 2:
+        return EMPTY_CURVE
+    return curve.single(steps.step, steps.time, np.diff(steps.step, prepend=np.nan) / seconds)
 
 
 def _block_when_lasting(readings: Curve, began: int, least: int) -> int:
     """The block at whose end a condition that began in this one has lasted long enough."""
-    row = (
-        int(readings.time.searchsorted(readings.time[began * BLOCK] + MIN_LASTING_S)) if readings.timed else 0
-    )
+    times = readings.time
+    row = int(times.searchsorted(times[began * BLOCK] + MIN_LASTING_S)) if readings.timed else 0
     return max(began + least - 1, row // BLOCK)

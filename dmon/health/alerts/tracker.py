@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from dmon.health.alerts import gpus, loss, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
-from dmon.health.findings import Alert
+from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
-from dmon.model.reading.table import Derived
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 
+# Yields an attempt's alerts. It may skip those that were detected before the step that it is given.
 Rule = Callable[[Run, Attempt, float], Iterator[Alert]]
 RULES: tuple[Rule, ...] = (
     loss.nan_loss,
@@ -23,7 +23,7 @@ RULES: tuple[Rule, ...] = (
     gpus.vram_high,
     gpus.gpu_throttle,
 )
-# A slowdown that one of these explains is not told a second time.
+# A slowdown that one of these explains is not reported as an alert of its own.
 _CAUSES_OF_SLOWDOWN = ("straggler", "data_stall")
 
 
@@ -36,6 +36,8 @@ class _RuleResults:
 
 
 class AlertTracker:
+    """The alerts of one run, kept up to date as its readings arrive."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
@@ -46,14 +48,13 @@ class AlertTracker:
         self._update()
         alerts = []
         for attempt in at.attempts:
-            reached = at.attempt_curve(attempt, Derived.STEP).step[-1:].tolist()
-            if not reached:
+            if not len(progress := at.attempt_curve(attempt=attempt)):
                 continue
-            step = int(reached[0])
+            step = int(progress.step[-1])
             raised = [a for rule in RULES for a in self._judged[attempt, rule].alerts if a.seen_step <= step]
             for alert in sorted(raised, key=lambda alert: alert.step):
                 if not (alert.kind == "slowdown" and _is_explained(alert, raised)):
-                    alerts.append(_as_at(alert, step, restarted=attempt is not at.attempt))
+                    alerts.append(_as_of_step(alert, step, restarted=attempt is not at.attempt))
         return alerts
 
     def _update(self) -> None:
@@ -65,7 +66,7 @@ class AlertTracker:
         self._version = (run.generation, run.version)
         for attempt in run.attempts:
             # Ranks report late, and a rule may be part of the way to raising an alert.
-            steps = attempt.curve(Derived.STEP).step
+            steps = attempt.progress.step
             settled = float(steps[-LOOKBACK]) if len(steps) > LOOKBACK else -math.inf
             rewritten, attempt.unjudged_from = attempt.unjudged_from, math.inf
             for rule in RULES:
@@ -93,7 +94,7 @@ def _is_explained(slowdown: Alert, raised: list[Alert]) -> bool:
     )
 
 
-def _as_at(alert: Alert, step: int, restarted: bool) -> Alert:
+def _as_of_step(alert: Alert, step: int, restarted: bool) -> Alert:
     if alert.end_step is not None and alert.end_step <= step:
         return alert
     if restarted:

@@ -1,1 +1,1 @@
-"""The one cause of a death, and the rank that is to blame for it."""
+"""Finds the root cause of a failed job, and the rank at fault, from the errors that its processes printed."""

@@ -1,22 +1,26 @@
 """For each cause: what happened, and what to do next."""
 
-# What a rank did, as the rest of a sentence that begins with it.
+import signal
+
+# What a rank did, as the rest of a sentence that begins with it. Where the order of errors cannot decide
+# between two causes, the one that explains more wins, and that is the earlier one here.
 HAPPENED = {
-    "gpu_oom": "ran out of GPU memory",
+    "hardware": "hit a hardware fault",
     "host_oom": "ran out of host memory",
+    "gpu_oom": "ran out of GPU memory",
+    "disk_full": "could not write to a full disk",
+    "loss_scale_collapse": "overflowed even at the smallest loss scale",
+    "nan_loss": "found a value that is not finite",
+    "cuda_error": "hit a GPU error",
+    "dataloader": "lost its data loader",
+    "segfault": "crashed in native code",
     "exception": "raised",
     "collective_mismatch": "found that the ranks' collectives do not match",
-    "cuda_error": "hit a GPU error",
-    "hardware": "hit a hardware fault",
-    "segfault": "crashed in native code",
-    "killed": "was killed by SIGKILL, and nothing says who sent it",
-    "rendezvous": "could not meet the other ranks",
-    "dataloader": "lost its data loader",
-    "disk_full": "could not write to a full disk",
-    "nan_loss": "found a value that is not finite",
-    "loss_scale_collapse": "overflowed even at the smallest loss scale",
+    "rendezvous": "failed at the rendezvous with the other ranks",
+    "killed": "got SIGKILL, and the log does not show who sent it",
 }
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 FROM_OUTSIDE = {
     "time_limit": "the job reached its time limit",
     "preempted": "the job was preempted or requeued",
@@ -28,13 +32,13 @@ ADVICE = {
     "gpu_oom": "Use a smaller micro-batch or sequence, activation checkpointing, or more sharding.",
     "host_oom": "Ask for more RAM, or use fewer loader workers and less CPU offload.",
     "exception": "Fix the error in that traceback.",
-    "collective_timeout": "Find what the missing rank was doing; raise the timeout only if it is meant.",
+    "collective_timeout": "Find what the missing rank was doing; raise the timeout only for slow work.",
     "collective_mismatch": "Have all ranks call the same collectives, in one order and with the same shapes.",
     "cuda_error": "Run again with CUDA_LAUNCH_BLOCKING=1, and check indices and library versions.",
     "hardware": "Exclude that host, report it, and resume from a checkpoint.",
     "segfault": "Run again with PYTHONFAULTHANDLER=1, and check the native libraries.",
     "killed": "Look for the OOM killer in dmesg or sacct.",
-    "interrupted": "If that was not meant, start it again under tmux or a scheduler.",
+    "interrupted": "If that was not intended, start it again under tmux or a scheduler.",
     "time_limit": "Resume it, with more time or with a checkpoint before the limit.",
     "preempted": "Resume it from its last checkpoint.",
     "node_failure": "Submit it again without that node.",
@@ -43,5 +47,5 @@ ADVICE = {
     "disk_full": "Free space or quota, and discard the partly written checkpoint.",
     "nan_loss": "Go back to an earlier checkpoint; check the learning rate, the data and the precision.",
     "loss_scale_collapse": "Use bf16, or a lower learning rate.",
-    "peer_lost": "Get the log of the peer that went away.",
+    "peer_lost": "Get the log of the peer whose connection was lost.",
 }

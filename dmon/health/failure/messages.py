@@ -1,87 +1,69 @@
-"""Puts a conclusion into words: the rank, the host, the evidence and the next step."""
+"""Writes the diagnosis for a root cause: its sentence, its host, its evidence and its advice."""
 
-import re
 import signal
 
 from dmon import words
-from dmon.health.failure.causes import ADVICE, FROM_OUTSIDE
-from dmon.health.failure.evidence import STOP_SIGNALS, Blame, FailureEvidence, signal_of
-from dmon.health.findings import Diagnosis, Evidence
+from dmon.health.failure.causes import ADVICE, FROM_OUTSIDE, STOP_SIGNALS
+from dmon.health.failure.evidence import FailureEvidence, RootCause, signal_of, with_role
+from dmon.health.failure.rank_map import RankMap
+from dmon.health.results import Diagnosis, Evidence
 from parsers.failures.finding import Finding
 
-# With these causes, the host that printed the evidence is only one that noticed.
+# With these causes, the host that printed the error need not be the host at fault.
 _NOTICED_ELSEWHERE = ("collective_timeout", "rendezvous", "loss_scale_collapse", "peer_lost")
 
 
-def told(blame: Blame, clues: list[Finding], failure: FailureEvidence) -> Diagnosis:
-    ranks, host = blame.ranks, _host(blame, clues, failure)
-    if blame.has_subject:
-        text, note = blame.why, f" That peer is on {host}." if host and blame.cause == "peer_lost" else ""
+def write_diagnosis(root: RootCause, failure: FailureEvidence, last_step: str | None) -> Diagnosis:
+    ranks, rank_map, findings = root.ranks, failure.rank_map, failure.findings
+    host = _host(root, findings, rank_map)
+    if root.of_job:
+        who, note = "", f" That peer is on {host}." if host and root.cause == "peer_lost" else ""
     elif ranks:
-        everyone = len(ranks) == failure.rank_map.world_size and len(ranks) > 1
-        whole = "both ranks" if len(ranks) == 2 else f"all {len(ranks):,} ranks"
-        who = whole if everyone else words.ranks_phrase(ranks)
-        why = _of_many(blame.why) if len(ranks) > 1 else blame.why
-        text = f"{who}{f' ({host})' if host else ''} {why}"
-        note = _victims(ranks, clues)
-    elif len(failure.rank_map.ranks) == 1 and not any(clue.role == "exit" for clue in clues):
-        text, note = f"the job {blame.why}", ""
-    elif blame.widespread:
-        text, note = f"several processes {_of_many(blame.why)}", " The log does not tell their ranks."
+        everyone = "both ranks" if len(ranks) == 2 else f"all {len(ranks):,} ranks"
+        who = everyone if len(ranks) == rank_map.world_size and len(ranks) > 1 else words.ranks_phrase(ranks)
+        who, note = f"{who} ({host})" if host else who, _victims(ranks, findings)
+    elif len(rank_map.ranks) == 1 and not with_role(findings, "exit"):
+        who, note = "the job", ""
+    elif root.widespread:
+        who, note = "several processes", " The log does not show their ranks."
     else:
-        text, note = (
-            f"a process{f' on {host}' if host else ''} {blame.why}",
-            " The log does not tell which rank.",
-        )
-    advice = "Look in that rank's own output." if "no traceback" in blame.why else ADVICE[blame.cause]
-    if blame.cause == "segfault" and "Current thread" in blame.clues[0].text:
+        who, note = f"a process on {host}" if host else "a process", " The log does not show which rank."
+    text = f"{who} {root.what}".lstrip() + ("" if root.what.endswith(("?", "!", "…")) else ".") + note
+    message = f"After {last_step}, {text}" if last_step else words.sentence(text)
+    advice = root.advice or ADVICE[root.cause]
+    if root.cause == "segfault" and "Current thread" in root.findings[0].text:
         advice = "Check the native library that this code calls, and its version."
-    rank = ranks[0] if len(ranks) == 1 else None
-    return Diagnosis(
-        blame.cause, rank, host, _sentence(text, failure) + note, advice, tuple(map(_evidence, blame.clues))
-    )
+    evidence = tuple(Evidence(each.file, each.line or None, each.text.rstrip()) for each in root.findings)
+    return Diagnosis(root.cause, ranks[0] if len(ranks) == 1 else None, host, message, advice, evidence)
 
 
-def from_outside(clue: Finding, failure: FailureEvidence) -> Diagnosis:
-    host = clue.host if clue.cause == "node_failure" else None
-    sent = signal_of(clue) or clue.code
+def ended_from_outside(finding: Finding) -> RootCause:
+    """For a job that the scheduler, a user or the loss of a node has ended."""
+    sent = signal_of(finding) or finding.code
     by = f" by {signal.Signals(sent).name}" if sent in STOP_SIGNALS else ""
-    by = " by Ctrl-C or SIGINT" if "KeyboardInterrupt" in clue.summary else by
-    what = f"node {host} failed" if host else FROM_OUTSIDE[clue.cause] + by
-    return Diagnosis(clue.cause, None, host, _sentence(what, failure), ADVICE[clue.cause], (_evidence(clue),))
+    by = " by Ctrl-C or SIGINT" if "KeyboardInterrupt" in finding.summary else by
+    names_node = finding.cause == "node_failure" and finding.host
+    what = f"node {finding.host} failed" if names_node else FROM_OUTSIDE[finding.cause] + by
+    return RootCause(finding.cause, [], what, [finding], of_job=True)
 
 
-def _of_many(why: str) -> str:
-    return re.sub(r"^was ", "were ", why)
+def _host(root: RootCause, findings: list[Finding], rank_map: RankMap) -> str | None:
+    if root.cause in FROM_OUTSIDE:
+        return root.findings[0].host if root.cause == "node_failure" else None
+    if root.cause == "peer_lost" and not root.ranks:
+        peers = {rank_map.host_named(each.facts["peer"]) for each in findings if "peer" in each.facts}
+        peers -= {each.host for each in with_role(findings, "victim")}
+        return peers.pop() if len(peers) == 1 else None
+    if root.cause == "collective_mismatch" and not root.ranks:
+        return rank_map.host_of_all(rank_map.ranks)
+    if (host := rank_map.host_of_all(root.ranks)) or len(root.ranks) > 1 or root.cause in _NOTICED_ELSEWHERE:
+        return host
+    return root.findings[0].host if root.findings[0].rank in (None, *root.ranks) else None
 
 
-def _host(blame: Blame, clues: list[Finding], failure: FailureEvidence) -> str | None:
-    rank_map = failure.rank_map
-    hosts = {rank_map.host_of(rank) for rank in blame.ranks}
-    if blame.cause == "peer_lost" and not blame.ranks:
-        peers = {rank_map.host_named(clue.facts["peer"]) for clue in clues if "peer" in clue.facts}
-        hosts = peers - {clue.host for clue in clues if clue.role == "victim"}
-    elif blame.cause == "collective_mismatch" and not blame.ranks:
-        hosts = {rank_map.host_of(rank) for rank in rank_map.ranks}
-    elif hosts <= {None} and len(blame.ranks) <= 1 and blame.cause not in _NOTICED_ELSEWHERE:
-        hosts = {clue.host for clue in blame.clues[:1] if clue.rank in (None, *blame.ranks)}
-    return hosts.pop() if len(hosts) == 1 else None
-
-
-def _victims(culprits: list[int], clues: list[Finding]) -> str:
-    down = {
-        clue.rank for clue in clues if clue.role in ("victim", "waiting") or clue.cause == "ended_by_launcher"
-    }
-    down |= {clue.rank for clue in clues if clue.role == "exit" and clue.code}
+def _victims(culprits: list[int], findings: list[Finding]) -> str:
+    down = {f.rank for f in findings if f.role in ("victim", "waiting") or f.cause == "ended_by_launcher"}
+    down |= {each.rank for each in with_role(findings, "exit") if each.code}
     if not (count := len(down - {None, *culprits})):
         return ""
     return f" {words.counted(count, 'other rank')} went down with {'it' if len(culprits) == 1 else 'them'}."
-
-
-def _sentence(text: str, failure: FailureEvidence) -> str:
-    text += "" if text.endswith(("?", "!", "…")) else "."
-    return f"After {failure.reached}, {text}" if failure.reached else words.sentence(text)
-
-
-def _evidence(clue: Finding) -> Evidence:
-    return Evidence(clue.file, clue.line or None, clue.text.rstrip())

@@ -1,1 +1,1 @@
-"""From bytes on disk to what each file has said."""
+"""Reads one file of a run, and stores its readings and records."""

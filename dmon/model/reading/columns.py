@@ -1,4 +1,4 @@
-"""Growing arrays, in which all readings live."""
+"""The growing array in which all readings are stored."""
 
 import numpy as np
 

@@ -3,21 +3,29 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from operator import attrgetter
 
 import numpy as np
+from msgspec.structs import replace
 
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.rank_process import RankProcess
 from parsers.events import Gpu
 
-GPU_TIME, USED, TOTAL, UTIL, TEMP, POWER, ECC, THROTTLE = range(8)
-SENSORS = ("used_bytes", "total_bytes", "util_pct", "temp_c", "power_w", "ecc_errors")
+# The measurements of a `gpu` record. A track's columns are the time, these, and the throttle reasons.
+SENSORS = tuple(name for name, kind in Gpu.__annotations__.items() if kind == float | None)
+GPU_TIME, THROTTLE = 0, len(SENSORS) + 1
+USED, TOTAL = (SENSORS.index(name) + 1 for name in ("used_bytes", "total_bytes"))
+_numbers_of = attrgetter("time", *SENSORS)
 
 
 class GpuTrack(Columns):
+    """The `gpu` records of one GPU, as columns."""
+
     def __init__(self, first: Gpu, host: str | None, rank: int | None) -> None:
-        super().__init__(8)
-        self.host, self.index, self.uuid, self.name = host, first.index, first.uuid, first.name
+        super().__init__(THROTTLE + 1)
+        # The fields that identify the GPU.
+        self.gpu = replace(first, host=host)
         # The rank whose log holds these readings, if any.
         self.rank = rank
         # The THROTTLE column indexes this list.
@@ -33,8 +41,7 @@ class GpuTrack(Columns):
                 self.throttles.append(reasons)
             if gpu.used_bytes and gpu.total_bytes:
                 self.fullest = max(self.fullest, gpu.used_bytes / gpu.total_bytes)
-            sensors = (gpu.used_bytes, gpu.total_bytes, gpu.util_pct, gpu.temp_c, gpu.power_w, gpu.ecc_errors)
-            rows.append((gpu.time, *sensors, self.throttles.index(reasons)))
+            rows.append((*_numbers_of(gpu), self.throttles.index(reasons)))
         self.append(np.array(rows, dtype=np.float64).T)
 
     def thin(self, rows: int) -> bool:
@@ -54,42 +61,30 @@ class GpuTrack(Columns):
     def rows_until(self, time: float) -> int:
         return len(self) if time == math.inf else bisect_right(self.data[GPU_TIME], time - self.clock_offset)
 
-    def view(self, time: float) -> Gpu | None:
+    def reading_at(self, time: float) -> Gpu | None:
         """The last reading by this time."""
         if not (count := self.rows_until(time)):
             return None
         when, *values, throttle = self.data[:, count - 1].tolist()
-        sensors = {name: value for name, value in zip(SENSORS, values, strict=True) if math.isfinite(value)}
-        reasons = list(self.throttles[int(throttle)])
-        return Gpu(
-            time=when,
-            host=self.host,
-            index=self.index,
-            uuid=self.uuid,
-            name=self.name,
-            throttle=reasons,
-            **sensors,
-        )
+        sensors = {name: v if math.isfinite(v) else None for name, v in zip(SENSORS, values, strict=True)}
+        return replace(self.gpu, time=when, throttle=list(self.throttles[int(throttle)]), **sensors)
 
 
 def match_gpus(tracks: list[GpuTrack], procs: list[RankProcess]) -> dict[int, GpuTrack]:
     """Each rank's GPU in its last attempt: by UUID, or else the only one that its own log reads."""
-    by_uuid = {_bare_uuid(track.uuid): track for track in sorted(tracks, key=_is_own) if track.uuid}
+    ranks_own_last = sorted(tracks, key=lambda track: track.rank is not None)
+    by_uuid = {_bare_uuid(track.gpu.uuid): track for track in ranks_own_last if track.gpu.uuid}
     own: defaultdict[tuple[int | None, str | None], list[GpuTrack]] = defaultdict(list)
     for track in tracks:
-        own[track.rank, track.host].append(track)
+        own[track.rank, track.gpu.host].append(track)
     matched = {}
     for proc in sorted(procs, key=lambda proc: proc.attempt):
         logged = own[proc.rank, proc.host]
         if proc.info.gpu_uuid and (same := by_uuid.get(_bare_uuid(proc.info.gpu_uuid))):
             matched[proc.rank] = same
-        elif len(logged) == 1 and not (proc.info.gpu_uuid and logged[0].uuid):
+        elif len(logged) == 1 and not (proc.info.gpu_uuid and logged[0].gpu.uuid):
             matched[proc.rank] = logged[0]
     return matched
-
-
-def _is_own(track: GpuTrack) -> bool:
-    return track.rank is not None
 
 
 def _bare_uuid(uuid: str) -> str:

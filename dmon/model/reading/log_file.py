@@ -1,4 +1,4 @@
-"""One file of a run: follows it, parses what is new, and keeps what it said."""
+"""Follows one file of a run, and parses what is new in it."""
 
 import math
 from typing import Literal, TypeAlias
@@ -12,6 +12,7 @@ from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
 from parsers.events import Event, Parser, Reparse, Unreadable
+from parsers.failures.finding import Finding
 
 # "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
 # middle.
@@ -27,6 +28,8 @@ _NOT_PRINTED = ("harness", "tensorboard")
 
 
 class LogFile:
+    """One file's reader and parser, what they have yielded so far, and when to poll the file next."""
+
     def __init__(self, spec: RunFile, options: ReadOptions, mode: ReadMode) -> None:
         self.spec = spec
         self._options, self._mode = options, mode
@@ -39,8 +42,13 @@ class LogFile:
 
     @property
     def has_io_error(self) -> bool:
-        """Whether its problem is the file system's, and so may pass."""
-        return self.problem is not None and not self._refused
+        """Whether its problem is an error of the file system, which may be temporary."""
+        return self.problem is not None and not self._unreadable
+
+    @property
+    def findings_after_last_step(self) -> list[Finding]:
+        last = self.parsed.last_step_lines[1]
+        return [each for each in self.tail.findings if each.line >= last]
 
     def poll(self, now: float, longest_wait_s: float) -> bool:
         """Read one chunk, or conclude that there is none. Returns whether anything changed."""
@@ -55,7 +63,7 @@ class LogFile:
             self.caught_up, self.reader.size = True, self.reader.offset
         except Unreadable as error:
             self.problem, changed = str(error), True
-            self.caught_up = self._refused = True
+            self.caught_up = self._unreadable = True
         if self.caught_up:
             quiet = now - self.last_write
             self.next_poll = now + max(min(quiet * POLL_SHARE, longest_wait_s), SOONEST_POLL_S)
@@ -71,14 +79,14 @@ class LogFile:
         self.next_poll = -math.inf
         self._parser = parser
         self._head = b""
-        self._refused = self._finished = False
+        self._unreadable = self._finished = False
         self._first_read = True
 
     def _read(self, now: float) -> bool:
         offset = self.reader.offset
         data = self.reader.read()
-        if self._refused:
-            # Only a rewrite can help such a file, so its new bytes are passed over.
+        if self._unreadable:
+            # Only a rewrite can help such a file, so its new bytes are skipped.
             self.caught_up = True
             return False
         self.problem = None
@@ -90,7 +98,7 @@ class LogFile:
             self.line_ends.append(ends[np.newaxis].astype(np.float64))
         parsed = self.parsed
         if data:
-            self._take(data, last=False)
+            self._parse(data, last=False)
         if self.parsed is not parsed:
             return True
         if self._first_read:
@@ -102,10 +110,10 @@ class LogFile:
         first, self._first_read = self._first_read, False
         if not self._finished and (self._mode != "follow" or (first and now - self.last_write > ABANDONED_S)):
             self._finished = True
-            self._take(b"", last=True)
+            self._parse(b"", last=True)
         return first or bool(data)
 
-    def _take(self, data: bytes, last: bool) -> None:
+    def _parse(self, data: bytes, last: bool) -> None:
         if self.spec.role == "evidence":
             self.tail.feed(data, 0, last)
             return
@@ -124,7 +132,7 @@ class LogFile:
             self._parser.rewind()
             self._start_over(self._parser)
         else:
-            self.parsed.fold(events)
+            self.parsed.add(events)
             if self.spec.role == "log" and self.parsed.facts.format not in _NOT_PRINTED:
                 self.tail.feed(data, self.parsed.last_step_lines[1], last)
 

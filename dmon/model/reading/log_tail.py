@@ -1,4 +1,4 @@
-"""The part of a text log that can explain a death: what follows its last step, and how it opened."""
+"""The parts of a text log that can explain a failure: what follows its last step, and its start."""
 
 from functools import cached_property
 
@@ -9,21 +9,23 @@ from parsers.lines.splitter import clean
 
 # Another rank's buffered steps can land after an error, so this many lines before the last step are kept too.
 LINES_BEFORE = 300
-# The lines before a clue may say that its error was caught, or whom it is about.
+# The lines before a finding may say that its error was caught, or whom it is about.
 LEAD_IN_LINES = 3
-# Of a longer epilogue, this much of the start is kept, where the first error is, and as much of the end.
+# Of a longer tail, this much of the start is kept, where the first error is, and as much of the end.
 HALF_BYTES = 512 << 10
 # The opening of a whole job's log, and of one rank's, of which there may be thousands.
 OPENING_BYTES, RANK_OPENING_BYTES = 256 << 10, 4 << 10
 
 
 class LogTail:
+    """Keeps those parts of one file as it grows, within a fixed size, and scans them for errors on demand."""
+
     def __init__(self, of_one_rank: bool) -> None:
         self._opening, self._opening_bytes = b"", RANK_OPENING_BYTES if of_one_rank else OPENING_BYTES
         self._lines_read = 0
         self._unfinished = b""
-        # Whole lines that may hold clues, each stretch with the number of its first line.
-        self._stretches: list[tuple[int, bytes]] = []
+        # Whole lines that may hold findings, each piece with the number of its first line.
+        self._pieces: list[tuple[int, bytes]] = []
 
     def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
         """Takes the file's next bytes, and the line of the last step read so far, or 0."""
@@ -31,29 +33,27 @@ class LogTail:
         whole, newline, rest = (self._unfinished + data + b"\n" * finished).rpartition(b"\n")
         self._unfinished, whole = rest[-HALF_BYTES:], whole + newline
         first, self._lines_read = self._lines_read + 1, self._lines_read + whole.count(b"\n")
-        before = self._stretches
+        before = self._pieces
         if before and before[-1][0] + before[-1][1].count(b"\n") == first:
-            self._stretches = [*before[:-1], (before[-1][0], before[-1][1] + whole)]
+            self._pieces = [*before[:-1], (before[-1][0], before[-1][1] + whole)]
         else:
-            self._stretches = [*before, (first, whole)]
+            self._pieces = [*before, (first, whole)]
         keep_from = last_step_line - LINES_BEFORE
-        self._stretches = _bounded(
-            [each for line, text in self._stretches if (each := _from(line, text, keep_from))]
-        )
-        if self._stretches != before:
-            self.__dict__.pop("clues", None)
+        self._pieces = _bounded([kept for piece in self._pieces if (kept := _from(*piece, keep_from))])
+        if self._pieces != before:
+            self.__dict__.pop("findings", None)
 
     @cached_property
-    def clues(self) -> list[Finding]:
-        return [clue for line, text in self._stretches for clue in scan_failures(text, line)]
+    def findings(self) -> list[Finding]:
+        return [finding for line, text in self._pieces for finding in scan_failures(text, line)]
 
     @property
-    def places(self) -> list[ProcessLocation]:
+    def locations(self) -> list[ProcessLocation]:
         return find_locations(clean(self._opening).decode("utf-8", "replace"))
 
 
 def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:
-    """The stretch from that line on, less what comes before anything that might be a clue."""
+    """The piece from that line on, less what comes before anything that might be a finding."""
     if keep_from > line:
         kept = text.count(b"\n") - (keep_from - line)
         if kept <= 0:
@@ -66,10 +66,10 @@ def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:
     return line + text.count(b"\n", 0, start), text[start:]
 
 
-def _bounded(stretches: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
-    if sum(len(text) for _, text in stretches) <= 3 * HALF_BYTES:
-        return stretches
-    (first_line, first), (last_line, last) = stretches[0], stretches[-1]
+def _bounded(pieces: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    if sum(len(text) for _, text in pieces) <= 3 * HALF_BYTES:
+        return pieces
+    (first_line, first), (last_line, last) = pieces[0], pieces[-1]
     cut = last.find(b"\n", max(len(last) - HALF_BYTES, 0), -1) + 1 or max(len(last) - HALF_BYTES, 0)
     head = first[: first.rfind(b"\n", 0, HALF_BYTES) + 1]
     return [(first_line, head), (last_line + last.count(b"\n", 0, cut), last[cut:])]

@@ -1,4 +1,4 @@
-"""All that one file has said so far."""
+"""The readings and records that one file has yielded so far."""
 
 import math
 from collections import defaultdict
@@ -10,47 +10,28 @@ import numpy as np
 from dmon.model.reading.gpu_track import GpuTrack
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
-from parsers import names
-from parsers.events import (
-    LINE,
-    STEP,
-    TIME,
-    Beat,
-    Checkpoint,
-    Damaged,
-    End,
-    Event,
-    Exit,
-    Facts,
-    Gpu,
-    Info,
-    Launch,
-    LauncherNote,
-    Notice,
-    RankSeen,
-    Readings,
-    Record,
-    Resumed,
-    Start,
-)
+from parsers import events, names
+from parsers.events import LINE, STEP, TIME, Facts
 
 # Ten times what a run that logs each layer's norms brings. Each metric costs time at every update.
 MAX_METRICS = 10_000
 
 
 class ParsedLog:
+    """Stores a parser's events: readings as tables, and the harness's records by rank process."""
+
     def __init__(self, path: str, rank: int | None = None, attempt: int = 0) -> None:
         self.path = path
-        # Whose unmarked readings are, and the attempt that new ones belong to.
+        # The rank of readings that name none, and the attempt that new ones belong to.
         self.rank, self.attempt = rank, attempt
         self.tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
         self.metric_names: set[str] = set()
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
         self.procs: list[RankProcess] = []
-        self.launches: list[Launch] = []
-        self.exits: list[Exit] = []
-        self.notes: list[LauncherNote] = []
+        self.launches: list[events.Launch] = []
+        self.exits: list[events.Exit] = []
+        self.notes: list[events.LauncherNote] = []
         self.gpus: dict[tuple[str | None, int, str | None], GpuTrack] = {}
         # The line at which each later attempt of a text log begins.
         self.resumed_at: dict[int, int | None] = {}
@@ -64,13 +45,8 @@ class ParsedLog:
 
     @property
     def has_content(self) -> bool:
-        return bool(
-            self.tables
-            or self.hosts
-            or self.launches
-            or self.gpus
-            or self.facts != Facts(format=self.facts.format, step_unit=self.facts.step_unit)
-        )
+        has_facts = stated(self.facts).keys() - {"format", "step_unit"}
+        return bool(self.tables or self.hosts or self.launches or self.gpus or has_facts)
 
     @property
     def last_step_lines(self) -> tuple[int, int]:
@@ -81,21 +57,21 @@ class ParsedLog:
         before, last = max(ends, key=lambda lines: lines[1], default=(0, 0))
         return before, max(last, self.resumed_at.get(self.attempt) or 0)
 
-    def fold(self, events: list[Event]) -> None:
-        beats: defaultdict[RankProcess, list[Beat]] = defaultdict(list)
-        gpus: defaultdict[GpuTrack, list[Gpu]] = defaultdict(list)
-        for event in events:
-            if isinstance(event, Record) and event.time > self.last_time:
+    def add(self, new: list[events.Event]) -> None:
+        beats: defaultdict[RankProcess, list[events.Beat]] = defaultdict(list)
+        gpus: defaultdict[GpuTrack, list[events.Gpu]] = defaultdict(list)
+        for event in new:
+            if isinstance(event, events.Record) and event.time > self.last_time:
                 self.last_time = event.time
-            if isinstance(event, Beat):
+            if isinstance(event, events.Beat):
                 if self.procs:
                     beats[self.procs[-1]].append(event)
-            elif isinstance(event, Readings):
+            elif isinstance(event, events.Readings):
                 self._add_readings(event)
-            elif isinstance(event, Gpu):
+            elif isinstance(event, events.Gpu):
                 gpus[self._track_of(event)].append(event)
             else:
-                self._note(event)
+                self._add_record(event)
                 self.layout += 1
         for proc, its_beats in beats.items():
             proc.add_beats(its_beats)
@@ -106,51 +82,45 @@ class ParsedLog:
         if text not in self.notices:
             self.notices.append(text)
 
-    def _note(self, event: Event) -> None:
+    def _add_record(self, event: events.Event) -> None:
         match event:
-            case Start():
+            case events.Start():
                 self._begin(event)
-            case Info() if self.procs:
-                self.procs[-1].learn(event)
-            case Checkpoint() if self.procs:
+            case events.Info() if self.procs:
+                self.procs[-1].info = msgspec.structs.replace(self.procs[-1].info, **stated(event))
+            case events.Checkpoint() if self.procs:
                 self.procs[-1].checkpoints.append(event)
-            case End() if self.procs:
+            case events.End() if self.procs:
                 self.procs[-1].end = event
-            case Launch():
+            case events.Launch():
                 self.launches.append(event)
-            case LauncherNote():
+            case events.LauncherNote():
                 self.notes.append(event)
-            case Exit():
+            case events.Exit():
                 self.exits.append(event)
             case Facts():
                 self.facts = msgspec.structs.replace(self.facts, **stated(event))
-            case RankSeen():
+            case events.RankSeen():
                 self.hosts[event.rank] = event.host or self.hosts.get(event.rank)
-            case Resumed():
+            case events.Resumed():
                 self.attempt += 1
                 self.resumed_at[self.attempt] = event.line
                 self.facts = msgspec.structs.replace(self.facts, outcome=None)
-            case Damaged():
+            case events.Damaged():
                 self.damaged += event.count
-            case Notice():
+            case events.Notice():
                 self.notice(event.text)
 
-    def _begin(self, start: Start) -> None:
+    def _begin(self, start: events.Start) -> None:
         following = self.procs[-1].attempt + 1 if self.procs else 0
         self.rank, self.attempt = start.rank, max(following, start.attempt or 0)
-        info = Info(
-            time=start.time,
-            total_steps=start.total_steps,
-            dp_rank=start.dp_rank,
-            device=start.device,
-            gpu_uuid=start.gpu_uuid,
-        )
+        info = msgspec.convert(msgspec.structs.asdict(start), events.Info)
         for earlier in self.procs[-1:]:
             earlier.is_last = False
         self.procs.append(RankProcess(self.path, self.attempt, start, info))
         self.hosts[start.rank] = start.host
 
-    def _add_readings(self, readings: Readings) -> None:
+    def _add_readings(self, readings: events.Readings) -> None:
         rows = readings.rows
         if not math.isfinite(rows[:, STEP].sum()):
             rows = rows[np.isfinite(rows[:, STEP])]
@@ -169,7 +139,7 @@ class ParsedLog:
         if rows[-1, TIME] > self.last_time:
             self.last_time = float(rows[-1, TIME])
 
-    def _track_of(self, gpu: Gpu) -> GpuTrack:
+    def _track_of(self, gpu: events.Gpu) -> GpuTrack:
         start = self.procs[-1].start if self.procs else None
         host = gpu.host or (start.host if start else None)
         if (key := (host, gpu.index, gpu.uuid)) not in self.gpus:
@@ -178,5 +148,6 @@ class ParsedLog:
         return self.gpus[key]
 
 
-def stated(facts: Facts) -> dict[str, Any]:
+def stated(facts: msgspec.Struct) -> dict[str, Any]:
+    """The fields that are set."""
     return {name: value for name, value in msgspec.structs.asdict(facts).items() if value is not None}

@@ -9,14 +9,16 @@ import numpy as np
 from dmon.model.reading.columns import Columns
 from parsers.events import Beat, Checkpoint, End, Floats, Info, Start
 
-# A heartbeat's columns. NOTE is the index of its phase and stack, which seldom change.
-BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, NOTE = range(6)
+# A heartbeat's columns. STACK indexes `RankProcess.stacks`, since the phase and the stack seldom change.
+BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, STACK = range(6)
 # Heartbeats decide a verdict only once a step has lasted somewhat longer than this.
 PAUSE_S = 10.0
 
 
 @dataclass(frozen=True)
 class LastBeat:
+    """A rank's latest heartbeat at some moment."""
+
     time: float
     step: int
     collectives: int | None
@@ -28,13 +30,15 @@ class LastBeat:
 
 @dataclass(eq=False)
 class RankProcess:
+    """The records of one rank's process, other than its readings."""
+
     path: str
     attempt: int
     start: Start
-    # All that the rank has said of itself, its start record included.
+    # The rank's `info` records and its start record, merged.
     info: Info
     beats: Columns = field(default_factory=lambda: Columns(6))
-    notes: list[tuple[str | None, str | None, int]] = field(default_factory=list)
+    stacks: list[tuple[str | None, str | None, int]] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     end: End | None = None
     # False once the rank has started again.
@@ -55,18 +59,18 @@ class RankProcess:
     def began(self) -> float:
         return self.start.time + self.clock_offset
 
-    def learn(self, info: Info) -> None:
-        for name in info.__struct_fields__:
-            if (value := getattr(info, name)) is not None:
-                setattr(self.info, name, value)
+    @property
+    def ended(self) -> float:
+        """The time of its end record on the run's clock, or infinity."""
+        return self.end.time + self.clock_offset if self.end else math.inf
 
     def add_beats(self, beats: list[Beat]) -> None:
         rows = []
         for beat in beats:
-            if not self.notes or self.notes[-1][:2] != (beat.phase, beat.stack):
-                self.notes.append((beat.phase, beat.stack, beat.line))
-            note = len(self.notes) - 1
-            rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, note))
+            if not self.stacks or self.stacks[-1][:2] != (beat.phase, beat.stack):
+                self.stacks.append((beat.phase, beat.stack, beat.line))
+            stack = len(self.stacks) - 1
+            rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, stack))
         self.beats.append(np.array(rows, dtype=np.float64).T)
 
     def thin_beats(self, newest: int) -> bool:
@@ -92,9 +96,9 @@ class RankProcess:
         beats = self.beats_until(time)
         if not beats.size:
             return None
-        step, when, collectives, _, _, note = beats[:, -1].tolist()
+        step, when, collectives, _, _, stack = beats[:, -1].tolist()
         count = None if math.isnan(collectives) else int(collectives)
-        return LastBeat(when + self.clock_offset, int(step), count, *self.notes[int(note)])
+        return LastBeat(when + self.clock_offset, int(step), count, *self.stacks[int(stack)])
 
     def end_by(self, time: float) -> End | None:
-        return self.end if self.end and self.end.time + self.clock_offset <= time else None
+        return self.end if self.ended <= time else None

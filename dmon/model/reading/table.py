@@ -12,7 +12,7 @@ from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 
 
 class Derived(Enum):
-    """Metrics that dmon works out itself. They are no strings, so no name in a log can clash with them."""
+    """Metrics that dmon works out itself. They are not strings, so no name in a log clashes with them."""
 
     # Every table has this one, whose value is the step itself.
     STEP = auto()
@@ -72,14 +72,15 @@ class Table(Columns):
         seconds = self._step_seconds(start, end)
         return values / np.where(seconds > 0, seconds, np.nan)
 
+    def times(self, start: int, end: int) -> Floats:
+        """On the run's clock."""
+        times: Floats = self.data[TIME, start:end]
+        return times + self.clock_offset if self.clock_offset else times
+
     def series(self, name: Metric, start: int, end: int) -> Floats:
         """Four columns: step, time on the run's clock, line, value."""
-        block = np.empty((FIRST_VALUE + 1, end - start))
-        block[:FIRST_VALUE] = self.data[:FIRST_VALUE, start:end]
-        block[FIRST_VALUE] = self.values(name, start, end)
-        if self.clock_offset:
-            block[TIME] += self.clock_offset
-        return block
+        steps, _, lines = self.data[:FIRST_VALUE, start:end]
+        return np.array([steps, self.times(start, end), lines, self.values(name, start, end)])
 
     def _step_seconds(self, start: int, end: int) -> Floats:
         if names.STEP_S in self.column_of:

@@ -58,7 +58,7 @@ def outcome(path, *changes, **query):
     began = time.time()
     wait_until(lambda: file_clock() > began)
     for look in range(1, 3 * len(changes) + 4):
-        if (run := waiting.look()) and waiting.is_over(run, out_of_time=False):
+        if (run := waiting.poll()) and waiting.is_over(run, out_of_time=False):
             assert not changes, f"ended too soon: {run.state}"
             return run.state
         if look % 3 == 0 and changes:
@@ -124,7 +124,7 @@ def test_a_plain_logs_silence_counts_only_when_long_or_asked_for(dmon, tmp_path)
     assert dmon("wait", "job.log", "--timeout", 0.1).code == 4
     assert dmon("wait", "job.log", "--hang-after", 300).code == 3
     age(tmp_path / "job.log", 2000)
-    assert dmon("wait", "job.log")[:2] == (3, "job.log: No output for 33 min, and nothing says why.\n")
+    assert dmon("wait", "job.log")[:2] == (3, "job.log: No output for 33 min. The log gives no reason.\n")
 
 
 def timed_steps(first, last):

@@ -44,7 +44,7 @@ def both(tmp_path_factory):
 def test_less_than_half_is_held(both):
     small, _ = both
     assert len(small.run.attempts[0].procs[1].beats) < STEPS / 2
-    assert len(small.run.gpu_of(1)) < STEPS / 2
+    assert len(small.run.gpu_of[1]) < STEPS / 2
 
 
 def test_a_replay_still_names_the_rank_that_hung(both):

@@ -1,4 +1,4 @@
-"""What dmon concludes about a run."""
+"""The results of judging a run: verdicts, diagnoses and alerts."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -11,6 +11,8 @@ ENDED = ("finished", "failed", "stopped")
 
 @dataclass(frozen=True)
 class Evidence:
+    """The part of a log on which a diagnosis rests."""
+
     file: str
     line: int | None
     # One line of the log, or several, such as a traceback.
@@ -19,6 +21,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a run failed, was stopped, hangs or has diverged."""
+
     cause: str
     # The culprit's global rank and its host. None where the log cannot tell, or no one rank is at fault.
     rank: int | None
@@ -31,9 +35,11 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A run's state, with the reason for it."""
+
     state: RunState
     diagnosis: Diagnosis | None = None
-    # A word for each rank whose state is not simply the run's.
+    # The state of each rank that differs from the run's.
     rank_states: dict[int, str] = field(default_factory=dict)
     # Why a run is silent, or what it is busy with.
     remark: str | None = None
@@ -41,9 +47,11 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Alert:
+    """A problem in a run that is still training, such as a straggler or a loss spike."""
+
     kind: str
     rank: int | None
-    # Where it began, where dmon could first tell, and where it passed.
+    # The steps at which it began, was first detected, and ended.
     step: int
     seen_step: int
     end_step: int | None
