@@ -110,7 +110,7 @@ FORMATS = (
         "iteration: 6 / 50 | consumed_tokens: 49K | lm_loss: 8.75 | hd_used_memory_tb: 60G",
         {"loss": 8.75, "tokens_per_s": 8200, "vram_bytes": 1.5e9, "hd_used_memory_tb": 60e9},
         # `hd` is the disk.
-        {"hd_used_memory_tb": Meaning("hd_used_memory_tb")},
+        words={"hd_used_memory_tb": Meaning("hd_used_memory_tb")},
         noise={r"\|(?:[dpt]p=\d{1,4}\|){3}": "[INFO|DP=0|PP=1|TP=0|gpu-a]"},
     ),
     NamedFormat(
@@ -118,7 +118,7 @@ FORMATS = (
         r"\[step=\d+/\d+[,\]]|System/Peak GPU Memory",
         "[step=2/500]\n    train/CrossEntropyLoss=9.500\n    System/Peak GPU Memory (MB)=12,000",
         {"loss": 9.5, "vram_bytes": 12e9},
-        {"system/peak_gpu_memory": _vram(_MB)},
+        words={"system/peak_gpu_memory(?:_mb)?": _vram(_MB)},
     ),
     NamedFormat(
         "llm.c",
