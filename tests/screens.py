@@ -1,4 +1,4 @@
-"""Runs a command in a real pseudo-terminal, and reads its screen as a person would."""
+"""Runs a command in a real pseudo-terminal, and reads its screen as a user would."""
 
 import os
 import sys
@@ -13,6 +13,8 @@ PATIENCE_S = 90
 
 
 class Terminal:
+    """A running command, and an emulator of its terminal."""
+
     def __init__(self, *command, size=(80, 24), env=None, cwd=None):
         columns, rows = size
         self.screen = pyte.Screen(columns, rows)
@@ -36,7 +38,7 @@ class Terminal:
         return "\n".join(self.screen.display)
 
     def read(self, seconds=0.1):
-        """Takes in what has come. False once the program has closed the terminal."""
+        """Reads what the program has written. Returns False once the program has closed the terminal."""
         try:
             data = self.child.read_nonblocking(1 << 16, seconds)
         except pexpect.TIMEOUT:

@@ -12,16 +12,16 @@ from tui.text.escapes import plain, warn
 
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
 COMMANDS = {
-    "status": "read once, print and exit",
-    "replay": "play a finished run back",
+    "status": "print the state of each run, and exit",
+    "replay": "play a run back on the screen",
     "demo": "replay a recorded run; needs neither torch nor a GPU",
-    "compare": "runs side by side, with speed-up and scaling efficiency",
-    "tail": "one rank's output, or all ranks' with shared lines folded",
-    "export": "every reading, as CSV or JSON lines",
+    "compare": "print runs side by side, with speed-up and scaling efficiency",
+    "tail": "print one rank's output, or all ranks' with shared lines folded",
+    "export": "write every reading as CSV or JSON lines",
     "wait": "watch without a screen until the run ends or hangs",
-    "stop": "end the job behind a run",
-    "record": "log this node's GPUs, for a job that runs without the harness",
-    "formats": "show which format claimed a file, and how its lines were read",
+    "stop": "stop the job that writes a run",
+    "record": "log this node's GPU readings, for a job that runs without the harness",
+    "formats": "show a file's format, and how its lines are parsed",
 }
 USAGE_ERROR = 2
 INTERRUPTED = 130
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
     gc.disable()
     command = importlib.import_module(f"tui.commands.{name or 'watch'}")
     gc.enable()
-    listing = "".join(f"\n  {each:9}{job}" for each, job in COMMANDS.items())
+    listing = "".join(f"\n  {each:9}{summary}" for each, summary in COMMANDS.items())
     parser = _ArgumentParser(
         prog=f"dmon {name}" if name else "dmon",
         description=command.__doc__,
@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
-    # The screen, too, draws in ASCII when standard output cannot encode more.
+    # --ascii sets the encoding of standard output, which both the printed reports and the screen follow.
     encoding = "ascii" if getattr(options, "ascii", False) else None
     sys.stdout.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
     try:

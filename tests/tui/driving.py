@@ -1,4 +1,4 @@
-"""Drives the app through Textual's Pilot."""
+"""Drives the app through Textual's Pilot, and writes the live runs that it shows."""
 
 import asyncio
 import functools
@@ -7,12 +7,15 @@ from contextlib import asynccontextmanager
 
 from dmon.catalog import Query
 from dmon.live import Monitor
+from tests.logs import append, record, write_run
 from tui.screen.app import DmonApp
 
 PATIENCE_S = 60
 
 
 class Driver:
+    """Presses keys, and waits for text on the screen."""
+
     def __init__(self, app, pilot):
         self.app, self.pilot = app, pilot
 
@@ -32,10 +35,9 @@ class Driver:
         A run that is still loading does not count. Its screen already shows the last step and loss, but
         it ignores the playback keys, and only a busy machine shows it for a log as small as a test's.
         """
+        holds = wanted if callable(wanted) else lambda text: wanted in text
         deadline = time.monotonic() + PATIENCE_S
-        while " LOADING " in self.text or not (
-            wanted(self.text) if callable(wanted) else wanted in self.text
-        ):
+        while self.app.state.update.loading is not None or not holds(self.text):
             assert time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
             await asyncio.sleep(0.02)
 
@@ -60,3 +62,14 @@ def driven(test):
         asyncio.run(test(*args, **kwargs))
 
     return run
+
+
+def live_run(folder, ranks=2, steps=30, **more):
+    return write_run(folder, ranks, steps, **{"began": time.time() - steps, "end": None, **more})
+
+
+def one_more_step(folder, step, ranks=2, **fields):
+    for rank in range(ranks):
+        append(
+            folder / f"rank{rank}.jsonl", record("step", time.time(), step=step, **{"loss": 1.25, **fields})
+        )

@@ -1,6 +1,6 @@
 """Each view as text.
 
-After a change that is meant, write them again with UPDATE_SNAPSHOTS=1, and read the diff.
+After an intended change, write them again with UPDATE_SNAPSHOTS=1, and read the diff.
 """
 
 import os
@@ -55,7 +55,7 @@ def logs(tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [(80, 24), (160, 50)], ids=["80x24", "160x50"])
 @pytest.mark.parametrize("view", VIEWS)
 @driven
-async def test_a_view_looks_as_it_did(logs, view, size):
+async def test_a_view_matches_its_snapshot(logs, view, size):
     path = FOLDER / f"{view}-{size[0]}x{size[1]}.txt"
     async with opened(logs, size=size, replay=ReplayOptions(at_step=320)) as screen:
         await screen.sees("step 320")

@@ -72,7 +72,7 @@ class PanelGroup:
         axes = replace(self._axes, from_zero=panel.from_zero, ceiling=(panel.ceiling or 0) / panel.unit)
         content: list[Line] | str = chart(series, axes, width - 2, height - 2)
         if not series and any(len(trace.curve) for trace in panel.traces):
-            content = f"This log does not tell the {self._view.axis}. Press x for the next axis."
+            content = f"This log does not record {self._view.axis}. Press x for the next axis."
         note = self._view.describe(self._run) if panel is self._main else ""
         return box([*self._title(panel, width), (panel.suffix, DIM)], content, width, height, note)
 

@@ -33,14 +33,14 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
         "--hang-after",
         metavar="S",
         type=positive,
-        help="seconds without progress that count as a hang (default: from the run's pace, at least 60)",
+        help="seconds without progress that count as a hang (default: from the step times, at least 60)",
     )
     parser.add_argument(
         "--pattern",
         metavar="REGEX",
         action="append",
         default=[],
-        help=r"read lines with this expression's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'",
+        help=r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'",
     )
 
 
@@ -93,7 +93,7 @@ def whole_number(text: str) -> int:
 def _spool_stdin(live: bool, ended: threading.Event) -> Path:
     """Copies standard input to a temporary file, so that it can be scrolled and replayed like any log."""
     if sys.stdin is None or sys.stdin.isatty():
-        raise Refusal("`-` reads a log from a pipe, as in `kubectl logs -f POD | dmon -`, and there is none.")
+        raise Refusal("`-` reads a log from a pipe, but there is none. Try `kubectl logs -f POD | dmon -`.")
     folder = tempfile.mkdtemp(prefix="dmon-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = Path(folder, "stdin")

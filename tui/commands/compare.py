@@ -1,4 +1,4 @@
-"""Runs side by side: loss at the last common step, throughput, speed-up and scaling efficiency."""
+"""Print runs side by side: loss at the last common step, throughput, speed-up and scaling efficiency."""
 
 import argparse
 import time
@@ -15,7 +15,7 @@ from tui.text.escapes import plain
 from tui.text.summary import logged_step
 
 EXAMPLES = """
-  dmon compare one-node.out two-nodes.out     against the first
+  dmon compare one-node.out two-nodes.out     speed-up is relative to the first
   dmon compare logs/ --json                   all runs in a folder, by name
 """
 
@@ -57,6 +57,6 @@ def run(options: argparse.Namespace) -> None:
     ]
     print("\n".join(table_text(columns, compared)))
     if len(runs) > 1 and runs[0].tokens is None:
-        print(plain(f"\n{runs[0].name} gives no tokens a second, so there is no speed-up."))
+        print(plain(f"\n{runs[0].name} does not log tokens per second, so there is no speed-up."))
     if step is None:
         print("\nThe runs have no step with a loss in common.")

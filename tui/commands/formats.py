@@ -1,4 +1,4 @@
-"""Show which format claimed a file, and how its first lines were read. Without a path, list the formats."""
+"""Show a file's format, and how its first lines are parsed. Without a path, list the formats."""
 
 import argparse
 import textwrap

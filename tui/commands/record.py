@@ -1,6 +1,4 @@
-"""Write this node's GPU and host readings into a folder, beside the logs of a job that runs without
-the harness.
-"""
+"""Log this node's GPU and host readings into the log folder of a job that runs without the harness."""
 
 import argparse
 import signal

@@ -1,4 +1,4 @@
-"""Play a run back on the same screen. Where there is no terminal, print its status."""
+"""Play a run back on the screen. Without a terminal, print its status."""
 
 import argparse
 import sys
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_playback(parser: argparse.ArgumentParser) -> None:
-    speed = "times as fast as it ran (default: so that it plays in a minute at most)"
+    speed = "a multiple of real time (default: fast enough to end within a minute)"
     parser.add_argument("--speed", metavar="X", type=positive, help=speed)
     parser.add_argument("--at", metavar="STEP", type=whole_number, help="open paused at this step")
     add_ascii(parser)

@@ -1,4 +1,4 @@
-"""Read the logs once, print how each run stands, and exit."""
+"""Read the logs once, print the state of each run, and exit."""
 
 import argparse
 import json
@@ -27,7 +27,7 @@ MAX_EVIDENCE, MAX_EVIDENCE_LINES = 4, 24
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_query(parser)
     add_json(parser)
-    parser.add_argument("--at", metavar="STEP", type=whole_number, help="the run as it stood at this step")
+    parser.add_argument("--at", metavar="STEP", type=whole_number, help="show the run as it was at this step")
 
 
 def run(options: argparse.Namespace) -> None:

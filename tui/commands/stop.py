@@ -1,4 +1,4 @@
-"""End the job behind a run: scancel under Slurm, and otherwise SIGTERM to its launcher on this host."""
+"""Stop the job that writes a run: with scancel under Slurm, or else with SIGTERM to its local launcher."""
 
 import argparse
 import sys
@@ -19,7 +19,7 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_query(parser, several=False)
-    parser.add_argument("--yes", action="store_true", help="do not ask first")
+    parser.add_argument("--yes", action="store_true", help="do not ask for confirmation")
 
 
 def run(options: argparse.Namespace) -> None:

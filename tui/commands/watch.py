@@ -1,4 +1,4 @@
-"""Watch a distributed PyTorch job through its logs. Where there is no terminal, print its status."""
+"""Watch a distributed PyTorch job through its logs. Without a terminal, print its status."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ EXAMPLES = """
   dmon logs/                       follow the most recently active run in a folder
   dmon slurm-48211.out             follow whatever a job prints
   dmon --job 48211                 find a Slurm job's log, and wait while it is queued
-  dmon logs/a logs/b               lay two runs over each other
+  dmon logs/a logs/b               overlay two runs in the charts
   kubectl logs -f POD | dmon -     follow standard input
   dmon demo hang                   see what a hang looks like
 """

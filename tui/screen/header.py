@@ -21,7 +21,7 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
     severity, text = summary.headline(run)
     if update.loading is not None:
         severity = "information"
-        text = f"Reading the history: {update.loading:.0%}. Until then, this is only the log's end."
+        text = f"Reading the log: {update.loading:.0%}. Only its end is shown until that is done."
     symbol, style = SEVERITY_SYMBOLS[severity]
     lines = wrapped(text, width - 4, style, max(int(screen_height * HEADLINE_SHARE), 2))
     if run.diagnosis:

@@ -8,7 +8,7 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("1-5 tab", "switch view"),
         ("r", "pick a run"),
         ("↑↓ enter", "move and open"),
-        ("? q", "keys, quit"),
+        ("? q", "help, quit"),
     ],
     "Charts": [
         ("s l", "smoothing, log scale"),
@@ -20,19 +20,19 @@ KEYS: dict[str, list[tuple[str, str]]] = {
     "Ranks and runs": [
         ("o O", "sort or shade by; reverse"),
         ("g", "ranks as a grid or table"),
-        ("space", "lay a run over this one"),
+        ("space", "overlay a run on this one"),
     ],
     "Replay, or a live run's past": [
         ("space", "play or pause"),
         ("< >", "slower, faster"),
-        (", .", "one step back, on"),
-        ("[ ]", "seek back, on"),
-        ("a A", "next alert, the one before"),
+        (", .", "one step back, forward"),
+        ("[ ]", "seek back, forward"),
+        ("a A", "next, previous alert"),
         ("{ }", "to the start; end or live"),
     ],
     "Output and metrics": [
         ("/", "search, or filter metrics"),
-        ("n N", "next match, the one before"),
+        ("n N", "next, previous match"),
         ("e", "first error"),
         ("←→", "all ranks, or one"),
         ("g f", "to the start; follow"),

@@ -32,7 +32,9 @@ def open_screen(query: Query, replay: "ReplayOptions | None" = None) -> int:
     gc.set_threshold(GC_EVERY_OBJECTS)
     gc.enable()
     sys.setswitchinterval(SWITCH_S)
-    app = DmonApp(Monitor(query, replay), ascii_only=not sys.stdout.encoding.lower().startswith("utf"))
+    # Under --ascii too, which has set the encoding.
+    ascii_only = not sys.stdout.encoding.lower().startswith("utf")
+    app = DmonApp(Monitor(query, replay), ascii_only)
 
     def exit_if_hung_up() -> None:
         if not os.isatty(0):

@@ -76,5 +76,5 @@ def _history(run: Snapshot) -> str:
         text += f" {run.attempts:,} attempts, {words.counted(run.steps_lost, 'step')} lost{goodput}."
     if run.alerts:
         count, last = words.counted(len(run.alerts), "alert"), run.alerts[-1]
-        text += f" {count} on the way, the last at step {last.step:,}: {last.kind}."
+        text += f" {count} during the run, the last at step {last.step:,}: {last.kind}."
     return text

@@ -37,7 +37,7 @@ class OutputTab(View):
         self._choices, self._height = _choices(run, self.state.update.outputs), max(height - 2, 1)
         if not self._choices:
             if self.state.update.loading is not None:
-                return "The output shows once the history has been read."
+                return "The output appears once the whole log has been read."
             return "This run has no file of printed output."
         self._chosen %= len(self._choices)
         choice = self._choices[self._chosen]
@@ -90,7 +90,7 @@ class OutputTab(View):
     def _search(self, backwards: bool = False, from_start: bool = False) -> None:
         if text := self._search_text:
             regex = re.escape(text.encode().lower())
-            self._pager.search(regex, f"'{text}' is not here", backwards, from_start)
+            self._pager.search(regex, f"no match for '{text}'", backwards, from_start)
 
     def _show_first_error(self) -> None:
         self._chosen, line = self._place_of_failure() or (self._chosen, None)
@@ -99,7 +99,7 @@ class OutputTab(View):
         if line:
             self._pager.go_to_line(line)
         else:
-            self._pager.search(_ERROR.pattern.encode(), "no error here", from_start=True)
+            self._pager.search(_ERROR.pattern.encode(), "no error found", from_start=True)
 
     def _place_of_failure(self) -> tuple[int, int | None] | None:
         """The choice and line that the diagnosis points to. The first error is often not the root cause."""

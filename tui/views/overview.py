@@ -111,7 +111,7 @@ def _evidence(run: Snapshot, width: int, height: int) -> list[Line]:
         text = _fold_line(text[0].strip(), max(width - 4, 2))
     title = [("evidence ", "red"), (where.rsplit("/", 1)[-1], "bold")]
     lines = [[(shorten_frame(line[1:], width - 2), "")] for line in text]
-    return box(title, lines, width, len(lines) + 2, "5 shows all")
+    return box(title, lines, width, len(lines) + 2, "press 5 for more")
 
 
 def _fold_line(line: str, width: int) -> list[str]:

@@ -105,5 +105,5 @@ def _by_reading(ranks: Sequence[RankView], column: Column[RankView]) -> tuple[li
         return _LEVELS[round(((value - median) / limit + 1) / 2 * (len(_LEVELS) - 1))], f"{DIM} blue"
 
     span = f" {column.format(known.min())} to {column.format(known.max())}, median {column.format(median)}   "
-    legend = [(_LEVELS[::3], f"{DIM} blue"), (span, DIM), ("↑↓", "bold red"), (" odd", DIM)]
+    legend = [(_LEVELS[::3], f"{DIM} blue"), (span, DIM), ("↑↓", "bold red"), (" outlier", DIM)]
     return list(map(symbol, values.tolist())), legend

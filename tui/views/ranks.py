@@ -31,7 +31,7 @@ class RanksTab(View):
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line] | str:
         if not (rows := [*run.ranks, *gpu_rows(run)]):
-            return "The ranks show once the history has been read."
+            return "The ranks appear once the whole log has been read."
         self._columns = with_values(RANK_COLUMNS, rows)
         column = next((each for each in self._columns if each.title == self._sort.title), self._columns[0])
         as_grid = len(rows) > MAX_TABLE_RANKS if self._as_grid is None else self._as_grid
@@ -47,7 +47,7 @@ class RanksTab(View):
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:
         if self._grid:
-            return [("enter", "open"), ("g", "table"), ("o", "reading"), *playback]
+            return [("enter", "open"), ("g", "table"), ("o", "shade by"), *playback]
         return [("enter", "open"), ("g", "grid"), ("o", "sort"), ("O", "reverse"), *playback]
 
     def handle_key(self, key: str) -> bool:

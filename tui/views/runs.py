@@ -35,7 +35,7 @@ class RunPicker(View):
         }
         at = self._cursor.index - self._cursor.top
         lines = table(columns, shown, width - 2, lambda row: symbols.get(row.path, (" ", "")), at, self._sort)
-        note = f"reading {update.unlisted:,} more" if update.unlisted else "▸ shown  + laid over it"
+        note = f"reading {update.unlisted:,} more" if update.unlisted else "▸ shown  + overlaid"
         return box(words.counted(len(rows), "run"), lines, width, height, note)
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:

@@ -35,12 +35,12 @@ def step_on(text):
 def assert_restored(terminal, folder):
     assert (folder / "before").read_text() == (folder / "after").read_text()
     modes = dict(re.findall(rb"\x1b\[\?(\d+)([hl])", terminal.received))
-    # The cursor (25) and wrapping (7) are on. The other screen (1049), the mouse and the rest are off.
+    # The cursor (25) and wrapping (7) are on. The alternate screen (1049), the mouse and the rest are off.
     assert {mode for mode, state in modes.items() if state == b"h"} <= {b"25", b"7"}
     assert (modes[b"25"], modes[b"1049"]) == (b"h", b"l")
 
 
-def tour(terminal):
+def visit_every_view(terminal):
     terminal.wait_for("FINISHED")
     for key, shown in VIEWS.items():
         before = terminal.text
@@ -95,7 +95,7 @@ def test_sigterm_leaves_the_main_screen_and_the_cursor(tmp_path):
         ("replay newer", "log format 2"),
     ],
 )
-def test_a_refusal_comes_instead_of_the_screen(tmp_path, arguments, said):
+def test_an_error_is_printed_instead_of_opening_the_screen(tmp_path, arguments, said):
     logs.append(tmp_path / "newer/rank0.jsonl", {**logs.start(0, 1), "v": 2})
     with Terminal(DMON, *arguments.split(), cwd=tmp_path) as terminal:
         assert terminal.exit_code() == 2
@@ -106,7 +106,7 @@ def test_no_color_and_ascii_hold_in_every_view(tmp_path):
     logs.write_run(tmp_path / "rün", gpus=True)
     (tmp_path / "rün/rank0.out").write_text("said \x1b[31m█ 損失\x1b[0m\n")
     with Terminal(DMON, "--ascii", tmp_path, env={"NO_COLOR": "1"}) as terminal:
-        tour(terminal)
+        visit_every_view(terminal)
     assert terminal.received.isascii()
     codes = {
         int(code)
@@ -131,6 +131,6 @@ def test_a_logs_escape_sequences_never_reach_the_terminal(tmp_path):
     logs.write_run(folder, host=f"n{text}", argv=[text], change=lambda *_: {"metrics": {f"m{text}": 1}})
     (folder / "rank0.out").write_text(f"said {text}\n")
     with Terminal(DMON, tmp_path) as terminal:
-        tour(terminal)
+        visit_every_view(terminal)
     assert [each for each in sequences if each.encode() in terminal.received] == []
     assert b"[/bold][blink]" in terminal.received

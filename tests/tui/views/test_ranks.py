@@ -1,0 +1,35 @@
+import re
+
+from tests.logs import write_run
+from tests.tui.driving import driven, opened
+
+
+@driven
+async def test_ranks_sort_and_open(tmp_path):
+    write_run(tmp_path, 3, 5, change=lambda rank, step: {"loss": [2, 3, 1][rank]})
+    (tmp_path / "rank1.out").write_text("said by rank one\n")
+    async with opened(tmp_path) as screen:
+        await screen.sees("FINISHED")
+        await screen.press("2", "o", "o", "o", "o", "O", then="loss↓")
+        assert re.findall(r"^ +(\d) +node01", screen.text, re.M) == ["1", "0", "2"]
+        await screen.press("enter", then=lambda text: "said by rank one" in text and "loss 3.000" in text)
+        await screen.press("escape", then="loss↓")
+
+
+@driven
+async def test_one_outlier_among_1024_ranks_shows_in_the_grid_at_80_by_24(tmp_path):
+    write_run(tmp_path, 1024, 2, change=lambda rank, step: {"loss": 9 if rank == 1001 else 2})
+    async with opened(tmp_path) as screen:
+        await screen.sees("FINISHED")
+        await screen.press("2", "o", "o", then="loss by host")
+        grid = "".join(screen.text.split("\n")[3:-4])
+        assert (grid.count("▄"), grid.count("↑")) == (1023, 1)
+
+
+@driven
+async def test_the_grid_says_that_it_shows_states_when_the_table_was_sorted_by_gpu(tmp_path):
+    write_run(tmp_path, 2, 5, gpus=True)
+    async with opened(tmp_path, size=(160, 30)) as screen:
+        await screen.sees("FINISHED")
+        await screen.press("2", "o", "o", then="gpu↑")
+        await screen.press("g", then="state by host")
