@@ -1,10 +1,11 @@
 """Opens the screen on the user's terminal, and closes it when that terminal goes away."""
 
 import gc
+import io
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dmon.catalog import Query
 from dmon.errors import Refusal
@@ -20,8 +21,23 @@ SWITCH_S = 0.001
 GC_EVERY_OBJECTS = 50_000
 
 
+class _TerminalOutput(io.FileIO):
+    """Discards what cannot be written because the terminal has hung up.
+
+    An error would end Textual's writer thread, and the app would then block on that thread's full queue.
+    """
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def open_screen(query: Query, replay: "ReplayOptions | None" = None) -> int:
     _take_keys_from_terminal()
+    output = io.BufferedWriter(_TerminalOutput(2, "w", closefd=False))
+    sys.__stderr__ = io.TextIOWrapper(output, sys.stderr.encoding, sys.stderr.errors)  # type: ignore[misc]
     # Imported here: a report that is piped somewhere never needs Textual. Imports leave no garbage,
     # and collecting during them would take a fifth of the time to the first frame.
     gc.disable()

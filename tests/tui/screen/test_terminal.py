@@ -8,9 +8,9 @@ import pyte
 import pytest
 
 from tests import logs
-from tests.commands import steps_text
+from tests.commands import running, steps_text
 from tests.harness.jobs import started, write_script
-from tests.screens import DMON, Terminal
+from tests.screens import DMON, PATIENCE_S, Terminal
 
 TRAIN = """
     import time, torch
@@ -85,6 +85,19 @@ def test_sigterm_leaves_the_main_screen_and_the_cursor(tmp_path):
         terminal.child.kill(signal.SIGTERM)
         terminal.exit_code()
     assert b"\x1b[?1049l" in terminal.received and not terminal.screen.cursor.hidden
+
+
+def test_it_exits_when_the_terminal_hangs_up_while_it_has_much_to_draw(tmp_path):
+    logs.write_run(tmp_path)
+    emulator, terminal = os.openpty()
+    # A session's leader that opens a terminal takes it as its own, and then gets its SIGHUP.
+    command = ("sh", "-c", f'exec "$@" <{os.ttyname(terminal)}', "sh", DMON, tmp_path)
+    with running(*command, stdout=terminal, stderr=terminal, start_new_session=True) as dmon:
+        os.close(terminal)
+        # Starting up and shutting down take more writes than Textual's output queue holds.
+        os.read(emulator, 1)
+        os.close(emulator)
+        assert dmon.wait(PATIENCE_S) in (0, -signal.SIGHUP)
 
 
 @pytest.mark.parametrize(
