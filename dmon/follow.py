@@ -78,15 +78,11 @@ class PlainFile:
         return data
 
 
-class GzipFile:
-    """A compressed log. It is read once, and again from its start if it changes."""
+class GzipFile(PlainFile):
+    """A compressed log, read again from its start if it changes. `offset` counts compressed bytes."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        # How far the compressed bytes have been read.
-        self.offset = 0
-        self.size = 0
-        self.modified = 0.0
+        super().__init__(path)
         self._stream: gzip.GzipFile | None = None
         self._expanded = self._lines = 0
 
@@ -148,7 +144,7 @@ class HeadAndTail(PlainFile):
             return head[: head.rfind(b"\n") + 1] + tail[: max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1]
 
 
-def open_log(path: Path, ends_only: bool = False) -> PlainFile | GzipFile:
+def open_log(path: Path, ends_only: bool = False) -> PlainFile:
     if path.suffix == ".gz":
         return GzipFile(path)
     return HeadAndTail(path) if ends_only else PlainFile(path)

@@ -27,10 +27,6 @@ def ranks_phrase(ranks: Iterable[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks)}"
 
 
-def rank_on_host(rank: int, host: str | None) -> str:
-    return f"rank {rank} ({host})" if host else f"rank {rank}"
-
-
 def short_host(host: str) -> str:
     """Slurm gives a host's short name where torchrun gives its full one."""
     return host.split(".")[0]

@@ -64,13 +64,12 @@ def _explain(run: str, file: RunFile, options: ReadOptions, max_lines: int) -> F
         result.remarks.append("gives no readings, and is searched for the cause of a failure")
         return result
     try:
-        data, whole = _sample(file.path)
-        events = _parse(file.path.name.removesuffix(".gz"), data, whole, options)
+        data, events = _parse_start(file.path, options)
     except (OSError, Unreadable, Rewritten) as error:
         why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
         result.remarks.append(why)
         return result
-    if not whole:
+    if len(data) >= SAMPLE_BYTES:
         result.remarks.append(f"is longer than {SAMPLE_BYTES >> 20} MB, and only that much was read here")
     for event in events:
         if isinstance(event, Facts):
@@ -89,23 +88,17 @@ def _explain(run: str, file: RunFile, options: ReadOptions, max_lines: int) -> F
     return result
 
 
-def _sample(path: Path) -> tuple[bytes, bool]:
+def _parse_start(path: Path, options: ReadOptions) -> tuple[bytes, list[Event]]:
     file, data = open_log(path), b""
-    while len(data) < SAMPLE_BYTES:
-        if not (more := file.read()):
-            return data, True
+    while len(data) < SAMPLE_BYTES and (more := file.read()):
         data += more
-    return data, False
-
-
-def _parse(name: str, data: bytes, whole: bool, options: ReadOptions) -> list[Event]:
-    parser = choose_parser(name, data[:HEAD_BYTES], options)
+    parser = choose_parser(path.name.removesuffix(".gz"), data[:HEAD_BYTES], options)
     if parser is None:
         raise Unreadable("is not a text file")
     while True:
-        events = parser.feed(data) + (parser.finish() if whole else [])
+        events = parser.feed(data) + (parser.finish() if len(data) < SAMPLE_BYTES else [])
         if not any(isinstance(event, Reparse) for event in events):
-            return events
+            return data, events
         parser.rewind()
 
 

@@ -24,7 +24,7 @@ _GPU_FIELDS = ("host", *(field.name for field in fields(GpuReading)))
 def read_status(
     query: Query, at_step: int | None, replayed: bool, notices: list[str]
 ) -> Iterator[tuple[Run, Snapshot, Moment]]:
-    """A run that is `replayed` stands as it did at its last record, however long ago that was."""
+    """A run that is `replayed` is reported as it was at its last record, however long ago that was."""
     job = query.slurm_job
     for opened in read_runs(query, notices):
         run = opened.run

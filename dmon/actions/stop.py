@@ -114,7 +114,8 @@ def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
             raise Refusal(f"Process {launch.pid} belongs to another user.")
         if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
             raise Refusal(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
-        if not any(Path(file.path) in own and _writes(file) for file in process.open_files()):
+        # Only Linux reports the mode of an open file.
+        if not any(Path(f.path) in own and getattr(f, "mode", "w") != "r" for f in process.open_files()):
             raise Refusal(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
     except (psutil.Error, ValueError, OverflowError):
         raise Refusal(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
@@ -130,8 +131,3 @@ def _process_target(process: psutil.Process, name: str) -> StopTarget:
             raise Refusal(f"{name} has ended in the meantime.") from None
 
     return StopTarget(f"send SIGTERM to the launcher, process {process.pid}", terminate)
-
-
-def _writes(file: object) -> bool:
-    """Only Linux tells the mode."""
-    return getattr(file, "mode", "w") != "r"

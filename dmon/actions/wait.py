@@ -108,7 +108,7 @@ class _RunWaiter:
         self._failed = None
         if run.state == "silent":
             return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
-        # A run that has diverged for good is alive, but has failed.
+        # A run that has diverged and not recovered is alive, but has failed.
         return run.state in ("finished", "hung") or run.diagnosis is not None
 
     def _has_settled(self, run: Snapshot) -> bool:

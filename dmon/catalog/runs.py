@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from dmon import words
@@ -75,11 +76,10 @@ def has_run(query: Query) -> bool:
 
 def read_one_run(query: Query) -> OpenRun:
     """For a command that must not guess among several runs."""
-    open_runs = read_runs(query)
-    first = next(open_runs)
-    if (second := next(open_runs, None)) is not None:
-        raise several_runs(query, [first.run.files.name, second.run.files.name])
-    return first
+    runs = list(islice(read_runs(query), 2))
+    if len(runs) > 1:
+        raise several_runs(query, [opened.run.files.name for opened in runs])
+    return runs[0]
 
 
 def several_runs(query: Query, names: list[str]) -> Refusal:

@@ -110,7 +110,7 @@ def _refused(at: RunAt) -> Diagnosis | None:
 
 
 def _hung_when_stopped(at: RunAt) -> Diagnosis | None:
-    """A job that hangs is often ended by its time limit or by a person, and neither is the cause."""
+    """A job that hangs is often ended by its time limit or by a user, and neither is the cause."""
     ends = [proc.ended for proc in at.procs.values() if proc.end]
     first = min([*ends, *(time for _, _, time in at.launcher_notes(Signal))], default=at.run.last_time)
     return hang.judge_alive(before, None).diagnosis if (before := _just_before(at, first)).alive else None

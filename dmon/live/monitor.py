@@ -242,23 +242,22 @@ class Monitor:
             run.refresh(now, FIRST_SLICE_S if fresh else LOAD_SLICE_S)
         if run.caught_up:
             self._loaded = opened
-            self._begin_replay(opened)
+            if self._replay:
+                self._begin_replay(Timeline.of(run), self._replay)
             return None
         shown = self._latest.run
         if fresh:
             shown = None if self._replay else preview(run.files, self._runs.query)
         return Update(shown, f"Reading {run.files.name} ...", run.share_read)
 
-    def _begin_replay(self, opened: OpenRun) -> None:
-        if replay := self._replay:
-            timeline = Timeline.of(opened.run)
-            if replay.at_step is None:
-                # From the first step, since a start-up can be minutes of nothing to see.
-                self._playback = Playback.of(timeline, timeline.position_of(0), True, replay.speed)
-            else:
-                position = timeline.stepped(timeline.position_of(replay.at_step), 0)
-                self._playback = Playback.of(timeline, position, False, replay.speed)
-            self._ticked = time.monotonic()
+    def _begin_replay(self, timeline: Timeline, replay: ReplayOptions) -> None:
+        # By default from the first step, since a start-up can be minutes of nothing to see.
+        position, playing = timeline.position_of(replay.at_step or 0), replay.at_step is None
+        position = position if playing else timeline.stepped(position, 0)
+        self._playback, self._ticked = (
+            Playback.of(timeline, position, playing, replay.speed),
+            time.monotonic(),
+        )
 
     def _refresh(self, opened: OpenRun, now: float) -> bool:
         changed = False

@@ -6,7 +6,7 @@ from dmon.model.timeline import Timeline
 
 # A log without times plays this many readings a second at speed 1.
 READINGS_PER_S = 5.0
-# Unless told a speed, a replay takes the lowest of these at which it ends within a minute.
+# Without --speed, a replay takes the lowest of these at which it ends within a minute.
 SPEEDS = (0.25, 0.5, 1, 2, 5, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
 USUAL_LENGTH_S = 60.0
 
@@ -29,8 +29,7 @@ class Playback:
         return replace(self, position=min(max(position, timeline.start), timeline.end))
 
     def after(self, seconds: float, timeline: Timeline) -> "Playback":
-        if not self.playing:
-            return self
+        """Where it is after playing for this long."""
         moved = self.at(self.position + seconds * self.speed * _rate(timeline), timeline)
         return replace(moved, playing=moved.position < timeline.end)
 

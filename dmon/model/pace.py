@@ -82,17 +82,12 @@ def _as_printed(at: RunAt, name: Metric, pooled: Curve) -> float | None:
 def step_rate(at: RunAt) -> Throughput | None:
     """For a job that counts neither tokens nor samples."""
     durations, progress = at.curve(names.STEP_S), at.progress
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if len(durations):
-            rates = curve.single(durations.step, durations.time, 1 / durations.mean)
-        elif progress.timed and len(progress) > 2 and at.run.counts_steps:
-            # Printed times are whole seconds, so fast steps are timed over several readings.
-            span = max(1, min(RECENT_STEPS, len(progress) // 4))
-            steps, times = progress.step, progress.time
-            values = (steps[span:] - steps[:-span]) / (times[span:] - times[:-span])
-            rates = curve.single(steps[span:], times[span:], values)
-        else:
-            return None
+    rates = curve.single(durations.step, durations.time, 1 / durations.mean)
+    if not len(durations) and progress.timed and len(progress) > 2 and at.run.counts_steps:
+        # Printed times are whole seconds, so fast steps are timed over several readings.
+        span = max(1, min(RECENT_STEPS, len(progress) // 4))
+        late, early = progress[span:], progress[:-span]
+        rates = curve.single(late.step, late.time, (late.step - early.step) / (late.time - early.time))
     rates = rates[np.isfinite(rates.mean) & (rates.mean > 0)]
     return Throughput("steps/s", rates.recent, None, rates) if len(rates) else None
 

@@ -7,7 +7,6 @@ from enum import Enum, auto
 
 import msgspec
 
-from dmon import words
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.model import printed_metrics
 from dmon.model.attempt import Attempt
@@ -38,7 +37,7 @@ class Run:
 
     It begins UNDECIDED. The first training line or error makes it LOADING, and the end of all its files
     UP_TO_DATE, or NO_TRAINING if there was no such line. New bytes or files lead back from those two. If a
-    file is rewritten or removed, the index is dropped and built again, and `generation` goes up.
+    file is rewritten or removed, the index is dropped and built again, with new attempts.
     The job's own state, such as hung or failed, is for `dmon.health` to judge.
     """
 
@@ -46,9 +45,7 @@ class Run:
         self, files: RunFiles, options: ReadOptions, mode: ReadMode, ceiling: int = MEMORY_CEILING_BYTES
     ) -> None:
         self.options, self._mode, self._ceiling = options, mode, ceiling
-        self._logs: dict[RunFile, LogFile] = {}
-        # Counts the times that earlier readings changed or went, after which nothing derived from them holds.
-        self.generation = 0
+        self.logs: list[LogFile] = []
         # Counts every change.
         self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
@@ -58,12 +55,8 @@ class Run:
         self.set_files(files)
 
     @property
-    def logs(self) -> list[LogFile]:
-        return list(self._logs.values())
-
-    @property
     def parsed_logs(self) -> list[ParsedLog]:
-        return [log.parsed for log in self._logs.values() if log.spec.role == "log"]
+        return [log.parsed for log in self.logs if log.spec.role == "log"]
 
     @property
     def state(self) -> ReadState:
@@ -74,10 +67,9 @@ class Run:
     @property
     def has_training(self) -> bool:
         """A job that died before it printed anything of its own counts too."""
-        logs = self._logs.values()
-        findings = (each for log in logs if log.spec.role == "log" for each in log.tail.findings)
+        findings = (each for log in self.logs if log.spec.role == "log" for each in log.tail.findings)
         is_error = (each.role not in ("hint", "restart") for each in findings)
-        return any(log.parsed.has_content for log in logs) or any(is_error)
+        return any(log.parsed.has_content for log in self.logs) or any(is_error)
 
     @property
     def problems(self) -> list[str]:
@@ -90,21 +82,22 @@ class Run:
 
     @property
     def caught_up(self) -> bool:
-        return all(log.caught_up for log in self._logs.values())
+        return all(log.caught_up for log in self.logs)
 
     @property
     def share_read(self) -> float:
         """Files that have not been opened yet count as being of the others' mean size."""
-        opened = [log.reader for log in self._logs.values() if log.caught_up or log.reader.size]
-        size = sum(file.size for file in opened) * len(self._logs) / max(len(opened), 1)
+        opened = [log.reader for log in self.logs if log.caught_up or log.reader.size]
+        size = sum(file.size for file in opened) * len(self.logs) / max(len(opened), 1)
         return min(sum(file.offset for file in opened) / max(size, 1), 1.0)
 
     @property
     def last_write(self) -> float:
         """When the job last wrote, on this host's clock. `dmon record` may outlive it, and does not count."""
-        logs = self._logs.values()
-        own = [s.last_write for s in logs if s.spec.role != "evidence" and not _only_gpus(s.parsed)]
-        return max(own or [log.last_write for log in logs], default=-math.inf)
+        own = [
+            log.last_write for log in self.logs if log.spec.role != "evidence" and not _only_gpus(log.parsed)
+        ]
+        return max(own or [log.last_write for log in self.logs], default=-math.inf)
 
     @property
     def last_time(self) -> float:
@@ -118,7 +111,7 @@ class Run:
         return self.clocks.offset(parsed.launches[-1].host) if parsed.launches else 0.0
 
     def describe_rank(self, rank: int) -> str:
-        return words.rank_on_host(rank, self.hosts.get(rank))
+        return f"rank {rank} ({host})" if (host := self.hosts.get(rank)) else f"rank {rank}"
 
     def vram_total_bytes(self, rank: int) -> float | None:
         gpu = track.reading_at(math.inf) if (track := self.gpu_of.get(rank)) else None
@@ -126,17 +119,17 @@ class Run:
 
     def set_files(self, files: RunFiles) -> None:
         self.files = files
-        wanted = _worth_reading(files.files)
-        if wanted != list(self._logs):
-            self._logs = {spec: self._logs.get(spec) or self._open(spec) for spec in wanted}
+        wanted, known = _worth_reading(files.files), {log.spec: log for log in self.logs}
+        if wanted != list(known):
+            self.logs = [known.get(spec) or self._open(spec) for spec in wanted]
             self._files_changed = True
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
         deadline = time.monotonic() + budget_s
         changed = printed_changed = False
-        unindexed, longest_wait_s = 0, len(self._logs) * QUIET_POLL_S_PER_FILE
-        for log in self._logs.values():
+        unindexed, longest_wait_s = 0, len(self.logs) * QUIET_POLL_S_PER_FILE
+        for log in self.logs:
             while log.next_poll <= now and time.monotonic() < deadline:
                 offset = log.reader.offset
                 if log.poll(now, longest_wait_s):
@@ -156,7 +149,6 @@ class Run:
         return LogFile(spec, self.options, self._mode)
 
     def _drop_index(self) -> None:
-        self.generation += 1
         self.attempts: list[Attempt] = []
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
@@ -171,19 +163,19 @@ class Run:
 
     def _index(self, printed_changed: bool) -> None:
         self.version, self._files_changed = self.version + 1, False
-        seen = {spec: (log.parsed, log.parsed.layout) for spec, log in self._logs.items()}
+        seen = {log.spec: (log.parsed, log.parsed.layout) for log in self.logs}
         if any(spec not in seen or seen[spec][0] is not old for spec, (old, _) in self._seen.items()):
             if self.reduced:
                 # One file's readings cannot be taken out of the ranks' merged ones, so all are read again.
-                self._logs = {spec: self._open(spec) for spec in self._logs}
-                seen = {spec: (log.parsed, 0) for spec, log in self._logs.items()}
+                self.logs = [self._open(log.spec) for log in self.logs]
+                seen = {log.spec: (log.parsed, 0) for log in self.logs}
             self._drop_index()
         rebuilt, self._seen = seen != self._seen, seen
         if rebuilt:
             self._rebuild_index()
         if any([self.clocks.align(attempt) for attempt in self.attempts]) or rebuilt:  # noqa: C419
             self._set_clocks()
-        changes = [log.parsed.changed_from for log in self._logs.values()]
+        changes = [log.parsed.changed_from for log in self.logs]
         for attempt in self.attempts:
             if steps := [each.pop(attempt.number) for each in changes if attempt.number in each]:
                 attempt.changed_from(min(steps))
@@ -193,7 +185,7 @@ class Run:
 
     def _rebuild_index(self) -> None:
         parsed_logs = self.parsed_logs
-        outputs = [log.parsed for log in self._logs.values() if log.spec.role == "output"]
+        outputs = [log.parsed for log in self.logs if log.spec.role == "output"]
         # Where the harness saw no step, the script's own lines are all that there is.
         if not any(parsed.tables for parsed in parsed_logs) and self._has_only_printed_steps(outputs):
             parsed_logs += outputs
@@ -213,14 +205,13 @@ class Run:
                 self._attempt_of(record).exits[record.rank] = (record, parsed.path)
         self.gpus = [track for parsed in parsed_logs for track in parsed.gpus.values()]
         self.gpu_of = match_gpus(self.gpus, procs)
-        self.hosts = {}
-        facts = {}
+        self.hosts, facts = {}, {}
         for parsed in reversed(parsed_logs):
             facts.update(stated(parsed.facts))
             self.hosts.update({rank: host or self.hosts.get(rank) for rank, host in parsed.hosts.items()})
-        for parsed in reversed(parsed_logs):
-            if parsed.tables and parsed.facts.format:
-                facts.update(format=parsed.facts.format, step_unit=parsed.facts.step_unit)
+        # The first file with readings decides the format.
+        if first := next((each.facts for each in self.logs_with_readings if each.facts.format), None):
+            facts.update(format=first.format, step_unit=first.step_unit)
         self.facts = Facts(**{**facts, **({"format": "harness"} if procs else {})})
 
     def _has_only_printed_steps(self, outputs: list[ParsedLog]) -> bool:
@@ -253,7 +244,7 @@ class Run:
             track.clock_offset = self.clocks.offset(track.gpu.host)
 
     def _add_printed(self) -> None:
-        outputs = [s for s in self._logs.values() if s.spec.role == "output" and s.parsed.has_content]
+        outputs = [log for log in self.logs if log.spec.role == "output" and log.parsed.has_content]
         progress = {attempt.number: attempt.progress for attempt in self.attempts if outputs}
         spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
         if not spans or any(output.parsed in self.logs_with_readings for output in outputs):

@@ -1,7 +1,6 @@
 """Takes snapshots of a run. The live screen, a replay and every report go through here."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -39,10 +38,9 @@ class OpenRun:
         # A log may hold any number at all, and arithmetic on those must stay quiet.
         with np.errstate(all="ignore"):
             at = RunAt(self.run, moment, now)
-            curves = {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted}
-            return replace(self._snapshot(at), curves=curves)
+            return self._snapshot(at, {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted})
 
-    def _snapshot(self, at: RunAt) -> Snapshot:
+    def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve]) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
         alerts = self._alerts.at(at)
         verdict = judge(at, alerts, self._hang_after)
@@ -93,6 +91,7 @@ class OpenRun:
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
             events=tuple(sorted(events, key=lambda event: event.position)),
             metric_names=tuple(dict.fromkeys(metrics)),
+            curves=curves,
         )
 
     def _earlier_failures(self, at: RunAt) -> list[RunEvent]:
@@ -110,11 +109,8 @@ class OpenRun:
 
 def _notices(run: Run) -> tuple[str, ...]:
     """Warnings about how the run's files were read."""
-    found = [
-        f"{log.spec.path.name} {text}"
-        for log in run.logs
-        for text in filter(None, [log.problem, *log.parsed.notices])
-    ]
+    texts = ((log, text) for log in run.logs for text in [log.problem, *log.parsed.notices])
+    found = [f"{log.spec.path.name} {text}" for log, text in texts if text]
     if len(found) > MAX_FILE_NOTICES:
         found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have problems."]
     if run.reduced:

@@ -1,6 +1,6 @@
 """The values of which a snapshot is made."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -121,7 +121,7 @@ class Snapshot:
     events: tuple[RunEvent, ...]
     metric_names: tuple[str, ...]
     # The curves that a view has asked for.
-    curves: dict[CurveKey, Curve] = field(default_factory=dict)
+    curves: dict[CurveKey, Curve]
 
     @property
     def open_alerts(self) -> list[Alert]:

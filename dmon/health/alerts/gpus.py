@@ -1,6 +1,7 @@
 """Alerts on the GPUs: memory that grows, memory that is nearly full, and throttling."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from dmon.health.alerts import blocks
 from dmon.health.alerts.blocks import BLOCK
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
+from dmon.model.curve import Curve
 from dmon.model.reading.gpu_track import GPU_TIME, THROTTLE, TOTAL, USED, GpuTrack
 from dmon.model.run import Run
 from parsers import names
@@ -27,7 +29,7 @@ HIGH_SHARE = 0.95
 # An alert ends after this many normal readings of its GPU.
 READINGS_TO_CLEAR = 3
 # A busy GPU is normally at its power cap, and the other reasons are no fault either.
-_HARMLESS = ("power_cap", "powercap", "idle", "setting", "sync_boost")
+_HARMLESS = re.compile("power[_ ]?cap|idle|setting|sync[_ ]boost", re.IGNORECASE)
 
 
 def vram_growth(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
@@ -64,11 +66,12 @@ def vram_high(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     """By the driver's count where there is one, since other processes and the context take memory too."""
     alerts = []
     ever_full = [track for track in run.gpus if track.fullest >= HIGH_SHARE]
-    for track, rank, data, steps in _in_attempt(run, attempt, ever_full):
+    for track, rank, data, times in _in_attempt(run, attempt, ever_full):
         share = data[USED] / data[TOTAL]
         for began, _, ended in blocks.stretches(share >= HIGH_SHARE, gap=READINGS_TO_CLEAR):
+            end = None if ended is None else times[ended]
             message = f"{_describe(run, track, rank)} is {share[began]:.0%} full."
-            alerts.append(_alert("vram_high", rank, steps, began, ended, message))
+            alerts.append(_alert("vram_high", rank, attempt.progress, times[began], end, message))
     vram = attempt.curve(names.VRAM_BYTES)
     if not alerts and len(vram) and (total := run.vram_total_bytes(int(np.nan_to_num(vram.high_rank[-1])))):
         for began, _, ended in blocks.stretches(vram.high >= HIGH_SHARE * total, gap=BLOCK):
@@ -81,23 +84,20 @@ def vram_high(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
 
 def gpu_throttle(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     ever_throttled = [track for track in run.gpus if len(track.throttles) > 1]
-    for track, rank, data, steps in _in_attempt(run, attempt, ever_throttled):
-        faults = [[each for each in reasons if not _is_harmless(each)] for reasons in track.throttles]
+    for track, rank, data, times in _in_attempt(run, attempt, ever_throttled):
+        faults = [[each for each in reasons if not _HARMLESS.search(each)] for reasons in track.throttles]
         codes = data[THROTTLE].astype(np.intp)
         throttled = np.array(list(map(bool, faults)))[codes]
         for began, _, ended in blocks.stretches(throttled, gap=READINGS_TO_CLEAR):
+            end = None if ended is None else times[ended]
             message = f"{_describe(run, track, rank)} is throttled ({', '.join(faults[codes[began]])})."
-            yield _alert("gpu_throttle", rank, steps, began, ended, message)
-
-
-def _is_harmless(reason: str) -> bool:
-    return any(word in reason.lower().replace(" ", "_") for word in _HARMLESS)
+            yield _alert("gpu_throttle", rank, attempt.progress, times[began], end, message)
 
 
 def _in_attempt(
     run: Run, attempt: Attempt, tracks: list[GpuTrack]
 ) -> Iterator[tuple[GpuTrack, int | None, Floats, Floats]]:
-    """Each of these GPUs that the attempt used: its rank, its readings then, and the step of each reading."""
+    """Each of these GPUs that the attempt used: its rank, its readings then, and their times."""
     if not tracks or not (progress := attempt.progress).timed:
         return
     rank_of = {run.gpu_of.get(rank): rank for rank in reversed(attempt.procs)}
@@ -106,8 +106,7 @@ def _in_attempt(
     for track in tracks:
         if track in rank_of or not attempt.procs:
             data = track.data[:, track.rows_until(began - 1e-3) : track.rows_until(ended)]
-            rows = progress.time.searchsorted(data[GPU_TIME] + track.clock_offset, "right") - 1
-            yield track, rank_of.get(track), data, progress.step[np.maximum(rows, 0)]
+            yield track, rank_of.get(track), data, data[GPU_TIME] + track.clock_offset
 
 
 def _describe(run: Run, track: GpuTrack, rank: int | None) -> str:
@@ -116,9 +115,13 @@ def _describe(run: Run, track: GpuTrack, rank: int | None) -> str:
     return f"The GPU of {run.describe_rank(rank)}"
 
 
-def _alert(kind: str, rank: int | None, steps: Floats, began: int, ended: int | None, text: str) -> Alert:
-    step = int(steps[began])
-    return Alert(kind, rank, step, step, None if ended is None else int(steps[ended]), text)
+def _alert(kind: str, rank: int | None, steps: Curve, began: float, ended: float | None, text: str) -> Alert:
+    """For a condition that is known by its times. It goes by the last step before each."""
+
+    def step_at(time: float) -> int:
+        return int(steps.step[max(int(steps.time.searchsorted(time, "right")) - 1, 0)])
+
+    return Alert(kind, rank, step_at(began), step_at(began), None if ended is None else step_at(ended), text)
 
 
 def _overlaps_joined(alerts: list[Alert]) -> list[Alert]:

@@ -69,6 +69,4 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         step = int(loss.step[row])
         message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
         yield Alert("loss_spike", rank, step, step, blocks.step_at(loss, ended), message)
-        if ended is None:
-            return
-        clear_from = ended
+        clear_from = len(loss) if ended is None else ended

@@ -51,9 +51,7 @@ def slowdown(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         message = f"Throughput fell by {drop:.0%} at step {step:,}."
         end_step = blocks.step_at(speed, None if ended is None else ended * BLOCK)
         yield Alert("slowdown", None, step, int(speed.step[(seen + 1) * BLOCK - 1]), end_step, message)
-        if ended is None:
-            return
-        clear_from = ended
+        clear_from = len(levels) if ended is None else ended
 
 
 def data_stall(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:

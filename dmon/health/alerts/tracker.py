@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from dmon.health.alerts import gpus, loss, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
@@ -27,12 +28,11 @@ RULES: tuple[Rule, ...] = (
 _CAUSES_OF_SLOWDOWN = ("straggler", "data_stall")
 
 
-@dataclass
-class _RuleResults:
-    """One rule's alerts for one attempt. Those seen before `settled` are final."""
+class _RuleResults(NamedTuple):
+    """One rule's alerts for one attempt. Those detected before the step `settled` are final."""
 
-    alerts: list[Alert] = field(default_factory=list)
-    settled: float = -math.inf
+    alerts: list[Alert]
+    settled: float
 
 
 class AlertTracker:
@@ -41,7 +41,7 @@ class AlertTracker:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
-        self._version: tuple[int, int] | None = None
+        self._version: int | None = None
 
     def at(self, at: RunAt) -> list[Alert]:
         """The alerts that had been raised by a moment, as they stood then, oldest first."""
@@ -59,31 +59,30 @@ class AlertTracker:
 
     def _update(self) -> None:
         run = self._run
-        if self._version == (run.generation, run.version):
+        if self._version == run.version:
             return
-        if self._version is None or self._version[0] != run.generation:
-            self._judged.clear()
-        self._version = (run.generation, run.version)
+        # A run whose files were rewritten has new attempts, and the results for the old ones are dropped.
+        self._version, before, self._judged = run.version, self._judged, {}
         for attempt in run.attempts:
             # Ranks report late, and a rule may be part of the way to raising an alert.
             steps = attempt.progress.step
             settled = float(steps[-LOOKBACK]) if len(steps) > LOOKBACK else -math.inf
             rewritten, attempt.unjudged_from = attempt.unjudged_from, math.inf
             for rule in RULES:
-                judged = self._judged.setdefault((attempt, rule), _RuleResults())
-                if rewritten < judged.settled:
-                    judged = self._judged[attempt, rule] = _RuleResults()
-                _rejudge(judged, rule(run, attempt, judged.settled), attempt.number, settled)
+                old = before.get((attempt, rule))
+                old = old if old and rewritten >= old.settled else _RuleResults([], -math.inf)
+                self._judged[attempt, rule] = _rejudged(
+                    old, rule(run, attempt, old.settled), attempt, settled
+                )
 
 
-def _rejudge(judged: _RuleResults, found: Iterator[Alert], attempt: int, settled: float) -> None:
-    kept = [alert for alert in judged.alerts if alert.seen_step < judged.settled]
-    fresh = [replace(alert, attempt=attempt) for alert in found if alert.seen_step >= judged.settled]
-    judged.alerts = kept + fresh
-    for alert in sorted(judged.alerts, key=lambda alert: -alert.step):
+def _rejudged(old: _RuleResults, found: Iterator[Alert], attempt: Attempt, settled: float) -> _RuleResults:
+    alerts = [alert for alert in old.alerts if alert.seen_step < old.settled]
+    alerts += [replace(alert, attempt=attempt.number) for alert in found if alert.seen_step >= old.settled]
+    for alert in sorted(alerts, key=lambda alert: -alert.step):
         if alert.end_step is None or alert.end_step >= settled:
             settled = min(settled, alert.step)
-    judged.settled = settled
+    return _RuleResults(alerts, settled)
 
 
 def _is_explained(slowdown: Alert, raised: list[Alert]) -> bool:

@@ -18,7 +18,7 @@ def same_host(one: str, other: str | None) -> bool:
 
 
 class RankMap:
-    """Where each rank of a job ran, as far as its greetings and its launchers' reports show."""
+    """Where each rank of a job ran, as far as the ranks' start-up lines and the launchers' reports show."""
 
     def __init__(
         self, findings: list[Finding], places: list[ProcessLocation], hosts: Hosts, world_size: int | None
@@ -41,7 +41,7 @@ class RankMap:
                     self._learn(rank, each.host, None)
         self._forget_shared_files(findings)
         self._learn_single_node(findings)
-        # Where a task is a launcher, or a line's task and rank differ, tasks are no ranks.
+        # Where a task is a launcher, or a line's task and rank differ, tasks are not ranks.
         self._tasks_are_ranks = not any(
             each.local_rank is not None
             or each.cause == "ended_by_launcher"
@@ -88,11 +88,8 @@ class RankMap:
         elif rank is None and "terminated with" in finding.summary and len(set(self._host_of.values())) <= 1:
             rank = finding.local_rank  # torch.multiprocessing.spawn, on what seems to be the only host.
         # srun's own lines name a task even where no line is labelled, and then nothing shows what a task is.
-        if (
-            rank is None
-            and self._tasks_are_ranks
-            and (self._labelled or self._highest_rank >= (task or 0) > 0)
-        ):
+        is_plausible = self._labelled or 0 < (task or 0) <= self._highest_rank
+        if rank is None and self._tasks_are_ranks and is_plausible:
             rank = task
         host = finding.host or self.host_of(rank)
         if not host and task is not None:

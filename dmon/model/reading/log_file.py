@@ -138,7 +138,6 @@ class LogFile:
 
     def _last_written(self, now: float) -> float:
         """The later of the file's time and its records', since either clock may be behind this host's."""
-        modified, recorded = self.reader.modified, self.parsed.last_time
-        if self.parsed.procs and recorded < modified - MAX_SKEW_S:
-            return recorded
-        return min(max(modified, recorded) if self.parsed.procs else modified, now)
+        modified = self.reader.modified
+        recorded = self.parsed.last_time if self.parsed.procs else modified
+        return recorded if recorded < modified - MAX_SKEW_S else min(max(modified, recorded), now)

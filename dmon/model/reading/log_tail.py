@@ -13,15 +13,15 @@ LINES_BEFORE = 300
 LEAD_IN_LINES = 3
 # Of a longer tail, this much of the start is kept, where the first error is, and as much of the end.
 HALF_BYTES = 512 << 10
-# The opening of a whole job's log, and of one rank's, of which there may be thousands.
-OPENING_BYTES, RANK_OPENING_BYTES = 256 << 10, 4 << 10
+# How much is kept of the start of a whole job's log, and of one rank's, of which there may be thousands.
+HEAD_BYTES, RANK_HEAD_BYTES = 256 << 10, 4 << 10
 
 
 class LogTail:
     """Keeps those parts of one file as it grows, within a fixed size, and scans them for errors on demand."""
 
     def __init__(self, of_one_rank: bool) -> None:
-        self._opening, self._opening_bytes = b"", RANK_OPENING_BYTES if of_one_rank else OPENING_BYTES
+        self._head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
         self._lines_read = 0
         self._unfinished = b""
         # Whole lines that may hold findings, each piece with the number of its first line.
@@ -29,7 +29,7 @@ class LogTail:
 
     def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
         """Takes the file's next bytes, and the line of the last step read so far, or 0."""
-        self._opening += data[: max(self._opening_bytes - len(self._opening), 0)]
+        self._head += data[: max(self._head_bytes - len(self._head), 0)]
         whole, newline, rest = (self._unfinished + data + b"\n" * finished).rpartition(b"\n")
         self._unfinished, whole = rest[-HALF_BYTES:], whole + newline
         first, self._lines_read = self._lines_read + 1, self._lines_read + whole.count(b"\n")
@@ -49,7 +49,7 @@ class LogTail:
 
     @property
     def locations(self) -> list[ProcessLocation]:
-        return find_locations(clean(self._opening).decode("utf-8", "replace"))
+        return find_locations(clean(self._head).decode("utf-8", "replace"))
 
 
 def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:

@@ -9,8 +9,8 @@ import numpy as np
 from dmon.model.reading.columns import Columns
 from parsers.events import Beat, Checkpoint, End, Floats, Info, Start
 
-# A heartbeat's columns. STACK indexes `RankProcess.stacks`, since the phase and the stack seldom change.
-BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, STACK = range(6)
+# A heartbeat's first columns. Then come `moving`, and an index into `RankProcess.stacks`, which seldom grows.
+BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES = range(4)
 # Heartbeats decide a verdict only once a step has lasted somewhat longer than this.
 PAUSE_S = 10.0
 
@@ -20,7 +20,6 @@ class LastBeat:
     """A rank's latest heartbeat at some moment."""
 
     time: float
-    step: int
     collectives: int | None
     phase: str | None
     stack: str | None
@@ -96,9 +95,9 @@ class RankProcess:
         beats = self.beats_until(time)
         if not beats.size:
             return None
-        step, when, collectives, _, _, stack = beats[:, -1].tolist()
+        _, when, collectives, _, _, stack = beats[:, -1].tolist()
         count = None if math.isnan(collectives) else int(collectives)
-        return LastBeat(when + self.clock_offset, int(step), count, *self.stacks[int(stack)])
+        return LastBeat(when + self.clock_offset, count, *self.stacks[int(stack)])
 
     def end_by(self, time: float) -> End | None:
         return self.end if self.ended <= time else None
