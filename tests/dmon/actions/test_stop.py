@@ -69,7 +69,7 @@ def test_another_users_log_is_refused(dmon, tmp_path, innocent, monkeypatch):
     assert refused(dmon("stop", "--yes"), "belongs to another user")
 
 
-def test_it_never_guesses(dmon, tmp_path):
+def test_stop_refuses_several_runs_and_a_run_without_a_job(dmon, tmp_path):
     (tmp_path / "train.log").write_text(steps_text(1, 5))
     (tmp_path / "slurm-5.out").write_text(steps_text(1, 7))
     assert refused(dmon("stop", ".", "--yes"), "several runs")

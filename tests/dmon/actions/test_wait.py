@@ -71,7 +71,7 @@ def add(path, text):
         file.write(text)
 
 
-def test_every_exit_code(dmon, tmp_path):
+def test_each_ending_has_its_exit_code(dmon, tmp_path):
     recent(tmp_path / "good")
     recent(tmp_path / "stopped", end="stopped")
     recent(tmp_path / "diverged", 60, end=None, change=lambda _, step: step > 20 and {"loss": math.nan})

@@ -84,12 +84,12 @@ def test_nodes_whose_ranks_complement_each_other_are_one_run(tmp_path):
     assert runs(tmp_path, files | other_job) == [["ada.log@0", "bo.log@1"], ["solo.log"]]
 
 
-def test_a_job_whose_rank_0_died_in_silence_is_not_joined_to_another_jobs_rank_0(tmp_path):
+def test_a_job_whose_rank_0_printed_nothing_is_not_joined_to_another_jobs_rank_0(tmp_path):
     files = {"sft1.log": f"[rank0] {LOSS}", "sft2.log": "[rank1]: timeout\n  rank      : 1 (local_rank: 1)\n"}
     assert runs(tmp_path, files) == [["sft1.log"], ["sft2.log"]]
 
 
-def test_nodes_that_never_met_are_one_run_by_their_command(tmp_path):
+def test_nodes_whose_rendezvous_failed_are_one_run_by_their_command(tmp_path):
     command = "+ torchrun --nnodes=2 --rdzv_endpoint=head:29400 train.py\n"
     assert runs(tmp_path, {"srv-a.log": command, "srv-b.log": command}) == [["srv-a.log", "srv-b.log"]]
 
@@ -129,7 +129,7 @@ def test_only_the_latest_checkpoints_trainer_state_is_read(tmp_path):
     assert runs(tmp_path, files) == [files[1:]]
 
 
-def test_clutter_is_no_run(tmp_path):
+def test_unrelated_files_are_no_run(tmp_path):
     corpus = "The loss of the ship was a step too far, said 3 of them.\n" * 30_000
     clutter = {
         "model.pt": "x",
@@ -148,7 +148,7 @@ def test_clutter_is_no_run(tmp_path):
     assert runs(tmp_path, clutter | logs) == [["big.txt"], ["old.txt.gz"]]
 
 
-def test_a_file_named_outright_brings_its_other_stream(tmp_path):
+def test_a_file_given_as_the_path_brings_its_other_stream(tmp_path):
     write(tmp_path, ["slurm-7.out", "slurm-7.err", "slurm-8.out"])
     (run,) = discover(tmp_path / "slurm-7.out").runs
     assert ([file.path.name for file in run.files], run.job_id) == (["slurm-7.err", "slurm-7.out"], "7")

@@ -27,7 +27,7 @@ def rank_5_loads(rank, second):
 
 
 @pytest.mark.parametrize("skew", [0, 900, -900])
-def test_the_sentence_names_the_rank_its_host_and_its_place(tmp_path, skew):
+def test_the_message_names_the_rank_its_host_and_its_line_of_code(tmp_path, skew):
     stuck(tmp_path, 74, rank_5_loads, skew=dict.fromkeys(range(4, 8), skew))
     run = snapshot(tmp_path)
     assert run.diagnosis.message == (
@@ -53,7 +53,7 @@ def test_a_whole_node_that_falls_silent_is_named_by_its_first_rank(tmp_path):
     assert (found.rank, found.host) == (4, "node02")
 
 
-def test_ranks_that_all_wait_alike_blame_nobody(tmp_path):
+def test_no_rank_is_blamed_when_all_wait_in_the_same_place(tmp_path):
     stuck(tmp_path, 90, lambda rank, second: {"collectives": 41, "stack": WAITING})
     found = snapshot(tmp_path).diagnosis
     assert (found.cause, found.rank) == ("hang", None)
@@ -74,7 +74,7 @@ def test_long_work_on_rank_0_alone_is_no_hang(tmp_path, busy):
     assert run.remark.startswith("No step for 10 min: rank 0 is")
 
 
-def test_a_file_that_lags_behind_the_others_is_no_verdict(tmp_path):
+def test_a_file_that_lags_behind_the_others_is_not_taken_for_a_hang(tmp_path):
     write_run(tmp_path, 2, 200, end=None)
     late = tmp_path / "rank1.jsonl"
     late.write_text("".join(late.read_text().splitlines(True)[:100]))

@@ -171,7 +171,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("calls, code", FAULTS.values(), ids=FAULTS)
-def test_a_failing_file_system_is_named_and_outlasted(log, live, calls, code):
+def test_a_failing_file_system_is_reported_and_reading_resumes_after_it(log, live, calls, code):
     with failing(calls, live.path, code):
         live.until_it_says(os.strerror(code))
         # Only now: a read that was under way when the fault began could still have got these steps.

@@ -41,7 +41,7 @@ def both(tmp_path_factory):
     return OpenRun(small), logs.observe(folder)
 
 
-def test_less_than_half_is_held(both):
+def test_less_than_half_of_the_readings_stay_in_memory(both):
     small, _ = both
     assert len(small.run.attempts[0].procs[1].beats) < STEPS / 2
     assert len(small.run.gpu_of[1]) < STEPS / 2

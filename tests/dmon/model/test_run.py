@@ -141,7 +141,7 @@ def test_the_report_is_strict_json_with_unknowns_as_null(tmp_path):
     assert [found[name] for name in ("tokens_per_s", "eval_loss", "total_steps", "eta_s")] == [None] * 4
 
 
-def test_the_harnesss_refusal_is_told_whole(tmp_path):
+def test_a_refusal_by_the_harness_is_quoted_whole(tmp_path):
     last, sentence = (
         write_run(tmp_path, 1, 2, end=None),
         "every rank has the same batches. " * 9 + "Use a loader.",

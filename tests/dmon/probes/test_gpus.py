@@ -1,5 +1,6 @@
 """The probes at the drivers' edge: pynvml's own functions and errors, and a sysfs tree on disk."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from dmon.live.local_gpus import READ_EVERY_S, LocalGpus
 from dmon.probes import amd, nvidia
 from dmon.probes.gpus import read_gpu, read_gpus
 from dmon.probes.reading import GpuReading
+from parsers.events import Gpu
 from tests.logs import snapshot, write_run
 
 ANSWERS = {
@@ -147,3 +149,11 @@ def test_this_hosts_gpus_show_only_beside_a_live_plain_log(nvml, tmp_path):
     assert len(host.add_to(snapshot(tmp_path / "job.out")).other_gpus) == 2
     assert host.add_to(snapshot(tmp_path / "job.out", later_s=9000)).other_gpus == ()
     assert host.add_to(snapshot(tmp_path / "wrapped")).other_gpus == ()
+
+
+def test_a_probes_reading_has_the_fields_of_the_logs_gpu_record():
+    """The harness cannot import the parsers' record, so the two are declared apart and must agree."""
+    added_by_the_log = {"time", "line", "host"}
+    assert [field.name for field in dataclasses.fields(GpuReading)] == [
+        name for name in Gpu.__struct_fields__ if name not in added_by_the_log
+    ]

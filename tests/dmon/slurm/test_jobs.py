@@ -50,7 +50,7 @@ def test_the_screen_follows_a_job_from_the_queue_to_its_cancellation(slurm, tmp_
 
 
 @pytest.mark.slow
-def test_wait_outlasts_a_requeue_and_believes_slurm_about_the_end(slurm, tmp_path):
+def test_wait_continues_through_a_requeue_and_takes_the_end_from_slurm(slurm, tmp_path):
     script = f'{printing(steps_text(1, 9))}; [ -n "$SLURM_RESTART_COUNT" ] || sleep 999'
     job_id = slurm.submit(tmp_path, script, "--requeue", "--hold")
     with running(*slurm.enter, *HASTY, "wait", "--job", job_id, **PIPES) as waiting:
@@ -82,7 +82,7 @@ def test_wait_inside_a_job_takes_that_jobs_output_whatever_its_name(slurm, tmp_p
 
 
 @pytest.mark.slow
-def test_stop_cancels_the_harnesss_own_task_and_no_job_that_a_log_merely_names(slurm, tmp_path):
+def test_stop_cancels_the_runs_own_task_and_no_job_that_a_log_merely_names(slurm, tmp_path):
     write_script(tmp_path, "import harness, time; harness.log(up=1); time.sleep(999)")
     script = '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 999; srun python -m harness train.py'
     array = slurm.submit(tmp_path, script, "--array=0-1", "--nodelist=node01")
@@ -131,7 +131,7 @@ def test_the_controller_is_asked_twice_a_minute_at_most(dmon, scontrol, tmp_path
     assert asked.read_text() == "show job 5\n" * 4
 
 
-def test_a_controller_that_hangs_holds_nothing_up(dmon, scontrol, tmp_path, monkeypatch):
+def test_a_controller_that_hangs_blocks_nothing(dmon, scontrol, tmp_path, monkeypatch):
     (tmp_path / "slurm-5.out").write_text(steps_text(1, 100))
     scontrol("exec /bin/sleep 999")
     monkeypatch.setattr(jobs, "TIMEOUT_S", 0.2)
@@ -141,7 +141,7 @@ def test_a_controller_that_hangs_holds_nothing_up(dmon, scontrol, tmp_path, monk
     assert (update.run.state, update.job) == ("finished", None)
 
 
-def test_an_answer_stands_until_slurm_gives_another(dmon, scontrol, monkeypatch):
+def test_an_answer_is_kept_until_slurm_gives_another(dmon, scontrol, monkeypatch):
     monkeypatch.setattr(jobs, "ASK_EVERY_S", 0)
     watch = jobs.JobWatch()
     scontrol(answer("PENDING"))

@@ -185,7 +185,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("ending", "cause", "rank"), CASES.values(), ids=CASES)
-def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
+def test_the_cause_and_the_rank_at_fault_are_found(tmp_path, ending, cause, rank):
     found = judge(tmp_path, job_out=RUNNING + ending).diagnosis
     assert (found.cause, found.rank) == (cause, rank)
 
@@ -213,7 +213,7 @@ def test_the_cause_and_the_culprit(tmp_path, ending, cause, rank):
         "a caught oom",
     ],
 )
-def test_what_the_job_got_over_is_no_failure(tmp_path, ending):
+def test_an_error_that_the_job_recovered_from_is_no_failure(tmp_path, ending):
     run = judge(tmp_path, job_out=RUNNING + ending)
     assert (run.diagnosis, run.state in ("running", "finished")) == (None, True)
 
@@ -255,7 +255,7 @@ NCCL_REFUSES = "RuntimeError: NCCL error in: a.cpp:1, invalid usage\nncclInvalid
         (traceback(None, "KeyboardInterrupt"), "by Ctrl-C or SIGINT."),
     ],
 )
-def test_the_sentence_quotes_what_matters_as_it_was_printed(tmp_path, ending, said):
+def test_the_message_quotes_the_error_as_it_was_printed(tmp_path, ending, said):
     assert said in judge(tmp_path, job_out=RUNNING + ending).diagnosis.message
 
 
@@ -282,7 +282,7 @@ def test_an_error_is_found_behind_a_flood_of_later_ones(tmp_path):
     assert (found.cause, found.rank, found.evidence[0].line) == ("gpu_oom", 2, 11)
 
 
-def test_a_harness_node_that_vanishes_is_blamed_for_its_victims(tmp_path):
+def test_a_harness_node_that_stops_logging_is_blamed_for_the_other_ranks_errors(tmp_path):
     last = write_run(tmp_path, 4, 20, end=None, host=lambda rank: f"n{rank // 2}")
     error = {"type": "RuntimeError", "message": "Connection reset by peer", "traceback": ""}
     for rank in (0, 1):
@@ -306,3 +306,8 @@ def test_a_run_that_is_launched_again_is_starting_before_its_ranks_write(tmp_pat
     run = snapshot(tmp_path)
     assert (run.state, run.diagnosis) == ("starting", None)
     assert snapshot(tmp_path, later_s=900).state == "stopped"
+
+
+def test_the_advice_does_not_depend_on_the_words_of_the_error(tmp_path):
+    run = judge(tmp_path, job_out=RUNNING + traceback(2, "ValueError: there is no traceback to format"))
+    assert run.diagnosis.advice == "Fix the error in that traceback."

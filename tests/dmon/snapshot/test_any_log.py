@@ -12,7 +12,7 @@ from dmon.actions import status
 from dmon.actions.export import readings
 from dmon.model.timeline import LATEST, Timeline, moment_at_step
 from parsers.failures.signatures import SIGNATURES
-from tests.dmon.health.test_failure import CASES, labelled, steps
+from tests.dmon.health.failure.test_root_cause import CASES, labelled, steps
 from tests.logs import T0, append, record, start
 from tui.commands.status import status_lines
 
@@ -79,7 +79,7 @@ def judge_throughout(folder, chance):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(60))
-def test_any_records(tmp_path, seed):
+def test_random_records_never_crash_a_snapshot(tmp_path, seed):
     chance = random.Random(seed)
     for rank in range(chance.randint(1, 3)):
         records, step, when = [start(rank, 3)], 0, T0
@@ -98,7 +98,7 @@ def test_any_records(tmp_path, seed):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(60))
-def test_any_mix_of_failures(tmp_path, seed):
+def test_a_random_mix_of_errors_never_crashes_a_snapshot(tmp_path, seed):
     chance = random.Random(seed)
     pieces = (
         [ending for ending, _, _ in CASES.values()]

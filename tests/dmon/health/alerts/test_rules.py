@@ -29,7 +29,7 @@ def slow(slow_ranks, since, until=math.inf, by=0.1, step_s=1.0, data=False):
 
 @pytest.mark.parametrize("step_s", [0.002, 30.0])
 @pytest.mark.parametrize(("data", "why"), [(True, "data loader"), (False, "compute is slow")])
-def test_a_rank_10_percent_slower_is_told_within_100_steps(tmp_path, step_s, data, why):
+def test_a_rank_10_percent_slower_is_found_within_100_steps(tmp_path, step_s, data, why):
     write_run(tmp_path, 4, 500, step_s=step_s, change=slow({2}, 133, 350, step_s=step_s, data=data))
     assert alerts(tmp_path, at=132) == []
     assert alerts(tmp_path, at=233) == [("straggler", 2, 133, None)]
@@ -49,7 +49,7 @@ def test_a_straggler_explains_the_slowdown_and_names_the_throttling(tmp_path):
     assert "throttled (thermal)" in snapshot(tmp_path).alerts[0].message
 
 
-def test_a_slow_host_is_named_when_its_ranks_take_turns_at_being_last(tmp_path):
+def test_a_slow_host_is_named_when_its_slowest_rank_changes(tmp_path):
     write_run(tmp_path, 24, 120, change=slow(range(8, 16), 1, by=0.3))
     (alert,) = snapshot(tmp_path).alerts
     assert alert.message.startswith("Host node02")
