@@ -75,6 +75,6 @@ def _history(run: Snapshot) -> str:
         goodput = "" if run.goodput is None else f", goodput {numbers.percent(run.goodput)}"
         text += f" {run.attempts:,} attempts, {words.counted(run.steps_lost, 'step')} lost{goodput}."
     if run.alerts:
-        count, last = words.counted(len(run.alerts), "alert"), run.alerts[-1]
-        text += f" {count} during the run, the last at step {last.step:,}: {last.kind}."
+        count, last = words.counted(len(run.alerts), "earlier alert"), run.alerts[-1]
+        text += f" {count}, the last at step {last.step:,}: {last.kind}."
     return text

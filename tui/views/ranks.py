@@ -47,7 +47,7 @@ class RanksTab(View):
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:
         if self._grid:
-            return [("enter", "open"), ("g", "table"), ("o", "shade by"), *playback]
+            return [("enter", "open"), ("g", "table"), ("o", "shade"), *playback]
         return [("enter", "open"), ("g", "grid"), ("o", "sort"), ("O", "reverse"), *playback]
 
     def handle_key(self, key: str) -> bool:

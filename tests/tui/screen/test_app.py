@@ -42,7 +42,7 @@ async def test_a_new_alert_rings_the_bell_once_and_an_old_one_does_not(tmp_path)
     async with opened(tmp_path) as screen:
         rung = []
         screen.app.bell = lambda: rung.append(True)
-        await screen.sees("1 alert during the run")
+        await screen.sees("1 earlier alert")
         for step in (31, 32):
             one_more_step(tmp_path, step, loss=math.nan)
             await screen.sees(f"step {step}")
