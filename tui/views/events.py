@@ -70,9 +70,8 @@ def _detail(run: Snapshot, event: RunEvent, width: int) -> list[Line]:
     lines = wrapped(event.text, width)
     if event.kind == "start" and run.argv:
         lines += [[], *wrapped(" ".join(run.argv), width, DIM)]
-    # The diagnosis is that of the last failure. Any others ended earlier attempts.
-    last_failure = next((each for each in reversed(run.events) if each.kind == "failure"), None)
-    if run.diagnosis and event is last_failure:
+    # The diagnosed failure is at the snapshot's own position. Any before it ended an earlier attempt.
+    if run.diagnosis and event.kind == "failure" and event.position == run.span.position:
         lines += wrapped(run.diagnosis.advice, width, "bold")
         for evidence in run.diagnosis.evidence:
             where, *text = evidence_lines(evidence, MAX_EVIDENCE_LINES)
