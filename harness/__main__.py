@@ -1,13 +1,13 @@
-"""`python -m harness`: a launcher, or one of the ranks that a launcher starts with the same arguments."""
+"""`python -m harness`: a launcher, or one of the ranks that a launcher starts."""
 
 import os
 import sys
 
-from harness.link import TICKET_VARIABLE
+from harness.rank_config import CONFIG_VARIABLE
 
-if TICKET_VARIABLE in os.environ:
-    from harness.worker import main
+if CONFIG_VARIABLE in os.environ:
+    from harness.rank.main import main
 else:
-    from harness.launcher import main
+    from harness.launch.main import main
 
 sys.exit(main())

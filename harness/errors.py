@@ -1,4 +1,4 @@
-"""How the harness speaks, and the exit codes that are its own."""
+"""The harness's messages, and the exit codes that are its own."""
 
 import os
 from contextlib import suppress
@@ -6,18 +6,17 @@ from contextlib import suppress
 EXIT_REFUSED = 2
 # sysexits' "try again later": the job saved a checkpoint after a signal and can be requeued.
 EXIT_REQUEUE = 75
-# What timeout(1) gives.
-EXIT_HUNG = 124
 
 
 class Refusal(BaseException):
-    """The harness cannot go on rightly. The message names the cause and the way out.
+    """The harness cannot go on without a wrong result. The message names the cause and the way out.
 
     Like SystemExit it is no Exception, so that a script's `except Exception` does not train on past it.
+    Logs store this class's name as the error's type, and dmon reads it back.
     """
 
 
-def say(message: str) -> None:
+def notify(message: str) -> None:
     """One line on standard error, in one write, which is safe in a signal handler and on any thread."""
     with suppress(OSError):
         os.write(2, f"harness: {message}\n".encode(errors="backslashreplace"))

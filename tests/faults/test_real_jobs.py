@@ -155,7 +155,7 @@ def test_a_good_restart_is_no_failure_and_counts_the_steps_lost(tmp_path):
     assert (found.state, found.diagnosis, found.attempts, found.steps_lost) == ("finished", None, 2, 39)
     assert found.loss.step.tolist() == list(range(1, 161))
     assert 0 < found.goodput < 1
-    (failure,) = (mark for mark in found.marks if mark.kind == "failure")
+    (failure,) = (event for event in found.events if event.kind == "failure")
     assert "rank 1" in failure.text
 
 

@@ -96,7 +96,7 @@ def test_every_released_option_is_taken_and_every_released_field_is_written(tmp_
     [("pass", 0), ("raise SystemExit(7)", 7), ("import os; os.kill(os.getpid(), 9)", 128 + 9)],
 )
 def test_the_exit_code_is_the_scripts(tmp_path, source, code):
-    """test_running.py, test_resuming.py and test_endings.py hold 2, 75 and 124."""
+    """The tests in launch/ and checkpoint/ hold 2, 75 and 124."""
     write_script(tmp_path, source)
     variables = {"DMON_LOG_DIR": "elsewhere", "DMON_RUN": "named"}
     assert run(tmp_path, "--observe", "-m", "train", env=variables, check=False).code == code

@@ -2,6 +2,7 @@
 
 # The scripts take these imports over with `from toy import *`.
 # ruff: noqa: F401
+import io
 import os
 import random
 import sys
@@ -68,4 +69,6 @@ def report(model=None, **values):
     if model is not None:
         weights = (p.detach() for p in model.parameters())
         values["weights"] = [w.to_local() if hasattr(w, "to_local") else w for w in weights]
-    torch.serialization.save(values, f"result{RANK}.bin")
+    # Not straight to the file, which would be logged as a checkpoint.
+    torch.save(values, buffer := io.BytesIO())
+    Path(f"result{RANK}.bin").write_bytes(buffer.getvalue())

@@ -1,6 +1,6 @@
 """Forks real ranks from a process that has already imported torch, which takes most of a job's time.
 
-The ranks run the harness's own patches, script runner and log over gloo. Only the launcher is left out.
+The ranks are the harness's own, over gloo. Only the launcher is left out.
 """
 
 import json
@@ -9,74 +9,48 @@ import signal
 import socket
 import sys
 import traceback
-from datetime import timedelta
 from pathlib import Path
 
 import torch._dynamo
 import torch.distributed as dist
 
-from harness import context as contexts
-from harness import options, script
-from harness.errors import EXIT_REFUSED, Refusal
-from harness.placement import Placement
-from harness.records import Log
-from harness.signals import Signals
+from harness.launch import options
+from harness.rank import script
+from harness.rank.main import RankRunner
+from harness.rank_config import RankConfig
+from harness.rank_info import RankInfo
 
 PATIENCE_S = 240
 
 
-def run_rank(request, rank, port):
+def run_rank(request, rank, store_port, master_port):
     given, size = options.parse(request["args"]), request["ranks"]
+    command = [given.script, *given.args]
     torch.seed()
     sys.modules["numpy"].random.seed()
     if size > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-        os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        os.environ.update(LOCAL_WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(master_port))
     if request["plain"]:
-        return script.run(given)
-    from harness import training
-
-    def open_store():
-        return dist.PrefixStore(
-            "ranks", dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=PATIENCE_S))
-        )
-
-    run_dir = Path("logs/run").absolute()
-    context = contexts.current = contexts.Context(
-        options=given,
-        placement=Placement(rank, size, rank, size, "harness" if size > 1 else None),
-        run_dir=run_dir,
-        attempt=0,
-        log=Log(run_dir / f"rank{rank}.jsonl", print),
-        signals=Signals(lambda *_: None),
-        open_store=open_store,
-    )
-    try:
-        training.install(context)
-        try:
-            script.run(given)
-            context.clean_exit = True
-        finally:
-            training.finish(context)
-    finally:
-        context.settle_step()
-        context.log.close()
+        if size > 1:
+            os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=str(store_port))
+        script.run(command, is_module=False)
+        return 0
+    info = RankInfo(rank, size, rank, size, "harness" if size > 1 else None)
+    address = ("127.0.0.1", store_port) if size > 1 else None
+    config = RankConfig(info, str(Path("logs/run").absolute()), store_address=address, **given.for_ranks())
+    return RankRunner(config, command).run()
 
 
-def be_rank(request, rank, port):
+def be_rank(request, rank, *ports):
     os.chdir(request["folder"])
     os.dup2(os.open(f"logs/run/rank{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.dup2(1, 2)
     signal.alarm(PATIENCE_S)
-    code = 0
     try:
-        run_rank(request, rank, port)
+        code = run_rank(request, rank, *ports)
     except SystemExit as leaving:
         code = leaving.code or 0
-    except Refusal as refusal:
-        print(f"harness: {refusal}")
-        code = EXIT_REFUSED
     except BaseException:
         traceback.print_exc()
         code = 1
@@ -98,7 +72,13 @@ def fork(function, *args):
 def run_job(request):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, store = listener.getsockname()[1], fork(be_store, listener)
-    running = {fork(be_rank, request, rank, port) for rank in range(request["ranks"])}
+    # As the launcher reserves MASTER_PORT.
+    master = socket.socket()
+    master.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    master.bind(("127.0.0.1", 0))
+    running = {
+        fork(be_rank, request, rank, port, master.getsockname()[1]) for rank in range(request["ranks"])
+    }
     code = 0
     while running and not code:
         pid, status = os.wait()
@@ -107,6 +87,7 @@ def run_job(request):
     for pid in (*running, store):
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+    master.close()
     return code
 
 

@@ -1,4 +1,7 @@
-"""Seeded jobs that use toy.py. Their loss curves are pinned in curves.json."""
+"""Seeded jobs that use toy.py. curves.json holds the loss curves that release 0.1.0 gave them.
+
+The exception is "shuffled", whose seed in that release depended on the script's line numbers.
+"""
 
 FIT = "model = mlp(nn.Dropout(0.2)); fit(model, {})"
 SHUFFLED = FIT.format("DataLoader(DATA, 8, shuffle=True)")

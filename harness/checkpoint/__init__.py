@@ -1,0 +1,1 @@
+"""`harness.resume`, and atomic writes for the checkpoints that a script saves itself."""

@@ -1,0 +1,83 @@
+"""Tells the script's stack frames from those of packages and of the harness."""
+
+import ast
+import linecache
+import os
+import runpy
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType, TracebackType
+
+# This file must stay in the package's top folder.
+_HARNESS = str(Path(__file__).parent) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_harness(filename: str) -> bool:
+    return filename.startswith(_HARNESS) or filename in ("<frozen runpy>", runpy.__file__)
+
+
+def is_package(filename: str) -> bool:
+    """Whether the file is an installed package's, or torch's in a build from source."""
+    return "-packages" + os.sep in filename or filename.startswith(sys.modules["torch"].__path__[0] + os.sep)
+
+
+@cache
+def is_script(filename: str) -> bool:
+    """Whether the user wrote this file, as opposed to installing it."""
+    if filename == getattr(sys.modules["__main__"], "__file__", None):
+        return True
+    return not (is_package(filename) or filename.startswith(("<", _STANDARD_LIBRARY, _HARNESS)))
+
+
+def callers() -> Iterator[FrameType]:
+    """The calling frames that are not the harness's, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_HARNESS):
+            yield frame
+        # Above these stand only the code that runs the script, or the parent of a forked process.
+        name = frame.f_code.co_name
+        if name == "_bootstrap" or (name == "<module>" and frame.f_globals.get("__name__") == "__main__"):
+            return
+        frame = frame.f_back
+
+
+def callers_in(module: str) -> Iterator[FrameType]:
+    return (frame for frame in callers() if frame.f_globals.get("__name__") == module)
+
+
+def call_site() -> int:
+    """Equal on ranks that are at the same line of the script. Any edit changes it, so it is never a seed."""
+    return zlib.crc32(repr([(frame.f_code.co_name, frame.f_lineno) for frame in callers()]).encode())
+
+
+@cache
+def syntax_tree(filename: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):  # The file was edited while the job ran.
+        return ast.Module([], [])
+
+
+def format_stack(frames: Iterable[tuple[str, object, str]]) -> str:
+    """Files, lines and functions, innermost first, as a traceback prints them and without the harness's."""
+    lines, is_hidden = [], False
+    for file, line, name in frames:
+        # The harness's decorators put a frame of the standard library's above each of their calls.
+        is_hidden = is_harness(file) or (is_hidden and file.endswith(("/contextlib.py", "/functools.py")))
+        if not is_hidden:
+            lines.append(f'  File "{file}", line {line}, in {name}\n')
+    return "".join(reversed(lines))
+
+
+def from_script(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback from the script's first frame on. A fault of the harness's own keeps all of it."""
+    rest = traceback
+    while rest is not None and is_harness(rest.tb_frame.f_code.co_filename):
+        rest = rest.tb_next
+    return rest or traceback

@@ -1,0 +1,65 @@
+"""Reads the command line, joins the job's other launchers, and turns their errors into messages."""
+
+import os
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+
+from harness.errors import EXIT_REFUSED, Refusal, notify
+from harness.launch import environment, options
+from harness.launch.group import Interrupted, LauncherGroup, store_errors
+from harness.launch.launcher import Launcher
+
+FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+
+
+def main() -> int:
+    given = options.parse(sys.argv[1:])
+    # Queued, never raised: an exception could come between starting a rank and remembering it.
+    signals: list[signal.Signals] = []
+    for number in FORWARDED:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda received, _: signals.append(signal.Signals(received)))
+    try:
+        if find_spec("torch") is None:
+            raise Refusal(f"{sys.executable} has no torch. Install it, or use the Python that has it.")
+        with _torch_quiet():
+            env = environment.find(given, os.environ)
+            if not env.is_lone:
+                import_module("torch")
+        return _launch(given, LauncherGroup(env, given.join_timeout, signals))
+    except Refusal as refusal:
+        notify(str(refusal))
+        return EXIT_REFUSED
+
+
+def _launch(given: options.Options, group: LauncherGroup) -> int:
+    try:
+        group.join()
+        return Launcher(given, group).run()
+    except Interrupted as interrupted:
+        group.abort(f"the launcher on {socket.gethostname()} got {interrupted.number.name}")
+        return 128 + interrupted.number
+    except store_errors() as error:
+        raise Refusal(f"lost the first launcher, on {group.host}: {str(error).splitlines()[0]}") from None
+    except Refusal as refusal:
+        group.abort(str(refusal))
+        raise
+    finally:
+        group.leave()
+
+
+@contextmanager
+def _torch_quiet() -> Iterator[None]:
+    """The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's messages."""
+    warnings.filterwarnings("ignore", module="torch")
+    is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
+    yield
+    if not is_set:
+        del os.environ["TORCH_CPP_LOG_LEVEL"]

@@ -1,0 +1,117 @@
+"""One rank's process, as its launcher sees it."""
+
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from harness import frames
+from harness.launch.output import INHERITED_FDS, Pipe, RankOutput
+from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
+
+DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+class RankProcess:
+    """Starts the process, and receives its output, its messages and its stack dumps on pipes."""
+
+    def __init__(
+        self,
+        config: RankConfig,
+        command: list[str],
+        env: dict[str, str],
+        on_disk_error: Callable[[str], None],
+    ) -> None:
+        self.number = config.rank.rank
+        # The latest detail of each kind of message.
+        self.received: dict[RankMessage, object] = {}
+        # When any message last came, and when ENDED did. A rank that died without one counts as the first.
+        self.heard_at, self.ended_at = math.inf, -math.inf
+        self.by_launcher = False
+        self._on_disk_error = on_disk_error
+        self._unread = self._dump = b""
+        self.output = RankOutput(
+            Path(config.run_dir, f"rank{self.number}.out"), self.number == 0, on_disk_error
+        )
+        self._pipes = Pipe(self._receive), Pipe(self._receive_stack)
+        messages_fd, stack_fd = (pipe.writer for pipe in self._pipes)
+        config = replace(config, launcher_pid=os.getpid(), messages_fd=messages_fd, stack_fd=stack_fd)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        self.process = subprocess.Popen(
+            [sys.executable, *flags, "-u", "-m", "harness", *command],
+            env=env | {CONFIG_VARIABLE: json.dumps(asdict(config))},
+            stdout=self.output.stdout,
+            stderr=self.output.stderr,
+            pass_fds=[messages_fd, stack_fd, *INHERITED_FDS],
+            # Its own group: Ctrl-C reaches it once, through the launcher, and its children end with it.
+            start_new_session=True,
+        )
+
+    @property
+    def code(self) -> int | None:
+        """As a shell gives it. Known as soon as the script has ended."""
+        if (code := self.process.returncode) is not None:
+            return 128 - code if code < 0 else code
+        told = self.received.get(RankMessage.ENDED)
+        return told if isinstance(told, int) else None
+
+    @property
+    def signal_name(self) -> str | None:
+        code = self.process.returncode or 0
+        if code >= 0:
+            return None
+        return next((each.name for each in signal.Signals if each == -code), f"SIG{-code}")
+
+    def send(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def end(self, number: int) -> None:
+        """For a signal that the launcher decides on, as opposed to one that it forwards."""
+        if self.process.poll() is None:
+            self.by_launcher |= not self.code
+            self.send(number)
+
+    def request_stack(self) -> None:
+        """It works while the GIL is held, since faulthandler answers from C."""
+        self._dump = b""
+        if self.heard_at < math.inf:
+            self.send(STACK_SIGNAL)
+
+    def stack(self) -> str | None:
+        """The answer to `request_stack`, in the form and the order of a traceback."""
+        return frames.format_stack(DUMPED_FRAME.findall(self._dump.decode(errors="replace"))) or None
+
+    def state(self) -> str | None:
+        states = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "stopped"}
+        try:
+            return states.get(Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(") ")[2][:1])
+        except OSError:
+            return None
+
+    def close(self, with_children: bool) -> None:
+        if with_children:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        for each in (*self._pipes, self.output):
+            each.close()
+
+    def _receive(self, data: bytes) -> None:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for name, detail in map(json.loads, lines):
+            message, self.heard_at = RankMessage(name), time.monotonic()
+            if message is RankMessage.ENDED:
+                self.ended_at = self.heard_at
+            elif message is RankMessage.DISK_ERROR:
+                self._on_disk_error(detail)
+            self.received[message] = detail
+
+    def _receive_stack(self, data: bytes) -> None:
+        self._dump += data

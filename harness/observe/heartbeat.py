@@ -1,0 +1,144 @@
+"""The `beat` and `gpu` records: what a rank is doing, whether it makes progress, and its GPU's state."""
+
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from types import FrameType
+
+from dmon.probes import host
+from dmon.probes.gpus import read_gpu
+from harness import collectives, frames
+from harness.observe.recorder import Recorder
+from harness.patching import probe
+
+TICK_S = 0.5
+BEAT_S = 2.0
+GPU_EVERY_S = 5.0
+# A beat carries the stack once a step has taken this much longer than the last one.
+OVERDUE_S = 5.0
+# The innermost frames say where a rank is, and deep recursion must not swell every beat.
+MAX_FRAMES = 60
+# A thread with one of these on its stack is compiling. Compiled code that merely runs has none of them.
+COMPILERS = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/async_compile.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/compiler.py",
+    "triton/runtime/autotuner.py",
+)
+SAVERS = ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/shutil.py")
+# Written to files in one tick, this much is a save of some kind, and no loop that merely logs.
+SAVING_BYTES = 1 << 18
+
+
+class HeartbeatProbe:
+    """Two threads that run until the recorder ends. `on_tick` hears whether the rank has made progress."""
+
+    def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
+        self._recorder, self._on_tick = recorder, on_tick
+        self._stopped = threading.Event()
+        self._work = (0, 0)
+        self._written = _bytes_written()
+        self._step_ended_at = time.monotonic()
+        self._step_s = 0.0
+        recorder.ram_bytes = _ram_bytes()
+        recorder.before_end.append(self._stop)
+        self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)
+        self._thread.start()
+        # Apart from the beats, because a failing GPU can keep its driver from answering.
+        threading.Thread(target=self._read_gpu, name="harness-gpu", daemon=True).start()
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(BEAT_S)
+
+    @probe("heartbeat")
+    def _run(self) -> None:
+        beat_at, moving = time.monotonic(), False
+        while not self._stopped.wait(TICK_S):
+            self._recorder.ram_bytes, phase = _ram_bytes(), self._phase()
+            moved = self._has_moved(phase)
+            moving |= moved
+            # --hang-timeout counts from the first progress, which leaves start-up out of it.
+            self._on_tick(moved and self._recorder.progress.steps_this_attempt > 0)
+            if time.monotonic() - beat_at >= BEAT_S:
+                self._beat(phase, moving)
+                beat_at, moving = time.monotonic(), False
+
+    def _phase(self) -> str:
+        # Any thread, since a backward graph is compiled on autograd's.
+        files = {name for frame in sys._current_frames().values() for name in _files(frame)}
+        return "compile" if any(name.endswith(COMPILERS) for name in files) else self._recorder.progress.phase
+
+    def _has_moved(self, phase: str) -> bool:
+        progress, now = self._recorder.progress, time.monotonic()
+        work, written = (progress.steps_this_attempt, progress.work), _bytes_written()
+        if steps := work[0] - self._work[0]:
+            self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
+            self._step_ended_at = now
+        is_saving = any(saver in name for name in _files(_main_frame()) for saver in SAVERS)
+        wrote = written[0] > self._written[0] and (is_saving or phase == "checkpoint")
+        wrote_much = written[1] - self._written[1] >= SAVING_BYTES
+        moved = work != self._work or phase == "compile" or wrote or wrote_much
+        self._work, self._written = work, written
+        return moved
+
+    def _beat(self, phase: str, moving: bool) -> None:
+        is_overdue = time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
+        out = self._recorder.path.with_suffix(".out")
+        self._recorder.log.write_now(
+            "beat",
+            step=self._recorder.progress.step,
+            phase=phase,
+            moving=moving,
+            collectives=_collectives(self._recorder),
+            stack=_stack() if is_overdue else None,
+            out_bytes=lambda: out.stat().st_size if out.exists() else None,
+        )
+
+    @probe("GPU")
+    def _read_gpu(self) -> None:
+        while not self._stopped.wait(GPU_EVERY_S if self._recorder.gpu_uuid else TICK_S):
+            if self._recorder.gpu_uuid and (reading := read_gpu(self._recorder.gpu_uuid)):
+                self._recorder.log.write_now("gpu", host=socket.gethostname(), **asdict(reading))
+
+
+@probe("RAM")
+def _ram_bytes() -> int | None:
+    return host.ram_bytes()
+
+
+@probe("collective count")
+def _collectives(recorder: Recorder) -> int | None:
+    return collectives.count([*collectives.process_groups(), *recorder.private_groups])
+
+
+def _main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def _files(frame: FrameType | None) -> list[str]:
+    return [] if frame is None else [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+
+
+def _stack() -> str:
+    """The main thread's. It reads no source file, since that disk may be the very thing that hangs."""
+    walk = islice(traceback.walk_stack(_main_frame()), MAX_FRAMES)
+    return frames.format_stack((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk)
+
+
+def _bytes_written() -> tuple[int, int]:
+    """By the main thread to anything, and by the whole process to files, as Linux counts them."""
+    try:
+        main = Path(f"/proc/self/task/{threading.main_thread().native_id}/io").read_text().split()
+        whole = Path("/proc/self/io").read_text().split()
+        return int(main[main.index("wchar:") + 1]), int(whole[whole.index("write_bytes:") + 1])
+    except (OSError, ValueError):
+        return 0, 0

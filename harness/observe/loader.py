@@ -1,0 +1,155 @@
+"""Times each epoch of a DataLoader, and matches its batches to the backward passes that follow."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from harness import frames
+from harness.observe import tensors
+from harness.observe.hooks import BatchSize, Epoch, Loader, Plugin, StartIterator
+from harness.observe.recorder import Progress
+from harness.patching import Function, around, probe
+
+
+class _ThreadState(threading.local):
+    """What a data set does while it makes a batch, with a model or a loader of its own, is not training."""
+
+    is_fetching = False
+
+
+this_thread = _ThreadState()
+
+
+class LoaderProbe:
+    """Knows which epochs the current step reads from."""
+
+    def __init__(self, progress: Progress, plugins: list[Plugin]) -> None:
+        self.progress, self.plugins, self.thread = progress, plugins, threading.get_ident()
+        # The epoch last fetched from, after any that are zipped with it.
+        self.current: list[Epoch] = []
+        self.on_batch: Callable[[], None] = lambda: None
+        # Called when a current epoch ends on which no optimizer has stepped.
+        self.on_untrained_epoch: Callable[[Epoch], None] = lambda _: None
+
+    def install(self) -> None:
+        around(DataLoader, "__iter__")(self._iter)
+
+    @probe("step")
+    def add_batch(self, epoch: Epoch, size: tuple[int | None, int | None] | None) -> None:
+        epoch.prefetched.append(BatchSize(*(size or (None, None)), epoch.weight))
+        if not self.current or self.current[-1] is not epoch:
+            others = (each for each in self.current if each is not epoch and each.is_open)
+            self.current = [*(each for each in others if each.call_site == epoch.call_site), epoch]
+        self.on_batch()
+
+    def take_batches(self, count: int) -> list[BatchSize]:
+        """The batches behind one backward pass."""
+        taken: list[BatchSize] = []
+        for epoch in self.current:
+            epoch.has_backward, taken = True, []
+            while epoch.prefetched and len(taken) < count:
+                taken.append(epoch.prefetched.popleft())
+        return taken
+
+    def end_step(self, trained: bool) -> float | None:
+        """The time that this step waited for its batches."""
+        waited_s = 0.0 if self.current else None
+        for epoch in self.current:
+            waited_s, epoch.waited_s = (waited_s or 0.0) + epoch.waited_s, 0.0
+            epoch.trains |= trained
+        return waited_s
+
+    def _iter(self, original: Function, loader: Loader) -> Any:
+        epoch = None if this_thread.is_fetching else _new_epoch(loader)
+        return original(loader) if epoch is None else TimedIterator(self, loader, epoch, original)
+
+
+class TimedIterator:
+    """Stands in for a loader's iterator."""
+
+    def __init__(self, owner: LoaderProbe, loader: Loader, epoch: Epoch, original: Function) -> None:
+        began = perf_counter()
+        self._owner, self._loader, self._epoch = owner, loader, epoch
+        # A list, since a reference from `start` back to this object would keep the workers alive until a GC.
+        native: list[Iterator[Any]] = []
+        self._native = native
+
+        def start_native() -> Iterator[Any]:
+            native[:] = [original(loader)]
+            return native[0]
+
+        start: StartIterator = start_native
+        for plugin in owner.plugins:
+            start = partial(plugin.wrap_loader, loader, epoch, start)
+        self._source = start()
+        # One that trains already was resumed, and loading again what it had given is no wait for data.
+        epoch.waited_s = 0.0 if epoch.trains else perf_counter() - began
+
+    def __iter__(self) -> "TimedIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(next(iter(vars(self).get("_native", ())), None), name)
+
+    def __del__(self) -> None:
+        self._epoch.is_open = False
+
+    def __next__(self) -> Any:
+        owner, epoch, training = self._owner, self._epoch, torch.is_grad_enabled()
+        for plugin in owner.plugins if training else ():
+            plugin.before_batch(epoch)
+        # A thread that prefetches does not hold up the step.
+        waits = threading.get_ident() == owner.thread
+        if waits:
+            owner.progress.phase = "data" if training else "eval"
+        began, this_thread.is_fetching = perf_counter(), True
+        try:
+            batch = next(self._source)
+        except StopIteration:
+            epoch.is_open = False
+            if not epoch.trains and epoch in owner.current:
+                owner.on_untrained_epoch(epoch)
+            raise
+        finally:
+            this_thread.is_fetching = False
+            owner.progress.work += 1
+            if waits and training:
+                epoch.waited_s += perf_counter() - began
+        if training:
+            owner.add_batch(epoch, _batch_size(batch, self._loader))
+        return batch
+
+
+def own_sampler(loader: Loader) -> Any:
+    """The sampler by which the script shards this loader itself, if it has one."""
+    samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    return next((s for s in samplers if hasattr(s, "num_replicas") and hasattr(s, "rank")), None)
+
+
+@probe("step")
+def _new_epoch(loader: Loader) -> Epoch:
+    return Epoch(frames.call_site(), _sampler_rank(loader))
+
+
+@probe("topology")
+def _sampler_rank(loader: Loader) -> Any:
+    return getattr(own_sampler(loader), "rank", None)
+
+
+@probe("batch size")
+def _batch_size(batch: Any, loader: Loader) -> tuple[int | None, int | None]:
+    """The samples and the tokens in a batch."""
+    for inputs in tensors.find(batch):
+        if shape := inputs.shape:
+            # A collate function may put time first, or join the samples into one graph.
+            samples = min(shape[0], loader.batch_size or shape[0])
+            return samples, inputs.numel() if tensors.holds_tokens(inputs) else None
+    return None, None

@@ -1,0 +1,209 @@
+"""Follows the training loop through its backward passes and optimizer steps, and calls the plug-ins.
+
+Plug-ins are never called from inside a probe, which would hide their errors. Uses torch's private
+`_disable_dynamo`, which keeps torch.compile out of the hooks without importing it early.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from harness.errors import Refusal
+from harness.observe import saves, steps, total_steps
+from harness.observe.hooks import Backward, Epoch, Plugin
+from harness.observe.loader import LoaderProbe
+from harness.observe.loss import LossProbe
+from harness.observe.recorder import Recorder
+from harness.observe.tokens import TokenProbe
+from harness.observe.topology import TopologyProbe
+from harness.observe.waits import WaitProbe
+from harness.patching import Function, around, on_probe_failure, probe, unless_forked
+
+
+def _uncompiled(method: Function) -> Function:
+    disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
+    is_compiling = torch.compiler.is_dynamo_compiling
+    # The detour takes as long as the rest of a hook, so only compiled code makes it.
+    return lambda *args, **kwargs: (disabled if is_compiling() else method)(*args, **kwargs)
+
+
+class TrainingLoop:
+    """Connects the probes to torch. Until the script has an optimizer, each backward pass is a step."""
+
+    def __init__(self, recorder: Recorder, ranks_per_batch: int | None, find_total: bool) -> None:
+        self._recorder, self._progress, self._find_total = recorder, recorder.progress, find_total
+        self.plugins: list[Plugin] = []
+        self.loaders, self.waits = LoaderProbe(self._progress, self.plugins), WaitProbe(self._progress)
+        self._losses, self._tokens = LossProbe(), TokenProbe(self._progress)
+        self._topology = TopologyProbe(recorder, ranks_per_batch)
+        self._steps = steps.StepWriter(recorder, self._losses, self.waits)
+        self.has_optimizer = self._has_backward = self._has_read_step = False
+        self._in_backward = self._in_step = False
+
+    @probe("step")
+    def install(self) -> None:
+        on_probe_failure.append(self._check_plugins)
+        # Tensor.backward ends here too, and pipeline schedules call nothing else.
+        around(torch.autograd, "backward")(_uncompiled(self._backward))
+        around(Optimizer, "__init__")(self._optimizer_init)
+        register_optimizer_step_pre_hook(unless_forked(_uncompiled(self._before_step)))
+        register_optimizer_step_post_hook(unless_forked(_uncompiled(self._after_step)))
+        around(torch.amp.GradScaler, "step")(self._scaled_step)
+        for each in (self.loaders, self.waits, self._losses, self._steps):
+            each.install()
+        saves.install(self._recorder)
+        self.loaders.on_batch, self.loaders.on_untrained_epoch = self._tokens.arm, self._drop_epoch
+        self._tokens.on_model_call = self._topology.before_forward
+        self._tokens.arm()
+
+    def is_between_steps(self) -> bool:
+        """No backward pass has run since an optimizer last stepped."""
+        return not self._steps.totals.backwards
+
+    def _check_plugins(self, failed_probe: str) -> None:
+        if failed_probe == "step" and self.plugins:
+            raise Refusal("the step probe failed, and averaging gradients and harness.resume depend on it.")
+
+    def _optimizer_init(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        for plugin in self.plugins:
+            plugin.after_optimizer_init(optimizer)
+        self._note_optimizer()
+
+    @probe("step")
+    def _note_optimizer(self) -> None:
+        if not self.has_optimizer:
+            # Any backward passes so far were a trial, not weights updated by hand.
+            self._progress.step -= self._progress.steps_this_attempt
+            self._progress.steps_this_attempt, self.has_optimizer = 0, True
+        if not (self._progress.steps_this_attempt or self._steps.totals.backwards):
+            self._tokens.take()
+            self._tokens.arm()
+            self._steps.start_clock()
+
+    def _backward(
+        self, original: Function, tensors: Any, grad_tensors: Any = None, *args: Any, **kw: Any
+    ) -> None:
+        def run(gradient: Any = grad_tensors) -> None:
+            original(tensors, gradient, *args, **kw)
+
+        # Reentrant checkpointing runs a backward pass inside another.
+        backward = None if self._in_backward else self._note_backward(tensors, grad_tensors)
+        if backward is None:
+            return run()
+        keeps_graph = bool(any(args[:2]) or kw.get("retain_graph") or kw.get("create_graph"))
+        self._in_backward, self._progress.phase, hook = True, "backward", None
+        try:
+            if not (self.plugins and any(p.run_backward(backward, run, keeps_graph) for p in self.plugins)):
+                if backward.outputs and self._recorder.rank.world_size > 1:
+                    hook = self.waits.start_after_gradients(backward.outputs[0])
+                run()
+        finally:
+            self._in_backward = False
+            if hook:
+                self.waits.stop()
+                hook.remove()
+        self._tokens.arm()
+        return None if self.has_optimizer else self._end_step(None)
+
+    @probe("step")
+    def _note_backward(self, tensors: Any, grad_tensors: Any) -> Backward:
+        given = tensors if isinstance(tensors, (tuple, list)) else [tensors]
+        outputs = [output for output in given if isinstance(output, Tensor) and output.requires_grad]
+        # With a gradient given, this is a pipeline's earlier stage, which has no loss.
+        gradients = grad_tensors if isinstance(grad_tensors, (tuple, list)) else [grad_tensors]
+        is_loss = len(given) == len(outputs) == 1 and outputs[0].numel() == 1 and gradients[0] is None
+        loss, totals = outputs[0] if is_loss else None, self._steps.totals
+        self._tokens.disarm()
+        self._has_backward = True
+        calls = self._tokens.take()
+        batches = self.loaders.take_batches(max(1, len(calls)))
+        part = None if loss is None else self._losses.capture(loss, totals.backwards)
+        totals.add(part, calls, batches)
+        if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
+            self._recorder.ensure_started()
+            self.waits.gpu = outputs[0].device if outputs[0].is_cuda else None
+            steps.log_device(self._recorder, outputs[0].device)
+            self._topology.before_backward(has_loss=is_loss)
+        weight = batches[-1].weight if batches else 1.0
+        return Backward(outputs, loss, None if part is None else part.value, totals.first_inputs, weight)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A subclass that calls super().step(), or a wrapper of another optimizer, comes here twice.
+        is_nested, self._in_step, self._progress.phase = self._in_step, True, "optimizer"
+        self._note_first_step(optimizer)
+        changed = None
+        for plugin in () if is_nested else self.plugins:
+            changed = plugin.before_step(optimizer, args, kwargs) or changed
+        return changed
+
+    def _note_first_step(self, optimizer: Optimizer) -> None:
+        # One that was unpickled or copied has never passed through __init__.
+        self.has_optimizer, progress = True, self._progress
+        if not progress.steps_this_attempt:
+            self._recorder.ensure_started()
+            # A script that resumes by itself goes on from its optimizer's count.
+            if not (progress.step_is_known or self._has_read_step):
+                progress.step = steps.steps_taken(optimizer) or progress.step
+            self._has_read_step = True
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        is_outermost, self._in_step = self._in_step, False
+        for plugin in self.plugins:
+            plugin.after_step(optimizer)
+        if self._completes_step(optimizer, is_outermost):
+            self._end_step(optimizer)
+
+    @probe("step")
+    def _completes_step(self, optimizer: Optimizer, is_outermost: bool) -> bool:
+        # DeepSpeed steps once for each parameter group, so only a step with a backward before it counts.
+        if self._steps.totals.backwards:
+            if self._steps.ends_step(optimizer):
+                return True
+            self._steps.write_other_loss(optimizer)
+        elif is_outermost and not self._has_backward and self._steps.ends_step(optimizer):
+            # The script assigns gradients from torch.autograd.grad, so there is no loss to see.
+            calls = self._tokens.take()
+            self._steps.totals.add(None, calls, self.loaders.take_batches(max(1, len(calls))))
+            self._tokens.arm()
+            return True
+        return False
+
+    def _end_step(self, optimizer: Optimizer | None) -> None:
+        if totals := self._write_step(optimizer):
+            for plugin in self.plugins:
+                plugin.after_step_record(totals.samples(), totals.batches)
+
+    @probe("step")
+    def _write_step(self, optimizer: Optimizer | None) -> steps.StepTotals:
+        # With no optimizer, a backward pass in eval mode is an attack or a saliency map.
+        data_s = self.loaders.end_step(trained=optimizer is not None or self._tokens.model_is_training())
+        if not self._progress.steps_this_attempt:
+            is_data_parallel = any(plugin.is_data_parallel() for plugin in self.plugins)
+            self._topology.log(self._tokens.model(), optimizer, self.loaders.current, is_data_parallel)
+            if self._find_total:
+                total_steps.log(self._recorder, self.plugins)
+        self._progress.phase = "data"
+        return self._steps.write(optimizer, data_s)
+
+    @probe("step")
+    def _drop_epoch(self, epoch: Epoch) -> None:
+        """Evaluation with gradients enabled is no part of the next step."""
+        if epoch.has_backward and self._tokens.model_is_training():
+            return  # One step for the whole epoch.
+        self.loaders.current.remove(epoch)
+        self._tokens.take()
+        if epoch.has_backward:
+            self._steps.totals = steps.StepTotals()
+
+    def _scaled_step(self, original: Function, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+        if isinstance(optimizer, Optimizer):
+            self._note_first_step(optimizer)
+        result = original(scaler, optimizer, *args, **kw)
+        # After an overflow the optimizer is not called, but the script's loop has gone round.
+        if self._steps.totals.backwards and isinstance(optimizer, Optimizer):
+            self._after_step(optimizer)
+        return result

@@ -1,0 +1,127 @@
+"""One rank's log, from its `start` record to its `end`, and the step count that its records share."""
+
+import os
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from harness import frames
+from harness.jsonl.masking import mask, scrub, secrets_in
+from harness.jsonl.writer import FORMAT_VERSION, LogWriter
+from harness.rank_info import RankInfo
+
+Phase = Literal[
+    "startup", "data", "forward", "backward", "sync", "optimizer", "eval", "checkpoint", "compile"
+]
+
+# How long a continued run's first record waits for `harness.log(step=)` to say which step it was.
+RENUMBER_S = 2.0
+# An exception's text can hold a whole tensor or data set.
+MAX_ERROR_CHARS = 20_000
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far the rank is. The training thread assigns to it, and the heartbeat reads it."""
+
+    # Optimizer steps done in the whole run. It starts at the last step that earlier attempts logged.
+    step: int = 0
+    # True once `harness.resume` or `harness.log(step=)` has set the step, which no guess may then replace.
+    step_is_known: bool = False
+    steps_this_attempt: int = 0
+    phase: Phase = "startup"
+    # Goes up with each batch fetched and each forward call, which tells a long evaluation from a hang.
+    work: int = 0
+
+
+class Recorder:
+    """What all probes of a process write through. Records that come before `start` are held for it."""
+
+    def __init__(self, argv: list[str], log: LogWriter) -> None:
+        self.log, self.progress, self.rank = log, Progress(), RankInfo()
+        # Called before a rank's first records. `attach` sets it, since it learns the rank late.
+        self.ensure_started: Callable[[], object] = lambda: None
+        self.before_end: list[Callable[[], None]] = []
+        # Process groups that torch does not list, whose collectives the heartbeat counts too.
+        self.private_groups: list[Any] = []
+        self.gpu_uuid: str | None = None
+        self.ram_bytes: int | None = None
+        self._argv = argv
+        self._first_step = 0
+        self._first_step_is_final = threading.Event()
+
+    def start(
+        self, rank: RankInfo, run_dir: Path, last_step: int, on_error: Callable[[str], None], **fields: object
+    ) -> None:
+        self.rank, self.path = rank, run_dir / f"rank{rank.rank}.jsonl"
+        if not self.progress.step_is_known:
+            self.progress.step = last_step
+        self.log.open(
+            self.path,
+            on_error,
+            "start",
+            v=FORMAT_VERSION,
+            rank=rank.rank,
+            world_size=rank.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            job_id=os.environ.get("SLURM_JOB_ID"),
+            argv=mask(self._argv),
+            **fields,
+        )
+
+    def end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
+        self._first_step_is_final.set()
+        self.log.drain()
+        for callback in self.before_end:
+            callback()
+        described = None if error is None else _describe(error, secrets_in(self._argv))
+        self.log.write_now("end", status=status, exit_code=code, signal=signal, error=described)
+        self.log.close()
+
+    def write_step(self, **fields: object) -> None:
+        """Count one optimizer step and log it, with the fields of the `step` record."""
+        progress = self.progress
+        progress.step += 1
+        progress.steps_this_attempt += 1
+        if progress.steps_this_attempt == 1 and not progress.step_is_known:
+            self._first_step = progress.step
+            self.log.write("step", step=self._final_first_step, **fields)
+        else:
+            if progress.steps_this_attempt == 2:
+                self._first_step_is_final.set()
+            self.log.write("step", step=progress.step, **fields)
+
+    def set_step(self, step: int) -> None:
+        """Use the script's own count of steps done. After the first step, the count never goes back."""
+        progress = self.progress
+        is_early = progress.steps_this_attempt <= 1 and not progress.step_is_known
+        # A difference of one is only a loop that counts from 0, or that logs before it steps.
+        if step > progress.step + 1 or (is_early and step < progress.step - 1):
+            progress.step, progress.step_is_known = step, True
+            if is_early:
+                self._first_step = max(step, 1)
+        if is_early and progress.steps_this_attempt:
+            self._first_step_is_final.set()
+
+    def _final_first_step(self) -> int:
+        self._first_step_is_final.wait(RENUMBER_S)
+        return self._first_step
+
+
+def _describe(error: BaseException, secrets: list[str]) -> dict[str, str]:
+    summary = traceback.TracebackException(type(error), error, frames.from_script(error.__traceback__))
+    return {
+        "type": type(error).__name__,
+        "message": scrub(str(summary), secrets)[:MAX_ERROR_CHARS],
+        "traceback": scrub("".join(summary.format()), secrets)[-MAX_ERROR_CHARS:],
+    }
+
+
+# None in a process that is not observed, as a loader's worker is not.
+current: Recorder | None = None
+os.register_at_fork(after_in_child=lambda: globals().update(current=None))

@@ -1,0 +1,90 @@
+"""Checks that the ranks hold the same model, and keeps its buffers equal.
+
+Uses torch's private `Module._non_persistent_buffers_set`.
+"""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from harness.errors import Refusal
+from harness.parallel.private_group import PrivateGroup
+
+# Of a tensor's norm. It lets through the last bits in which different processors round, and no real drift.
+TOLERANCE = 1e-4
+
+
+def differing(tensors: list[Tensor], group: PrivateGroup) -> list[int]:
+    """Which of these differ between ranks, by their sums and norms."""
+    if not tensors:
+        return []
+    figures = []
+    for tensor in tensors:
+        values = tensor.detach()
+        values = torch.view_as_real(values) if values.is_complex() else values.float()
+        figures.append(torch.stack([values.sum(), values.norm()]).to(tensors[0].device, torch.float32))
+    table = group.all_gather(torch.cat(figures).tolist()).nan_to_num(0, 0, 0).view(group.size, -1, 2)
+    gaps = (table - table[0]).abs().amax(dim=(0, 2))
+    return (gaps > TOLERANCE * table[0, :, 1]).nonzero().flatten().tolist()
+
+
+def require_same_shapes(tensors: list[Tensor], group: PrivateGroup) -> None:
+    sizes = [tensor.numel() for tensor in tensors]
+    table = group.all_gather([len(sizes), sum(sizes), math.fsum(i * size for i, size in enumerate(sizes))])
+    if not (table == table[0]).all():
+        counts = ", ".join(f"{int(count):,}" for count in table[:8, 1].tolist())
+        raise Refusal(
+            f"the ranks train different parameters ({counts} values), so their gradients cannot be averaged. "
+            "Build and freeze the same model on every rank, or pass --observe if they are meant to differ."
+        )
+
+
+def name_of(parameter: Tensor, roots: list[nn.Module]) -> str:
+    names = (name for root in roots for name, other in root.named_parameters() if other is parameter)
+    return next(names, f"a tensor of shape {tuple(parameter.shape)}")
+
+
+class BufferSync:
+    """Running statistics are averaged after each backward. Other buffers that change are broadcast."""
+
+    def __init__(self, roots: list[nn.Module], group: PrivateGroup) -> None:
+        self._group = group
+        modules = {id(module): module for root in roots for module in root.modules()}.values()
+        self._owners = [m for m in modules if next(m.buffers(recurse=False), None) is not None]
+        self._changing = {
+            (i, name)
+            for i, module in enumerate(self._owners)
+            for name, _ in module.named_buffers(recurse=False)
+            if name in ("running_mean", "running_var")
+        }
+
+    def find_changing(self) -> None:
+        """Constant buffers, such as masks, can be large and are never sent."""
+        buffers = {
+            (i, name): buffer
+            for i, module in enumerate(self._owners)
+            for name, buffer in module.named_buffers(recurse=False)
+            # What is not saved is a cache, which may rightly differ.
+            if name not in module._non_persistent_buffers_set and buffer.layout == torch.strided
+        }
+        shapes = self._group.all_gather([len(buffers), sum(b.numel() for b in buffers.values())])
+        if (shapes == shapes[0]).all():
+            keys = list(buffers)
+            self._changing.update(keys[i] for i in differing(list(buffers.values()), self._group))
+
+    def sync(self) -> None:
+        averaged, copied = defaultdict(list), []
+        for i, name in sorted(self._changing):
+            buffer = getattr(self._owners[i], name).data
+            if name in ("running_mean", "running_var"):
+                averaged[buffer.device, buffer.dtype].append(buffer)
+            else:
+                copied.append(buffer)
+        for buffers in averaged.values():
+            flat = torch.cat([buffer.reshape(-1) for buffer in buffers]).div_(self._group.size)
+            self._group.all_reduce_async(flat).wait()
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            torch._foreach_copy_(buffers, [p.view(b.shape) for p, b in zip(parts, buffers, strict=True)])
+        self._group.broadcast(copied)

@@ -1,0 +1,1 @@
+"""Gives each rank batches of its own."""

@@ -1,0 +1,63 @@
+"""Cuts and fingerprints a batch, which may be any nest of tensors, lists and mappings."""
+
+import copy
+import zlib
+from collections.abc import MutableMapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.observe import tensors
+
+# A fingerprint reads this many elements of a tensor and this many entries of a container, so that it
+# costs the same for any size of data set.
+SAMPLED_ELEMENTS = 4096
+SAMPLED_ENTRIES = 16
+MAX_DEPTH = 4
+
+
+def rows(batch: Any) -> int | None:
+    return next((tensor.shape[0] for tensor in tensors.find(batch) if tensor.dim()), None)
+
+
+def cut(batch: Any, size: int, part: slice) -> Any:
+    """These rows of a collated batch of `size` rows."""
+    if getattr(batch, "ndim", 0):
+        return batch[part] if len(batch) == size else batch
+    if isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        batch.update({key: cut(value, size, part) for key, value in batch.items()})
+        return batch
+    if not isinstance(batch, tuple | list):
+        return batch
+    if len(batch) == size and not any(rows(field) == size for field in batch):
+        return batch[part]
+    fields = [cut(field, size, part) for field in batch]
+    return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
+
+
+def fingerprint(value: Any) -> int:
+    """Equal in any process for equal data. It reads a sample, so unequal data can slip through."""
+    return zlib.crc32(repr(_outline(value, MAX_DEPTH)).encode())
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, str | bytes | int | float | range):
+        return value[:SAMPLED_ELEMENTS] if isinstance(value, str | bytes) else value
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_quantized:
+            return None
+        flat = value.detach().reshape(-1)
+        return tuple(value.shape), flat[:: len(flat) // SAMPLED_ELEMENTS + 1].tolist()
+    if type(value).__module__ == "numpy" and hasattr(value, "flat"):
+        sample = value.flat[:: value.size // SAMPLED_ELEMENTS + 1]
+        return value.shape, None if value.dtype.hasobject else sample.tolist()
+    if depth == 0:
+        return None
+    if isinstance(value, tuple | list):
+        sample = value[:: len(value) // SAMPLED_ENTRIES + 1]
+        return len(value), [_outline(part, depth - 1) for part in sample]
+    fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return [_outline(part, depth - 1) for part in islice(fields.values(), 4 * SAMPLED_ENTRIES)]

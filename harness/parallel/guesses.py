@@ -1,0 +1,109 @@
+"""Every guess from the script's source or variables, for what is needed before it can be observed."""
+
+import ast
+import inspect
+import linecache
+import re
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any
+
+from harness import frames
+
+TRAINING_WORDS = re.compile(r"backward|step|train|fit|optim|learn|^grad$", re.IGNORECASE)
+EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|loader|dl)", re.IGNORECASE)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+# These open the default group themselves, and only if they find it closed.
+FRAMEWORKS = ("accelerate", "composer", "deepspeed", "lightning", "pytorch_lightning", "ignite", "mmengine")
+
+
+def script_callers() -> Iterator[FrameType]:
+    return (frame for frame in frames.callers() if frames.is_script(frame.f_code.co_filename))
+
+
+def script_line() -> str:
+    """`train.py:12`, for a message."""
+    frame = next(script_callers(), None) or next(frames.callers())
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def loop_trains() -> bool | None:
+    """Whether the loop that is starting over a loader trains. None where its text does not tell."""
+    frame = next(script_callers(), None)
+    loop = frame and _loop_at(frame.f_code.co_filename, frame.f_lineno)
+    if frame is None or loop is None or _called_from_trainer(frame):
+        return None
+    body = loop.body if isinstance(loop, ast.For) else [loop]
+    if any(isinstance(node, ast.Yield | ast.YieldFrom) for part in body for node in ast.walk(part)):
+        return None
+    names = _names(body)
+    always = _names([part for part in body if not any(isinstance(n, ast.If) for n in ast.walk(part))])
+    # A backward pass alone also serves attacks and saliency maps.
+    if "backward" in always and names & {"step", "no_grad", "add_", "sub_"}:
+        return True
+    called = _names([node.func for part in body for node in ast.walk(part) if isinstance(node, ast.Call)])
+    scope = frame.f_globals | dict(frame.f_locals)
+    for name in list(called):
+        if isinstance(function := scope.get(name), FunctionType):
+            called.update(getattr(inspect.unwrap(function), "__code__", function.__code__).co_names)
+    return None if any(TRAINING_WORDS.search(name) for name in called) else False
+
+
+def named_for_evaluation(loader: object) -> bool:
+    """Whether the script holds this loader under a name such as `val_loader`, or a key such as "test"."""
+    for frame in script_callers():
+        for name, value in [*frame.f_locals.items(), *frame.f_globals.items()]:
+            entries = list(value.items())[:16] if type(value) is dict else [(name, value)]
+            if any(entry is loader and EVALUATION_NAMES.search(str(key)) for key, entry in entries):
+                return True
+    return False
+
+
+@cache
+def opens_a_group() -> bool:
+    """Whether the script may run `if not is_initialized(): init_process_group()`."""
+    if any(name in sys.modules for name in FRAMEWORKS):
+        return True
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return any(
+        "init_process_group" in line or "init_device_mesh" in line
+        for file in files
+        if isinstance(file, str) and file.endswith(".py") and frames.is_script(file)
+        for line in linecache.getlines(file)
+    )
+
+
+def script_variables() -> list[Any]:
+    """Each object that a variable of the script's calling frames holds, once."""
+    scopes = (scope for frame in script_callers() for scope in (frame.f_locals, frame.f_globals))
+    return list({id(value): value for scope in scopes for value in list(scope.values())}.values())
+
+
+def _called_from_trainer(frame: FrameType) -> bool:
+    """`for epoch in trainer.run(loader)` is no loop over batches, though the loader starts on its line."""
+    for inner in frames.callers():
+        if inner is frame:
+            break
+        if inner.f_code.co_name not in ("__iter__", "__next__", "track"):
+            return True
+    return False
+
+
+@cache
+def _loop_at(filename: str, line: int) -> Any:
+    for node in ast.walk(frames.syntax_tree(filename)):
+        if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
+            return node
+        if isinstance(node, COMPREHENSIONS) and node.lineno <= line <= (node.end_lineno or 0):
+            return node
+    return None
+
+
+def _names(nodes: list[Any]) -> set[str]:
+    found = (node for part in nodes for node in ast.walk(part))
+    return {
+        n.id if isinstance(n, ast.Name) else n.attr for n in found if isinstance(n, ast.Name | ast.Attribute)
+    }

@@ -1,0 +1,186 @@
+"""Keeps one model on all ranks: equal weights at the start, then equal gradients."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from harness.errors import Refusal, notify
+from harness.observe.recorder import Progress
+from harness.parallel import checksums, gradients, guesses
+from harness.parallel.mode import Mode
+from harness.parallel.models import Models, distinct, leaves, parameters_of
+from harness.parallel.peers import Peers
+from harness.parallel.private_group import PrivateGroup
+from harness.patching import Function, around
+from harness.sharded import is_sharded
+
+# A check reads every weight and waits for the GPU. Most drift begins at once, so early checks come often.
+CHECK_EVERY = 128
+
+
+class WeightSync:
+    """Broadcasts the initial weights, averages each backward pass, and checks that the weights stay equal."""
+
+    def __init__(
+        self, progress: Progress, mode: Mode, peers: Peers, models: Models, group: PrivateGroup
+    ) -> None:
+        self._progress, self._mode, self._peers = progress, mode, peers
+        self._models, self._group = models, group
+        self._reducer: gradients.GradientReducer | None = None
+        self._buffers = checksums.BufferSync([], group)
+        # All parameters of the trained models, frozen ones too, and what that list was made from.
+        self._weights: list[Tensor] = []
+        self._made_from: list[int] = []
+        # Parameters that the script updates itself, with no optimizer.
+        self._manual: list[Tensor] = []
+        # What the first broadcast replaced, in case the script turns out to be distributed by itself.
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._rounds = 0
+        self._has_new_weights = True
+
+    def install(self) -> None:
+        self._mode.on_switch_to_observe.append(self._restore_weights)
+        around(ReduceLROnPlateau, "step")(self._plateau_step)
+
+    def broadcast_initial(self, optimizer: Optimizer) -> None:
+        """Give a new optimizer's model rank 0's weights, before any forward pass uses them."""
+        own = list(parameters_of(optimizer))
+        if any(is_sharded(parameter) for parameter in own):
+            self._mode.stop_averaging()
+            return
+        if self._rounds and not any(isinstance(parameter, nn.Parameter) for parameter in own):
+            raise Refusal(
+                f"the optimizer made at {guesses.script_line()} tunes plain tensors during training, and "
+                "the harness cannot tell whether ranks should share them. Make them nn.Parameter if so; "
+                "otherwise run on one rank."
+            )
+        self._has_new_weights = True
+        if self._reducer is not None:
+            self._drop_reducer()
+        tensors = [*self._current_weights(), *(b for root in self._models.roots() for b in root.buffers())]
+        tensors = [t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_meta or t.is_sparse)]
+        self._peers.rounds += 1
+        checksums.require_same_shapes(tensors, self._group)
+        unequal = [tensors[i] for i in checksums.differing(tensors, self._group)]
+        if not self._rounds:
+            self._overwritten += [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in unequal]
+        self._group.broadcast(unequal)
+
+    def before_backward(self, outputs: list[Tensor]) -> bool:
+        """False if nothing is trained."""
+        self._models.drop_replaced_optimizers()
+        if not self._models.optimized():
+            self._find_manual(outputs)
+        reducer = self._prepare()
+        if reducer is not None:
+            reducer.begin()
+        return reducer is not None
+
+    def after_backward(self, loss: Tensor | None) -> Tensor:
+        """Average the gradients, and give the ranks' mean loss."""
+        assert self._reducer is not None
+        self._peers.rounds += 1
+        outcome = self._reducer.finish(loss)
+        self._stop_on_flags(outcome)
+        self._rounds += 1
+        if self._has_new_weights or self._rounds % CHECK_EVERY == 0 or self._rounds.bit_count() == 1:
+            self._check_weights()
+            self._buffers.find_changing()
+        self._buffers.sync()
+        return self._reducer.mean_loss
+
+    def average_assigned(self) -> None:
+        """Before an optimizer steps on gradients that no backward pass made."""
+        if reducer := self._prepare():
+            reducer.use_existing()
+            self.after_backward(None)
+
+    def finish(self) -> None:
+        """The script has ended. Stop any rank that still trains; if none does, compare the last weights."""
+        if self._reducer is not None:
+            reducer, self._reducer = self._reducer, None
+            if not reducer.join_empty(gradients.EXITED).changed:
+                self._check_weights()
+
+    def _current_weights(self) -> list[Tensor]:
+        optimized = self._models.optimized() or self._manual
+        if (made_from := [id(p) for p in optimized]) != self._made_from:
+            roots = self._models.roots() if optimized else []
+            # Parameters outside the optimizers count too, because clipping reads their gradients.
+            self._weights = distinct(chain(*(root.parameters() for root in roots), optimized))
+            self._buffers = checksums.BufferSync(roots, self._group)
+            self._made_from = made_from
+        return self._weights
+
+    def _prepare(self) -> gradients.GradientReducer | None:
+        trained = [p for p in self._current_weights() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        if self._reducer is not None and self._reducer.layout != gradients.layout(trained):
+            self._drop_reducer()
+        if self._reducer is None and trained:
+            self._peers.rounds += 1
+            checksums.require_same_shapes(trained, self._group)
+            self._reducer = gradients.GradientReducer(trained, self._group)
+            self._overwritten = []
+        return self._reducer
+
+    def _drop_reducer(self) -> None:
+        """All ranks drop the old buckets together, or they would send each other unequal messages."""
+        assert self._reducer is not None
+        self._peers.rounds += 1
+        self._stop_on_flags(self._reducer.join_empty(gradients.CHANGED))
+        self._reducer.close()
+        self._reducer = None
+
+    def _stop_on_flags(self, outcome: gradients.ReduceOutcome) -> None:
+        if outcome.exited:
+            self._reducer = None
+            notify(f"another rank's script has ended, so this stops after step {self._progress.step}.")
+            raise SystemExit(0)
+        if outcome.changed:
+            raise Refusal(
+                "the ranks no longer train the same parameters: some froze, unfroze or added layers and "
+                "others did not. Decide that by the step or the epoch, not by chance or one rank's batch."
+            )
+
+    def _find_manual(self, outputs: list[Tensor]) -> None:
+        reached = [leaf for leaf in leaves(outputs) if isinstance(leaf, nn.Parameter)]
+        if {id(parameter) for parameter in reached} - {id(known) for known in self._manual}:
+            self._models.search(reached)
+            self._manual = distinct(chain(*(root.parameters() for root in self._models.roots()), reached))
+            self._has_new_weights = True
+        elif not (self._manual or self._models.has_had_optimizer):
+            raise Refusal(
+                f"backward() at {guesses.script_line()} reaches no nn.Parameter and there is no optimizer, "
+                "so the harness cannot tell which tensors are weights. Update them with torch.optim, or run "
+                "on one rank."
+            )
+
+    def _check_weights(self) -> None:
+        weights = [weight for weight in self._weights if not nn.parameter.is_lazy(weight)]
+        unequal = [weights[i] for i in checksums.differing(weights, self._group)]
+        if self._has_new_weights:
+            # Lazy layers, and weights that the script set from its data, missed the first broadcast.
+            self._group.broadcast(unequal)
+            self._has_new_weights = False
+        elif unequal:
+            raise Refusal(
+                f"the ranks' weights differ by step {self._progress.step}, first in "
+                f"{checksums.name_of(unequal[0], self._models.roots())}. The script changes weights or the "
+                "learning rate by something that only one rank sees, such as its own batch or random "
+                "numbers. Make that equal on all ranks, or run on one rank."
+            )
+
+    def _restore_weights(self) -> None:
+        for tensor, before in reversed(self._overwritten):
+            tensor.data.copy_(before)
+        self._overwritten = []
+
+    def _plateau_step(self, original: Function, scheduler: Any, metrics: Any, *args: Any, **kw: Any) -> Any:
+        if self._mode.averages:
+            with torch.no_grad():
+                metrics = self._peers.broadcast(f"plateau/{self._peers.call_key()}", float(metrics))
+        return original(scheduler, metrics, *args, **kw)

@@ -1,0 +1,1 @@
+"""The process that runs the script. It is the only place that puts the parts together."""

@@ -1,0 +1,172 @@
+"""One rank that a launcher has started: runs the script, and records how it ended."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from harness import frames
+from harness.errors import EXIT_REFUSED, EXIT_REQUEUE, Refusal, notify
+from harness.jsonl.writer import LogWriter
+from harness.observe import recorder as recorders
+from harness.observe.heartbeat import HeartbeatProbe
+from harness.patching import Function, around, unless_forked
+from harness.rank import script
+from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
+from harness.rank_info import RankInfo
+from harness.signals import StopSignals, die_of
+
+PR_SET_PDEATHSIG = 1
+
+
+class RankRunner:
+    """Writes the `start` record when it is made, before torch is imported."""
+
+    def __init__(self, config: RankConfig, command: list[str]) -> None:
+        self._config, self._command, self._has_ended = config, command, False
+        log = LogWriter()
+        if config.log_every > 1:
+            from harness.jsonl.thinning import ThinningWriter
+
+            log = ThinningWriter(config.log_every)
+        self._recorder = recorders.current = recorders.Recorder(["-m"] * config.is_module + command, log)
+        self._recorder.start(
+            config.rank,
+            Path(config.run_dir),
+            config.last_step,
+            partial(config.send, RankMessage.DISK_ERROR),
+            attempt=config.attempt,
+            local_rank=config.rank.local_rank,
+            launcher=config.rank.launcher or "harness",
+            total_steps=config.total_steps,
+            log_every=config.log_every if config.log_every > 1 else None,
+        )
+        messages = {True: RankMessage.MADE_PROGRESS, False: RankMessage.ALIVE}
+        HeartbeatProbe(self._recorder, lambda moved: config.send(messages[moved]))
+        self._end = unless_forked(self._write_end)
+        self._signals = StopSignals(config.send, before_dying=lambda: self._end(None))
+        self._signals.install()
+        around(os, "_exit")(self._exit_at_once)
+
+    @cached_property
+    def context(self) -> Any:
+        from harness.context import RankContext
+
+        return RankContext(self._config, self._recorder, self._loop, self._signals)
+
+    def run(self) -> int:
+        """Run the script, and give its exit code."""
+        global current
+        current = self
+        code = 0
+        error: BaseException | None = None
+        try:
+            self._run_script()
+        except SystemExit as leaving:
+            code = _exit_code(leaving)
+        except Refusal as refusal:
+            code, error = EXIT_REFUSED, refusal
+            notify(str(refusal))
+            self._config.send(RankMessage.REFUSED)
+        except KeyboardInterrupt as interrupt:
+            code, self._signals.received = 128 + signal.SIGINT, signal.SIGINT
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Under Slurm it comes twice.
+            _print(interrupt)
+        except BaseException as uncaught:
+            code, error = 1, uncaught
+            _print(uncaught)
+        self._end(code, error)
+        return code
+
+    def _run_script(self) -> None:
+        finish = unless_forked(self._install_parts())
+        succeeded = False
+        try:
+            script.run(self._command, self._config.is_module)
+            succeeded = True
+        except SystemExit as leaving:
+            succeeded = leaving.code in (None, 0)
+            raise
+        finally:
+            finish(succeeded)
+
+    def _install_parts(self) -> Callable[[bool], None]:
+        """Imports torch. Returns what to call when the script has ended, with whether it succeeded."""
+        from harness.observe.loop import TrainingLoop
+        from harness.rank import rendezvous
+
+        config = self._config
+        rendezvous.install(config.rank)
+        self._loop = TrainingLoop(self._recorder, config.ranks_per_batch, config.total_steps is None)
+        self._loop.install()
+        if not config.observe:
+            from harness.rank import parts
+
+            return parts.install(self.context)
+        if config.seed is not None:
+            from harness import rng
+
+            rng.seed_all(config.seed)
+        return lambda succeeded: None
+
+    def _exit_at_once(self, original: Function, status: int) -> None:
+        """Scripts call `os._exit` to skip a slow shutdown, which must not cost the log its last lines."""
+        try:
+            self._end(status % 256)
+        finally:
+            original(status)
+
+    def _write_end(self, code: int | None, error: BaseException | None = None) -> None:
+        """With no code, the process is about to die of a signal."""
+        if self._has_ended:
+            return
+        self._has_ended = self._signals.is_held = True
+        received = self._signals.received
+        if code is not None:
+            self._config.send(RankMessage.ENDED, code)
+        # A script may well handle SIGUSR1 and train on, so that signal alone does not make it a stop.
+        is_stopped = code in (None, EXIT_REQUEUE) or received in (signal.SIGTERM, signal.SIGINT)
+        is_stopped &= not isinstance(error, Refusal)
+        status = "stopped" if is_stopped else "failed" if code else "finished"
+        self._recorder.end(status, code, received.name if received else None, error)
+        self._signals.is_held = False
+
+
+# None under plain `python`, and in a forked process.
+current: RankRunner | None = None
+os.register_at_fork(after_in_child=lambda: globals().update(current=None))
+
+
+def _exit_code(leaving: SystemExit) -> int:
+    if leaving.code is None or isinstance(leaving.code, int):
+        return (leaving.code or 0) % 256
+    print(leaving.code, file=sys.stderr)
+    return 1
+
+
+def _print(error: BaseException) -> None:
+    error.__traceback__ = frames.from_script(error.__traceback__)
+    sys.excepthook(type(error), error, error.__traceback__)
+
+
+def main() -> int:
+    # No child of the script inherits the variable or its descriptors.
+    fields = json.loads(os.environ.pop(CONFIG_VARIABLE))
+    config = RankConfig(**fields | {"rank": RankInfo(**fields["rank"])})
+    for fd in (config.messages_fd, config.stack_fd):
+        os.set_inheritable(fd, False)
+        os.set_blocking(fd, False)
+    # Not even a SIGKILL to the launcher leaves a rank behind, holding its GPU.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != config.launcher_pid:
+        die_of(signal.SIGTERM)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, config.stack_fd, all_threads=False)
+    return RankRunner(config, sys.argv[1:]).run()

@@ -1,0 +1,121 @@
+"""`harness.attach()` in processes that no harness has started."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.harness.jobs import Job, run, started, write_script
+
+PYTHON = [sys.executable]
+# Runs in a process that has imported torch already. `{}` stands for the end of each rank.
+SPAWNING = """
+import harness
+def work(rank, file):
+    harness.attach()
+    torch.distributed.init_process_group("gloo", f"file://{{file}}", rank=rank, world_size=2)
+    model = nn.parallel.DistributedDataParallel(mlp())
+    fit(model, DataLoader(DATA, 8, sampler=torch.utils.data.DistributedSampler(DATA), num_workers=1))
+    harness.log(own=rank)
+    torch.distributed.barrier()
+    {end}
+if __name__ == "__main__":
+    {parent}
+    os.environ["DMON_LOG_DIR"] = "attached/logs"
+    torch.multiprocessing.start_processes(work, [Path("store").absolute()], 2, start_method={method!r})
+"""
+
+
+def spawning(train, method="fork", parent="", end="", check=True):
+    job = train(SPAWNING.format(method=method, parent=parent, end=end), ranks=1, plain=True, check=check)
+    return Job(job.folder / "attached")
+
+
+@pytest.mark.parametrize(
+    ("method", "parent"),
+    [
+        ("fork", ""),
+        ("fork", "harness.attach('attached/logs')"),
+        pytest.param("spawn", "", marks=pytest.mark.slow),
+    ],
+)
+def test_the_ranks_that_a_script_starts_land_in_one_run(train, method, parent):
+    job = spawning(train, method, parent)
+    assert sorted(path.name for path in job.run_dir.glob("*.jsonl")) == ["rank0.jsonl", "rank1.jsonl"]
+    for rank in (0, 1):
+        assert [(start["rank"], start["world_size"]) for start in job.records(rank, "start")] == [(rank, 2)]
+        assert [(step["step"], step["samples"]) for step in job.steps(rank)] == [(n, 8) for n in range(1, 7)]
+        assert job.records(rank, "metrics")[0]["metrics"] == {"own": rank}
+        assert [(end["status"], end["exit_code"]) for end in job.records(rank, "end")] == [("finished", 0)]
+
+
+def test_a_spawned_ranks_exception_is_logged_and_its_terminated_peer_is_stopped(train):
+    job = spawning(train, end="time.sleep(999) if rank == 0 else {}['label']", check=False)
+    (stopped,), (failed,) = job.records(0, "end"), job.records(1, "end")
+    assert (failed["status"], failed["error"]["type"]) == ("failed", "KeyError")
+    assert (stopped["status"], stopped["signal"]) == ("stopped", "SIGTERM")
+
+
+def test_the_rank_comes_from_the_environment_and_a_second_call_changes_nothing(train):
+    source = "import harness; harness.attach(name='run'); harness.attach(name='other'); fit(mlp(), [(X, Y)])"
+    job = train(source, plain=True)
+    assert [path.name for path in (job.folder / "logs").iterdir()] == ["run"]
+    assert [(start["rank"], start["world_size"]) for start in job.records(1, "start")] == [(1, 2)]
+    assert job.column("step", 1) == [1, 2]
+
+
+def test_under_the_harness_it_does_nothing(train):
+    job = train("import harness; harness.attach(name='other'); fit(mlp(), DataLoader(DATA, 8))")
+    assert [path.name for path in (job.folder / "logs").iterdir()] == ["run"]
+    assert job.column("step") == list(range(1, 7))
+
+
+def test_it_may_come_after_the_optimizer_and_the_same_name_continues_a_run(train, tmp_path):
+    source = """
+        import harness
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        harness.attach(name="run")
+        for _ in range(2):
+            for half in (0, 1):
+                (F.mse_loss(model(X[half::2]), Y[half::2]) / 2).backward()
+            optimizer.step()
+    """
+    for _ in range(2):
+        job = train(source, ranks=1, plain=True, folder=tmp_path)
+    assert (job.column("step"), job.column("samples")) == ([1, 2, 3, 4], [48] * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("last_line", "code", "end"),
+    [
+        ("pass", 0, {"status": "finished", "exit_code": 0}),
+        ("sys.exit(3)", 3, {"status": "failed", "exit_code": 3}),
+        ("os._exit(4)", 4, {"status": "failed", "exit_code": 4}),
+        ("{}['label']", 1, {"status": "failed", "exit_code": 1, "error": "KeyError"}),
+        ("raise SystemExit(5)", 5, {"status": "stopped"}),
+        (
+            "raise KeyboardInterrupt",
+            -signal.SIGINT,
+            {"status": "stopped", "exit_code": 130, "signal": "SIGINT"},
+        ),
+    ],
+)
+def test_it_records_how_the_process_ended(tmp_path, last_line, code, end):
+    script = write_script(tmp_path, f"import os, sys, harness\nharness.attach()\n{last_line}")
+    job = run(tmp_path, script, command=PYTHON, check=False)
+    (record,) = job.records(0, "end")
+    if "error" in record:
+        record["error"] = record["error"]["type"]
+    assert (job.code, record) == (code, {"event": "end", "time": record["time"], **end})
+
+
+@pytest.mark.slow
+def test_sigterm_is_recorded_and_still_ends_the_process(tmp_path):
+    script = write_script(
+        tmp_path, "import time, harness; harness.attach(); harness.log(up=1); time.sleep(999)"
+    )
+    with started(tmp_path, script, command=PYTHON) as job:
+        job.until(lambda: job.records(0, "metrics"))
+    assert (job.code, job.records(0, "end")[0]["signal"]) == (-signal.SIGTERM, "SIGTERM")

@@ -1,0 +1,113 @@
+"""A fault in a probe costs one warning and that probe, and never reaches the script."""
+
+import ast
+
+import pytest
+
+from tests.harness.jobs import ROOT
+
+
+def guarded_functions():
+    """Every function under @probe, found in the source so that a new one is tested too."""
+    for path in sorted((ROOT / "harness/observe").glob("*.py")):
+        tree = ast.parse(path.read_text())
+        for scope in [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]:
+            for function in (node for node in scope.body if isinstance(node, ast.FunctionDef)):
+                for call in function.decorator_list:
+                    if isinstance(call, ast.Call) and call.func.id == "probe":
+                        owner = "" if scope is tree else f"{scope.name}."
+                        yield call.args[0].value, f"{path.stem}:{owner}{function.name}"
+
+
+BREAK = """
+import pkgutil, harness
+from harness.observe import heartbeat
+from harness.patching import failed_probes
+heartbeat.TICK_S = heartbeat.BEAT_S = 0.05
+def fail(*args, **kwargs): raise KeyError("planted")
+def is_logged(event):
+    return any(f'"event":"{event}"' in log.read_text() for log in Path().glob(f"logs/run/rank{RANK}.jsonl"))
+def break_probe(name):
+    guarded = pkgutil.resolve_name(f"harness.observe.{name}")
+    guarded.__closure__[guarded.__code__.co_freevars.index("function")].cell_contents = fail
+"""
+TRAIN = """
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.parallel.DistributedDataParallel(Lm())
+optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+loader = DataLoader(TEXT, 8, sampler=torch.utils.data.DistributedSampler(TEXT))
+for text in loader:
+    model(text[:, :-1], text[:, 1:]).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+for text in loader:
+    model.module(text[:, :-1], text[:, 1:])
+torch.save(model.state_dict(), f"model{RANK}.pt")
+report(model)
+"""
+FIELDS = {
+    "loss": "loss",
+    "token": "tokens",
+    "wait": "wait_s",
+    "gradient norm": "grad_norm",
+    "learning rate": "lr",
+}
+
+
+@pytest.fixture(scope="module")
+def unobserved():
+    """Filled by the first test that needs it."""
+    return []
+
+
+@pytest.mark.parametrize(("probe", "function"), list(guarded_functions()))
+def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, function):
+    if not unobserved:
+        unobserved.append(train(TRAIN, plain=True))
+    # The heartbeat's probes run on a thread. Without the exit probe, nothing writes the last records out.
+    unfinished = {"heartbeat": "not failed_probes", "process_exit": "not is_logged('checkpoint')"}
+    wait = f"while {unfinished.get(function.partition(':')[0], False)}: time.sleep(0.01)"
+    run = train(f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}", plain=True)
+
+    run.assert_weights(unobserved[0], tolerance=0)
+    warning = f"harness: warning: the {probe} probe failed, and is off from here on: KeyError: 'planted'"
+    assert [line for line in run.out(1).splitlines() if line.startswith("harness:")] == [warning]
+    if probe not in ("step", "log"):
+        assert run.column("step") == [1, 2, 3]
+        assert all(None not in run.column(field) for other, field in FIELDS.items() if other != probe)
+    if probe in FIELDS and "install" not in function:
+        assert run.column(FIELDS[probe]) == [None] * 3
+
+
+def test_ranks_that_need_the_step_probe_for_averaging_stop_rather_than_train_apart(train):
+    run = train(f"{BREAK}break_probe('loop:TrainingLoop._note_backward')\nfit(mlp(), [(X, Y)])", check=False)
+    assert run.code == 2 and "averaging gradients and harness.resume depend on it" in run.output
+
+
+def test_what_a_scripts_signal_handler_raises_inside_a_probe_reaches_the_script(train):
+    source = """
+        import signal
+        from harness.patching import failed_probes, probe
+        def handler(*_): raise TimeoutError
+        signal.signal(signal.SIGUSR2, handler)
+        try:
+            probe("step")(signal.raise_signal)(signal.SIGUSR2)
+        except TimeoutError:
+            report(failed=failed_probes)
+    """
+    assert train(source, ranks=1).result() == {"failed": set()}
+
+
+def test_a_data_set_whose_length_raises_is_trained_on(train):
+    source = """
+        class Endless(Stream):
+            def __len__(self): raise NotImplementedError
+        model, loader = mlp(), DataLoader(Endless(), 24)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader:
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    run = train(source, ranks=1, flags=["--observe"])
+    assert (run.column("step"), run.out()) == ([1, 2], "")

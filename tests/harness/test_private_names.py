@@ -1,0 +1,80 @@
+"""Every private name of torch's that the harness uses. A failure here names what a new torch moved."""
+
+import ast
+import inspect
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import collectives
+from harness.observe.loss import LossProbe
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch:_C._is_tracing",
+        "torch:_disable_dynamo",
+        "torch:_foreach_copy_",
+        "torch:_foreach_mul_",
+        "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch.cuda:_lazy_call",
+        "torch.distributed:ProcessGroup._get_sequence_number_for_group",
+        "torch.distributed:Work.wait",
+        "torch.distributed.distributed_c10d:_update_default_pg",
+        "torch.distributed.distributed_c10d:_world.pg_map",
+        "torch._dynamo:OptimizedModule._opt_mod_attributes",
+        "torch.nn.modules.module:_global_forward_pre_hooks",
+        "torch.nn.parallel:DistributedDataParallel._sync_buffers",
+        "torch.overrides:_get_current_function_mode",
+        "torch.serialization:default_restore_location",
+        "torch.utils.data:DataLoader._index_sampler.fget",
+    ],
+)
+def test_the_name_exists(name):
+    assert pkgutil.resolve_name(name) is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("torch.distributed.distributed_c10d:_get_default_group", "is_initialized()"),
+        ("torch.distributed.distributed_c10d:init_process_group", "_update_default_pg("),
+        ("torch.distributed.fsdp._flat_param", "_is_flat_param"),
+        ("torch.distributed.fsdp._common_utils", "_fsdp_flattened"),
+        ("torch.nn:Module._call_impl", "**kwargs"),
+        ("torch.nn:Module.register_buffer", "_non_persistent_buffers_set"),
+        ("torch.serialization:save", "with _open_zipfile_writer(f)"),
+        ("torch:Tensor.backward", "torch.autograd.backward("),
+        ("torch.amp:GradScaler.scale", "self._scale"),
+    ],
+)
+def test_the_code_still_works_as_assumed(name, words):
+    assert words in inspect.getsource(pkgutil.resolve_name(name))
+
+
+def test_nccls_options_take_a_timeout():
+    """A build without NCCL still ships its type stubs."""
+    if torch.distributed.is_nccl_available():
+        assert hasattr(torch.distributed.ProcessGroupNCCL.Options(), "_timeout")
+    stubs = ast.parse((Path(torch.__file__).parent / "_C/_distributed_c10d.pyi").read_text())
+    classes = {node.name: node for node in stubs.body if isinstance(node, ast.ClassDef)}
+    assert "class Options(Backend.Options)" in ast.unparse(classes["ProcessGroupNCCL"])
+    assert "def _timeout(self, val: timedelta)" in ast.unparse(classes["Backend"])
+
+
+def test_a_constant_factor_can_be_read_from_the_graph():
+    loss = torch.ones(3, requires_grad=True).sum()
+    assert [LossProbe().capture(each, 0).factor for each in (loss, loss / 4, loss * 0.5)] == [
+        1,
+        0.25,
+        0.5,
+    ]
+
+
+def test_a_group_counts_its_collectives():
+    group = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+    group.allreduce([torch.ones(1)]).wait()
+    assert collectives.count([group]) == 1
