@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import nan
 
 from parsers.events import Event
 from parsers.text.line.layout import Dialect
@@ -59,7 +60,7 @@ class LineReader:
             plan = self._plans.by_shape.get(shapes[index]) or self._plan(text, shapes[index])
             # Two shortcuts take nearly all lines: those like an earlier line of the loss, or of its record.
             if plan.layout in loss.known_layouts:
-                loss.add_counted(LogLine(plan, text))
+                loss.add_counted(LogLine(plan, text, plan.time(text) if plan.time else nan))
             elif (
                 (row := record.row)
                 and (meanings := record.known_layouts.get(plan.layout))
@@ -122,7 +123,7 @@ class LineReader:
             self._metrics.drop_early_record()
         if not layout.columns and layout.counter_kind is None:
             return
-        line = LogLine(plan, text, self._job.rank_of(plan, text))
+        line = LogLine(plan, text, plan.time(text) if plan.time else nan, self._job.rank_of(plan, text))
         if continues:
             self._record.join(line)
         elif layout.counter_kind is not None:

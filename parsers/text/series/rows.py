@@ -28,13 +28,12 @@ class _RowBatch:
     def to_array(self) -> Floats:
         text = b" ".join(self.cells)
         cells = text.replace(b",", self._comma).split() if b"," in text else self.cells
-        rows = np.empty((len(self.heads) // FIRST_VALUE, FIRST_VALUE + len(self.meanings)))
-        rows[:, :FIRST_VALUE] = np.reshape(self.heads, (-1, FIRST_VALUE))
-        rows[:, FIRST_VALUE:] = np.fromiter(map(float, cells), np.float64, len(cells)).reshape(len(rows), -1)
-        for index, meaning in enumerate(self.meanings, FIRST_VALUE):
+        heads = np.fromiter(self.heads, np.float64, len(self.heads)).reshape(-1, FIRST_VALUE)
+        values = np.fromiter(map(float, cells), np.float64, len(cells)).reshape(len(heads), -1)
+        for index, meaning in enumerate(self.meanings):
             if meaning:
-                meaning.convert(rows[:, index])
-        return rows
+                meaning.convert(values[:, index])
+        return np.hstack((heads, values))
 
 
 class RowBuffer:

@@ -1,10 +1,11 @@
 """What the reader's stages share: the current line, their place in the file, and what outlasts a reparse."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from parsers.text.line.plans import LinePlan
 
@@ -28,18 +29,18 @@ class RecordState(IntEnum):
     EVALUATION = 2  # After an evaluation's counter, or a title such as `Validation results:`.
 
 
-class LogLine:
-    """A line that holds a counter or readings."""
+class LogLine(Struct, gc=False):
+    """A line that holds a counter or readings. A `Struct`, since one is made for nearly every line."""
 
+    plan: LinePlan
+    text: bytes
+    time: float
+    rank: int | None = None
     # Set for a line that continues a record: the line with the record's counter, and the record's kind.
     heading: "LogLine | None" = None
-    record = RecordState.CLOSED
+    record: RecordState = RecordState.CLOSED
     # Set for a heading once its counter has advanced the step.
-    counted = False
-
-    def __init__(self, plan: LinePlan, text: bytes, rank: int | None = None) -> None:
-        self.plan, self.text, self.rank = plan, text, rank
-        self.time = plan.time(text) if plan.time else math.nan
+    counted: bool = False
 
     def number(self, part: slice | None) -> float | None:
         return to_number(self.text[part]) if part else None

@@ -51,7 +51,8 @@ class StepTracker:
         line.rank, axis = known
         count = float(line.text[plan.count].replace(b",", b""))
         step, stride = axis.offset + count, count - axis.count
-        if not (stride > 0 and axis.stride and step <= self._job.limit and count < MAX_COUNT) or count % 1:
+        is_forward = stride > 0.0 and axis.stride and count.is_integer()
+        if not is_forward or step > self._job.limit or count >= MAX_COUNT:
             return None
         # The axis's forward move, written out because this runs for nearly every line.
         axis.step, axis.stride, axis.count, axis.time = step, stride, count, line.time
