@@ -41,9 +41,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     job_id: str | None = None
     # What the STEP column counts. With "reading", the log has no counter and rows are only numbered.
     step_unit: StepUnit | None = None
-    started: float | None = None
     outcome: Outcome | None = None
-    vram_total_bytes: float | None = None
 
 
 class RankSeen(Struct, frozen=True):

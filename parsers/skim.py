@@ -37,7 +37,6 @@ class FileSummary:
     """What the two ends of a file show."""
 
     unreadable: bool = False
-    binary: bool = False
     harness: bool = False
     # The output of a system tool, which can explain a failure but is never a run.
     evidence: bool = False
@@ -57,7 +56,7 @@ class FileSummary:
 def skim(name: str, head: bytes, tail: bytes) -> FileSummary:
     """`name` has no `.gz`, and `tail` does not overlap `head`."""
     if is_binary(name, head[:HEAD_BYTES]):
-        return FileSummary(binary=True)
+        return FileSummary()
     if is_harness_log(head[:HEAD_BYTES]):
         job_ids = tuple(job.decode() for job in _JOB_ID.findall(head + tail) if job != b"null")
         return FileSummary(harness=True, job_ids=job_ids)

@@ -115,7 +115,7 @@ class Run:
 
     def vram_total_bytes(self, rank: int) -> float | None:
         gpu = track.reading_at(math.inf) if (track := self.gpu_of.get(rank)) else None
-        return (gpu.total_bytes if gpu else None) or self.facts.vram_total_bytes
+        return (gpu.total_bytes or None) if gpu else None
 
     def set_files(self, files: RunFiles) -> None:
         self.files = files

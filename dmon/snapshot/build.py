@@ -52,7 +52,7 @@ class OpenRun:
         until = at.now if verdict.state == "hung" else position
         events = [*self._earlier_failures(at), *run_events(at, timeline, verdict, alerts)]
         metrics = [name for attempt in at.attempts for name in attempt.names if isinstance(name, str)]
-        started = run.facts.started or (timeline.start if timeline.timed else None)
+        started = timeline.start if timeline.timed else None
         starts = [proc.start for proc in at.procs.values()]
         used = {run.gpu_of.get(rank) for rank in at.ranks}
         others = [track for track in run.gpus if track not in used and track.rank is None]

@@ -33,7 +33,7 @@ def _view(at: RunAt, rank: int, state: str) -> RankView:
         tokens_per_s=pace.rank_rate(recent, pace.TOKENS),
         samples_per_s=pace.rank_rate(recent, pace.SAMPLES),
         vram_bytes=last.get(names.VRAM_BYTES, gpu.used_bytes if gpu else None),
-        vram_total_bytes=(gpu.total_bytes if gpu else None) or at.run.facts.vram_total_bytes,
+        vram_total_bytes=(gpu.total_bytes or None) if gpu else None,
         ram_bytes=last.get(names.RAM_BYTES),
         data_share=_share(recent, names.DATA_S),
         wait_share=_share(recent, names.WAIT_S),
