@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from parsers import names
-from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning
+from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, meaning_of
 
 _MB, _GB, _MIB, _GIB = 1e6, 1e9, 2.0**20, 2.0**30
 
@@ -232,6 +232,6 @@ def find_format(text: str) -> tuple[NamedFormat, re.Match[str]] | None:
     return None
 
 
-def meaning_of_word(key: str) -> Meaning | None:
-    """The meaning of a name that is among some format's `words`."""
-    return next((meaning for word, meaning in _WORDS if word.fullmatch(key)), None)
+def meaning_in_any_log(key: str, unit: str = "") -> Meaning:
+    """What a name means by some format's `words`, or else by the general vocabulary."""
+    return next((meaning for word, meaning in _WORDS if word.fullmatch(key)), None) or meaning_of(key, unit)

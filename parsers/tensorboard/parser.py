@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Facts, Floats, Notice, Readings, Reparse
-from parsers.formats import FORMATS, meaning_of_word
+from parsers.formats import FORMATS, meaning_in_any_log
 from parsers.tensorboard.tfrecords import HEADER_BYTES, RecordSplitter, Scalar, find_scalars
-from parsers.vocabulary import MAX_METRICS, TOO_MANY_METRICS, Meaning, key_of, meaning_of, plain_name
+from parsers.vocabulary import MAX_METRICS, TOO_MANY_METRICS, Meaning, key_of, plain_name
 
 _Bytes = NDArray[np.uint8]
 _Indices = NDArray[np.int64]
@@ -136,7 +136,7 @@ class TensorBoardParser:
 
 def _meaning(tag: str) -> Meaning | None:
     key = key_of(tag)
-    return None if _SKIPPED_TAGS.fullmatch(key) else meaning_of_word(key) or meaning_of(key)
+    return None if _SKIPPED_TAGS.fullmatch(key) else meaning_in_any_log(key)
 
 
 def _gather(data: _Bytes, starts: _Indices, length: int) -> _Bytes:

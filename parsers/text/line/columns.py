@@ -4,18 +4,10 @@ import re
 from dataclasses import dataclass, replace
 
 from parsers import names
-from parsers.formats import NamedFormat, meaning_of_word
+from parsers.formats import NamedFormat, meaning_in_any_log
 from parsers.lines.prefixes import Span
 from parsers.text.line.fields import NumberField
-from parsers.vocabulary import (
-    BYTES_IN,
-    EVAL_WORDS,
-    Meaning,
-    as_eval_loss,
-    is_evaluation,
-    meaning_of,
-    plain_name,
-)
+from parsers.vocabulary import BYTES_IN, EVAL_WORDS, Meaning, as_eval_loss, is_evaluation, plain_name
 
 # A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
 _PHASE = re.compile(
@@ -88,7 +80,7 @@ def _column(field: NumberField, phase: str, named: NamedFormat | None) -> ValueC
     is_large = multiple > 1 or (field.whole and field.span[1] - field.span[0] >= _BYTES_DIGITS)
     if not unit and "mem" in key and is_large:
         unit = "b"
-    meaning = (named.meanings.get(key) if named else None) or meaning_of_word(key) or meaning_of(key, unit)
+    meaning = (named.meanings.get(key) if named else None) or meaning_in_any_log(key, unit)
     span = field.span
     if meaning.name == names.LOSS and (field.total or multiple != 1) and field.whole:
         meaning = Meaning(plain_name(key))

@@ -54,8 +54,8 @@ class Dialect:
 class LineLayout:
     """Where the parts of a line lie, and what they are."""
 
-    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time.
-    spans: dict[str, Span] = field(default_factory=dict)
+    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time. None where it is absent.
+    spans: dict[str, Span | None] = field(default_factory=dict)
     # The parts of its dated timestamp, if it has one.
     stamp: list[Span] = field(default_factory=list)
     columns: list[ValueColumn] = field(default_factory=list)
@@ -125,9 +125,10 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
 def analyse_statements(line: str) -> LineLayout:
     """The layout of a line that can hold no reading."""
     prefix = launcher_prefix(line)
-    spans = {"host": prefix.host} if prefix.host else {}
     empty = not line[prefix.end :].strip()
-    return LineLayout(spans, statements=read_statements(line), bare_label=prefix.bare, blank=empty)
+    return LineLayout(
+        {"host": prefix.host}, statements=read_statements(line), bare_label=prefix.bare, blank=empty
+    )
 
 
 def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineLayout:
@@ -142,8 +143,8 @@ def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineL
 def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
     """A layout with the line's rank marks and timestamp, and its text with gaps in their place."""
     prefix = launcher_prefix(line)
-    layout = LineLayout(bare_label=prefix.bare)
     marks = {"task": prefix.task, "local_rank": prefix.local_rank, "rank": prefix.rank, "host": prefix.host}
+    layout = LineLayout(marks, bare_label=prefix.bare)
     if prefix.bare and dialect.labels_are_steps:
         marks["count"], marks["task"] = prefix.task, None
         layout.counter_kind, layout.counter_word = CounterKind.STEP, "label"
@@ -157,7 +158,6 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
             marks["rank"] = tag.span("number")
         start, end = tag.span()
         text = blank(text, (start + (text[start] == ","), end - (text[end - 1] == " ")))
-    layout.spans = {name: span for name, span in marks.items() if span}
     return layout, text
 
 
@@ -169,23 +169,19 @@ def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> N
         others, epoch = [*others, epoch], None
     layout.trainer_dict &= not counter
     _place_counters(layout, counter, epoch)
-    if layout.format and layout.format.epochs_from_zero:
-        layout.spans.pop("epochs", None)
     readings = []
     for each in others:
         if each.key in _UNIX_TIME_KEYS and _UNIX_TIME.fullmatch(text[slice(*each.span)].replace(",", ".")):
             layout.spans["unix_time"] = each.span
         elif each.whole and _RANK_KEY.fullmatch(each.key):
-            layout.spans.setdefault("rank", each.span)
+            layout.spans["rank"] = layout.spans["rank"] or each.span
         else:
             readings.append(each)
     layout.columns = name_columns(text, readings, layout.format)
     loss = layout.column(names.LOSS)
     # On a line without a counter, neither `mse` nor a whole number is taken as a loss.
-    doubtful = loss and (
-        loss.meaning.priority <= IMPLIED_LOSS or text[slice(*loss.span)].lstrip("-").isdigit()
-    )
-    if loss and doubtful and not counter and not epoch:
+    is_whole = loss and text[slice(*loss.span)].lstrip("-").isdigit()
+    if loss and (is_whole or loss.meaning.priority <= IMPLIED_LOSS) and not counter and not epoch:
         layout.columns[layout.columns.index(loss)], loss = demoted(loss), None
     first = counter.field if counter else epoch
     layout.evaluating = in_evaluation(text, first.span[0] if first else len(text)) and not loss
@@ -211,15 +207,12 @@ def _is_only_pairs(text: str, fields: list[NumberField], readings: list[NumberFi
 def _place_counters(layout: LineLayout, counter: StepCounter | None, epoch: NumberField | None) -> None:
     if counter:
         layout.counter_kind, layout.counter_word = counter.kind, counter.word
-        layout.spans["count"] = counter.field.span
-        if counter.field.total:
-            layout.spans["total"] = counter.field.total
+        layout.spans.update(count=counter.field.span, total=counter.field.total)
+    elif epoch and layout.counter_kind is None:
+        layout.counter_kind, layout.counter_word = CounterKind.EPOCH, "epoch"
     if epoch:
-        layout.spans["epoch"] = epoch.span
-        if epoch.total:
-            layout.spans["epochs"] = epoch.total
-        if layout.counter_kind is None:
-            layout.counter_kind, layout.counter_word = CounterKind.EPOCH, "epoch"
+        from_zero = layout.format and layout.format.epochs_from_zero
+        layout.spans.update(epoch=epoch.span, epochs=None if from_zero else epoch.total)
 
 
 def _with_groups(layout: LineLayout, groups: dict[str, Span]) -> LineLayout:

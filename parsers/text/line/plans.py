@@ -45,7 +45,7 @@ class LinePlan:
         self, layout: LineLayout, place: Callable[[Span], slice] = lambda span: slice(*span)
     ) -> None:
         self.layout = layout
-        at = {name: place(span) for name, span in layout.spans.items()}
+        at = {name: place(span) for name, span in layout.spans.items() if span}
         self.count, self.total = at.get("count"), at.get("total")
         self.epoch, self.epochs = at.get("epoch"), at.get("epochs")
         self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")

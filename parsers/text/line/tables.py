@@ -64,10 +64,8 @@ def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] |
     if len(cells) != len(columns):
         return None
     printed = [text[start:end] for start, end in cells]
-    decimal_comma = any(
-        _DECIMAL_COMMA.fullmatch(cell) and (header.delimiter == ";" or not _GROUPED.fullmatch(cell))
-        for cell in printed
-    )
+    with_comma = filter(_DECIMAL_COMMA.fullmatch, printed)
+    decimal_comma = any(header.delimiter == ";" or not _GROUPED.fullmatch(cell) for cell in with_comma)
     if spaced and not any(sign.isdigit() for sign in printed[0]) and _TRAINING_COLUMN.match(columns[0]):
         return None
     if header.is_csv and any(_is_grouped_otherwise(cell, decimal_comma) for cell in printed):
@@ -88,9 +86,8 @@ def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] |
 
 def _is_grouped_otherwise(cell: str, decimal_comma: bool) -> bool:
     """`1.400` beside decimal commas, or `1 400`. Such a row is counted as damaged rather than guessed at."""
-    return bool(re.fullmatch(r"\d{1,3}(?:[. ]\d{3})+(?:,\d+)?", cell)) and (
-        decimal_comma or not _PLAIN.fullmatch(cell)
-    )
+    is_grouped = re.fullmatch(r"\d{1,3}(?:[. ]\d{3})+(?:,\d+)?", cell)
+    return bool(is_grouped) and (decimal_comma or not _PLAIN.fullmatch(cell))
 
 
 def _cells(text: str, delimiter: str) -> list[Span]:

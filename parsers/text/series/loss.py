@@ -85,10 +85,8 @@ class LossSeries:
         key, above = self._state.learned.loss_key, line.heading
         borrowed = key.counter if key and key.borrowed else None
         if above and above.plan.layout.counter_word == borrowed and not above.plan.layout.bar:
-            meanings = (
-                None if line.plan.loss else other_meanings(line.plan.layout, RecordState.TRAINING, False)
-            )
-            self._step_of_heading(line, above, meanings)
+            meanings = other_meanings(line.plan.layout, RecordState.TRAINING, False)
+            self._step_of_heading(line, above, None if line.plan.loss else meanings)
         if line.plan.eval_loss:
             self.add_held_dict()
         return self._steps.nearest(line)

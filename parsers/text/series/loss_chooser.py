@@ -43,8 +43,8 @@ class LossChooser:
         priority, learned = loss.meaning.priority if loss else 0, self._learned
         if key not in self._weights:
             # A line with both losses and no bar is mostly an estimate made for an evaluation.
-            fine = key.counter not in ("", "epoch") and (plan.layout.bar or not plan.eval_loss)
-            weight = (_STEP_WEIGHT if fine else 1.0) * min(priority / TOTAL_LOSS, 1) ** 2
+            per_step = key.counter not in ("", "epoch") and (plan.layout.bar or not plan.eval_loss)
+            weight = (_STEP_WEIGHT if per_step else 1.0) * min(priority / TOTAL_LOSS, 1) ** 2
             self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
         if key == learned.loss_key:
             return key
