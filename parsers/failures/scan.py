@@ -59,6 +59,7 @@ _SECTION = re.compile(r"-+(Begin|End) global rank (\d{1,7}) STD")
 class _ProcessOutput:
     """The scan's state for one process, whose lines may be interleaved with others'."""
 
+    origin: LineOrigin
     previous: str = ""
     # In a traceback: its first line's number, its lines, and the text before it.
     began: int | None = None
@@ -95,9 +96,9 @@ def _shortened(line: bytes) -> bytes:
     return line if len(line) <= MAX_CHARACTERS else line[: MAX_CHARACTERS - 200] + b" ... " + line[-200:]
 
 
-def _raised_in_launcher(lines: tuple[str, ...]) -> bool:
+def _is_agents_attribute_error(text: str, lines: tuple[str, ...]) -> bool:
     frames = [line for line in lines if line.lstrip().startswith("File ")]
-    return bool(frames and _LAUNCHERS_FRAME.search(frames[-1]))
+    return text.startswith("AttributeError") and bool(frames and _LAUNCHERS_FRAME.search(frames[-1]))
 
 
 def _merge_chained(earlier: Finding, later: Finding, while_handling: bool) -> None:
@@ -119,16 +120,14 @@ class _FailureScan:
 
     def read(self, line: str, number: int) -> None:
         origin, text = self._split(line)
-        output = self._outputs.setdefault(origin, _ProcessOutput())
-        ends_traceback = (
-            output.began is not None and output.previous.startswith("  ") and _ANY_CLASS.match(text)
-        )
+        output = self._outputs.setdefault(origin, _ProcessOutput(origin))
+        after_frame = output.began is not None and output.previous.startswith("  ")
         if section := _SECTION.match(text):
             self._section = int(section[2]) if section[1] == "Begin" else None
         elif spawned := _SPAWNED.match(text):
             self._section, output.message_lines = int(spawned[1]), 0
         elif field := _SUMMARY.match(text):
-            self._read_summary(output, origin, field, number)
+            self._read_summary(output, field, number)
         elif chained := _CHAINED.search(text):
             output.chained, output.message_lines = chained, 0
             output.began = number if chained["original"] else output.began
@@ -136,10 +135,12 @@ class _FailureScan:
             # What a logger prints after a level and a time is an error that the program has caught.
             output.lead_in = f"{output.previous} {text.partition(_TRACEBACK)[0]}"
             output.began, output.lines, output.message_lines = number, (f"{_TRACEBACK}:",), 0
-        elif _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or ends_traceback:
-            self._read_exception(output, origin, text, number)
+        elif (
+            _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or (after_frame and _ANY_CLASS.match(text))
+        ):
+            self._read_exception(output, text, number)
         else:
-            self._read_other(output, origin, text, number)
+            self._read_other(output, text, number)
         output.previous = text or output.previous
 
     def _split(self, line: str) -> tuple[LineOrigin, str]:
@@ -162,15 +163,12 @@ class _FailureScan:
         origin = LineOrigin(int(rank) if rank else self._section, task_number, local_number, host)
         return origin, text.removeprefix(" ") if rank and not text.startswith("  File") else text
 
-    def _read_summary(
-        self, output: _ProcessOutput, origin: LineOrigin, row: re.Match[str], line: int
-    ) -> None:
+    def _read_summary(self, output: _ProcessOutput, row: re.Match[str], line: int) -> None:
         """torchrun's table of failures, in which one process takes several lines."""
         name, value, bracketed = row.groups()
         if name == "host":
-            output.summary = Finding(
-                "exit", "", line, "", row.string, task=origin.task, host=value, fatal=True
-            )
+            task = output.origin.task
+            output.summary = Finding("exit", "", line, "", row.string, task=task, host=value, fatal=True)
         elif (entry := output.summary) and bracketed and re.fullmatch(r"-?\d{1,7}", value):
             entry.text += f"\n{row.string}"
             if name == "rank":
@@ -180,10 +178,10 @@ class _FailureScan:
                 self.findings.append(entry)
                 output.summary = None
 
-    def _read_exception(self, output: _ProcessOutput, origin: LineOrigin, text: str, number: int) -> None:
+    def _read_exception(self, output: _ProcessOutput, text: str, number: int) -> None:
         last = output.last if output.message_lines and output.began is None else None
         if last and (text.startswith("nccl") or last.text.endswith("Last error:")):
-            self._read_other(output, origin, text, number)
+            self._read_other(output, text, number)
             return
         began, lines, lead_in = output.began, output.lines, output.lead_in if output.began else ""
         earlier, chained = output.last if output.chained else None, output.chained
@@ -194,18 +192,16 @@ class _FailureScan:
         if earlier and "signal: Terminated" in earlier.text:
             return
         found = match(text, in_exception=True) or (ANY_EXCEPTION, {})
-        finding = make_finding(found, origin, text, began or number, "\n".join([*lines, text]))
+        finding = make_finding(found, output.origin, text, began or number, "\n".join([*lines, text]))
         # torch marks only the tracebacks that end a process with its rank.
-        finding.fatal |= not _EXCEPTION.match(text) if began is None else origin.rank is not None
+        finding.fatal |= not _EXCEPTION.match(text) if began is None else output.origin.rank is not None
         finding.fatal |= "what()" in text
         # A helper thread's error leaves the process alive, and a bare `Error:` is a script's own message.
         survivable = (began is None and text.startswith(("Error", "Exception"))) or _IN_THREAD.search(lead_in)
         if survivable and (finding.cause == "exception" or finding.role == "victim"):
             finding.role = "hint"
         # torchrun's agent runs none of the script, and fails like this when another node's agent leaves.
-        elif (
-            finding.cause == "exception" and text.startswith("AttributeError") and _raised_in_launcher(lines)
-        ):
+        elif finding.cause == "exception" and _is_agents_attribute_error(text, lines):
             finding.role, finding.cause = "victim", "rendezvous"
         if earlier and chained and earlier in self.findings[-50:]:
             _merge_chained(earlier, finding, while_handling=bool(chained["during"]))
@@ -214,7 +210,7 @@ class _FailureScan:
             self.findings.append(finding)
         output.last, output.message_lines = finding, MESSAGE_LINES
 
-    def _read_other(self, output: _ProcessOutput, origin: LineOrigin, text: str, number: int) -> None:
+    def _read_other(self, output: _ProcessOutput, text: str, number: int) -> None:
         crash, kept = output.crash, TRACEBACK_LINES // 4
         in_dump = crash and "Current thread" in crash.text
         in_message = output.message_lines and not _LOG_LINE.match(text)
@@ -226,10 +222,10 @@ class _FailureScan:
             output.lines = (*output.lines[:kept], *output.lines[kept:][-2 * kept :], text)
         # Within an exception's message, running out of memory is that exception's cause and not a hint.
         elif (found := match(text, in_exception=False)) and not (in_message and found[0].cause == "gpu_oom"):
-            self.findings.append(make_finding(found, origin, text, number, text))
+            self.findings.append(make_finding(found, output.origin, text, number, text))
             output.message_lines, output.crash = 0, self.findings[-1] if text.startswith("Fatal") else None
         elif _NATIVE_ERROR.match(text) and (found := match(text, True)) and found[0].cause in _GPU_FAULTS:
-            self.findings.append(replace(make_finding(found, origin, text, number, text), fatal=True))
+            self.findings.append(replace(make_finding(found, output.origin, text, number, text), fatal=True))
         elif in_message and (last := output.last):
             output.message_lines -= 1
             last.text += f"\n{text}"
