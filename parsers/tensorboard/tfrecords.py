@@ -53,7 +53,7 @@ class RecordSplitter:
         self._pending = b""
         self._to_skip = 0
         self._resyncing = False
-        # By header. A file has few lengths, so this spares nearly every checksum.
+        # By header. A file has few lengths, so nearly no checksum has to be computed.
         self._sizes: dict[bytes, int] = {}
 
     def feed(self, data: bytes) -> tuple[bytes, list[int]]:
@@ -62,52 +62,39 @@ class RecordSplitter:
         self._to_skip -= skipped
         buffer = self._pending + data[skipped:]
         starts: list[int] = []
-        position, end, sizes = 0, len(buffer), self._sizes
-        while True:
-            if not self._resyncing:
-                while (
-                    size := sizes.get(buffer[position : position + HEADER_BYTES])
-                ) and position + size <= end:
-                    starts.append(position)
-                    position += size
-                if size:
+        position, end, sizes, resyncing = 0, len(buffer), self._sizes, self._resyncing
+        while (body := position + HEADER_BYTES) < end:
+            if size := sizes.get(buffer[position:body]):
+                resyncing = False
+                if position + size > end:
                     break
-            if position + HEADER_BYTES >= end:
-                break
-            header = buffer[position : position + HEADER_BYTES]
-            length = record_length(header)
-            if length is None:
-                self.damaged += not self._resyncing
-                self._resyncing = True
-                found = _MAYBE_HEADER.search(buffer, position + 1)
+                starts.append(position)
+                position += size
+            elif (length := record_length(buffer[position:body])) is None:
+                self.damaged += not resyncing
+                found, resyncing = _MAYBE_HEADER.search(buffer, position + 1), True
                 position = found.start() if found else end - HEADER_BYTES
-                continue
-            self._resyncing = False
-            if length <= _MAX_SCALAR_RECORD_BYTES:
-                sizes[header] = HEADER_BYTES + length + FOOTER_BYTES
+            elif length <= _MAX_SCALAR_RECORD_BYTES:
+                sizes[buffer[position:body]] = HEADER_BYTES + length + FOOTER_BYTES
             else:
-                position += HEADER_BYTES + length + FOOTER_BYTES
-                self._to_skip, position = max(position - end, 0), min(position, end)
-        self._pending = buffer[position:]
+                following, resyncing = body + length + FOOTER_BYTES, False
+                self._to_skip, position = max(following - end, 0), min(following, end)
+        self._pending, self._resyncing = buffer[position:], resyncing
         return buffer, starts
 
 
 def find_scalars(event: bytes) -> list[Scalar]:
     """Where the scalars lie in an Event message, or in any run of its fields. Raises ValueError on damage."""
-    scalars = []
-    for number, start, end in _fields(event, 0, len(event)):
-        if number == _EVENT_SUMMARY:
-            for inner, value_start, value_end in _fields(event, start, end):
-                if inner == _SUMMARY_VALUE and (scalar := _scalar(event, value_start, value_end)):
-                    scalars.append(scalar)
-    return scalars
+    summaries = [span for number, span in _fields(event, 0, len(event)) if number == _EVENT_SUMMARY]
+    values = [span for at in summaries for number, span in _fields(event, *at) if number == _SUMMARY_VALUE]
+    return [scalar for each in values if (scalar := _scalar(event, *each))]
 
 
 def _scalar(event: bytes, start: int, end: int) -> Scalar | None:
-    value = {number: (first, last) for number, first, last in _fields(event, start, end)}
+    value = dict(_fields(event, start, end))
     place, size = value.get(_VALUE_SIMPLE), 4
     if _VALUE_TENSOR in value:
-        tensor = {number: (first, last) for number, first, last in _fields(event, *value[_VALUE_TENSOR])}
+        tensor = dict(_fields(event, *value[_VALUE_TENSOR]))
         size = _TYPE_BYTES.get(event[tensor[_TENSOR_TYPE][0]], 0) if _TENSOR_TYPE in tensor else 0
         place = tensor.get(_TENSOR_CONTENT) or tensor.get(_TENSOR_FLOATS) or tensor.get(_TENSOR_DOUBLES)
     if _VALUE_TAG not in value or not place or not size or place[1] - place[0] != size:
@@ -115,7 +102,7 @@ def _scalar(event: bytes, start: int, end: int) -> Scalar | None:
     return Scalar(event[slice(*value[_VALUE_TAG])].decode(errors="replace"), place[0], size)
 
 
-def _fields(message: bytes, position: int, end: int) -> Iterator[tuple[int, int, int]]:
+def _fields(message: bytes, position: int, end: int) -> Iterator[tuple[int, tuple[int, int]]]:
     """The number of each field, and the start and end of its value."""
     while position < end:
         key, start = _varint(message, position, end)
@@ -131,7 +118,7 @@ def _fields(message: bytes, position: int, end: int) -> Iterator[tuple[int, int,
         if position > end:
             raise ValueError("a field runs past its message")
         if position > start:
-            yield key >> 3, start, position
+            yield key >> 3, (start, position)
 
 
 def _varint(message: bytes, position: int, end: int) -> tuple[int, int]:
