@@ -19,29 +19,15 @@ FIRST_ANSWER_S = 2.0
 
 
 def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="*" if several else "?",
-        metavar="PATH",
-        help=f"a log, a folder of logs, or - for standard input (default: {DEFAULT_PATH})",
-    )
+    paths = f"a log, a folder of logs, or - for standard input (default: {DEFAULT_PATH})"
+    job = "pick the run of this Slurm job; with no PATH, ask Slurm where it logs"
+    hang = "seconds without progress that count as a hang (default: from the step times, at least 60)"
+    pattern = r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'"
+    parser.add_argument("paths", nargs="*" if several else "?", metavar="PATH", help=paths)
     parser.add_argument("--run", metavar="NAME", help="pick the run with this name")
-    parser.add_argument(
-        "--job", metavar="ID", help="pick the run of this Slurm job; with no PATH, ask Slurm where it logs"
-    )
-    parser.add_argument(
-        "--hang-after",
-        metavar="S",
-        type=positive,
-        help="seconds without progress that count as a hang (default: from the step times, at least 60)",
-    )
-    parser.add_argument(
-        "--pattern",
-        metavar="REGEX",
-        action="append",
-        default=[],
-        help=r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'",
-    )
+    parser.add_argument("--job", metavar="ID", help=job)
+    parser.add_argument("--hang-after", metavar="S", type=positive, help=hang)
+    parser.add_argument("--pattern", metavar="REGEX", action="append", default=[], help=pattern)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +53,8 @@ def query_of(options: argparse.Namespace, live: bool = False) -> Query:
             query.slurm.wait_for(options.job)
         return replace(query, options=read_options(query.all_paths, options.pattern))
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
-    paths = tuple(
-        _spool_stdin(live, query.input_ended) if path == "-" else Path(path) for path in dict.fromkeys(given)
-    )
+    distinct = dict.fromkeys(given)
+    paths = tuple(_spool_stdin(live, query.input_ended) if path == "-" else Path(path) for path in distinct)
     return replace(query, paths=paths, options=read_options(paths, options.pattern))
 
 

@@ -19,13 +19,8 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="the folder that holds the job's log")
-    parser.add_argument(
-        "--every",
-        metavar="S",
-        type=positive,
-        default=5.0,
-        help="seconds between readings (default: 5)",
-    )
+    every = "seconds between readings (default: 5)"
+    parser.add_argument("--every", metavar="S", type=positive, default=5.0, help=every)
 
 
 def run(options: argparse.Namespace) -> None:
