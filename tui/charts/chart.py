@@ -55,15 +55,13 @@ class Axes:
         return round((x - self.left) / (self.right - self.left) * (width * DOTS_ACROSS - 1)) // DOTS_ACROSS
 
 
+# A log may hold any number at all.
+@np.errstate(all="ignore")
 def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list[Line]:
     if not series or width - LABEL_WIDTH - 1 < 4 or height < 2:
         return block("too small to draw" if series else "no readings yet", width, height)
-    # A log may hold any number at all.
-    with np.errstate(all="ignore"):
-        return _draw(series, axes, Raster(width - LABEL_WIDTH - 1, height - 1))
+    raster = Raster(width - LABEL_WIDTH - 1, height - 1)
 
-
-def _draw(series: Sequence[Series], axes: Axes, raster: Raster) -> list[Line]:
     def bins(x: Floats, y: Floats) -> Bins:
         return axes.bins(x, y, y, raster.width)
 
