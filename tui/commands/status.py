@@ -52,7 +52,7 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
     elif len(reports) == 1:
         print("\n".join(reports[0]))
     else:
-        print("\n".join(table_text(tables.run_columns(rows), rows)))
+        print("\n".join(table_text(tables.RUN_COLUMNS, tables.without_shared_arguments(rows))))
         print(f"\n{len(rows):,} runs, the most recently active first. --run NAME shows one in full.")
     for notice in notices:
         warn(notice)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
+from tui.draw.lines import Line, fit
 from tui.text.columns import Row
+from tui.text.styles import CURSOR
 
 
 @dataclass
@@ -27,6 +29,11 @@ class Cursor(Generic[Row]):
         self.move(0)
         self.top = max(min(max(self.top, self.index - self.page + 1), self.index, len(rows) - self.page), 0)
         return rows[self.top : self.top + self.page]
+
+    def highlight(self, lines: list[Line], width: int, header_lines: int = 0) -> list[Line]:
+        """Given a line for each row on screen, highlight the cursor's."""
+        at = header_lines + self.index - self.top
+        return [*lines[:at], [(text, CURSOR) for text, _ in fit(lines[at], width)], *lines[at + 1 :]]
 
     def move(self, by: int) -> None:
         self.index = max(min(self.index + by, len(self.rows) - 1), 0)

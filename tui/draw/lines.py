@@ -9,7 +9,7 @@ from typing import TypeAlias
 from rich.cells import cell_len, set_cell_size
 
 from tui.text.escapes import plain
-from tui.text.styles import CURSOR, DIM
+from tui.text.styles import DIM
 
 # Segments of text, each with a style in Rich's syntax.
 Line: TypeAlias = list[tuple[str, str]]
@@ -41,11 +41,6 @@ def simplify(segments: Iterable[tuple[str, str]]) -> Line:
 def justify(left: Line, right: Line, width: int) -> Line:
     """One part at each edge. If they do not fit, the left one is cropped."""
     return fit([*fit(left, max(width - width_of(right), 0)), *right], width)
-
-
-def list_row(line: Line, width: int, highlighted: bool) -> Line:
-    line = fit(line, width)
-    return [(text, CURSOR) for text, _ in line] if highlighted else line
 
 
 def wrapped(text: str, width: int, style: str = "", limit: int | None = None) -> list[Line]:

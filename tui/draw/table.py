@@ -1,11 +1,13 @@
 """A table that sorts, and that drops its least needed columns on a narrow screen."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic
 
 from rich.cells import cell_len
 
-from tui.draw.lines import Line, fit, list_row
+from tui.draw.lines import Line, fit, progress_bar
 from tui.text.columns import Column, Row
 from tui.text.styles import DIM
 
@@ -13,46 +15,62 @@ GAP = 2
 # A column of text is cropped to this width before any column is dropped.
 MIN_TEXT_WIDTH = 18
 GAUGE_WIDTH = 21
+# The shares from which a gauge changes colour.
+FULL, NEARLY_FULL = 0.95, 0.85
 
 
 @dataclass
-class Sort:
-    """The title of the column that a table is sorted by, and the direction."""
+class Sort(Generic[Row]):
+    """The column that a table is sorted by, and the direction."""
 
-    title: str | None = None
+    column: Column[Row] | None = None
     reverse: bool = False
 
-    def handle_key(self, key: str, titles: Sequence[str | None]) -> bool:
-        if key == "o" and titles:
-            self.title = titles[(titles.index(self.title) + 1) % len(titles) if self.title in titles else 0]
+    def order(self, rows: Sequence[Row]) -> list[Row]:
+        """Unknown values and NaN come last, whichever the direction."""
+        if not (column := self.column):
+            return list(rows)
+
+        def is_known(row: Row) -> bool:
+            value = column.value(row)
+            return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+        known = sorted(filter(is_known, rows), key=column.value, reverse=self.reverse)
+        return known + [row for row in rows if not is_known(row)]
+
+    def handle_key(self, key: str, choices: Sequence[Column[Row] | None]) -> bool:
+        if key == "o" and choices:
+            following = choices.index(self.column) + 1 if self.column in choices else 0
+            self.column = choices[following % len(choices)]
         elif key == "O":
             self.reverse = not self.reverse
         return key in ("o", "O")
 
 
 def table(
-    columns: Sequence[Column[Row]],
-    rows: Sequence[Row],
-    width: int,
-    symbol: Callable[[Row], tuple[str, str]],
-    highlighted: int | None = None,
-    sort: Sort | None = None,
-    gauge: tuple[str, Callable[[Row, int], Line]] | None = None,
+    columns: Sequence[Column[Row]], rows: Sequence[Row], symbols: Line, width: int, sort: Sort[Row] | None
 ) -> list[Line]:
-    """A header and the rows. If there is space, `gauge` draws a bar after the column with that title."""
-    arrows = {sort.title: "↓" if sort.reverse else "↑"} if sort else {}
-    texts = {each: [each.title + arrows.get(each.title, ""), *map(each.cell, rows)] for each in columns}
+    """A header, and each row after its symbol."""
+    arrows = {sort.column: "↓" if sort.reverse else "↑"} if sort else {}
+    texts = {each: [each.title + arrows.get(each, ""), *map(each.cell, rows)] for each in columns}
     widths = _fit_columns({column: max(map(cell_len, texts[column])) for column in columns}, width - 2)
     bar_width = min(width - 2 - sum(widths.values()) - GAP * len(widths), GAUGE_WIDTH) - 1
-    lines = [[("  ", "")], *([symbol(row), (" ", "")] for row in rows)]
+    lines = [[("  ", "")], *([symbol, (" ", "")] for symbol in symbols)]
     for column, size in widths.items():
         styles = [DIM, *(column.style(column.value(row)) or "" for row in rows)]
-        for y, (line, text, style) in enumerate(zip(lines, texts[column], styles, strict=True)):
+        shares = [None, *map(column.gauge, rows)]
+        has_gauge = bar_width >= 3 and any(share is not None for share in shares)
+        for line, text, style, share in zip(lines, texts[column], styles, shares, strict=True):
             line += fit([(text.rjust(size) if column.numeric else text, style)], size)
-            if gauge and column.title == gauge[0] and bar_width >= 3:
-                line += [(" ", ""), *fit(gauge[1](rows[y - 1], bar_width) if y else [], bar_width)]
+            if has_gauge:
+                line += [(" ", ""), *fit([] if share is None else _gauge(share, bar_width), bar_width)]
             line.append((" " * GAP, ""))
-    return [list_row(line[:-1], width, index == highlighted) for index, line in enumerate(lines, -1)]
+    return [fit(line[:-1], width) for line in lines]
+
+
+def _gauge(share: float, width: int) -> Line:
+    colour = "red" if share >= FULL else "yellow" if share >= NEARLY_FULL else "blue"
+    return progress_bar(share, width, colour) if 0 <= share < 2 else []
 
 
 def _fit_columns(widths: dict[Column[Row], int], room: int) -> dict[Column[Row], int]:

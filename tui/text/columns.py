@@ -1,6 +1,5 @@
-"""A table's column, and how rows are sorted by one and printed as plain text."""
+"""A table's column, and how a table is printed as plain text."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -10,7 +9,7 @@ from tui.text.numbers import UNKNOWN
 Row = TypeVar("Row")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column(Generic[Row]):
     """How to get one value from a row, and how to show it."""
 
@@ -22,20 +21,12 @@ class Column(Generic[Row]):
     # On a narrow screen, the columns with the highest number are dropped first. Those with 0 never are.
     drop: int = 0
     style: Callable[[Any], str | None] = lambda value: None
+    # The share of a bar that the screen draws after the value, if there is space. None where it has no bar.
+    gauge: Callable[[Row], float | None] = lambda row: None
 
     def cell(self, row: Row) -> str:
         value = self.value(row)
         return UNKNOWN if value is None else self.format(value)
-
-    def sort(self, rows: Sequence[Row], reverse: bool) -> list[Row]:
-        """Unknown values and NaN come last, whichever the direction."""
-
-        def is_known(row: Row) -> bool:
-            value = self.value(row)
-            return value is not None and not (isinstance(value, float) and math.isnan(value))
-
-        known = sorted(filter(is_known, rows), key=self.value, reverse=reverse)
-        return known + [row for row in rows if not is_known(row)]
 
 
 def with_values(columns: Sequence[Column[Row]], rows: Sequence[Row]) -> list[Column[Row]]:

@@ -26,18 +26,26 @@ def _yellow_if_any(value: Any) -> str | None:
     return "yellow" if value else None
 
 
+def _vram_share(rank: RankView) -> float | None:
+    """Below zero where only the GPU's size is known."""
+    return (rank.vram_bytes or -1) / rank.vram_total_bytes if rank.vram_total_bytes else None
+
+
+RANK: Column[RankView] = Column("rank", lambda rank: rank.rank if rank.rank >= 0 else None, str)
+GPU = Column("gpu", _of_gpu("index"), str, drop=6)
+STEP: Column[RankView] = Column("step", lambda rank: rank.step, numbers.whole, drop=2)
 RANK_COLUMNS: tuple[Column[RankView], ...] = (
-    Column("rank", lambda rank: rank.rank if rank.rank >= 0 else None, str),
+    RANK,
     Column("host", lambda rank: rank.host, plain, numeric=False, drop=1),
-    Column("gpu", _of_gpu("index"), str, drop=6),
+    GPU,
     Column("state", lambda rank: rank.state or None, str, numeric=False, style=STATE_STYLES.get),
-    Column("step", lambda rank: rank.step, numbers.whole, drop=2),
+    STEP,
     Column("loss", lambda rank: rank.loss, numbers.number),
     Column("tok/s", lambda rank: rank.tokens_per_s, numbers.short, drop=1),
     Column(
         "samples/s", lambda rank: None if rank.tokens_per_s else rank.samples_per_s, numbers.short, drop=1
     ),
-    Column("VRAM", lambda rank: rank.vram_bytes, numbers.size),
+    Column("VRAM", lambda rank: rank.vram_bytes, numbers.size, gauge=_vram_share),
     Column("RAM", lambda rank: rank.ram_bytes if rank.vram_bytes is None else None, numbers.size),
     Column("util", _of_gpu("util_pct"), "{:.0f}%".format, drop=3),
     Column("temp", _of_gpu("temp_c"), "{:.0f}°C".format, drop=5),
@@ -72,8 +80,20 @@ class RunRow(NamedTuple):
     loss: float | None
     best_eval: float | None
     tokens_per_s: float | None
-    arguments: tuple[str, ...]
+    arguments: list[str]
     cause: str | None
+
+
+RUN_COLUMNS: tuple[Column[RunRow], ...] = (
+    Column("run", lambda row: row.name, plain, numeric=False),
+    Column("state", lambda row: row.state, str, numeric=False, style=STATE_STYLES.get),
+    Column("step", lambda row: row.step, numbers.whole),
+    Column("loss", lambda row: row.loss, numbers.number),
+    Column("best eval", lambda row: row.best_eval, numbers.number),
+    Column("tok/s", lambda row: row.tokens_per_s, numbers.short, drop=1),
+    Column("cause", lambda row: row.cause, plain, numeric=False),
+    Column("arguments", lambda row: " ".join(row.arguments) or None, plain, numeric=False),
+)
 
 
 def run_row(run: Snapshot) -> RunRow:
@@ -86,26 +106,13 @@ def run_row(run: Snapshot) -> RunRow:
     return RunRow(run.name, run.path, run.state, step, run.loss.last, best, rate, arguments, cause)
 
 
-def run_columns(rows: Sequence[RunRow]) -> tuple[Column[RunRow], ...]:
+def without_shared_arguments(rows: Sequence[RunRow]) -> list[RunRow]:
     known = [set(row.arguments) for row in rows if row.arguments]
     shared = set.intersection(*known) if known else set()
-
-    def differing(row: RunRow) -> str | None:
-        return " ".join(each for each in row.arguments if each not in shared) or None
-
-    return (
-        Column("run", lambda row: row.name, plain, numeric=False),
-        Column("state", lambda row: row.state, str, numeric=False, style=STATE_STYLES.get),
-        Column("step", lambda row: row.step, numbers.whole),
-        Column("loss", lambda row: row.loss, numbers.number),
-        Column("best eval", lambda row: row.best_eval, numbers.number),
-        Column("tok/s", lambda row: row.tokens_per_s, numbers.short, drop=1),
-        Column("cause", lambda row: row.cause, plain, numeric=False),
-        Column("arguments", differing, plain, numeric=False),
-    )
+    return [row._replace(arguments=[each for each in row.arguments if each not in shared]) for row in rows]
 
 
-def _join_flags(argv: Sequence[str]) -> tuple[str, ...]:
+def _join_flags(argv: Sequence[str]) -> list[str]:
     """With each flag joined to its value, so that the two are compared as one."""
     joined: list[str] = []
     for word in argv:
@@ -114,4 +121,4 @@ def _join_flags(argv: Sequence[str]) -> tuple[str, ...]:
             joined[-1] += f"={word}"
         else:
             joined.append(word)
-    return tuple(joined)
+    return joined

@@ -4,7 +4,7 @@ import sys
 
 from dmon.snapshot import RunEvent, Snapshot
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, box, list_row, wrapped
+from tui.draw.lines import Line, box, wrapped
 from tui.text import numbers
 from tui.text.styles import DIM, EVENT_SYMBOLS
 from tui.text.summary import notices
@@ -29,7 +29,7 @@ class EventsTab(View):
             return "No events yet."
         rows = max(min(len(run.events), (height - 4) // (3 if run.diagnosis else 2) + 1), 1)
         shown, event = self._cursor.show(run.events, rows), self._cursor.row
-        lines = [list_row(_line(run, each), width - 2, each is event) for each in shown]
+        lines = self._cursor.highlight([_line(run, each) for each in shown], width - 2)
         listing = box("events", lines, width, rows + 2, f"{self._cursor.index + 1} of {len(run.events):,}")
         self._detail_rows = max(height - len(listing) - 2, 1)
         detail = _detail(run, event, width - 4)

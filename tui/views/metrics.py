@@ -5,7 +5,7 @@ from dmon.live import ViewRequest
 from dmon.snapshot import EMPTY_CURVE, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, box, horizontal, list_row, split_evenly
+from tui.draw.lines import Line, box, horizontal, split_evenly
 from tui.views.view import FooterKeys, Prompt, ScreenState, View
 
 # The least size of a chart. The view draws as many metrics as fit.
@@ -38,12 +38,9 @@ class MetricsTab(View):
         across, down = max(room // CHART_COLUMNS, 1), max(height // CHART_ROWS, 1)
         first = self._cursor.index // (across * down) * across * down
         self._charted = names[first : first + across * down]
-        lines = []
-        for name in shown:
-            style = "bold" if name in self._charted else ""
-            lines.append(list_row([(f" {name}", style)], self._list_width - 2, name == self._cursor.row))
+        lines = [[(f" {name}", "bold" if name in self._charted else "")] for name in shown]
         title = f"/{self._filter}" if self._filter else words.counted(len(names), "metric")
-        listing = box(title, lines, self._list_width, height)
+        listing = box(title, self._cursor.highlight(lines, self._list_width - 2), self._list_width, height)
         return horizontal(listing, self._charts(run, across, room, height))
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:

@@ -9,8 +9,10 @@ import numpy as np
 from dmon.snapshot import RankView, Snapshot
 from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, fit
+from tui.text import numbers
 from tui.text.columns import Column
 from tui.text.styles import CURSOR, DIM, STATE_STYLES
+from tui.text.tables import GPU, RANK
 from tui.views.rank_table import fault_symbols
 
 # An outlier is this many median deviations from the median. It also differs by this share of the median, or
@@ -37,7 +39,7 @@ class RankGrid:
 
 def shades(column: Column[RankView]) -> bool:
     """Whether the column is a reading to shade by. For any other, the grid shows the ranks' states."""
-    return column.numeric and column.title not in ("rank", "gpu")
+    return column.numeric and column not in (RANK, GPU)
 
 
 def rank_grid(
@@ -94,7 +96,7 @@ def _by_reading(ranks: Sequence[RankView], column: Column[RankView]) -> tuple[li
     if not len(known := values[np.isfinite(values)]):
         return [("·", DIM)] * len(values), [("no rank has this reading", DIM)]
     median = float(np.median(known))
-    whole = 1.0 if column.title in ("data", "wait") else abs(median)
+    whole = 1.0 if column.format is numbers.percent else abs(median)
     limit = max(OUTLIER_DEVIATIONS * float(np.median(np.abs(known - median))), OUTLIER_SHARE * whole, 1e-300)
 
     def symbol(value: float) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from tui.draw.lines import Line, box
 from tui.draw.table import Sort
 from tui.text.columns import Column, with_values
 from tui.text.styles import DIM
-from tui.text.tables import RANK_COLUMNS, gpu_rows
+from tui.text.tables import RANK, RANK_COLUMNS, gpu_rows
 from tui.views.rank_grid import RankGrid, rank_grid, shades
 from tui.views.rank_table import rank_table
 from tui.views.view import FooterKeys, ScreenState, View
@@ -21,7 +21,7 @@ class RanksTab(View):
     def __init__(self, state: ScreenState) -> None:
         super().__init__(state)
         self._cursor: Cursor[RankView] = Cursor()
-        self._sort = Sort("rank")
+        self._sort = Sort(RANK)
         self._columns: list[Column[RankView]] = []
         # None until the user chooses.
         self._as_grid: bool | None = None
@@ -33,14 +33,14 @@ class RanksTab(View):
         if not (rows := [*run.ranks, *gpu_rows(run)]):
             return "The ranks appear once the whole log has been read."
         self._columns = with_values(RANK_COLUMNS, rows)
-        column = next((each for each in self._columns if each.title == self._sort.title), self._columns[0])
+        column = next((each for each in self._columns if each is self._sort.column), self._columns[0])
+        sort = Sort(column, self._sort.reverse)
         as_grid = len(rows) > MAX_TABLE_RANKS if self._as_grid is None else self._as_grid
-        shown = self._cursor.show(rows if as_grid else column.sort(rows, self._sort.reverse), height - 2)
+        shown = self._cursor.show(rows if as_grid else sort.order(rows), height - 2)
         if as_grid:
             return self._render_grid(run, column, width, height)
         self._grid, top = None, self._cursor.top
-        sort = Sort(column.title, self._sort.reverse)
-        lines = rank_table(run, shown, width, self._cursor.index - top, sort)
+        lines = self._cursor.highlight(rank_table(run, shown, width, sort), width, header_lines=1)
         if len(shown) < len(rows):
             lines.append([(f"  rows {top + 1:,} to {top + len(shown):,} of {len(rows):,}", DIM)])
         return lines
@@ -60,8 +60,8 @@ class RanksTab(View):
             stride = self._grid.stride
             self._cursor.move({"left": -1, "right": 1, "up": -stride, "down": stride}[key])
         else:
-            titles = [c.title for c in self._columns if not self._grid or c.title == "rank" or shades(c)]
-            return self._sort.handle_key(key, titles) or self._cursor.handle_key(key)
+            choices = [each for each in self._columns if not self._grid or each is RANK or shades(each)]
+            return self._sort.handle_key(key, choices) or self._cursor.handle_key(key)
         return True
 
     def handle_click(self, x: int, y: int) -> None:

@@ -7,7 +7,7 @@ from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, box
 from tui.draw.table import Sort, table
 from tui.text.columns import Column, with_values
-from tui.text.tables import RunRow, run_columns, run_row
+from tui.text.tables import RUN_COLUMNS, RunRow, run_row, without_shared_arguments
 from tui.views.view import FooterKeys, ScreenState, View
 
 
@@ -18,23 +18,20 @@ class RunPicker(View):
         super().__init__(state)
         self._cursor: Cursor[RunRow] = Cursor()
         # With no column to sort by, the most recently active run comes first.
-        self._sort = Sort()
-        self._columns: dict[str | None, Column[RunRow]] = {}
+        self._sort: Sort[RunRow] = Sort()
+        self._columns: list[Column[RunRow]] = []
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line] | str:
         update = self.state.update
-        if not (rows := list(map(run_row, update.listing))):
+        if not (rows := without_shared_arguments(list(map(run_row, update.listing)))):
             return "Reading the runs ..."
-        columns = with_values(run_columns(rows), rows)
-        self._columns = {column.title: column for column in columns}
-        if column := self._columns.get(self._sort.title):
-            rows = column.sort(rows, self._sort.reverse)
-        shown = self._cursor.show(rows, height - 3)
-        symbols = {each.path: ("+", "bold magenta") for each in update.overlay} | {
-            run.path: ("▸", "bold cyan")
-        }
-        at = self._cursor.index - self._cursor.top
-        lines = table(columns, shown, width - 2, lambda row: symbols.get(row.path, (" ", "")), at, self._sort)
+        self._columns = with_values(RUN_COLUMNS, rows)
+        shown = self._cursor.show(self._sort.order(rows), height - 3)
+        by_path = {each.path: ("+", "bold magenta") for each in update.overlay}
+        by_path[run.path] = ("▸", "bold cyan")
+        symbols = [by_path.get(row.path, (" ", "")) for row in shown]
+        lines = table(self._columns, shown, symbols, width - 2, self._sort)
+        lines = self._cursor.highlight(lines, width - 2, header_lines=1)
         note = f"reading {update.unlisted:,} more" if update.unlisted else "▸ shown  + overlaid"
         return box(words.counted(len(rows), "run"), lines, width, height, note)
 
