@@ -6,6 +6,7 @@ sample, which the tests run.
 # ruff: noqa: E501
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 # own: the process's own fault. victim: it failed because it lost a peer. waiting: it timed out in a collective.
@@ -26,23 +27,30 @@ class Signature:
     alone: bool = True
 
 
-def _in_exception(role: FindingRole, cause: str, pattern: str, sample: str) -> Signature:
-    return Signature(role, cause, pattern, f"RuntimeError: {sample}", alone=False)
+# The role that follows from a cause. Any cause that is not here is the process's own fault.
+_ROLES: dict[str, FindingRole] = {"collective_timeout": "waiting", "peer_lost": "victim"}
+_ROLES |= dict.fromkeys(("time_limit", "preempted", "node_failure", "interrupted"), "outside")
+_hint = partial(Signature, "hint")
+_exit = partial(Signature, "exit", "")
 
 
-def _exit(pattern: str, sample: str) -> Signature:
-    return Signature("exit", "", pattern, sample)
+def _on_any_line(cause: str, pattern: str, sample: str) -> Signature:
+    return Signature(_ROLES.get(cause, "own"), cause, pattern, sample)
+
+
+def _in_exception(cause: str, pattern: str, sample: str, role: FindingRole | None = None) -> Signature:
+    return Signature(role or _ROLES.get(cause, "own"), cause, pattern, f"RuntimeError: {sample}", alone=False)
 
 
 def _cancelled(cause: str, reason: str, sample: str) -> Signature:
     """Slurm's notice that it has ended a job."""
     notice = r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+ "
     line = f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 {sample} ***"
-    return Signature("outside", cause, notice + reason, line)
+    return _on_any_line(cause, notice + reason, line)
 
 
 # For an exception that no signature matches.
-ANY_EXCEPTION = _in_exception("own", "exception", "", "")
+ANY_EXCEPTION = _in_exception("exception", "", "")
 _PEER = r"(?: \[?(?P<peer>[\w.-]+)\]?[<:])?"
 
 SIGNATURES = (
@@ -51,69 +59,58 @@ SIGNATURES = (
     _cancelled("preempted", "DUE TO (?:PREEMPTION|JOB REQUEUE)", "DUE TO PREEMPTION"),
     _cancelled("node_failure", "DUE TO NODE FAIL", "DUE TO NODE FAILURE"),
     _cancelled("interrupted", "", ""),
-    Signature(
-        "outside",
+    _on_any_line(
         "node_failure",
         r"srun: error: Node failure on (?P<host>[\w.-]+)",
         "srun: error: Node failure on n3",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "node_failure",
         r"(?:ORTE|PRTE) has lost communication with a remote daemon",
         "ORTE has lost communication with a remote daemon.",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "time_limit",
         r"PBS: job killed: walltime|^TERM_RUNLIMIT|\bDeadlineExceeded\b",
         "=>> PBS: job killed: walltime 62 exceeded limit 60",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "preempted",
         r"^TERM_PREEMPT|Caught signal \w+ on \S+ this job is preempted",
         "TERM_PREEMPT: job killed after preemption.",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "time_limit",
         r"Caught signal \w+ on \S+ this job is timed-out",
         "Caught signal SIGUSR2 on n1: this job is timed-out.",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "host_oom",
         r"srun: error: (?P<host>[\w.-]+): tasks? (?:(?P<task>\d+)|[\d,-]+): Out Of Memory",
         "srun: error: n2: task 1: Out Of Memory",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "host_oom",
         r"Detected \d+ oom[-_]kill event|Exceeded (?:job|step) memory limit|^TERM_MEMLIMIT|PBS: job killed: v?mem",
         "slurmstepd: error: Detected 2 oom_kill events in StepId=7.0.",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "host_oom",
         r"^(?P<host>[a-z][\w.-]+) +\d+/\d+ +OOMKilled\b|Reason: +OOMKilled",
         "job-worker-2   0/1   OOMKilled   0   5m",
     ),
-    Signature(
-        "hint",
+    _hint(
         "host_oom",
         r"[Oo]ut of memory: Kill(?:ed)? process (?P<pid>\d+)",
         "[81.2] Out of memory: Killed process 412 (python)",
     ),
     # The Xids that NVIDIA puts down to the hardware. Others, such as 13, 31 and 43, are a program's faults.
-    Signature(
-        "hint",
+    _hint(
         "hardware",
         r"NVRM: Xid \S+ (?:48|6[1-4]|74|79|9[245]|119|120|140|149),(?: pid=(?P<pid>\d+))?",
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=5, GPU has fallen off the bus.",
     ),
-    Signature(
-        "hint",
+    _hint(
         "hardware",
         r"NCCL WARN NET/IB.{0,80}async (?:fatal )?event.{0,40}(?:port error|fatal|catastrophic)",
         "n3:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : mlx5_0:1 Got async event : port error",
@@ -129,20 +126,17 @@ SIGNATURES = (
         r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)\)",
         "failed (exitcode: -9) local_rank: 1 (pid: 77) of binary: python",
     ),
-    Signature(
-        "hint",
+    _hint(
         "ended_by_launcher",
         r"(?:Sending process|Unable to shutdown process|Killing subprocess) (?P<pid>\d+)",
         "Sending process 76 closing signal SIGTERM",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "interrupted",
         r"Received (?:Signals\.)?(?P<signal>\w+) death signal|SignalException: Process \d+ got signal: (?P<code>\d+)",
         "Received 15 death signal, shutting down workers",
     ),
-    Signature(
-        "outside",
+    _on_any_line(
         "interrupted",
         r"^(?:\^C)?KeyboardInterrupt\b|Detected KeyboardInterrupt|srun: (?:forcing job termination|sending Ctrl-C)",
         "KeyboardInterrupt",
@@ -197,195 +191,164 @@ SIGNATURES = (
     ),
     _exit(r"^\[rank: (?P<rank>\d+)\] Received (?P<signal>SIGTERM)", "[rank: 0] Received SIGTERM: 15"),
     # Collectives that timed out or did not match.
-    Signature(
-        "waiting",
+    _on_any_line(
         "collective_timeout",
         r"Watchdog caught collective operation timeout(?:: WorkNCCL\((?:SeqNum=(?P<seq>\d+), )?OpType=(?P<op>\w+)(?:, (?:NumelIn=|TensorShape=)(?P<shape>\d+|\[[^=]*\]))?)?",
         "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=4, NumelOut=4",
     ),
-    Signature(
-        "hint",
+    _hint(
         "collective_timeout",
         r"Received a dump signal.{0,200}[Ll]ast enqueued NCCL work: (?P<enqueued>\d+)",
         "Received a dump signal due to a collective timeout from rank 2. Last enqueued NCCL work: 8,",
     ),
-    Signature(
-        "waiting",
+    _on_any_line(
         "collective_timeout",
         r"Ranks? (?P<blamed>[\d, ]+) failed to pass monitoredBarrier",
         "[Rank 0]: Rank 2 failed to pass monitoredBarrier in 10 ms",
     ),
-    Signature(
-        "waiting",
+    _on_any_line(
         "collective_timeout",
         r"\[(?P<blamed>[\d, ]+)\] finished collective #\d+, but didn't join",
         "     [2] finished collective #8, but didn't join collective #9",
     ),
-    Signature(
-        "waiting",
+    _on_any_line(
         "collective_timeout",
         r"watchdog got stuck for|Heartbeat monitor timed out|Timeout at NCCL work",
         "ProcessGroupNCCL's watchdog got stuck for 480 seconds",
     ),
     _in_exception(
-        "waiting",
         "collective_timeout",
         r"Timed out waiting \d+ms for (?:send|recv)|NCCL communicator was aborted.{0,120}[Tt]ime",
         "Timed out waiting 100ms for recv operation to complete",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "collective_mismatch",
         r"mismatch between collectives.{0,20}Rank (?P<rank>\d+) is running (?:inconsistent )?collective: CollectiveFingerPrint\((?:SequenceNumber=(?P<seq>\d+),? ?)?OpType=(?P<op>\w+)(?:, TensorShape=(?P<shape>\[[^\]]*\]))?",
         "Detected mismatch between collectives on ranks. Rank 0 is running collective: CollectiveFingerPrint(SequenceNumber=3, OpType=BARRIER)",
     ),
     _in_exception(
-        "own",
         "collective_mismatch",
         r"op\.preamble\.length|mismatch between collectives|DDP expects same model across all ranks|appears not to match sizes of the same param|[Mm]essage truncated : rec|disagreement on list length between rank|Detected a disagreement",
         "op.preamble.length <= op.nbytes. 8 vs 4",
     ),
     # Faults in one process.
     _in_exception(
-        "own",
         "hardware",
         r"uncorrectable (?:ECC|NVLink)|ECC error|fallen off the bus|GPU is lost|Invalid access of peer GPU memory over nvlink|CUDA error: (?:system not yet init|unknown error|hardware stack)|GPU Hang",
         "CUDA error: uncorrectable ECC error encountered",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "hardware",
         r"HW Exception by GPU node|Unable to determine the device handle for GPU.{0,40}(?:lost|Unknown Error)",
         "HW Exception by GPU node-4 (Agent handle: 0x1) reason :GPU Hang",
     ),
     _in_exception(
-        "own",
         "host_oom",
         r"DefaultCPUAllocator: (?:can't|not enough)|Cannot allocate memory|^\S*MemoryError(?<!OutOfMemoryError)|std::bad_alloc|node running low on memory",
         "DefaultCPUAllocator: can't allocate memory",
     ),
     _in_exception(
-        "own",
         "gpu_oom",
         r"(?i:out of memory)|OutOfMemoryError|_STATUS_ALLOC_FAILED|Failed to CUDA calloc|RESOURCE_EXHAUSTED|hipErrorOutOfMemory",
         "CUDA out of memory. Tried to allocate 2.00 GiB",
     ),
-    Signature(
-        "hint",
+    _hint(
         "gpu_oom",
         r"NCCL WARN (?:Cuda failure (?:2 )?'out of memory'|Failed to CUDA calloc)",
         "n1:5:6 [0] alloc.h:1 NCCL WARN Failed to CUDA calloc 64 bytes",
     ),
     # A rank that catches this and prints it has left the step that the others are still in.
-    Signature(
-        "hint",
+    _hint(
         "gpu_oom",
         r"(?:CUDA|HIP) out of memory\. Tried to allocate",
         "skipping a batch: CUDA out of memory. Tried to allocate 2.00 GiB",
     ),
     _in_exception(
-        "hint",
         "ended_by_signal",
         r"DataLoader worker .{0,40} is killed by signal: (?:Terminated|Interrupt|Hangup)",
         "DataLoader worker (pid 5) is killed by signal: Terminated.",
+        role="hint",
     ),
     _in_exception(
-        "own",
         "dataloader",
         r"DataLoader worker \(pid|DataLoader timed out|Pin memory thread exited|unable to (?:write to file|open shared memory object|allocate shared memory).{0,12}torch_|allocate shared memory\(shm\)|received 0 items of ancdata",
         "DataLoader worker (pid 5) is killed by signal: Bus error.",
     ),
-    Signature(
-        "hint",
+    _hint(
         "dataloader",
         r"Unexpected (?:bus error|segmentation fault) encountered in worker",
         "ERROR: Unexpected bus error encountered in worker.",
     ),
     _in_exception(
-        "own",
         "disk_full",
         r"No space left on device|(?i:disk quota exceeded)|PytorchStreamWriter failed writing|unexpected pos \d+ vs|Not enough (?:free )?disk space",
         "[Errno 28] No space left on device",
     ),
     _in_exception(
-        "own",
         "dataloader",
         r"Caught \w+ in DataLoader worker process",
         "Caught KeyError in DataLoader worker process 2.",
     ),
     _in_exception(
-        "own",
         "loss_scale_collapse",
         r"loss scale already at minimum|Minimum loss scale reached",
         "Current loss scale already at minimum - cannot decrease scale anymore.",
     ),
-    Signature(
-        "hint",
+    _hint(
         "loss_scale_collapse",
         r"OVERFLOW!.{0,60}loss scale: (?P<scale>[01](?:\.\d+)?), reducing to",
         "OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1",
     ),
     _in_exception(
-        "own",
         "nan_loss",
         r"found (?:NaN|Inf) in|returned nan values|(?i:\b(?:nan|non-?finite|infinite) (?:\w+ )?(?:loss|grad)|\b(?:loss|grad\w*)\b.{0,30}\b(?:nan|non-?finite|not finite)\b)|Unexpected result (?:nan|inf)",
         "Rank 1: found NaN in local grad norm",
     ),
-    Signature(
-        "own", "nan_loss", r"^Loss is (?:nan|inf), stopping training", "Loss is nan, stopping training"
-    ),
+    _on_any_line("nan_loss", r"^Loss is (?:nan|inf), stopping training", "Loss is nan, stopping training"),
     _in_exception(
-        "own",
         "cuda_error",
         r"(?:CUDA|HIP|cuDNN)(?: driver| runtime)? (?:error|Error)\b|CU(?:BLAS|DNN|SOLVER|FFT|SPARSE)_STATUS_|ncclUnhandledCudaError|unhandled cuda error|device-side assert|illegal memory access|miopenStatus|HIPBLAS_STATUS",
         "CUDA error: an illegal memory access was encountered",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "cuda_error",
         r"^Memory access fault by GPU|HSA_STATUS_ERROR_",
         "Memory access fault by GPU node-2 (Agent handle: 0x1) on address 0x0.",
     ),
-    Signature(
-        "own",
+    _on_any_line(
         "segfault",
         r"^Fatal Python error: (?:Segmentation fault|Bus error|Illegal instruction)|^\[(?P<host>[\w.-]+) ?: ?(?P<pid>\d+)[\d: ]*\] (?:Caught signal (?:11|7|4) |Signal: Segmentation fault)",
         "Fatal Python error: Segmentation fault",
     ),
     # The rendezvous, and lost connections.
     _in_exception(
-        "own",
         "rendezvous",
         r"EADDRINUSE|[Aa]ddress already in use|server socket has failed to listen|using env:// rendezvous|RendezvousTimeoutError|waiting for clients\. \d+/\d+ clients joined|Timed out initializing process group",
         "The server socket has failed to listen on any local network address.",
     ),
-    Signature(
-        "hint",
+    _hint(
         "rendezvous",
         r"server socket has failed to listen on any",
         "[c10d] The server socket has failed to listen on any local network address.",
     ),
     # Before the first step these say that the rendezvous failed. After it, they say that a rank has exited.
     _in_exception(
-        "victim",
         "rendezvous",
         r"client socket has (?:timed out|failed to connect)|Rendezvous\w+Error|connectFullMesh|connect\(\) timed out|Socket Timeout|wait timeout after \d+ms|retrieving ncclUniqueId|socketStartConnect|network addresses of .{0,80} cannot be retrieved|DistStoreError|ncclSystemError(?!(?s:.*)(?:remote peer|recv from))|unhandled system error(?!(?s:.*)(?:remote peer|recv from))",
         "The client socket has timed out after 60s while trying to connect to (n1, 29500).",
+        role="victim",
     ),
     _in_exception(
-        "victim",
         "peer_lost",
         r"(?:Connection closed by (?:remote )?peer|Read error|recv from|completion from peer)" + _PEER,
         "Connection closed by peer [10.0.0.2]:4100",
     ),
     _in_exception(
-        "victim",
         "peer_lost",
         r"(?<!\d\] )(?<!\d, ')(?:Connection reset by peer|Broken pipe)|ncclRemoteError|remote process exit|DistNetworkError|[Ff]ailed to recv|NCCL communicator was aborted|successfully reached monitoredBarrier|gloo/transport/",
         "NCCL error: remote process exited or there was a network error",
     ),
-    Signature(
-        "hint",
+    _hint(
         "peer_lost",
         r"NCCL WARN .{0,40}(?:closed by remote peer|completion from peer|recv from)" + _PEER,
         "n1:5:6 [0] socket.cc:4 NCCL WARN Net : Connection closed by remote peer n2<41>",
