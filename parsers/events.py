@@ -68,7 +68,7 @@ class Damaged(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """A warning about how the log was read, such as a limit that it passed. It follows the file's name."""
+    """A warning about how the log was read, worded to follow the file's name. A parser may repeat it."""
 
     text: str
 

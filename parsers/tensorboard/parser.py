@@ -46,7 +46,6 @@ class TensorBoardParser:
         buffer, starts = self._splitter.feed(data)
         found = self._read(buffer, np.array(starts, dtype=np.int64)) if starts else {}
         new = [tag for tag in found if tag not in self._meanings]
-        was_full = len(self._meanings) > MAX_METRICS
         if self._name(new):
             return [Reparse()]
         events: list[Event] = []
@@ -56,7 +55,7 @@ class TensorBoardParser:
                 events.append(Readings(None, (meaning.name,), rows))
         if events:
             events.append(Facts(format="tensorboard", step_unit="step"))
-        if len(self._meanings) > MAX_METRICS and not was_full:
+        if len(self._meanings) > MAX_METRICS:
             events.append(Notice(TOO_MANY_METRICS))
         if self._splitter.damaged:
             events.append(Damaged(self._splitter.damaged))

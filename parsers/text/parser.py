@@ -26,7 +26,6 @@ class TextParser:
         # None from a `Reparse` event until the rewind that it asks for.
         self._reader: LineReader | None = self._new_reader()
         self._at_start = True
-        self._notices: set[str] = set()
 
     def feed(self, data: bytes) -> list[Event]:
         return self._read(*self._splitter.feed(data), last=False)
@@ -46,18 +45,14 @@ class TextParser:
                 self._reader = self._new_reader()
             else:
                 self._at_start &= not lines
-                return events + self._new_notices(self._reader)
+                return events + self._notices(self._reader)
         return []
 
-    def _new_notices(self, reader: LineReader) -> list[Event]:
-        notices = [
-            f"has a line on which the pattern {pattern!r} backtracks without end; the pattern is left out"
-            for pattern in (self._patterns.too_slow if self._patterns else ())
-        ]
+    def _notices(self, reader: LineReader) -> list[Event]:
+        too_slow = "has a line on which the pattern {!r} backtracks without end; the pattern is left out"
+        notices = list(map(too_slow.format, self._patterns.too_slow if self._patterns else ()))
         if self._splitter.too_long:
             notices.append(f"has lines longer than {MAX_LINE_BYTES // 1024} kB, which are skipped")
         if reader.rows.too_many_metrics:
             notices.append(TOO_MANY_METRICS)
-        new: list[Event] = [Notice(text) for text in notices if text not in self._notices]
-        self._notices.update(notices)
-        return new
+        return list(map(Notice, notices))
