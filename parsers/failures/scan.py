@@ -122,6 +122,7 @@ class _FailureScan:
         origin, text = self._split(line)
         output = self._outputs.setdefault(origin, _ProcessOutput(origin))
         after_frame = output.began is not None and output.previous.startswith("  ")
+        ends_traceback = after_frame and _ANY_CLASS.match(text)
         if section := _SECTION.match(text):
             self._section = int(section[2]) if section[1] == "Begin" else None
         elif spawned := _SPAWNED.match(text):
@@ -135,9 +136,7 @@ class _FailureScan:
             # What a logger prints after a level and a time is an error that the program has caught.
             output.lead_in = f"{output.previous} {text.partition(_TRACEBACK)[0]}"
             output.began, output.lines, output.message_lines = number, (f"{_TRACEBACK}:",), 0
-        elif (
-            _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or (after_frame and _ANY_CLASS.match(text))
-        ):
+        elif _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or ends_traceback:
             self._read_exception(output, text, number)
         else:
             self._read_other(output, text, number)

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import math
 import os
 import shutil
@@ -59,13 +60,10 @@ def query_of(options: argparse.Namespace, live: bool = False) -> Query:
 
 
 def positive(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-    return value
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def whole_number(text: str) -> int:

@@ -44,10 +44,8 @@ def justify(left: Line, right: Line, width: int) -> Line:
 
 
 def wrapped(text: str, width: int, style: str = "", limit: int | None = None) -> list[Line]:
-    lines = textwrap.wrap(
-        plain(text), max(width, 4), max_lines=limit, placeholder=" …", break_on_hyphens=False
-    )
-    return [[(line, style)] for line in lines]
+    wrapper = textwrap.TextWrapper(max(width, 4), max_lines=limit, placeholder=" …", break_on_hyphens=False)
+    return [[(line, style)] for line in wrapper.wrap(plain(text))]
 
 
 def block(content: Sequence[Line] | str, width: int, height: int) -> list[Line]:

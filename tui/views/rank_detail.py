@@ -26,12 +26,8 @@ class RankDetail(View):
         rank = next((each for each in run.ranks if each.rank == self.state.rank), None)
         if rank is None:
             return f"Rank {self.state.rank} is not part of this run now. Press escape."
-        facts = (
-            rank.pid and f"pid {rank.pid}",
-            rank.phase and f"phase {rank.phase}",
-            rank.gpu and rank.gpu.name,
-        )
-        about = "".join(f"  {fact}" for fact in facts if isinstance(fact, str))
+        facts = {"pid ": rank.pid, "phase ": rank.phase, "": rank.gpu and rank.gpu.name}
+        about = "".join(f"  {label}{value}" for label, value in facts.items() if value)
         head = [*rank_table(run, [rank], width), [(about, DIM)]]
         chart_rows, text_rows = split_evenly(max(height - len(head), 0), 2)
         stack_width, stack = 0, []

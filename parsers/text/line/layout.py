@@ -125,10 +125,8 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
 def analyse_statements(line: str) -> LineLayout:
     """The layout of a line that can hold no reading."""
     prefix = launcher_prefix(line)
-    empty = not line[prefix.end :].strip()
-    return LineLayout(
-        {"host": prefix.host}, statements=read_statements(line), bare_label=prefix.bare, blank=empty
-    )
+    empty, statements = not line[prefix.end :].strip(), read_statements(line)
+    return LineLayout({"host": prefix.host}, statements=statements, bare_label=prefix.bare, blank=empty)
 
 
 def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineLayout:
