@@ -56,9 +56,12 @@ class PanelGroup:
         self._x = {trace.curve: view.x_of(trace.run, trace.curve.step) for trace in traces}
         self._axes = view.axes(run, [x for x in self._x.values() if x is not None])
 
-    def render_row(self, panels: Sequence[Panel], width: int, height: int) -> list[Line]:
-        widths = zip(panels, split_evenly(width, len(panels)), strict=True)
-        return horizontal(*(self.render(panel, each, height) for panel, each in widths))
+    def render_grid(self, rows: Sequence[Sequence[Panel]], width: int, height: int) -> list[Line]:
+        lines = []
+        for row, row_height in zip(rows, split_evenly(height, len(rows)), strict=True):
+            widths = zip(row, split_evenly(width, len(row)), strict=True)
+            lines += horizontal(*(self.render(panel, each, row_height) for panel, each in widths))
+        return lines
 
     def render(self, panel: Panel, width: int, height: int) -> list[Line]:
         series = []

@@ -5,7 +5,7 @@ from dmon.live import ViewRequest
 from dmon.snapshot import EMPTY_CURVE, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, box, horizontal, split_evenly
+from tui.draw.lines import Line, box, horizontal
 from tui.views.view import FooterKeys, Prompt, ScreenState, View
 
 # The least size of a chart. The view draws as many metrics as fit.
@@ -69,11 +69,9 @@ class MetricsTab(View):
 
     def _charts(self, run: Snapshot, across: int, width: int, height: int) -> list[Line]:
         panels = [self._panel(run, name) for name in self._charted]
-        group = PanelGroup(self.state.chart_view, run, panels)
         rows = [panels[at : at + across] for at in range(0, len(panels), across)]
         self._chart_width = max(width // len(rows[0]), 1)
-        heights = zip(rows, split_evenly(height, len(rows)), strict=True)
-        return [line for row, each in heights for line in group.render_row(row, width, each)]
+        return PanelGroup(self.state.chart_view, run, panels).render_grid(rows, width, height)
 
     def _panel(self, run: Snapshot, name: str) -> Panel:
         traces = [Trace(name, run, run.curves.get((name, None), EMPTY_CURVE), "cyan", band=True)]

@@ -4,7 +4,7 @@ from dmon import words
 from dmon.live import ViewRequest
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
-from tui.draw.lines import Line, block, box, horizontal, split_evenly
+from tui.draw.lines import Line, block, box, horizontal
 from tui.text import numbers
 from tui.text.styles import DIM
 from tui.text.tables import gpu_rows, notable_ranks
@@ -57,9 +57,7 @@ class OverviewTab(View):
         side = side[: height // MIN_CHART_ROWS] if width >= MIN_WIDTH_FOR_SIDE else []
         self._main_width = round(width * MAIN_SHARE) if side else width
         group = PanelGroup(self.state.chart_view, run, panels)
-        stacked: list[Line] = []
-        for panel, rows in zip(side, split_evenly(height, len(side)), strict=True):
-            stacked += group.render(panel, width - self._main_width, rows)
+        stacked = group.render_grid([[panel] for panel in side], width - self._main_width, height)
         return horizontal(group.render(main, self._main_width, height), stacked)
 
 

@@ -72,7 +72,7 @@ class RankDetail(View):
         panels = [panel for panel in panels if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
         if not panels:
             return box("curves", "This rank has logged no readings.", width, height)
-        return PanelGroup(self.state.chart_view, run, panels).render_row(panels, width, height)
+        return PanelGroup(self.state.chart_view, run, panels).render_grid([panels], width, height)
 
     def _output(self, rank: int, height: int) -> list[Line]:
         files = self.state.update.outputs
