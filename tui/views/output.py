@@ -99,13 +99,14 @@ class OutputTab(View):
         if line:
             self._pager.go_to_line(line)
         else:
-            self._pager.search(_ERROR.pattern.encode(), "no error found", from_start=True)
+            self._pager.search(_ERROR.pattern.encode(), "no error found", backwards=False, from_start=True)
 
     def _place_of_failure(self) -> tuple[int, int | None] | None:
         """The choice and line that the diagnosis points to. The first error is often not the root cause."""
         if not (self.state.update.run and (diagnosis := self.state.update.run.diagnosis)):
             return None
-        files = [(at, choice.files[0]) for at, choice in enumerate(self._choices) if choice.is_whole_file]
+        # Each file has one choice that shows it whole, which comes before any that shows one rank of it.
+        files = [(at, choice.files[0]) for at, choice in enumerate(self._choices) if not choice.folded]
         for evidence in diagnosis.evidence:
             for at, file in files:
                 if evidence.line and Path(evidence.file) == file.path:

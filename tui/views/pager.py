@@ -27,10 +27,6 @@ class OutputChoice:
     folded: bool = False
 
     @property
-    def is_whole_file(self) -> bool:
-        return not self.folded and self.only_rank is None
-
-    @property
     def identity(self) -> object:
         """Stays the same while a replay moves the files' ends."""
         return [file.path for file in self.files], self.only_rank, self.folded
@@ -103,9 +99,7 @@ class Pager:
 
         self._tasks.put(task)
 
-    def search(
-        self, regex: bytes, if_missing: str, backwards: bool = False, from_start: bool = False
-    ) -> None:
+    def search(self, regex: bytes, if_missing: str, backwards: bool, from_start: bool) -> None:
         """Starts at the last match, and wraps around."""
 
         def task(pane: Pane) -> None:
