@@ -2,13 +2,13 @@
 
 from dmon.health.results import ENDED, Evidence
 from dmon.model.curve import EMPTY_CURVE, Curve
-from dmon.snapshot.values import RANK_READINGS, TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
+from dmon.snapshot.values import TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
+from parsers import names
 from parsers.events import Floats
 
 __all__ = [
     "EMPTY_CURVE",
     "ENDED",
-    "RANK_READINGS",
     "TOKENS_SEEN",
     "Curve",
     "CurveKey",
@@ -17,4 +17,5 @@ __all__ = [
     "RankView",
     "RunEvent",
     "Snapshot",
+    "names",
 ]

@@ -8,21 +8,11 @@ from dmon.health.results import Alert, Diagnosis, RunState
 from dmon.model.curve import Curve
 from dmon.model.pace import Throughput
 from dmon.model.reading.table import Derived, Metric
-from parsers import names
 from parsers.events import Gpu
 
 # A metric and a rank, with None for the curve over all ranks.
 CurveKey: TypeAlias = tuple[Metric, int | None]
 TOKENS_SEEN = Derived.TOKENS_SEEN
-# The readings of one rank that a view can ask for, by their labels.
-RANK_READINGS = {
-    "loss": names.LOSS,
-    "step": names.STEP_S,
-    "data": names.DATA_S,
-    "wait": names.WAIT_S,
-    "VRAM": names.VRAM_BYTES,
-    "RAM": names.RAM_BYTES,
-}
 
 
 class RankView(NamedTuple):

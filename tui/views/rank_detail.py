@@ -1,7 +1,7 @@
 """The view of one rank, which opens from the ranks tab."""
 
 from dmon.live import ViewRequest
-from dmon.snapshot import RANK_READINGS, Snapshot
+from dmon.snapshot import Snapshot, names
 from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel
 from tui.draw.lines import Line, box, horizontal, split_evenly
 from tui.text import numbers
@@ -13,6 +13,7 @@ from tui.views.rank_table import rank_table
 from tui.views.view import FooterKeys, ScreenState, View
 
 MIN_CHART_WIDTH = 36
+_READINGS = (names.LOSS, names.STEP_S, names.DATA_S, names.WAIT_S, names.VRAM_BYTES, names.RAM_BYTES)
 
 
 class RankDetail(View):
@@ -44,7 +45,7 @@ class RankDetail(View):
         return [("esc", "back"), ("↑↓", "rank"), ("s", "smooth"), ("l", "log"), *playback]
 
     def request(self) -> ViewRequest:
-        curves = tuple((name, self.state.rank) for name in RANK_READINGS.values())
+        curves = tuple((name, self.state.rank) for name in _READINGS)
         return ViewRequest(curves=curves + self.state.chart_view.curves, output=True)
 
     def handle_key(self, key: str) -> bool:
@@ -59,15 +60,16 @@ class RankDetail(View):
         return True
 
     def _charts(self, run: Snapshot, width: int, height: int) -> list[Line]:
-        def own(label: str, style: str) -> list[Trace]:
-            curve = run.curves.get((RANK_READINGS[label], self.state.rank))
+        def own(name: str, label: str, style: str) -> list[Trace]:
+            curve = run.curves.get((name, self.state.rank))
             return [Trace(label, run, curve, style)] if curve else []
 
-        loss = own("loss", "cyan")
+        loss = own(names.LOSS, "loss", "cyan")
         if loss and len(run.ranks) > 1:
             loss.append(Trace("all ranks", run, run.loss, DIM))
-        times = own("step", "green") + own("data", "yellow") + own("wait", "magenta")
-        memory = own("VRAM", "blue") or own("RAM", "blue")
+        times = own(names.STEP_S, "step", "green") + own(names.DATA_S, "data", "yellow")
+        times += own(names.WAIT_S, "wait", "magenta")
+        memory = own(names.VRAM_BYTES, "VRAM", "blue") or own(names.RAM_BYTES, "RAM", "blue")
         panels = [Panel(loss), Panel(times, _seconds, from_zero=True), bytes_panel(memory)]
         panels = [panel for panel in panels if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
         if not panels:
