@@ -52,11 +52,9 @@ _NOISE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # Matched on the reversed text before a number: the separator (such as `: ` or `=tensor(`), then the name.
-_REVERSED_SEPARATOR = re.compile(
-    r"(?:\((?:rosnet|yarra|\d\dtaolf\.pn)|>-|[\s:='\"\[(#*~]|\.{2,})*", re.IGNORECASE
-)
 _REVERSED_NAME = re.compile(
-    r"(?:[\])](?P<note>[^()\[\]|]{1,20})[(\[] ?)?(?P<name>(?:[\w/@.%+]|-(?! )| (?![ -]))*)", re.ASCII
+    r"(?P<separator>(?i:\((?:rosnet|yarra|\d\dtaolf\.pn)|>-|[\s:='\"\[(#*~]|\.{2,})*)"
+    r"(?a:(?:[\])](?P<note>[^()\[\]|]{1,20})[(\[] ?)?(?P<name>(?:[\w/@.%+]|-(?! )| (?![ -]))*))"
 )
 _NAME_AFTER = re.compile(r" ((?:[a-z]\w{0,20} ?){1,2})(?=[|,\])]|$)", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r" {0,12}[:=]| {1,12}[-+]?\d")
@@ -105,9 +103,7 @@ def find_fields(text: str) -> list[NumberField]:
     while found := _FIELD.search(text, position):
         start = found.start()
         before = text[max(position, start - _MAX_NAME_LENGTH) : start][::-1].replace(GAP, "|")
-        separator = _REVERSED_SEPARATOR.match(before)
-        assert separator
-        named = _REVERSED_NAME.match(before, separator.end())
+        named = _REVERSED_NAME.match(before)
         assert named
         name = " ".join(named["name"][::-1].split()[-_MAX_NAME_WORDS:])
         key = key_of(name) if re.search("[A-Za-z]", name) else ""
@@ -116,8 +112,8 @@ def find_fields(text: str) -> list[NumberField]:
             # In `loss 2.3 tok/s 1200` the rate is the next number's name.
             field = replace(field, unit="", end=found.start("space"))
         if key:
-            tied = any(sign in separator[0] for sign in (":", "=", ".."))
-            field = replace(field, name_span=(start - named.end(), start - separator.end()), tied=tied)
+            tied = any(sign in named["separator"] for sign in (":", "=", ".."))
+            field = replace(field, name_span=(start - named.end(), start - named.end("separator")), tied=tied)
             field = with_note(field, (named["note"] or "")[::-1])
         elif not field.total and (after := _NAME_AFTER.match(text, field.end)) and field.unit in ("", "%"):
             field = replace(field, key=key_of(after[1]), end=after.end())
