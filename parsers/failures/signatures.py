@@ -27,7 +27,7 @@ class Signature:
     alone: bool = True
 
 
-# The role that follows from a cause. Any cause that is not here is the process's own fault.
+# The role that follows from a cause, unless the message is a hint. Any other cause's role is "own".
 _ROLES: dict[str, FindingRole] = {"collective_timeout": "waiting", "peer_lost": "victim"}
 _ROLES |= dict.fromkeys(("time_limit", "preempted", "node_failure", "interrupted"), "outside")
 _hint = partial(Signature, "hint")

@@ -14,7 +14,7 @@ from parsers.events import Readings
 MAX_STEP = 1 << 53
 # The year 9999, after which a time cannot be shown as a date.
 MAX_TIME = 253_400_000_000
-# A live log brings fewer steps than this at a time, for which NumPy costs more than it saves.
+# With fewer steps than this, as in one read of a live log, NumPy costs more than it saves.
 MANY_STEPS = 8
 
 # Stands for a field that is left out, since NaN is a value that jobs really log.

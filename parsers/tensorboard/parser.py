@@ -118,11 +118,11 @@ class TensorBoardParser:
                 scalars, damaged = find_scalars(bodies[members[0]].tobytes()), False
             except ValueError:
                 scalars, damaged = [], True
-            frames = np.zeros((len(members), -(-bodies.shape[1] // 8) * 8), np.uint8)
-            frames[:, : bodies.shape[1]] = bodies[members]
+            masked = np.zeros((len(members), -(-bodies.shape[1] // 8) * 8), np.uint8)
+            masked[:, : bodies.shape[1]] = bodies[members]
             for _, offset, size in scalars:
-                frames[:, offset : offset + size] = 0
-            words = frames.view(np.uint64)
+                masked[:, offset : offset + size] = 0
+            words = masked.view(np.uint64)
             same = (words == words[0]).all(axis=1)
             self._splitter.damaged += int(same.sum()) * damaged
             yield scalars, members[same]

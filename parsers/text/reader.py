@@ -109,7 +109,7 @@ class LineReader:
     def _read_line(self, plan: LinePlan, text: bytes) -> None:
         layout, self._record.row = plan.layout, None
         if layout.blank:
-            self._loss.bar.wipe()
+            self._loss.bar.clear()
             return
         if layout.header:
             self._plans = self._plans_for(replace(self._plans.dialect, header=layout.header))

@@ -7,7 +7,7 @@ from parsers.formats import FORMATS
 from parsers.lines.prefixes import Span
 from parsers.vocabulary import BYTES_IN, EVAL_WORDS, SECONDS_IN, key_of
 
-# Stands where something was taken out of a line, so that positions hold and no name reaches across.
+# Replaces text that is left out of a line, so that positions stay the same and no name spans it.
 GAP = "\x1f"
 # Names are short; looking no further back keeps the work on a line in proportion to its length.
 _MAX_NAME_LENGTH = 90

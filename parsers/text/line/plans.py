@@ -181,7 +181,7 @@ def _find_second_print(shape: bytes) -> tuple[int, int] | None:
     for begin in (start, 0, tagged.start() if tagged else 0):
         opening = shape[begin : shape.find(b"0", begin) + 1]
         again = shape.find(opening, begin + len(opening)) if 3 <= len(opening) <= 40 else -1
-        glued = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("
-        if glued and b"loss" in shape[:again].lower() and b"loss" in shape[again:].lower():
+        unseparated = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("
+        if unseparated and b"loss" in shape[:again].lower() and b"loss" in shape[again:].lower():
             return begin, again
     return None

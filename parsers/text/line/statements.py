@@ -32,7 +32,7 @@ _GENERAL = (
 )
 _PATTERNS = [re.compile(pattern, re.VERBOSE) for pattern in _GENERAL]
 _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statements]
-# For speed, the patterns are tried only on lines with one of these words. So are the formats' own.
+# For speed, only lines with one of these words are searched. A format's statement must hold one too.
 _ANY_SUBJECT = re.compile(
     r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train"
 )

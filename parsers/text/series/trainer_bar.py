@@ -12,28 +12,28 @@ _MAX_WAITING = 100_000
 
 
 class TrainerBar:
-    """To print a dict, tqdm wipes the bar, writes the dict, and draws the bar again at the true step."""
+    """To print a dict, tqdm clears the bar, writes the dict, and draws the bar again at the true step."""
 
     def __init__(self, learned: LearnedFormat) -> None:
         self._learned = learned
         self.last_draw: LogLine | None = None
-        self._wiped = False
+        self._cleared = False
         # A dict that waits for the bar's next draw; and the step and first value of the last one released.
         self._held: LogLine | None = None
         self._released: tuple[float, bytes] | None = None
-        # The step and the total of each draw that followed a wipe, and of the last such draw.
+        # The step and the total of each draw that followed a `clear`, and of the last such draw.
         self._redraws: deque[tuple[float, float]] = deque(maxlen=_MAX_WAITING)
         self._last_redraw = (0.0, 0.0)
 
-    def wipe(self) -> None:
-        self._wiped = self.last_draw is not None
+    def clear(self) -> None:
+        self._cleared = self.last_draw is not None
 
     def draw(self, line: LogLine) -> None:
         self.last_draw = line
-        if self._wiped:
-            self._wiped = False
+        if self._cleared:
+            self._cleared = False
             count, total = self._position()
-            # An evaluation's own bar is wiped too, and is nearly always the shorter one.
+            # An evaluation's own bar is cleared too, and is nearly always the shorter one.
             if count not in (0, self._last_redraw[0]) and total >= self._last_redraw[1]:
                 self._last_redraw = count, total
                 self._redraws.append((count, total))
