@@ -38,7 +38,7 @@ class Panel:
     """The traces of one chart, and its y axis."""
 
     traces: Sequence[Trace]
-    format: Callable[[float | None], str] = numbers.number
+    format: Callable[[float], str] = numbers.number
     # The y axis is labelled in multiples of this.
     unit: float = 1.0
     from_zero: bool = False
@@ -86,9 +86,10 @@ class PanelGroup:
             value, curve = trace.latest, trace.curve
             if value is None or self._view.cursor is not None:
                 value = self._view.value(self._x.get(curve), curve.high if trace.highest else curve.mean)
+            text = numbers.UNKNOWN if value is None else panel.format(value)
             label = "  " * bool(title) + "● " * trace.points + trace.label
-            title += [(f"{label} ", trace.style), (panel.format(value), "bold")]
-            values.append((f"  {panel.format(value)}", f"bold {trace.style}"))
+            title += [(f"{label} ", trace.style), (text, "bold")]
+            values.append((f"  {text}", f"bold {trace.style}"))
         is_overlay = len(panel.traces) > 1 and panel.traces[0].metric
         if is_overlay and panel is not self._main and width_of(title) > width - 4:
             # The main chart names the runs, in the same order and colours.

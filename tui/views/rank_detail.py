@@ -84,8 +84,6 @@ class RankDetail(View):
         return [[(line.text, "")] for line in page.lines] if page else []
 
 
-def _seconds(value: float | None) -> str:
+def _seconds(value: float) -> str:
     """Short, since three of them share half a line."""
-    if value is None:
-        return numbers.UNKNOWN
     return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{numbers.short(value)} s"
