@@ -31,10 +31,10 @@ def _torch_state() -> bytes:
     return bytes(buffer)
 
 
-def as_tensor(state: bytes | torch.Tensor) -> torch.Tensor:
-    return (
-        torch.frombuffer(bytearray(state), dtype=torch.uint8) if isinstance(state, bytes) else state.clone()
-    )
+def _set_torch_state(state: bytes | torch.Tensor) -> None:
+    if isinstance(state, bytes):
+        state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    torch.set_rng_state(state)
 
 
 def _numpy_state() -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _numpy_state() -> dict[str, Any]:
 
 # Checkpoints hold lists of states in this order.
 GENERATORS = {
-    "torch": GlobalGenerator(_torch_state, lambda s: torch.set_rng_state(as_tensor(s)), torch.manual_seed),
+    "torch": GlobalGenerator(_torch_state, _set_torch_state, torch.manual_seed),
     "python": GlobalGenerator(random.getstate, random.setstate, random.seed),
 }
 # torch has imported NumPy if it is installed.

@@ -1,10 +1,8 @@
 """Restores what `harness.resume` was given, and has all ranks save it at one and the same step."""
 
 import copy
-import pickle
 import time
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ import torch.distributed as dist
 from harness import rng
 from harness.checkpoint import files, workers
 from harness.checkpoint.data_position import DataPosition
-from harness.checkpoint.state import State
+from harness.checkpoint.state import Policy, State
+from harness.checkpoint.votes import StopVote
 from harness.context import RankContext
 from harness.errors import EXIT_REQUEUE, Refusal, notify
 from harness.observe.hooks import BatchSize, Epoch, Plugin
@@ -22,32 +21,19 @@ from harness.sharded import is_sharded
 from harness.store.group import StoreGroup
 
 DEFAULT_EVERY_S = 600.0
-# Ranks ask each other about signals this often, so that short steps do not pay for it each time.
-VOTE_EVERY_S = 0.5
-# And at least this often, since steps can turn slow.
-MAX_STEPS_BETWEEN_VOTES = 20
 
 
-@dataclass(frozen=True)
-class _Moment:
-    """A step, and when it was reached."""
+class Stage(Enum):
+    """`harness.resume` restores the parts, and the loop's first iteration restores the random state."""
 
-    step: int
-    time: float = field(default_factory=time.monotonic)
+    BEFORE_LOOP = auto()
+    IN_LOOP = auto()
 
 
 class Checkpointer(Plugin):
-    """Restores when it is made. Then, between steps, the ranks vote on saving and on stopping."""
+    """Restores the last checkpoint when it is made, and saves the next ones between steps."""
 
-    def __init__(
-        self,
-        context: RankContext,
-        state: State,
-        parts: dict[str, Any],
-        folder: Path,
-        every: int | None,
-        keep: int,
-    ) -> None:
+    def __init__(self, context: RankContext, state: State, parts: dict[str, Any], policy: Policy) -> None:
         if context.signals.is_deferred:
             raise Refusal("harness.resume was called twice. Give all the parts to one call.")
         if sharded := [name for name, part in parts.items() if is_sharded(part)]:
@@ -55,24 +41,15 @@ class Checkpointer(Plugin):
                 f"harness.resume saves rank 0's copy, but {sharded[0]} is sharded over the ranks. "
                 "Save it with torch.distributed.checkpoint or the framework's own checkpoints."
             )
-        self._context, self._progress, self._state, self._parts = (
-            context,
-            context.recorder.progress,
-            state,
-            parts,
-        )
-        self._folder, self._every, self._keep = folder, every, keep
+        self._context, self._state, self._parts, self._policy = context, state, parts, policy
+        self._progress, self._data = context.recorder.progress, DataPosition(context)
         rank, store = context.config.rank, dist.PrefixStore("resume", context.store)
         self._group = StoreGroup(store, rank.rank, rank.world_size, files.to_bytes, files.from_bytes)
-        self._votes = replace(self._group, dumps=pickle.dumps, loads=pickle.loads)  # Far quicker.
-        self._data = DataPosition(context)
-        # What the checkpoint holds for this rank, until the loop begins.
-        self._saved: dict[str, Any] = {"random": {}, "harness": {}}
-        self._is_in_loop = False
-        self._restore()
-        self._seen_step = state.step
-        self._last_save = self._last_vote = _Moment(state.step)
-        self._next_vote_step, self._vote_count = state.step, 0
+        self._stage = Stage.BEFORE_LOOP
+        # What the checkpoint holds for this rank.
+        self._own = self._restore() or {"random": {}, "harness": {}}
+        self._vote = StopVote(self._group, state.step)
+        self._seen_step, self._saved_step, self._saved_at = state.step, state.step, time.monotonic()
 
     def install(self) -> None:
         self._progress.step, self._progress.step_is_known = self._state.step, True
@@ -90,7 +67,7 @@ class Checkpointer(Plugin):
             self._between_steps()
 
     def after_step_record(self, samples: int | None, batches: list[BatchSize]) -> None:
-        if not self._is_in_loop:
+        if self._stage is Stage.BEFORE_LOOP:
             raise Refusal(
                 "harness.resume cannot tell where an iteration of this loop begins, since it is not over a "
                 "DataLoader. Write it as `for step in state.steps(total):`."
@@ -98,15 +75,16 @@ class Checkpointer(Plugin):
 
     def _between_steps(self) -> None:
         """The last step is whole, scheduler and counters included, and the next has drawn nothing yet."""
-        if not self._is_in_loop:
+        if self._stage is Stage.BEFORE_LOOP:
             self._begin_loop()
         step = self._progress.step
         if step == self._seen_step:
             return
         self._seen_step = step
-        stop, is_due = self._vote_on_stop(step) if step >= self._next_vote_step else (False, False)
-        if self._every:
-            is_due = step // self._every > self._last_save.step // self._every
+        is_overdue = time.monotonic() - self._saved_at >= DEFAULT_EVERY_S
+        stop, is_due = self._vote.take(step, self._context.signals.received is not None, is_overdue)
+        if every := self._policy.every:
+            is_due = step // every > self._saved_step // every
         if stop or is_due:
             self._save(step, stop)
         if stop:
@@ -114,27 +92,12 @@ class Checkpointer(Plugin):
 
     def _begin_loop(self) -> None:
         """The random state is restored only now, so that a random split draws as it did the first time."""
-        self._is_in_loop, random = True, self._saved["random"]
+        self._stage, random = Stage.IN_LOOP, self._own["random"]
         rng.restore(random)
         if "cuda" in random and torch.cuda.is_available():
             torch.cuda.set_rng_state(random["cuda"])
-        for name in self._context.resumable.keys() & self._saved["harness"].keys():
-            self._context.resumable[name].load_state_dict(self._saved["harness"][name])
-
-    def _vote_on_stop(self, step: int) -> tuple[bool, bool]:
-        """Whether any rank has had a signal, and whether it is time to save. The last to arrive decides."""
-        now, last = _Moment(step), self._last_vote
-
-        def decide(signalled: int) -> tuple[bool, bool, int]:
-            steps_per_s = (step - last.step) / max(now.time - last.time, 1e-6)
-            gap = min(int(steps_per_s * VOTE_EVERY_S), MAX_STEPS_BETWEEN_VOTES)
-            return signalled > 0, now.time - self._last_save.time >= DEFAULT_EVERY_S, gap
-
-        self._vote_count += 1
-        is_signalled = self._context.signals.received is not None
-        stop, is_due, gap = self._votes.all_reduce(f"vote/{self._vote_count}", is_signalled, decide)
-        self._last_vote, self._next_vote_step = now, step + gap
-        return stop, is_due
+        for name in self._context.resumable.keys() & self._own["harness"].keys():
+            self._context.resumable[name].load_state_dict(self._own["harness"][name])
 
     def _save(self, step: int, is_last: bool) -> None:
         phase, self._progress.phase = self._progress.phase, "checkpoint"
@@ -143,16 +106,16 @@ class Checkpointer(Plugin):
             random["cuda"] = torch.cuda.get_rng_state()
         harness = {name: part.state_dict() for name, part in self._context.resumable.items()}
         harness["data"] = self._data.state_dict()
-        ranks = self._group.gather(
-            str(step), {"random": random, "extra": self._state.extra, "harness": harness}
-        )
+        own = {"random": random, "extra": self._state.extra, "harness": harness}
+        ranks = self._group.gather(str(step), own)
         if self._group.rank == 0:
             self._write(step, ranks, is_last)
         if is_last:
             self._group.broadcast("saved", None)  # No rank exits before the file is whole.
-        self._progress.phase, self._last_save = phase, _Moment(step)
+        self._progress.phase, self._saved_step, self._saved_at = phase, step, time.monotonic()
 
     def _write(self, step: int, ranks: list[Any], is_last: bool) -> None:
+        folder = self._policy.folder
         content = {
             "step": step,
             "epoch": self._state._loops.get("epoch", max(0, self._data.epochs_begun - 1)),
@@ -161,27 +124,26 @@ class Checkpointer(Plugin):
             "ranks": ranks,
         }
         try:
-            path = files.write(self._folder, content, self._keep)
+            path = files.write(folder, content, self._policy.keep)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter.
-            notify(f"warning: step {step} was not saved to {self._folder}; earlier checkpoints stay: {error}")
+            notify(f"warning: step {step} was not saved to {folder}; earlier checkpoints stay: {error}")
             return
         log_checkpoint(self._context.recorder, path)
         if is_last:
             notify(f"saved step {step} to {path} after a signal; exiting with {EXIT_REQUEUE}")
 
-    def _restore(self) -> None:
-        newest = files.newest_readable(self._folder) if self._group.rank == 0 else None
+    def _restore(self) -> Any:
+        rank, size = self._group.rank, self._group.size
+        newest = files.newest_readable(self._policy.folder) if rank == 0 else None
         if not (name := self._group.broadcast("from", newest.name if newest else "")):
-            return
-        path = self._folder / name
+            return None
+        path = self._policy.folder / name
         if not path.exists():
-            raise Refusal(
-                f"rank {self._group.rank} cannot see {path}. Give folder= a disk that all nodes share."
-            )
+            raise Refusal(f"rank {rank} cannot see {path}. Give folder= a disk that all nodes share.")
         content = files.read(path)
-        if len(content["ranks"]) != self._group.size:
+        if len(content["ranks"]) != size:
             raise Refusal(
-                f"{path} was saved by {len(content['ranks'])} ranks and this job has {self._group.size}, so "
+                f"{path} was saved by {len(content['ranks'])} ranks and this job has {size}, so "
                 "the position in the data is lost. Run on as many as before, or use another --name."
             )
         if content["parts"].keys() != self._parts.keys():
@@ -193,11 +155,12 @@ class Checkpointer(Plugin):
             # A module copies the values. Anything else might keep them, still mapped to a file that will go.
             saved = content["parts"][name]
             part.load_state_dict(saved if isinstance(part, torch.nn.Module) else copy.deepcopy(saved))
-        own = self._saved = copy.deepcopy(content["ranks"][self._group.rank])
+        own = copy.deepcopy(content["ranks"][rank])
         if "data" in own["harness"]:
             self._data.load_state_dict(own["harness"]["data"])
         state = self._state
         state.extra.update(own["extra"])
         state.step, state.epoch, state._loops["turn"] = content["step"], content["epoch"], content["turn"]
-        if self._group.rank == 0:
+        if rank == 0:
             notify(f"resuming from step {state.step} ({path})")
+        return own

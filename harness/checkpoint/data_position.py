@@ -44,13 +44,8 @@ class DataPosition(Plugin):
         position: Position
         if saved is None:
             origin = rng.LoaderState.of(loader)
-            position = {
-                "loader": description,
-                "handed": 0,
-                "random": [*origin.shared.values()],
-                "own": origin.own,
-            }
-            source = start()
+            random, source = [*origin.shared.values()], start()
+            position = {"loader": description, "handed": 0, "random": random, "own": origin.own}
         else:
             position, source = dict(saved), self._resume(loader, epoch, start, saved)
         self.positions[epoch] = position

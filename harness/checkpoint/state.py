@@ -1,7 +1,16 @@
-"""What `harness.resume` returns to the script."""
+"""What `harness.resume` is told by the script, and what it returns."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Policy(NamedTuple):
+    """Where checkpoints go, after how many steps, and how many stay."""
+
+    folder: Path
+    every: int | None
+    keep: int
 
 
 class State:

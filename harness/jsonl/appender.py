@@ -18,12 +18,14 @@ MAX_WAITING_BYTES = 64 << 20
 CLOSE_TIMEOUT_S = 10.0
 
 Piece = bytes | Callable[[], bytes]
+# Is told why a file cannot be written.
+OnError = Callable[[str], None]
 
 
 class Appender:
     """An append-only file. A write that fails is dropped and reported, and later ones are tried again."""
 
-    def __init__(self, path: Path, on_error: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, on_error: OnError) -> None:
         self._path = path
         self._on_error = on_error
         self._waiting: deque[Piece] = deque()

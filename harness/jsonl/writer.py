@@ -5,12 +5,12 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.errors import notify
-from harness.jsonl.appender import CLOSE_TIMEOUT_S, WRITE_EVERY_S, Appender
+from harness.jsonl.appender import CLOSE_TIMEOUT_S, WRITE_EVERY_S, Appender, OnError
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -25,7 +25,7 @@ class LogWriter:
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-log", daemon=True)
 
-    def open(self, path: Path, on_error: Callable[[str], None], event: str, **fields: object) -> None:
+    def open(self, path: Path, on_error: OnError, event: str, **fields: object) -> None:
         """Begin the file with this record. What `write` has queued so far follows it."""
         self._file = Appender(path, on_error)
         self.write_now(event, **fields)

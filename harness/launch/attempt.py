@@ -4,11 +4,12 @@ import json
 import math
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 from harness.errors import EXIT_REQUEUE, notify
+from harness.jsonl.writer import LogWriter
 from harness.launch.clock import Clock
 from harness.launch.group import LauncherGroup, store_errors
 from harness.launch.liveness import SILENT_S, Liveness
@@ -53,26 +54,21 @@ class AttemptEnd:
 
 
 class Attempt:
-    """Polled by the launcher until it gives its end. `log` writes a record of this attempt."""
+    """Polled by the launcher until it gives its end."""
 
     def __init__(
-        self,
-        number: int,
-        ranks: list[RankProcess],
-        group: LauncherGroup,
-        options: Options,
-        log: Callable[..., None],
-        clock: Clock,
+        self, number: int, ranks: list[RankProcess], group: LauncherGroup, options: Options, log: LogWriter
     ) -> None:
-        self._number, self._group, self._options, self._log, self._clock = number, group, options, log, clock
+        self._group, self._options = group, options
+        self._log, self._clock = partial(log.write_now, attempt=number), Clock()
         self._ranks, self._running = ranks, list(ranks)
         self._state = AttemptState.RUNNING
         self._end: AttemptEnd | None = None
-        self._store = group.prefixed(f"attempt/{number}")
+        self._store, self._shown_key = group.prefixed(f"attempt/{number}"), f"shown/{number}"
         self._has_store, self._synced_at, self._leave_at = True, 0.0, math.inf
-        self.shutdown = Shutdown(self._running, clock, options.grace, group.env.is_lone)
-        self._stacks = StackDumps(clock, log)
-        self._liveness = Liveness(self._store, group.env.index, group.env.size, clock)
+        self.shutdown = Shutdown(self._running, self._clock, options.grace, group.env.is_lone)
+        self._stacks = StackDumps(self._clock, self._log)
+        self._liveness = Liveness(self._store, group.env.index, group.env.size, self._clock)
 
     def poll(self) -> AttemptEnd | None:
         """How the attempt ended, once every launcher's ranks are gone."""
@@ -136,9 +132,7 @@ class Attempt:
         code = first.code or 1
         if code == EXIT_REQUEUE or self.shutdown.was_requested:
             if first.by_launcher:
-                notify(
-                    f"rank {first.number} did not end in time after the signal, and was killed (see --grace)"
-                )
+                notify(f"rank {first.number} was killed, since it did not end in time (see --grace)")
             return AttemptEnd(code, is_orderly=code == EXIT_REQUEUE or self.shutdown.kill_at < math.inf)
         how = f"died of {first.signal_name}" if first.signal_name else f"failed with exit code {code}"
         reason = f"rank {first.number} on {socket.gethostname()} {how}"
@@ -188,9 +182,7 @@ class Attempt:
         shown = [[], *(rank.output.tail.splitlines()[-1:] for rank in self._ranks if rank.number == 0)]
         for rank in () if was_stopped else sorted(failed, key=lambda rank: rank.ended_at):
             lines = rank.output.tail.splitlines()[-SHOWN_LINES:]
-            if lines[-1:] not in shown and self._group.is_among_first(
-                f"shown/{self._number}", SHOWN_FAILURES
-            ):
+            if lines[-1:] not in shown and self._group.is_among_first(self._shown_key, SHOWN_FAILURES):
                 notify(f"the last output of rank {rank.number}:")
                 write_all(2, b"\n".join(lines) + b"\n")
             shown.append(lines[-1:])

@@ -142,9 +142,8 @@ def _nvidia_gpus() -> int:
 
 
 def _with_address(own: LauncherEnv, options: Options, env: Variables) -> LauncherEnv:
-    host = (
-        LOOPBACK if own.local_size == own.size else options.master_addr or env.get("MASTER_ADDR") or own.host
-    )
+    named = options.master_addr or env.get("MASTER_ADDR") or own.host
+    host = LOOPBACK if own.local_size == own.size or named == "localhost" else named
     if host is None:
         raise Refusal("ranks on several hosts need the first one's name: give --master-addr or MASTER_ADDR")
     # With a key, an exported MASTER_PORT is passed over: it is often the same for all of a user's jobs.
@@ -152,7 +151,7 @@ def _with_address(own: LauncherEnv, options: Options, env: Variables) -> Launche
     port = options.master_port or (int(exported) if own.key is None and exported.isdecimal() else None)
     if own.size > 1 and port is None and own.key is None:
         raise Refusal(f"ranks on several hosts need a free port on {host}: give --master-port or MASTER_PORT")
-    return replace(own, host=LOOPBACK if host == "localhost" else host, port=port)
+    return replace(own, host=host, port=port)
 
 
 def first_host(nodelist: str) -> str:

@@ -1,6 +1,7 @@
 """The launchers of one job, and the store through which they agree."""
 
 import json
+import os
 import signal
 import socket
 import sys
@@ -65,27 +66,24 @@ class LauncherGroup:
             self.store_address = self.host, self._store.port
         if self._store.add(f"member/{self.env.index}", 1) > 1:
             raise Refusal(
-                f"{self._address} already has a {self._noun} {self.env.index}. Does another job use it?"
+                f"{self._address} has a {self._noun} {self.env.index} already. Is it another job's?"
             )
         self._store.add("present", 1)
         self._has_joined = True
+        self._collectives = StoreGroup(self._store, self.env.index, self.env.size, _dumps, json.loads)
 
     def prefixed(self, prefix: str) -> Any:
         """A store whose keys are apart from all others."""
-        return (
-            LocalStore()
-            if self.env.is_lone
-            else sys.modules["torch.distributed"].PrefixStore(prefix, self._store)
-        )
+        if self.env.is_lone:
+            return LocalStore()
+        return sys.modules["torch.distributed"].PrefixStore(prefix, self._store)
 
     def barrier(self, key: str) -> None:
         self._store.set(f"{key}/{self.env.index}", "")
         self._store.add(key, 1)
 
         def missing() -> str:
-            absent = [
-                str(index) for index in range(self.env.size) if not self._store.check([f"{key}/{index}"])
-            ]
+            absent = [str(i) for i in range(self.env.size) if not self._store.check([f"{key}/{i}"])]
             more = f" and {len(absent) - MAX_NAMED} more" if len(absent) > MAX_NAMED else ""
             names = ", ".join(absent[:MAX_NAMED]) + more
             return f"at {self._address} for {self._noun} {names} of {self.env.size}"
@@ -94,18 +92,14 @@ class LauncherGroup:
 
     def broadcast(self, key: str, make: Callable[[], Any]) -> Any:
         """What the first launcher makes, on all of them."""
-
-        def wait(keys: list[str]) -> bool:
-            return self._wait(
-                lambda: self._store.check(keys), lambda: f"for {self._noun} 0 at {self._address}"
-            )
-
-        return self._collectives().broadcast(key, make() if self.is_first else None, wait)
+        if not self.is_first:
+            self._wait(lambda: self._store.check([key]), lambda: f"for {self._noun} 0 at {self._address}")
+        return self._collectives.broadcast(key, make() if self.is_first else None)
 
     def all_gather(self, key: str, value: Any) -> Any:
         """Through the first launcher, so that each of thousands reads one key."""
         self.barrier(key)
-        values = self._collectives().gather(f"{key}/value", value)
+        values = self._collectives.gather(f"{key}/value", value)
         return self.broadcast(f"{key}/values", lambda: values)
 
     def is_among_first(self, key: str, count: int = 1) -> bool:
@@ -128,11 +122,6 @@ class LauncherGroup:
             while self.is_first and self._store.add("present", 0) and time.monotonic() < deadline:
                 time.sleep(POLL_S)
 
-    def _collectives(self) -> StoreGroup:
-        return StoreGroup(
-            self._store, self.env.index, self.env.size, lambda v: json.dumps(v).encode(), json.loads
-        )
-
     def _find_port(self) -> int:
         port, problem = 0, ""
 
@@ -147,7 +136,7 @@ class LauncherGroup:
         self._wait(is_found, lambda: f"for {self._noun} 0 at {self._address} ({problem})")
         return port
 
-    def _wait(self, is_done: Callable[[], bool], what: Callable[[], str]) -> bool:
+    def _wait(self, is_done: Callable[[], bool], what: Callable[[], str]) -> None:
         began, has_noticed = time.monotonic(), False
         while not is_done():
             waited = time.monotonic() - began
@@ -165,4 +154,7 @@ class LauncherGroup:
                 has_noticed = True
                 notify(f"still waiting {what()}")
             time.sleep(POLL_S)
-        return True
+
+
+def _dumps(value: object) -> bytes:
+    return json.dumps(value, default=os.fspath).encode()

@@ -17,7 +17,6 @@ from harness.jsonl import last_record
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.launch import run_folder
 from harness.launch.attempt import Attempt, AttemptEnd
-from harness.launch.clock import Clock
 from harness.launch.group import POLL_S, Interrupted, LauncherGroup
 from harness.launch.options import Options
 from harness.launch.rank_process import RankProcess
@@ -30,11 +29,10 @@ class Launcher:
     """Runs one attempt after another on this node, and writes the node's log."""
 
     def __init__(self, options: Options, group: LauncherGroup) -> None:
-        self._options, self._group, self._env = options, group, group.env
-        self._rank_counts = group.all_gather("joined", group.env.nproc)
-        self._run_dir = Path(
-            group.broadcast("folder", lambda: str(run_folder.claim(options, self._env.job_name)))
-        )
+        env = self._env = group.env
+        self._options, self._group = options, group
+        self._rank_counts = group.all_gather("joined", env.nproc)
+        self._run_dir = Path(group.broadcast("folder", partial(run_folder.claim, options, env.job_name)))
         self._log = LogWriter()
         self._attempt_number = -1
         self._master_socket = socket.socket()
@@ -91,9 +89,7 @@ class Launcher:
             variables = self._variables(rank, master_port, restarts)
             command = [self._options.script, *self._options.args]
             ranks.append(RankProcess(config, command, variables, self._on_disk_error))
-        attempt = Attempt(
-            number, ranks, group, self._options, partial(self._log.write_now, attempt=number), Clock()
-        )
+        attempt = Attempt(number, ranks, group, self._options, self._log)
         try:
             while (end := attempt.poll()) is None:
                 self._warn_of_disk()
@@ -116,11 +112,9 @@ class Launcher:
         env, first = self._env, sum(self._rank_counts[: self._env.index])
         # srun and mpirun export no RANK themselves.
         launcher = None if env.is_lone and env.outer in (None, "srun", "mpirun") else env.outer or "harness"
+        size, local_size = sum(self._rank_counts), env.local_size * env.nproc
         return [
-            RankInfo(
-                first + i, sum(self._rank_counts), env.local_index + i, env.local_size * env.nproc, launcher
-            )
-            for i in range(env.nproc)
+            RankInfo(first + i, size, env.local_index + i, local_size, launcher) for i in range(env.nproc)
         ]
 
     def _variables(self, rank: RankInfo, master_port: int, restarts: int) -> dict[str, str]:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,7 @@ class Options:
 
     def for_ranks(self) -> dict[str, Any]:
         """The options that are also fields of RankConfig."""
-        return {
-            each.name: getattr(self, each.name) for each in fields(RankConfig) if hasattr(self, each.name)
-        }
+        return {each.name: vars(self)[each.name] for each in fields(RankConfig) if each.name in vars(self)}
 
 
 def parse(argv: Sequence[str]) -> Options:
@@ -103,12 +102,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("failures and signals").add_argument
     add("--max-restarts", type=_index, metavar="K", default=0, help="restart a failed job up to K times")
-    add(
-        "--hang-timeout",
-        type=_seconds,
-        metavar="S",
-        help="end an attempt in which no rank makes progress for S s",
-    )
+    add("--hang-timeout", type=_seconds, metavar="S", help="end an attempt after S s without progress")
     add("--grace", type=_seconds, metavar="S", default=DEFAULT_GRACE_S,
         help="the time to checkpoint after a signal (default: %(default).0f)")  # fmt: skip
     return parser
@@ -121,16 +115,8 @@ def _whole(text: str, lowest: int, highest: float = math.inf) -> int:
     return int(text)
 
 
-def _count(text: str) -> int:
-    return _whole(text, 1)
-
-
-def _index(text: str) -> int:
-    return _whole(text, 0)
-
-
-def _port(text: str) -> int:
-    return _whole(text, 1, 65535)
+_count, _index = partial(_whole, lowest=1), partial(_whole, lowest=0)
+_port = partial(_whole, lowest=1, highest=65535)
 
 
 def _seconds(text: str) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from harness.jsonl.appender import Appender
+from harness.jsonl.appender import Appender, OnError
 from harness.jsonl.masking import MASK, secrets_in
 
 CHUNK_BYTES = 1 << 16
@@ -71,7 +71,7 @@ class Pipe:
 class RankOutput:
     """A rank's stdout and stderr, into its `.out` file and, if `shown`, onto the console."""
 
-    def __init__(self, path: Path, shown: bool, on_error: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, shown: bool, on_error: OnError) -> None:
         self.tail = b""
         self._secrets = [os.fsencode(secret) for secret in secrets_in(sys.argv)]
         self._file = Appender(path, on_error)

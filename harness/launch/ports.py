@@ -47,11 +47,8 @@ def find_port(env: LauncherEnv) -> int:
     errors = []
     for port in candidates(env):
         try:
-            with (
-                socket.create_connection((env.host, port), CONNECT_TIMEOUT_S) as peer,
-                peer.makefile("rb") as file,
-            ):
-                line = file.readline(200)
+            with socket.create_connection((env.host, port), CONNECT_TIMEOUT_S) as peer:
+                line = peer.makefile("rb").readline(200)
             if line.startswith(_job_tag(env)) and line.endswith(b"\n"):
                 return int(line.split()[-1])
             raise OSError(errno.EPROTO, "another program listens there, or a job of another size")
@@ -61,13 +58,10 @@ def find_port(env: LauncherEnv) -> int:
 
 
 def _listen(env: LauncherEnv, port: int) -> socket.socket:
-    if env.host == LOOPBACK or not socket.has_dualstack_ipv6():
-        return socket.create_server(
-            (LOOPBACK if env.host == LOOPBACK else "", port), backlog=socket.SOMAXCONN
-        )
-    return socket.create_server(
-        ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
-    )
+    host = LOOPBACK if env.host == LOOPBACK else ""
+    dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=dual, backlog=socket.SOMAXCONN)
 
 
 def _job_tag(env: LauncherEnv) -> bytes:

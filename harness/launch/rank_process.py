@@ -8,12 +8,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from harness import frames
+from harness.jsonl.appender import OnError
 from harness.launch.output import INHERITED_FDS, Pipe, RankOutput
 from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
 
@@ -24,11 +24,7 @@ class RankProcess:
     """Starts the process, and receives its output, its messages and its stack dumps on pipes."""
 
     def __init__(
-        self,
-        config: RankConfig,
-        command: list[str],
-        env: dict[str, str],
-        on_disk_error: Callable[[str], None],
+        self, config: RankConfig, command: list[str], env: dict[str, str], on_error: OnError
     ) -> None:
         self.number = config.rank.rank
         # The latest detail of each kind of message.
@@ -36,11 +32,9 @@ class RankProcess:
         # When any message last came, and when ENDED did. A rank that died without one counts as the first.
         self.heard_at, self.ended_at = math.inf, -math.inf
         self.by_launcher = False
-        self._on_disk_error = on_disk_error
+        self._on_disk_error = on_error
         self._unread = self._dump = b""
-        self.output = RankOutput(
-            Path(config.run_dir, f"rank{self.number}.out"), self.number == 0, on_disk_error
-        )
+        self.output = RankOutput(Path(config.run_dir, f"rank{self.number}.out"), self.number == 0, on_error)
         self._pipes = Pipe(self._receive), Pipe(self._receive_stack)
         messages_fd, stack_fd = (pipe.writer for pipe in self._pipes)
         config = replace(config, launcher_pid=os.getpid(), messages_fd=messages_fd, stack_fd=stack_fd)

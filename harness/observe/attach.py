@@ -122,9 +122,7 @@ def _group_is_open() -> bool:
 
 def _default_folder(log_dir: Path, rank: RankInfo, file: str) -> Path:
     """The latest folder of this job's name if it still lacks this rank's file, or else the next one."""
-    is_restart = any(
-        os.environ.get(f"{each}_RESTART_COUNT", "0") != "0" for each in ("TORCHELASTIC", "SLURM")
-    )
+    is_restart = any(os.getenv(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM"))
     script = Path(sys.argv[0]).stem.strip("-") or "python"
     unique = _job_hash() if rank.world_size > 1 else time.strftime("%Y%m%d-%H%M%S")
     base = f"{script}-{rank_env.slurm_job(os.environ) or unique}"

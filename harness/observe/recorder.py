@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness import frames
+from harness.jsonl.appender import OnError
 from harness.jsonl.masking import mask, scrub, secrets_in
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.rank_info import RankInfo
@@ -54,9 +55,7 @@ class Recorder:
         self._first_step = 0
         self._first_step_is_final = threading.Event()
 
-    def start(
-        self, rank: RankInfo, run_dir: Path, last_step: int, on_error: Callable[[str], None], **fields: object
-    ) -> None:
+    def start(self, rank: RankInfo, run_dir: Path, last_step: int, on_error: OnError, **fields: Any) -> None:
         self.rank, self.path = rank, run_dir / f"rank{rank.rank}.jsonl"
         if not self.progress.step_is_known:
             self.progress.step = last_step

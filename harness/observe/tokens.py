@@ -159,7 +159,8 @@ class TokenProbe:
                 self.disarm()
 
     def _info(self, module: nn.Module) -> ModelInfo:
-        if (info := self._infos.get(id(module))) is None and (info := _examine(module)).trained:
+        info = self._infos.get(id(module)) or _examine(module)
+        if info.trained and id(module) not in self._infos:
             self._infos[id(module)] = info
             weakref.finalize(module, self._infos.pop, id(module))
         return info

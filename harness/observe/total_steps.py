@@ -53,9 +53,7 @@ def _loops_around(frame: FrameType) -> Iterator[ast.For]:
     while node := _statement_at(node, frame.f_lineno):
         path = [] if isinstance(node, ast.FunctionDef | ast.ClassDef) else [*path, node]
     for node in reversed(path):
-        if isinstance(node, ast.While) or (
-            isinstance(node, ast.If) and "__main__" not in ast.dump(node.test)
-        ):
+        if isinstance(node, ast.While | ast.If) and "__main__" not in ast.dump(node.test):
             raise Uncertain
         if isinstance(node, ast.For):
             if any(isinstance(inner, ast.Break | ast.Continue | ast.Return) for inner in ast.walk(node)):

@@ -24,6 +24,10 @@ def script_callers() -> Iterator[FrameType]:
     return (frame for frame in frames.callers() if frames.is_script(frame.f_code.co_filename))
 
 
+def script_function() -> object:
+    return next((frame.f_code for frame in script_callers()), None)
+
+
 def script_line() -> str:
     """`train.py:12`, for a message."""
     frame = next(script_callers(), None) or next(frames.callers())
@@ -103,7 +107,5 @@ def _loop_at(filename: str, line: int) -> Any:
 
 
 def _names(nodes: list[Any]) -> set[str]:
-    found = (node for part in nodes for node in ast.walk(part))
-    return {
-        n.id if isinstance(n, ast.Name) else n.attr for n in found if isinstance(n, ast.Name | ast.Attribute)
-    }
+    found = (node for part in nodes for node in ast.walk(part) if isinstance(node, ast.Name | ast.Attribute))
+    return {node.id if isinstance(node, ast.Name) else node.attr for node in found}

@@ -65,7 +65,7 @@ class Peers:
 
     def broadcast(self, key: str, value: T) -> T:
         """Rank 0's value, or this rank's own if rank 0 does not make this call. Rank 0 never waits."""
-        return self._group.broadcast(key, value, self._wait_for_rank0)
+        return self._group.broadcast(key, value, lambda keys: self._wait_for(keys, BROADCAST_TIMEOUT_S, True))
 
     def all_gather(self, key: str, value: T) -> list[T] | None:
         """Every rank's value. If one takes too long, None on all ranks, the late one included."""
@@ -92,20 +92,12 @@ class Peers:
             results = self._group.broadcast(f"result/{key}", [], lambda keys: self._wait_for(keys, math.inf))
         return results[0] if results else action()
 
-    def _wait_for_rank0(self, keys: list[str]) -> bool:
-        position = self._position()
-        return self._wait_for(
-            keys, BROADCAST_TIMEOUT_S, lambda: float(self._store.get(POSITION_KEY)) > position
-        )
-
-    def _wait_for(
-        self, keys: list[str], timeout_s: float, is_futile: Callable[[], bool] = lambda: False
-    ) -> bool:
-        began = time.monotonic()
+    def _wait_for(self, keys: list[str], timeout_s: float, only_from_rank0: bool = False) -> bool:
+        began, position = time.monotonic(), self._position()
         phase, self._progress.phase = self._progress.phase, "sync"
-        while (
-            not (self._store.check(keys) or is_futile()) and (waited := time.monotonic() - began) < timeout_s
-        ):
+        while not self._store.check(keys) and (waited := time.monotonic() - began) < timeout_s:
+            if only_from_rank0 and float(self._store.get(POSITION_KEY)) > position:
+                break
             time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
         self._progress.phase = phase
         return self._store.check(keys)

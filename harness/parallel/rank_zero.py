@@ -7,6 +7,7 @@ import tarfile
 import time
 import urllib.request
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +80,11 @@ class RankZero:
         """With `download=True`, rank 0 goes first, and the others find the files in place."""
         given = inspect.signature(original).bind_partial(data, *args, **kwargs)
         given.apply_defaults()
-        if self._mode.is_active and given.arguments["download"]:
-            is_first = self._peers.rank == 0
-            self._peers.run_on_rank0(
-                "download", lambda: original(data, *args, **kwargs) if is_first else None
-            )
-            if is_first:
-                return
-        original(data, *args, **kwargs)
+        build, is_first = partial(original, data, *args, **kwargs), self._peers.rank == 0
+        if downloads := self._mode.is_active and given.arguments["download"]:
+            self._peers.run_on_rank0("download", build if is_first else lambda: None)
+        if not (downloads and is_first):
+            build()
 
     def _urlretrieve(self, original: Function, url: str, filename: Any = None, *args: Any, **kw: Any) -> Any:
         if filename is None:

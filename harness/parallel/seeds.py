@@ -60,12 +60,7 @@ class Seeds:
     """Seeds all ranks equally at the start, and each by its rank at the first backward pass."""
 
     def __init__(self, context: RankContext, mode: Mode, peers: Peers, default_group: DefaultGroup) -> None:
-        self._config, self._mode, self._peers, self._default_group = (
-            context.config,
-            mode,
-            peers,
-            default_group,
-        )
+        self._config, self._mode, self._peers, self._group = context.config, mode, peers, default_group
         self._seed: int | None = None
         self._initial_states: rng.States = {}
         # torch's seed right after the last reseeding. Another one means that the script has seeded again.
@@ -90,14 +85,14 @@ class Seeds:
             if numpy:
                 around(numpy.random, "default_rng")(self._default_rng)
 
-    def shared(self) -> SharedRandom:
-        return SharedRandom(self._peers.broadcast(f"random/{self._peers.call_key()}", rng.capture()))
+    def rank0_states(self) -> rng.States:
+        return self._peers.broadcast(f"random/{self._peers.call_key()}", rng.capture())
 
     def before_backward(self) -> None:
         if self._unseeded is not None:
             self._reseed_unseeded()
         # A script that knows its rank and seeds itself may count on equal draws, to shard by hand.
-        if self._default_group.state is not GroupState.HARNESS or torch.initial_seed() == self._seed:
+        if self._group.state is not GroupState.HARNESS or torch.initial_seed() == self._seed:
             self.reseed_per_rank()
 
     def reseed_per_rank(self) -> None:
@@ -127,11 +122,8 @@ class Seeds:
     def _undo_seeding(self) -> None:
         """Without the harness, a generator that the script has not seeded would differ between ranks."""
         for name, generator in rng.GENERATORS.items():
-            if (
-                torch.initial_seed() == self._seed
-                if name == "torch"
-                else generator.get() == self._initial_states[name]
-            ):
+            is_untouched = generator.get() == self._initial_states[name]
+            if torch.initial_seed() == self._seed if name == "torch" else is_untouched:
                 generator.seed(random.SystemRandom().randrange(rng.SEEDS))
         self._reseed_unseeded()
 
@@ -152,7 +144,7 @@ class Seeds:
     def _random_split(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if not self._mode.is_active:
             return original(*args, **kwargs)
-        return self.shared().run(lambda: original(*args, **kwargs))
+        return SharedRandom(self.rank0_states()).run(lambda: original(*args, **kwargs))
 
 
 def _mix(*parts: object) -> int:

@@ -54,7 +54,5 @@ class _TensorBoardFinder(importlib.abc.MetaPathFinder):
 
     def _load(self, original: Function, module: ModuleType) -> None:
         original(module)
-        real, mode = module.EventFileWriter, self._mode
-        vars(module)["EventFileWriter"] = lambda *a, **kw: (_NullEventWriter if mode.is_active else real)(
-            *a, **kw
-        )
+        writers = {False: module.EventFileWriter, True: _NullEventWriter}
+        vars(module)["EventFileWriter"] = lambda *a, **kw: writers[self._mode.is_active](*a, **kw)

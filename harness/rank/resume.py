@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.state import State
+from harness.checkpoint.state import Policy, State
 from harness.errors import notify
 from harness.rank import main
 
@@ -26,9 +26,7 @@ def resume(
     parts = {name: part for name, part in parts.items() if part is not None}
     for name, part in parts.items():
         if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
-            raise TypeError(
-                f"{name}= has no state_dict and load_state_dict. Plain values go in extra={{...}}."
-            )
+            raise TypeError(f"{name}= lacks state_dict or load_state_dict. Plain values go in extra={{...}}.")
     if keep < 1 or (every is not None and every < 1):
         raise ValueError("every= and keep= must be 1 or more")
     state = State({} if extra is None else extra)
@@ -40,5 +38,5 @@ def resume(
 
     run_dir = Path(main.current.context.config.run_dir)
     home = run_dir / "checkpoints" if folder is None else Path(folder).expanduser().absolute() / run_dir.name
-    Checkpointer(main.current.context, state, parts, home, every, keep).install()
+    Checkpointer(main.current.context, state, parts, Policy(home, every, keep)).install()
     return state

@@ -35,19 +35,16 @@ class StoreGroup:
             self._send(key, value)
         return value
 
-    def gather(self, key: str, value: T, wait: Wait | None = None) -> list[T]:
+    def gather(self, key: str, value: T) -> list[T]:
         """Every member's value on member 0. The others get an empty list, and do not wait."""
         self._send(f"{key}/{self.rank}", value)
-        keys = [f"{key}/{rank}" for rank in range(self.size)]
-        return (
-            [self._receive(each, 1) for each in keys] if self.rank == 0 and (not wait or wait(keys)) else []
-        )
+        return [self._receive(f"{key}/{rank}", 1) for rank in range(self.size) if self.rank == 0]
 
-    def all_gather(self, key: str, value: T, wait: Wait | None = None) -> list[T] | None:
+    def all_gather(self, key: str, value: T, wait: Wait) -> list[T] | None:
         """Every member's small value. If one gives up waiting, None on all, the late one included."""
         self.store.set(f"{key}/{self.rank}", self.dumps(value))
         keys = [f"{key}/{rank}" for rank in range(self.size)]
-        if wait and self.store.compare_set(f"{key}/complete", "", str(wait(keys))) != b"True":
+        if self.store.compare_set(f"{key}/complete", "", str(wait(keys))) != b"True":
             return None
         return [self.loads(bytes(data)) for data in self.store.multi_get(keys)]
 

@@ -8,7 +8,7 @@ Uses torch's private `DataLoader._index_sampler`, from which an iterator takes i
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain, islice, repeat, starmap
 from typing import Any
@@ -59,8 +59,8 @@ class ShardPlan:
     shard: Shard
     # The two call sites, the grad mode and the model's mode, by which a corrected guess is remembered.
     situation: tuple[int, int, bool, bool]
-    line: str
-    function: object
+    line: str = field(default_factory=guesses.script_line)
+    function: object = field(default_factory=guesses.script_function)
     trains: bool = False
 
 
@@ -145,9 +145,7 @@ class Sharding(Plugin):
             return None
         shard = self._shard(loader, trains)
         shard.withheld = None if epoch.trains else []
-        info.latest = self._plans[epoch] = ShardPlan(
-            info, shard, situation, guesses.script_line(), _function()
-        )
+        info.latest = self._plans[epoch] = ShardPlan(info, shard, situation)
         return info.latest
 
     def _open(self, loader: Loader, epoch: Epoch, start: StartIterator) -> Iterator[Any]:
@@ -161,7 +159,7 @@ class Sharding(Plugin):
         if self._lacks_indices(loader):
             if is_early:
                 return shard.of(start(), collated=True)
-            shared = self._seeds.shared()
+            shared = SharedRandom(self._seeds.rank0_states())
             return self._drawn(plan, shared, shared.run(start), collated=True)
         if shard.is_active and has_plain_sampler(loader) and not self._split:
             epoch.order = epoch.order or self._shuffles.next(loader, plan.situation[:2])
@@ -170,7 +168,7 @@ class Sharding(Plugin):
             return self._start_with(loader, lambda: shard.of(iter(whole), collated=False), start)
 
         def drawn() -> Iterator[Any]:
-            shared = self._seeds.shared()
+            shared = SharedRandom(self._seeds.rank0_states())
             return self._drawn(plan, shared, shared.run(iter, whole), collated=False)
 
         return self._start_with(loader, drawn, start)
@@ -222,9 +220,7 @@ class Sharding(Plugin):
             info.has_same_data = True
             # By where the loader was made, so rank 0's look at a batch matches the others' first epoch.
             if not self._is_equal([len(data), data], info.made_at):
-                with rng.drawing_from(
-                    self._peers.broadcast(f"probe/{self._peers.call_key()}", rng.capture())
-                ):
+                with rng.drawing_from(self._seeds.rank0_states()):
                     ends = [data[0], data[len(data) - 1]] if len(data) else []  # type: ignore[index]
                 if not self._is_equal([len(data), ends], info.made_at):
                     self._leave_unsharded(info)
@@ -272,14 +268,10 @@ class Sharding(Plugin):
         info = self._loaders.setdefault(loader, LoaderInfo())
         if not self._may_shard(loader, info):
             return whole
-        if info.latest is not None and (info.latest.function is _function() or not info.trains):
+        if info.latest is not None and (info.latest.function is guesses.script_function() or not info.trains):
             return info.latest.shard.length(loader, whole)
         trains = torch.is_grad_enabled() and (info.trains or not guesses.named_for_evaluation(loader))
         length = self._shard(loader, trains).length(loader, whole)
         if info.latest is None and frames.is_script(next(frames.callers()).f_code.co_filename):
             info.reported_length = length
         return length
-
-
-def _function() -> object:
-    return next((frame.f_code for frame in guesses.script_callers()), None)
