@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from dmon import catalog
-from dmon.errors import Refusal
+from dmon.errors import InputError
 
 SCRIPT = Path(__file__).parents[1] / "examples/faults.py"
 FAULTS = (
@@ -39,7 +39,7 @@ Verdict = tuple[str, int | None]
 
 
 def dmon_says(folder: Path, ended: bool) -> Verdict | None:
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(InputError):
         run = catalog.read_one_run(catalog.Query((folder / "logs",))).snapshot(time.time())
         if run.diagnosis and (run.diagnosis.cause != "peer_lost" or ended):
             return run.diagnosis.cause, run.diagnosis.rank

@@ -1,11 +1,7 @@
-"""The harness's messages, and the exit codes that are its own."""
+"""The harness's error, and its messages."""
 
 import os
 from contextlib import suppress
-
-EXIT_REFUSED = 2
-# sysexits' "try again later": the job saved a checkpoint after a signal and can be requeued.
-EXIT_REQUEUE = 75
 
 
 class Refusal(BaseException):

@@ -6,10 +6,12 @@ import os
 import runpy
 import sys
 import sysconfig
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from traceback import walk_stack
 from types import FrameType, TracebackType
 
 # This file must stay in the package's top folder.
@@ -45,6 +47,12 @@ def callers() -> Iterator[FrameType]:
         if name == "_bootstrap" or (name == "<module>" and frame.f_globals.get("__name__") == "__main__"):
             return
         frame = frame.f_back
+
+
+def main_stack() -> list[FrameType]:
+    """The main thread's frames, innermost first."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    return [frame for frame, _ in walk_stack(innermost)] if innermost else []
 
 
 def callers_in(module: str) -> Iterator[FrameType]:

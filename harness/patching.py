@@ -6,6 +6,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 from harness.errors import notify
@@ -38,6 +39,16 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
             setattr(each, name, staticmethod(patched) if is_built_in else patched)
 
     return install
+
+
+def before_os_exit(callback: Callable[[int], object]) -> None:
+    """Scripts call `os._exit` to skip a slow shutdown, which must not cost the log its last lines."""
+
+    @around(os, "_exit")
+    def exit_at_once(original: Function, status: int) -> None:
+        with suppress(BaseException):
+            callback(status % 256)
+        original(status)
 
 
 def probe(name: str) -> Callable[[Callable[P, T]], Callable[P, T | None]]:

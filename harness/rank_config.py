@@ -1,4 +1,4 @@
-"""What a launcher gives to a rank that it starts, and the messages that the rank sends back."""
+"""What a launcher gives to a rank that it starts, and the messages and exit codes that come back."""
 
 import json
 import os
@@ -9,6 +9,9 @@ from enum import Enum
 
 from harness.rank_info import RankInfo
 
+EXIT_REFUSED = 2
+# sysexits' "try again later": the job saved a checkpoint after a signal and can be requeued.
+EXIT_REQUEUE = 75
 CONFIG_VARIABLE = "DMON_HARNESS_RANK"
 # Asks a rank for its stack. Schedulers and frameworks have taken SIGUSR1 and SIGUSR2, and this one
 # is harmless to a process that does not expect it yet.

@@ -1,7 +1,9 @@
 """Reads a process's rank from the environment variables of whatever started it."""
 
 import re
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 
 from harness.rank_info import RankInfo
 
@@ -20,6 +22,12 @@ def slurm_job(env: Variables) -> str | None:
     if "SLURM_ARRAY_JOB_ID" in env:
         return f"{env['SLURM_ARRAY_JOB_ID']}_{env.get('SLURM_ARRAY_TASK_ID', 0)}"
     return env.get("SLURM_JOB_ID")
+
+
+def torchrun_agent(env: Variables) -> str | None:
+    """Names this node's torchrun through all its restarts, by the folder above attempt_N/RANK/error.json."""
+    folder = Path(env.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent
+    return f"{zlib.crc32(bytes(folder)):08x}" if folder.name else None
 
 
 def _from_rank_variables(env: Variables) -> RankInfo | None:

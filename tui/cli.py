@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NoReturn
 
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from tui.text.escapes import plain, warn
 
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         code: int = command.run(options) or 0
         sys.stdout.flush()
-    except Refusal as refusal:
+    except InputError as refusal:
         warn(str(refusal))
         return USAGE_ERROR
     except OSError as error:

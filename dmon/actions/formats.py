@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dmon.catalog import Query, find, nothing_found, require_paths
 from dmon.discovery.files import RunFile
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.follow import Rewritten, open_log
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
 from parsers.events import Damaged, Event, Facts, Notice, Readings, Record, Reparse, Unreadable
@@ -54,7 +54,7 @@ def explain(query: Query, max_files: int, max_lines: int) -> tuple[list[FileExpl
     found = find(query)
     files = [(run.name, file) for run in found.runs for file in run.files]
     if not files:
-        raise Refusal(nothing_found(query, found))
+        raise InputError(nothing_found(query, found))
     return [_explain(run, file, query.options, max_lines) for run, file in files[:max_files]], len(files)
 
 
@@ -117,9 +117,8 @@ def _first_lines(
             row_rank = rank if event.rank is None else event.rank
             for step, _, line, *row in event.rows[:limit].tolist():
                 number = int(line) if line in texts else 0
-                values[number, step, -1 if row_rank is None else row_rank] |= zip(
-                    event.names, row, strict=True
-                )
+                key = number, step, -1 if row_rank is None else row_rank
+                values[key] |= zip(event.names, row, strict=True)
     return [
         ExplainedLine(number or None, texts.get(number, ""), None if row_rank < 0 else row_rank, step, row)
         for (number, step, row_rank), row in sorted(values.items())[:limit]

@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import Any
 
 from dmon.actions.status import alert_report
@@ -43,7 +43,7 @@ class AlertCommand:
     def __init__(self, command: str, warn: Callable[[str], None]) -> None:
         self._command, self._warn = command, warn
         self._threads: list[threading.Thread] = []
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._running: set[Popen[bytes]] = set()
         self._slots = threading.Semaphore(MOST_AT_ONCE)
         self._closed = False
 
@@ -61,21 +61,14 @@ class AlertCommand:
             self._end(process)
 
     def _execute(self, alert: dict[str, Any]) -> None:
-        variables = {
-            f"DMON_ALERT_{name.upper()}": "" if value is None else str(value)[:VARIABLE_LENGTH]
-            for name, value in alert.items()
-        }
+        env = dict(os.environ)
+        for name, value in alert.items():
+            env[f"DMON_ALERT_{name.upper()}"] = "" if value is None else str(value)[:VARIABLE_LENGTH]
         with self._slots:
             if self._closed:
                 return
             try:
-                process = subprocess.Popen(
-                    self._command,
-                    shell=True,
-                    stdin=subprocess.PIPE,
-                    env=os.environ | variables,
-                    start_new_session=True,
-                )
+                process = Popen(self._command, shell=True, stdin=PIPE, env=env, start_new_session=True)
             except (OSError, ValueError) as error:
                 self._warn(f"--on-alert could not start: {error}")
                 return
@@ -84,11 +77,11 @@ class AlertCommand:
                 process.communicate(json.dumps(alert).encode() + b"\n", COMMAND_LIMIT_S)
                 if process.returncode > 0:
                     self._warn(f"--on-alert exited with code {process.returncode}.")
-            except subprocess.TimeoutExpired:
+            except TimeoutExpired:
                 self._end(process)
             self._running.discard(process)
 
-    def _end(self, process: subprocess.Popen[bytes]) -> None:
+    def _end(self, process: Popen[bytes]) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

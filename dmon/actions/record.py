@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.probes.gpus import read_gpus
 from parsers.harness_log.parser import VERSION
 
@@ -23,17 +23,17 @@ class GpuRecorder:
         self.path = folder / f"gpus-{self.host}.jsonl"
         self.gpus = len(read_gpus())
         if not self.gpus:
-            raise Refusal(f"{self.host} shows no NVIDIA or AMD GPU. Run dmon record on the job's nodes.")
+            raise InputError(f"{self.host} shows no NVIDIA or AMD GPU. Run dmon record on the job's nodes.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = self.path.open("a+b", buffering=0)
         except OSError as error:
-            raise Refusal(f"{self.path} cannot be written: {error.strerror}.") from None
+            raise InputError(f"{self.path} cannot be written: {error.strerror}.") from None
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             advice = "Run dmon record once on each node."
-            raise Refusal(f"{self.path} is already being recorded. {advice}") from None
+            raise InputError(f"{self.path} is already being recorded. {advice}") from None
         except OSError:
             pass  # Some cluster file systems have no locks.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from dmon.catalog import Query
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.health.results import ENDED
 from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.run import Run
@@ -41,7 +41,7 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     for file in (file.path for file in run.files.files if file.role != "evidence"):
         with contextlib.suppress(FileNotFoundError):
             if file.stat().st_uid != os.getuid():
-                raise Refusal(f"{file} belongs to another user, so dmon will not act on it.")
+                raise InputError(f"{file} belongs to another user, so dmon will not act on it.")
     launchers = [parsed for parsed in run.parsed_logs if parsed.launches]
     launchers.sort(key=lambda parsed: parsed.launches[-1].time)
     this_host = short_host(socket.gethostname())
@@ -52,22 +52,22 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     if here:
         return _process_target(_launcher(here[-1], snapshot.name), snapshot.name)
     if snapshot.state in ENDED:
-        raise Refusal(f"{snapshot.name} has already ended ({snapshot.state}).")
+        raise InputError(f"{snapshot.name} has already ended ({snapshot.state}).")
     if job_id:
-        raise Refusal(f"{snapshot.name} names job {job_id}, for which Slurm on this host does not answer.")
+        raise InputError(f"{snapshot.name} names job {job_id}, for which Slurm on this host does not answer.")
     if launchers:
         host = launchers[-1].launches[-1].host
-        raise Refusal(f"{snapshot.name} was launched on {host}. Run dmon stop there.")
-    raise Refusal(f"{snapshot.name} names no Slurm job and no launcher, so dmon cannot tell what to end.")
+        raise InputError(f"{snapshot.name} was launched on {host}. Run dmon stop there.")
+    raise InputError(f"{snapshot.name} names no Slurm job and no launcher, so dmon cannot tell what to end.")
 
 
 def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
     if job.user_id != os.getuid():
-        raise Refusal(f"Job {job.id} belongs to another user.")
+        raise InputError(f"Job {job.id} belongs to another user.")
     if not job.active:
-        raise Refusal(f"Job {job.id} has already ended: Slurm says {job.state}.")
+        raise InputError(f"Job {job.id} has already ended: Slurm says {job.state}.")
     if not (job.checked_against(run.last_write) and _wrote(job, run, here)):
-        raise Refusal(
+        raise InputError(
             f"Nothing shows that job {job.id} wrote {run.files.path}, so dmon will not cancel it. "
             f"If you are sure, run scancel {job.id}."
         )
@@ -75,7 +75,7 @@ def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
     def cancel() -> None:
         done = run_slurm("scancel", job.id)
         if done is None or done.returncode:
-            raise Refusal(f"scancel {job.id} failed: {done.stderr.strip() if done else 'no answer'}")
+            raise InputError(f"scancel {job.id} failed: {done.stderr.strip() if done else 'no answer'}")
 
     return StopTarget(f"cancel Slurm job {job.id}", cancel)
 
@@ -87,7 +87,7 @@ def _wrote(job: SlurmJob, run: Run, here: list[ParsedLog]) -> bool:
     if files & outputs or {file.parent for file in files} & {f.resolve() for f in announced_folders(job)}:
         return True
     for parsed in here:
-        with contextlib.suppress(Refusal, psutil.Error):
+        with contextlib.suppress(InputError, psutil.Error):
             if _launcher(parsed, run.files.name).environ().get("SLURM_JOB_ID") == job.number:
                 return True
     return not outputs and _began_within(job, run)
@@ -111,14 +111,14 @@ def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
     try:
         process = psutil.Process(launch.pid)
         if process.uids().real != os.getuid():
-            raise Refusal(f"Process {launch.pid} belongs to another user.")
+            raise InputError(f"Process {launch.pid} belongs to another user.")
         if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
-            raise Refusal(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
+            raise InputError(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
         # Only Linux reports the mode of an open file.
         if not any(Path(f.path) in own and getattr(f, "mode", "w") != "r" for f in process.open_files()):
-            raise Refusal(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
+            raise InputError(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
     except (psutil.Error, ValueError, OverflowError):
-        raise Refusal(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
+        raise InputError(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
     return process
 
 
@@ -128,6 +128,6 @@ def _process_target(process: psutil.Process, name: str) -> StopTarget:
         try:
             process.terminate()
         except psutil.NoSuchProcess:
-            raise Refusal(f"{name} has ended in the meantime.") from None
+            raise InputError(f"{name} has ended in the meantime.") from None
 
     return StopTarget(f"send SIGTERM to the launcher, process {process.pid}", terminate)

@@ -8,7 +8,7 @@ from dmon.catalog.live_runs import LiveRuns
 from dmon.catalog.query import Query
 from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
 from dmon.discovery.files import RunFiles
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.model.run import ReadState, Run
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
@@ -49,7 +49,7 @@ class JobRunFinder:
             self._opened = self._choose() or self._opened
         if self._opened is None:
             if final:
-                raise Refusal(nothing_found(self._query, self._runs.found))
+                raise InputError(nothing_found(self._query, self._runs.found))
             return None, None
         run = self._opened.run
         run.refresh(time.time())
@@ -91,7 +91,7 @@ class JobRunFinder:
             if files.path in self._query.paths or (files.path.is_dir() and not self.enclosing):
                 for log in self._runs.open(files.path).run.logs:
                     if log.problem and not log.has_io_error:
-                        raise Refusal(f"{log.spec.path} {log.problem}")
+                        raise InputError(f"{log.spec.path} {log.problem}")
 
     def _of_enclosing_job(self, runs: list[RunFiles]) -> list[RunFiles]:
         if own := [files for files in runs if self._is_own(files) and self._is_fresh(files)]:

@@ -9,7 +9,7 @@ from dmon import words
 from dmon.catalog.query import DEFAULT_PATH, Query
 from dmon.discovery.files import FoundRuns, RunFiles
 from dmon.discovery.find import discover_all
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.model.reading.log_file import ReadMode
 from dmon.model.run import ReadState, Run
 from dmon.snapshot.build import OpenRun
@@ -57,7 +57,7 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
             if files.path in query.paths and not opened.run.problems:
                 unread.append(files.path)
     if not some:
-        raise Refusal(problems[0] if problems else nothing_found(query, found))
+        raise InputError(problems[0] if problems else nothing_found(query, found))
     if notices is not None:
         notices += [*found.notices, *problems[:MAX_NAMES]]
         notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]
@@ -82,10 +82,10 @@ def read_one_run(query: Query) -> OpenRun:
     return runs[0]
 
 
-def several_runs(query: Query, names: list[str]) -> Refusal:
+def several_runs(query: Query, names: list[str]) -> InputError:
     listed = ", ".join(names[:MAX_NAMES])
     how = "--run NAME" if query.job else "--run NAME or --job ID"
-    return Refusal(f"{query.where} holds several runs, such as {listed}. Pick one with {how}.")
+    return InputError(f"{query.where} holds several runs, such as {listed}. Pick one with {how}.")
 
 
 def require_paths(query: Query) -> None:
@@ -93,11 +93,11 @@ def require_paths(query: Query) -> None:
         try:
             path.stat()
         except FileNotFoundError:
-            raise Refusal(f"{path} does not exist.") from None
+            raise InputError(f"{path} does not exist.") from None
         except OSError as error:
-            raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
         if not (path.is_file() or path.is_dir()):
-            raise Refusal(f"{path} is neither a file nor a folder. To read a pipe, pass it to `dmon -`.")
+            raise InputError(f"{path} is neither a file nor a folder. To read a pipe, pass it to `dmon -`.")
 
 
 def nothing_found(query: Query, found: FoundRuns) -> str:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from parsers.detect import ReadOptions
 
 FILE_NAME = "dmon.toml"
@@ -19,13 +19,13 @@ def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOpt
         return ReadOptions(tuple(patterns))
     settings = _load(file)
     if unknown := sorted(set(settings) - set(_KEYS)):
-        raise Refusal(f"{file}: {unknown[0]!r} is not a setting. The settings are {' and '.join(_KEYS)}.")
+        raise InputError(f"{file}: {unknown[0]!r} is not a setting. The settings are {' and '.join(_KEYS)}.")
     written, named_formats = settings.get("patterns", []), settings.get("named_formats", True)
     written = [written] if isinstance(written, str) else written
     if not isinstance(written, list) or not all(isinstance(pattern, str) for pattern in written):
-        raise Refusal(f"{file}: patterns must be a list of strings, as in patterns = ['L=(?P<loss>\\S+)'].")
+        raise InputError(f"{file}: patterns must be a list of strings, such as ['L=(?P<loss>\\S+)'].")
     if not isinstance(named_formats, bool):
-        raise Refusal(f"{file}: named_formats must be true or false.")
+        raise InputError(f"{file}: named_formats must be true or false.")
     _check(written, f"{file}: ")
     return ReadOptions((*patterns, *written), named_formats)
 
@@ -49,10 +49,10 @@ def _load(file: Path) -> dict[str, object]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise Refusal(f"{file} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         advice = "Put a pattern in single quotes, which keep backslashes."
-        raise Refusal(f"{file} is not valid TOML in UTF-8: {error}. {advice}") from None
+        raise InputError(f"{file} is not valid TOML in UTF-8: {error}. {advice}") from None
 
 
 def _check(patterns: Sequence[str], where: str) -> None:
@@ -64,4 +64,4 @@ def _check(patterns: Sequence[str], where: str) -> None:
         try:
             compile_pattern(pattern)
         except BadPattern as error:
-            raise Refusal(f"{where}{error}") from None
+            raise InputError(f"{where}{error}") from None

@@ -141,9 +141,7 @@ def _logs_and_evidence(
         else:
             doubtful.append(entry)
     if len(doubtful) > MAX_PEEKS:
-        notices.append(
-            f"{root} holds {len(doubtful):,} files that might be logs; only {MAX_PEEKS:,} were tried."
-        )
+        notices.append(f"{root} holds {len(doubtful):,} possible logs; only {MAX_PEEKS:,} were tried.")
         doubtful.sort(key=lambda entry: (not re.search("log|train|metric", entry.name), -entry.modified))
     for entry in doubtful[:MAX_PEEKS]:
         seen = peek(entry)

@@ -51,9 +51,7 @@ class FileGroup:
         has_subfolders = any(each.entry.path.parent != self.folder for each in logs)
         owns_folder = not self.stem and (has_subfolders or not self.is_text)
         # Standard output of the lowest rank, which is nearly always there from the start.
-        first = min(
-            logs, key=lambda each: (each.attempt, each.is_stderr, each.rank or 0, [-n for n in each.order])
-        )
+        first = min(logs, key=lambda f: (f.attempt, f.is_stderr, f.rank or 0, [-n for n in f.order]))
         path = self.folder if owns_folder else first.entry.path
         if owns_folder or (not self.stem and first.rank is not None):
             name = _run_name(self.folder, root)

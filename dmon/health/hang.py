@@ -94,8 +94,11 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
     if not len(progress):
         return Verdict("starting", remark=_missing(at))
     # Measured between records, so that a log that is late to arrive cannot lengthen it.
-    stuck_s = last_record - max(rank.moved for rank in ranks)
-    if stuck_s < limit or (at.step == at.total_steps and len(at.alive) < len(at.procs)):
+    moved = max(rank.moved for rank in ranks)
+    stuck_s = last_record - moved
+    # With a low --hang-after, a rank may have written nothing since then and not yet count as silent.
+    is_unclear = any(rank.last_record <= moved and not rank.stale for rank in ranks)
+    if stuck_s < limit or is_unclear or (at.step == at.total_steps and len(at.alive) < len(at.procs)):
         return Verdict("running", remark=_busy(ranks, now - since))
     return _hung(at, ranks, stuck_s + now - last_record)
 

@@ -1,11 +1,9 @@
 """The results of judging a run: verdicts, diagnoses and alerts."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
-RunState: TypeAlias = Literal[
-    "queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"
-]
+RunState = Literal["queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"]
 ENDED = ("finished", "failed", "stopped")
 
 

@@ -62,9 +62,8 @@ def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
     if finished:
         return Verdict("finished")
     if at.quiet_s > (_silence_limit_s(at) if hang_after is None else hang_after):
-        return Verdict(
-            "silent", remark=f"No output for {words.duration(at.quiet_s)}. The log gives no reason."
-        )
+        remark = f"No output for {words.duration(at.quiet_s)}. The log gives no reason."
+        return Verdict("silent", remark=remark)
     return Verdict("running" if len(at.attempt_curve()) else "starting")
 
 

@@ -4,5 +4,3 @@ from dmon.live.monitor import Monitor, ReplayOptions, Update, ViewRequest
 from dmon.live.playback import Playback
 from dmon.model.timeline import Timeline
 from dmon.slurm.jobs import SlurmJob
-
-__all__ = ["Monitor", "Playback", "ReplayOptions", "SlurmJob", "Timeline", "Update", "ViewRequest"]

@@ -254,10 +254,8 @@ class Monitor:
         # By default from the first step, since a start-up can be minutes of nothing to see.
         position, playing = timeline.position_of(replay.at_step or 0), replay.at_step is None
         position = position if playing else timeline.stepped(position, 0)
-        self._playback, self._ticked = (
-            Playback.of(timeline, position, playing, replay.speed),
-            time.monotonic(),
-        )
+        self._playback = Playback.of(timeline, position, playing, replay.speed)
+        self._ticked = time.monotonic()
 
     def _refresh(self, opened: OpenRun, now: float) -> bool:
         changed = False

@@ -94,9 +94,7 @@ class Run:
     @property
     def last_write(self) -> float:
         """When the job last wrote, on this host's clock. `dmon record` may outlive it, and does not count."""
-        own = [
-            log.last_write for log in self.logs if log.spec.role != "evidence" and not _only_gpus(log.parsed)
-        ]
+        own = [f.last_write for f in self.logs if f.spec.role != "evidence" and not _only_gpus(f.parsed)]
         return max(own or [log.last_write for log in self.logs], default=-math.inf)
 
     @property

@@ -65,9 +65,8 @@ class Timeline:
     def moment(self, position: float) -> Moment:
         if position >= self.end or not self.spans:
             return LATEST
-        number, begins, steps, _ = next(
-            (s for s in reversed(self.spans) if s.start <= position), self.spans[0]
-        )
+        begun = [span for span in self.spans if span.start <= position]
+        number, begins, steps, _ = begun[-1] if begun else self.spans[0]
         if self.timed:
             return Moment(number, time=position)
         return Moment(number, float(steps[min(int(position - begins), len(steps) - 1)]) if len(steps) else -1)

@@ -4,5 +4,3 @@ from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile, output_files
 from dmon.output.folded_pane import FoldedPane, fold
 from dmon.output.lines import OutputLine, split_rank
-
-__all__ = ["FilePane", "FoldedPane", "OutputFile", "OutputLine", "fold", "output_files", "split_rank"]

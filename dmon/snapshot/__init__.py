@@ -5,17 +5,3 @@ from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.snapshot.values import TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
 from parsers import names
 from parsers.events import Floats
-
-__all__ = [
-    "EMPTY_CURVE",
-    "ENDED",
-    "TOKENS_SEEN",
-    "Curve",
-    "CurveKey",
-    "Evidence",
-    "Floats",
-    "RankView",
-    "RunEvent",
-    "Snapshot",
-    "names",
-]

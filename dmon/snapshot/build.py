@@ -32,7 +32,7 @@ class OpenRun:
         self.run = run
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
-        self._failures: dict[Attempt, list[RunEvent]] = {}
+        self._failures: dict[Attempt, RunEvent | None] = {}
 
     def snapshot(self, now: float, moment: Moment = LATEST, wanted: Iterable[CurveKey] = ()) -> Snapshot:
         # A log may hold any number at all, and arithmetic on those must stay quiet.
@@ -101,10 +101,9 @@ class OpenRun:
             if attempt not in self._failures and attempt.procs and following.procs:
                 then = RunAt(self.run, Moment(attempt.number, time=following.began), 0.0)
                 found, ended = cause_of_end(then), min(then.first_failure_time, following.began - 1e-3)
-                self._failures[attempt] = (
-                    [RunEvent("failure", then.step, ended, found.message)] if found else []
-                )
-        return [event for attempt in at.attempts[:-1] for event in self._failures.get(attempt, [])]
+                event = RunEvent("failure", then.step, ended, found.message) if found else None
+                self._failures[attempt] = event
+        return [event for attempt in at.attempts[:-1] if (event := self._failures.get(attempt))]
 
 
 def _notices(run: Run) -> tuple[str, ...]:

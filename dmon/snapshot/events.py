@@ -29,7 +29,7 @@ def run_events(at: RunAt, timeline: Timeline, verdict: Verdict, alerts: list[Ale
             if (time := saved.time + clock_offset) <= position:
                 yield RunEvent("checkpoint", saved.step, time, f"Saved {saved.path}.")
     for alert in alerts:
-        text = alert.message + ("" if alert.end_step is None else f" Passed at step {alert.end_step:,}.")
+        text = alert.message + ("" if alert.end_step is None else f" Ended at step {alert.end_step:,}.")
         yield RunEvent("alert", alert.step, timeline.position_of(alert.seen_step, alert.attempt), text)
     if verdict.diagnosis:
         yield RunEvent("failure", at.step, position, verdict.diagnosis.message)

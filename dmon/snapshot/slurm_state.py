@@ -32,11 +32,9 @@ def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot
     if state == "finished" and (run.format == "harness" or run.diagnosis):
         # The harness would have logged a good end, so the batch script exited before the training did.
         state = "stopped"
-    found = Diagnosis(cause, None, None, job.summary, ADVICE[cause]) if cause else None
+    found = run.diagnosis or (Diagnosis(cause, None, None, job.summary, ADVICE[cause]) if cause else None)
     ranks = tuple(rank._replace(state=state) if rank.state == run.state else rank for rank in run.ranks)
-    return replace(
-        run, state=state, remark=job.summary, diagnosis=run.diagnosis or found, eta_s=None, ranks=ranks
-    )
+    return replace(run, state=state, remark=job.summary, diagnosis=found, eta_s=None, ranks=ranks)
 
 
 def _between_attempts(run: Snapshot, state: RunState, remark: str) -> Snapshot:

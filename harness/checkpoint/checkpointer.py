@@ -14,9 +14,10 @@ from harness.checkpoint.data_position import DataPosition
 from harness.checkpoint.state import Policy, State
 from harness.checkpoint.votes import StopVote
 from harness.context import RankContext
-from harness.errors import EXIT_REQUEUE, Refusal, notify
+from harness.errors import Refusal, notify
 from harness.observe.hooks import BatchSize, Epoch, Plugin
 from harness.observe.saves import log_checkpoint
+from harness.rank_config import EXIT_REQUEUE
 from harness.sharded import is_sharded
 from harness.store.group import StoreGroup
 
@@ -107,7 +108,7 @@ class Checkpointer(Plugin):
         harness = {name: part.state_dict() for name, part in self._context.resumable.items()}
         harness["data"] = self._data.state_dict()
         own = {"random": random, "extra": self._state.extra, "harness": harness}
-        ranks = self._group.gather(str(step), own)
+        ranks = self._group.gather(f"state/{step}", own)
         if self._group.rank == 0:
             self._write(step, ranks, is_last)
         if is_last:

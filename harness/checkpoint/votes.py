@@ -26,8 +26,6 @@ class StopVote:
         now = time.monotonic()
         steps_per_s = (step - self._step) / max(now - self._time, 1e-6)
         gap = min(int(steps_per_s * VOTE_EVERY_S), MAX_STEPS_BETWEEN_VOTES)
-        stop, is_due, gap = self._group.all_reduce(
-            f"vote/{step}", is_signalled, lambda n: (n > 0, is_due, gap)
-        )
+        stop, is_due, gap = self._group.all_reduce(str(step), is_signalled, lambda n: (n > 0, is_due, gap))
         self._step, self._time, self._next_step = step, now, step + gap
         return stop, is_due

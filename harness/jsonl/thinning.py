@@ -84,8 +84,7 @@ class Thinner:
         # The loss before the interval joins in: it steadies a short one, and a steep fall is no spike.
         losses = [step["loss"] for step in steps] + ([before] if math.isfinite(before) else [])
         usual = median(losses)
-        margin = max(
-            SPIKE_DEVIATIONS * median(abs(loss - usual) for loss in losses), SPIKE_SHARE * abs(usual)
-        )
+        deviation = median(abs(loss - usual) for loss in losses)
+        margin = max(SPIKE_DEVIATIONS * deviation, SPIKE_SHARE * abs(usual))
         worst = max(steps, key=lambda step: step["loss"])
         return [worst] if worst["loss"] > usual + margin and worst["loss"] != before else []

@@ -69,20 +69,17 @@ class LogWriter:
         plain = {}
         for name, value in fields.items():
             try:
-                if (resolved := self._resolve(value)) is not None:
-                    plain[name] = resolved
+                if (value := value() if callable(value) else value) is not None:
+                    plain[name] = self._resolve_all(value) if isinstance(value, dict) else _plain(value)
             except Exception as error:  # One unreadable value must cost neither its record nor the run.
                 if not self._warned:
                     notify(f"cannot read {name} for the log, so it is left out: {error}")
                 self._warned = True
         return plain
 
-    def _resolve(self, value: Any) -> Any:
-        if callable(value):
-            value = value()
-        if value is None or isinstance(value, int | float | str | list | tuple):
-            return value
-        return self._resolve_all(value) if isinstance(value, dict) else value.item()
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, int | float | str | list | tuple) else value.item()
 
 
 def _line(record: Record) -> bytes:

@@ -8,17 +8,17 @@ from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
-from harness.errors import EXIT_REQUEUE, notify
+from harness.errors import notify
 from harness.jsonl.writer import LogWriter
 from harness.launch.clock import Clock
 from harness.launch.group import LauncherGroup, store_errors
 from harness.launch.liveness import SILENT_S, Liveness
 from harness.launch.options import Options
 from harness.launch.output import write_all
-from harness.launch.rank_process import RankProcess
+from harness.launch.rank_process import RankChild
 from harness.launch.shutdown import Shutdown
 from harness.launch.stack_dumps import StackDumps
-from harness.rank_config import RankMessage
+from harness.rank_config import EXIT_REQUEUE, RankMessage
 
 # What timeout(1) gives.
 EXIT_HUNG = 124
@@ -53,11 +53,11 @@ class AttemptEnd:
     is_plain_exit: bool = False
 
 
-class Attempt:
+class AttemptSupervisor:
     """Polled by the launcher until it gives its end."""
 
     def __init__(
-        self, number: int, ranks: list[RankProcess], group: LauncherGroup, options: Options, log: LogWriter
+        self, number: int, ranks: list[RankChild], group: LauncherGroup, options: Options, log: LogWriter
     ) -> None:
         self._group, self._options = group, options
         self._log, self._clock = partial(log.write_now, attempt=number), Clock()

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import struct
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,12 +66,9 @@ def _from_outer(env: Variables) -> LauncherEnv | None:
 
 
 def _under_torchrun(own: LauncherEnv, env: Variables) -> LauncherEnv:
-    # The folder above attempt_N/RANK/error.json is this torchrun's own, through all its restarts.
-    folder = Path(env.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent
-    name = f"{zlib.crc32(os.fsencode(folder)):08x}" if folder.name else None
     # MASTER_PORT may be torchrun's own store, so it only tells jobs apart.
     key = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env['MASTER_ADDR']}:{env['MASTER_PORT']}"
-    return replace(own, key=key, job_name=name)
+    return replace(own, key=key, job_name=rank_env.torchrun_agent(env))
 
 
 def _under_srun(own: LauncherEnv, env: Variables) -> LauncherEnv:

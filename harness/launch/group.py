@@ -65,9 +65,7 @@ class LauncherGroup:
                 self._store = TCPStore(self.host, self._find_port(), timeout=STORE_TIMEOUT)
             self.store_address = self.host, self._store.port
         if self._store.add(f"member/{self.env.index}", 1) > 1:
-            raise Refusal(
-                f"{self._address} has a {self._noun} {self.env.index} already. Is it another job's?"
-            )
+            raise Refusal(f"another job may use {self._address}, which has a {self._noun} {self.env.index}.")
         self._store.add("present", 1)
         self._has_joined = True
         self._collectives = StoreGroup(self._store, self.env.index, self.env.size, _dumps, json.loads)

@@ -16,10 +16,10 @@ from harness.errors import notify
 from harness.jsonl import last_record
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.launch import run_folder
-from harness.launch.attempt import Attempt, AttemptEnd
+from harness.launch.attempt import AttemptEnd, AttemptSupervisor
 from harness.launch.group import POLL_S, Interrupted, LauncherGroup
 from harness.launch.options import Options
-from harness.launch.rank_process import RankProcess
+from harness.launch.rank_process import RankChild
 from harness.rank_config import RankConfig
 from harness.rank_info import RankInfo
 from harness.store import LOOPBACK
@@ -81,15 +81,12 @@ class Launcher:
         if group.signals:
             raise Interrupted(group.signals[0])
         self._attempt_number = number
-        ranks = []
+        ranks, command, shared = [], [self._options.script, *self._options.args], self._options.for_ranks()
         for rank in self._ranks():
-            config = RankConfig(
-                rank, str(self._run_dir), number, last_step, group.store_address, **self._options.for_ranks()
-            )
+            config = RankConfig(rank, str(self._run_dir), number, last_step, group.store_address, **shared)
             variables = self._variables(rank, master_port, restarts)
-            command = [self._options.script, *self._options.args]
-            ranks.append(RankProcess(config, command, variables, self._on_disk_error))
-        attempt = Attempt(number, ranks, group, self._options, self._log)
+            ranks.append(RankChild(config, command, variables, self._on_disk_error))
+        attempt = AttemptSupervisor(number, ranks, group, self._options, self._log)
         try:
             while (end := attempt.poll()) is None:
                 self._warn_of_disk()
@@ -105,26 +102,23 @@ class Launcher:
         self._master_socket = socket.socket()
         self._master_socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._master_socket.bind((LOOPBACK if self._group.host == LOOPBACK else "", 0))
-        number = max(last_record.next_attempt(self._run_dir), self._attempt_number + 1)
+        logged = last_record.last_field(self._run_dir / "rank0.jsonl", "start", "attempt", -1)
+        number = max(logged, self._attempt_number) + 1
         return number, last_record.last_step(self._run_dir), self._master_socket.getsockname()[1]
 
     def _ranks(self) -> list[RankInfo]:
         env, first = self._env, sum(self._rank_counts[: self._env.index])
         # srun and mpirun export no RANK themselves.
         launcher = None if env.is_lone and env.outer in (None, "srun", "mpirun") else env.outer or "harness"
-        size, local_size = sum(self._rank_counts), env.local_size * env.nproc
-        return [
-            RankInfo(first + i, size, env.local_index + i, local_size, launcher) for i in range(env.nproc)
-        ]
+        size, here = sum(self._rank_counts), env.local_size * env.nproc
+        return [RankInfo(first + i, size, env.local_index + i, here, launcher) for i in range(env.nproc)]
 
     def _variables(self, rank: RankInfo, master_port: int, restarts: int) -> dict[str, str]:
         """torchrun's. A lone rank gets none, since scripts take RANK as the sign to go distributed."""
         if rank.launcher is None:
             return dict(os.environ)
-        defaults: dict[str, object] = {
-            "GROUP_RANK": rank.rank // rank.local_world_size,
-            "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
-        }
+        defaults: dict[str, object] = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+        defaults["GROUP_RANK"] = rank.rank // rank.local_world_size
         if rank.launcher == "harness" or self._env.nproc > 1:
             # Tells Lightning and others that the ranks exist, and that Slurm's task numbers are not theirs.
             defaults["TORCHELASTIC_RUN_ID"] = self._run_dir.name

@@ -5,15 +5,14 @@ import signal
 import socket
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
-from harness.errors import EXIT_REFUSED, Refusal, notify
+from harness.errors import Refusal, notify
 from harness.launch import environment, options
 from harness.launch.group import Interrupted, LauncherGroup, store_errors
 from harness.launch.launcher import Launcher
+from harness.rank_config import EXIT_REFUSED
 
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
@@ -28,10 +27,15 @@ def main() -> int:
     try:
         if find_spec("torch") is None:
             raise Refusal(f"{sys.executable} has no torch. Install it, or use the Python that has it.")
-        with _torch_quiet():
-            env = environment.find(given, os.environ)
-            if not env.is_lone:
-                import_module("torch")
+        # The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's messages.
+        warnings.filterwarnings("ignore", module="torch")
+        is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
+        env = environment.find(given, os.environ)
+        if not env.is_lone:
+            import_module("torch")
+        if not is_set:
+            del os.environ["TORCH_CPP_LOG_LEVEL"]
         return _launch(given, LauncherGroup(env, given.join_timeout, signals))
     except Refusal as refusal:
         notify(str(refusal))
@@ -52,14 +56,3 @@ def _launch(given: options.Options, group: LauncherGroup) -> int:
         raise
     finally:
         group.leave()
-
-
-@contextmanager
-def _torch_quiet() -> Iterator[None]:
-    """The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's messages."""
-    warnings.filterwarnings("ignore", module="torch")
-    is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
-    yield
-    if not is_set:
-        del os.environ["TORCH_CPP_LOG_LEVEL"]

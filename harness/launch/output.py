@@ -8,6 +8,7 @@ import termios
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from harness.jsonl.appender import Appender, OnError
@@ -80,26 +81,22 @@ class RankOutput:
         else:
             # One pipe keeps the order of the two streams, and serves where they go to one place anyway.
             consoles = [1] if os.path.sameopenfile(1, 2) else [1, 2]
-            self._pipes = [Pipe(self._also_to(console), like=console) for console in consoles]
+            self._pipes = [Pipe(partial(self.keep, console=console), like=console) for console in consoles]
         self.stdout, self.stderr = self._pipes[0].writer, self._pipes[-1].writer
 
-    def keep(self, data: bytes) -> None:
+    def keep(self, data: bytes, console: int | None = None) -> None:
+        masked = data
         for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
-        self._file.append(data)
-        self.tail = (self.tail + data)[-TAIL_BYTES:]
+            masked = masked.replace(secret, MASK.encode())
+        self._file.append(masked)
+        self.tail = (self.tail + masked)[-TAIL_BYTES:]
+        if console:
+            write_all(console, data)
 
     def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
         self._file.close()
-
-    def _also_to(self, console: int) -> Callable[[bytes], None]:
-        def show(data: bytes) -> None:
-            self.keep(data)
-            write_all(console, data)
-
-        return show
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -20,7 +20,7 @@ from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankM
 DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-class RankProcess:
+class RankChild:
     """Starts the process, and receives its output, its messages and its stack dumps on pipes."""
 
     def __init__(
@@ -64,20 +64,17 @@ class RankProcess:
             return None
         return next((each.name for each in signal.Signals if each == -code), f"SIG{-code}")
 
-    def send(self, number: int) -> None:
-        self.process.send_signal(number)
-
     def end(self, number: int) -> None:
         """For a signal that the launcher decides on, as opposed to one that it forwards."""
         if self.process.poll() is None:
             self.by_launcher |= not self.code
-            self.send(number)
+            self.process.send_signal(number)
 
     def request_stack(self) -> None:
         """It works while the GIL is held, since faulthandler answers from C."""
         self._dump = b""
         if self.heard_at < math.inf:
-            self.send(STACK_SIGNAL)
+            self.process.send_signal(STACK_SIGNAL)
 
     def stack(self) -> str | None:
         """The answer to `request_stack`, in the form and the order of a traceback."""

@@ -49,9 +49,7 @@ def claim(options: Options, job_name: str | None) -> Path:
 
 
 def _numbered(folder: Path) -> Iterator[Path]:
-    yield folder
-    for number in count(2):
-        yield folder.with_name(f"{folder.name}-{number}")
+    return (folder.with_name(f"{folder.name}-{n}") if n > 1 else folder for n in count(1))
 
 
 def _same_job(folder: Path, owner: dict[str, Any]) -> list[Path]:

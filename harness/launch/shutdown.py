@@ -5,7 +5,7 @@ import signal
 
 from harness.errors import notify
 from harness.launch.clock import Clock
-from harness.launch.rank_process import RankProcess
+from harness.launch.rank_process import RankChild
 from harness.rank_config import RankMessage
 
 # From SIGTERM or Ctrl-C to SIGKILL, for ranks that are not expected to save anything.
@@ -19,7 +19,7 @@ DUPLICATE_S = 0.5
 class Shutdown:
     """Keeps the deadlines of the ranks in `running`, a list that it shares with the attempt."""
 
-    def __init__(self, running: list[RankProcess], clock: Clock, grace_s: float, is_lone: bool) -> None:
+    def __init__(self, running: list[RankChild], clock: Clock, grace_s: float, is_lone: bool) -> None:
         self._running, self._clock, self._grace_s, self._is_lone = running, clock, grace_s, is_lone
         self._signalled_at: dict[signal.Signals, float] = {}
         self._terminate_at = self.kill_at = math.inf
@@ -39,7 +39,7 @@ class Shutdown:
         self.kill_at = min(self.kill_at, self._clock.now + self._time_allowed(number))
         self._signalled_at[number] = self._clock.now
         for rank in self._running:
-            rank.send(signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number)
+            rank.process.send_signal(signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number)
         return True
 
     def begin(self, terminate: bool, with_grace: bool) -> float:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from harness.launch.clock import Clock
-from harness.launch.rank_process import RankProcess
+from harness.launch.rank_process import RankChild
 
 # A rank whose heartbeat thread has not run for this long holds the GIL or is stopped.
 STALL_S = 5.0
@@ -16,15 +16,15 @@ class StackDumps:
 
     def __init__(self, clock: Clock, log: Callable[..., None]) -> None:
         self._clock, self._log = clock, log
-        self.awaited: list[RankProcess] = []
+        self.awaited: list[RankChild] = []
         self._asked_at = 0.0
 
-    def request(self, ranks: list[RankProcess]) -> None:
+    def request(self, ranks: list[RankChild]) -> None:
         self.awaited, self._asked_at = [rank for rank in ranks if rank.code is None], self._clock.now
         for rank in self.awaited:
             rank.request_stack()
 
-    def poll(self, running: list[RankProcess], is_ending: bool) -> None:
+    def poll(self, running: list[RankChild], is_ending: bool) -> None:
         waited_s = self._clock.now - self._asked_at
         if self.awaited and waited_s >= ANSWER_S:
             for rank in self.awaited:

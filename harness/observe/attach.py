@@ -32,7 +32,7 @@ JOIN_S = 600.0
 def attach(log_dir: str | os.PathLike[str] | None = None, name: str | None = None) -> None:
     """Log this process's steps, heartbeats and end to `log_dir/name/`, and change nothing in its training.
 
-    `log_dir` defaults to DMON_LOG_DIR or `logs`, and `name` to DMON_RUN or one that all ranks derive alike.
+    `log_dir` defaults to DMON_LOG_DIR or `logs`, and `name` to DMON_RUN or one that all ranks derive equally.
     The same name continues a run. In a process that is observed already, the call does nothing.
     """
     name = name or os.environ.get("DMON_RUN")
@@ -55,7 +55,8 @@ class Attachment:
         # Spawn imports the script again in every child, the workers of pools and loaders included.
         self._may_be_worker = getattr(multiprocessing.current_process(), "_inheriting", False)
         recorder.ensure_started = self._ensure_started
-        ExitProbe(self._end).install()
+        self._exit = ExitProbe(self._end)
+        self._exit.install()
         self._install()
         is_child = self._may_be_worker or multiprocessing.parent_process() is not None
         # A child inherits these variables, and without LOCAL_RANK the other two may count nodes.
@@ -81,6 +82,8 @@ class Attachment:
             self._ensure_started()
 
     def _ensure_started(self) -> None:
+        if not self._recorder.progress.steps_this_attempt:
+            self._exit.watch_callers()
         if not self._has_tried:
             self._has_tried = True
             self._is_logging = bool(self._start())
@@ -94,14 +97,19 @@ class Attachment:
             group = sys.modules["torch.distributed"].group.WORLD
             rank = replace(rank, rank=group.rank(), world_size=group.size())
         file = f"rank{rank.rank}.jsonl"
-        run_dir = self._log_dir / self._name if self._name else _default_folder(self._log_dir, rank, file)
-        run_dir.mkdir(parents=True, exist_ok=True)
+        try:
+            run_dir = self._log_dir / self._name if self._name else _default_folder(self._log_dir, rank, file)
+            run_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            notify(f"warning: cannot write to {self._log_dir} ({error.strerror}), so this run is not logged.")
+            return False
         # The ranks of a group step together, so none has logged a step yet. Others may have.
         step = last_step(run_dir) if _group_is_open() else last_step(run_dir, file)
         if not _lock(run_dir / f".rank{rank.rank}.lock"):
             notify(f"warning: a live process writes {run_dir / file}, so this one is not logged.")
             return False
-        self._recorder.start(rank, run_dir, step, lambda reason: _warn_once(run_dir), launcher=rank.launcher)
+        warn = cache(lambda: notify(f"warning: cannot write to {run_dir}, so the log has gaps."))
+        self._recorder.start(rank, run_dir, step, lambda reason: warn(), launcher=rank.launcher)
         HeartbeatProbe(self._recorder)
         if rank.rank == 0:
             notify(f"logging to {run_dir}")
@@ -124,7 +132,7 @@ def _default_folder(log_dir: Path, rank: RankInfo, file: str) -> Path:
     """The latest folder of this job's name if it still lacks this rank's file, or else the next one."""
     is_restart = any(os.getenv(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM"))
     script = Path(sys.argv[0]).stem.strip("-") or "python"
-    unique = _job_hash() if rank.world_size > 1 else time.strftime("%Y%m%d-%H%M%S")
+    unique = _job_hash(rank) if rank.world_size > 1 else time.strftime("%Y%m%d-%H%M%S")
     base = f"{script}-{rank_env.slurm_job(os.environ) or unique}"
     folders = (log_dir / (base if number == 1 else f"{base}-{number}") for number in count(1))
     latest = next(folders)
@@ -139,12 +147,14 @@ def _default_folder(log_dir: Path, rank: RankInfo, file: str) -> Path:
         latest = following
 
 
-def _job_hash() -> str:
+def _job_hash(rank: RankInfo) -> str:
     """Equal on all ranks of a job, and different for jobs that run at the same time."""
     names = ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MASTER_ADDR", "MASTER_PORT")
     run_id, *others = (os.environ.get(name) for name in names)
     parent = multiprocessing.parent_process()
     key = run_id if run_id not in (None, "none") else others if any(others) else parent and parent.pid
+    if rank.local_world_size == rank.world_size:
+        key = rank_env.torchrun_agent(os.environ) or key  # A restart may change MASTER_PORT.
     return hashlib.sha256(repr(key).encode()).hexdigest()[:6]
 
 
@@ -156,8 +166,3 @@ def _lock(path: Path) -> bool:
         # Lustre mounted without `flock` has no locks, and logging there must still work.
         return not isinstance(error, BlockingIOError)
     return True
-
-
-@cache
-def _warn_once(run_dir: Path) -> None:
-    notify(f"warning: cannot write to {run_dir}. Training goes on, with gaps in its log.")

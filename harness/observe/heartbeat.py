@@ -4,12 +4,10 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
-from types import FrameType
+from traceback import walk_stack
 
 from dmon.probes import host
 from dmon.probes.gpus import read_gpu
@@ -74,7 +72,7 @@ class HeartbeatProbe:
 
     def _phase(self) -> str:
         # Any thread, since a backward graph is compiled on autograd's.
-        files = {name for frame in sys._current_frames().values() for name in _files(frame)}
+        files = {f.f_code.co_filename for top in sys._current_frames().values() for f, _ in walk_stack(top)}
         return "compile" if any(name.endswith(COMPILERS) for name in files) else self._recorder.progress.phase
 
     def _has_moved(self, phase: str) -> bool:
@@ -83,7 +81,7 @@ class HeartbeatProbe:
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
             self._step_ended_at = now
-        is_saving = any(saver in name for name in _files(_main_frame()) for saver in SAVERS)
+        is_saving = any(saver in f.f_code.co_filename for f in frames.main_stack() for saver in SAVERS)
         wrote = written[0] > self._written[0] and (is_saving or phase == "checkpoint")
         wrote_much = written[1] - self._written[1] >= SAVING_BYTES
         moved = work != self._work or phase == "compile" or wrote or wrote_much
@@ -120,18 +118,10 @@ def _collectives(recorder: Recorder) -> int | None:
     return collectives.count([*collectives.process_groups(), *recorder.private_groups])
 
 
-def _main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
-
-
-def _files(frame: FrameType | None) -> list[str]:
-    return [] if frame is None else [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-
-
 def _stack() -> str:
     """The main thread's. It reads no source file, since that disk may be the very thing that hangs."""
-    walk = islice(traceback.walk_stack(_main_frame()), MAX_FRAMES)
-    return frames.format_stack((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk)
+    innermost = frames.main_stack()[:MAX_FRAMES]
+    return frames.format_stack((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in innermost)
 
 
 def _bytes_written() -> tuple[int, int]:

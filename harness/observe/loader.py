@@ -58,11 +58,10 @@ class LoaderProbe:
 
     def end_step(self, trained: bool) -> float | None:
         """The time that this step waited for its batches."""
-        waited_s = 0.0 if self.current else None
+        waited_s = 0.0
         for epoch in self.current:
-            waited_s, epoch.waited_s = (waited_s or 0.0) + epoch.waited_s, 0.0
-            epoch.trains |= trained
-        return waited_s
+            waited_s, epoch.waited_s, epoch.trains = waited_s + epoch.waited_s, 0.0, epoch.trains or trained
+        return waited_s if self.current else None
 
     def _iter(self, original: Function, loader: Loader) -> Any:
         epoch = None if this_thread.is_fetching else _new_epoch(loader)

@@ -4,45 +4,73 @@ import atexit
 import builtins
 import dis
 import faulthandler
+import linecache
 import os
+import re
+import select
 import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count, pairwise
+from types import FrameType
 from typing import Any
 
 from harness import frames
-from harness.patching import Function, around, probe, unless_forked
+from harness.patching import Function, around, before_os_exit, probe, unless_forked
+
+# Far more than lie between the return of `main()` and the exit, and too few to slow a script that goes on.
+MAX_TRACE_EVENTS = 1000
 
 
 class ExitProbe:
     """Calls `on_end` once, with the status, the exit code, the signal's name and the error."""
 
     def __init__(self, on_end: Callable[[str, int | None, str | None, BaseException | None], None]) -> None:
-        self._on_end = on_end
+        self._on_end, self._lock, self._has_ended = on_end, threading.RLock(), False
         self._code: int | None = None
         self._error: BaseException | None = None
         self._signal: signal.Signals | None = None
-        self._lock, self._has_ended = threading.RLock(), False
 
     @probe("exit")
     def install(self) -> None:
-        main = sys._current_frames()[threading.main_thread().ident or 0]
-        *_, (self._outermost, _) = traceback.walk_stack(main)
+        self._listen()
+        self._outermost = frames.main_stack()[-1]
         atexit.register(unless_forked(self._at_exit))
         for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
             if hasattr(owner, name):
                 around(owner, name)(self._exit)
-        around(os, "_exit")(self._exit_at_once)
+        before_os_exit(self._end)
         around(traceback, "print_exc")(self._print_exc)
-        # A Python handler would not run while the main thread waits in a collective, and the script would
-        # see it. faulthandler's is in C, and gives way to any that the script sets later.
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            self._listen(signal.SIGTERM)
-        # `mp.spawn` turns a KeyboardInterrupt into exit code 0.
-        self._listen(signal.SIGINT)
+        self.watch_callers()
+
+    @probe("exit")
+    def watch_callers(self) -> None:
+        """Patching misses `raise SystemExit(main())`, and a `sys.exit(main())` that is already under way.
+
+        So such a caller is traced for a moment once `main()` returns, which frees that frame's `f_trace`.
+        """
+        for callee, caller in pairwise(frames.main_stack()):
+            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+            if callee.f_trace is None and re.search(r"\b(exit|SystemExit)\(", line):
+                callee.f_trace = lambda *_: None
+                weakref.finalize(callee.f_trace, self._trace, caller).atexit = False
+
+    def _trace(self, caller: FrameType) -> None:
+        events = count()
+
+        def trace(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "exception" and isinstance(argument[1], SystemExit):
+                self._exit(lambda code: None, argument[1].code)
+            if next(events) > MAX_TRACE_EVENTS and sys.gettrace() is trace:
+                sys.settrace(None)
+
+        if sys.gettrace() is None and threading.current_thread() is threading.main_thread():
+            caller.f_trace = trace
+            sys.settrace(trace)
 
     def _exit(self, original: Function, code: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -51,12 +79,6 @@ class ExitProbe:
             self._error = self._error or sys.exc_info()[1]
         original(code)
 
-    def _exit_at_once(self, original: Function, status: int) -> None:
-        try:
-            self._end(status % 256)
-        finally:
-            original(status)
-
     def _print_exc(self, original: Function, *args: Any, **kwargs: Any) -> None:
         """This is all that `multiprocessing` does with the exception that ends a child."""
         if next(frames.callers()).f_code.co_name == "_bootstrap":
@@ -64,7 +86,7 @@ class ExitProbe:
         original(*args, **kwargs)
 
     def _at_exit(self) -> None:
-        """Python tells nobody the code of a bare `raise SystemExit(n)`, so that one stays unknown."""
+        """The code stays unknown if a SystemExit was raised unseen, since Python tells it to nobody."""
         frame, uncaught = self._outermost, getattr(sys, "last_value", None)
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
             self._code = 0
@@ -72,32 +94,57 @@ class ExitProbe:
             self._code, self._signal = 128 + signal.SIGINT, signal.SIGINT
         elif uncaught is not None:
             self._code, self._error = 1, uncaught
+        # A spawned rank gets a second Ctrl-C when its parent ends.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._end(self._code)
+        signal.signal(signal.SIGINT, handler or signal.SIG_DFL)
 
     @probe("exit")
     def _end(self, code: int | None) -> None:
         with self._lock:
+            self._read_handled_signals()
             if not self._has_ended:
                 self._has_ended = True
                 status = "stopped" if self._signal or code is None else "failed" if code else "finished"
-                has_error = status == "failed" and isinstance(self._error, Exception)
-                name = self._signal.name if self._signal else None
-                self._on_end(status, code, name, self._error if has_error else None)
+                error = self._error if status == "failed" and isinstance(self._error, Exception) else None
+                self._on_end(status, code, self._signal.name if self._signal else None, error)
 
-    def _listen(self, number: signal.Signals) -> None:
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        faulthandler.register(number, writer, all_threads=False, chain=number != signal.SIGTERM)
-        os.register_at_fork(after_in_child=lambda: faulthandler.unregister(number))
+    def _listen(self) -> None:
+        """Sets no handler of Python's, which the script would see, and which cannot run in a collective."""
+        (self._handled, wakeup), (self._unhandled, dump) = os.pipe(), os.pipe()
+        for fd in (self._handled, wakeup, dump):
+            os.set_blocking(fd, False)
+        # Python writes here each signal that has a handler, as Ctrl-C has. `mp.spawn` then exits with 0.
+        with suppress(ValueError):  # Not on the main thread.
+            if (previous := signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(previous)
+            else:
+                os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        # faulthandler's handler is in C, and gives way to any that the script sets later.
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.register(signal.SIGTERM, dump, all_threads=False)
+            os.register_at_fork(after_in_child=_restore_sigterm)
+        threading.Thread(target=self._wait_for_sigterm, name="harness-signal", daemon=True).start()
 
-        def wait() -> None:
-            with suppress(OSError):
-                os.read(reader, 1)
-                self._signal = number
-                if number == signal.SIGTERM:
-                    with self._lock:
-                        self._end(None)
-                        faulthandler.unregister(number)
-                        os.kill(os.getpid(), number)
+    def _read_handled_signals(self) -> None:
+        with self._lock, suppress(BlockingIOError):
+            for number in {signal.SIGINT, signal.SIGTERM}.intersection(os.read(self._handled, 1 << 16)):
+                self._signal = signal.Signals(number)
 
-        threading.Thread(target=wait, name="harness-signal", daemon=True).start()
+    def _wait_for_sigterm(self) -> None:
+        poller = select.poll()
+        poller.register(self._handled)
+        poller.register(self._unhandled)
+        while self._unhandled not in dict(poller.poll()):
+            self._read_handled_signals()
+        with self._lock:
+            self._signal = signal.SIGTERM
+            self._end(None)
+            faulthandler.unregister(signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _restore_sigterm() -> None:
+    """In a forked child. Unregistering also removes a handler that the script has set since."""
+    faulthandler.unregister(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)

@@ -87,13 +87,11 @@ class Recorder:
         progress = self.progress
         progress.step += 1
         progress.steps_this_attempt += 1
-        if progress.steps_this_attempt == 1 and not progress.step_is_known:
+        if may_change := progress.steps_this_attempt == 1 and not progress.step_is_known:
             self._first_step = progress.step
-            self.log.write("step", step=self._final_first_step, **fields)
-        else:
-            if progress.steps_this_attempt == 2:
-                self._first_step_is_final.set()
-            self.log.write("step", step=progress.step, **fields)
+        elif progress.steps_this_attempt == 2:
+            self._first_step_is_final.set()
+        self.log.write("step", step=self._final_first_step if may_change else progress.step, **fields)
 
     def set_step(self, step: int) -> None:
         """Use the script's own count of steps done. After the first step, the count never goes back."""

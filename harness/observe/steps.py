@@ -28,15 +28,12 @@ class StepTotals:
         # Of the first backward pass only, so that accumulation keeps no batches alive.
         self.first_inputs: list[Tensor] = []
         self.batches: list[BatchSize] = []
-        self._samples_called = self._tokens_called = self._samples_fetched = self._tokens_fetched = 0
+        self._samples_called = self._tokens_called = 0
 
     def add(self, loss: LossPart | None, calls: list[ModelCall], batches: list[BatchSize]) -> None:
         self.backwards += 1
         if loss is not None:
             self.losses.append(loss)
-        for batch in batches:
-            self._samples_fetched += batch.samples or 0
-            self._tokens_fetched += batch.tokens or 0
         self.batches += batches
         if not self.first_inputs:
             self.first_inputs = [call.input for call in calls]
@@ -47,11 +44,11 @@ class StepTotals:
             self._tokens_called += call.tokens or 0
 
     def samples(self) -> int | None:
-        return self._samples_fetched or self._samples_called or None
+        return sum(batch.samples or 0 for batch in self.batches) or self._samples_called or None
 
     def tokens(self) -> int | None:
         # A compiled function shows no module call, which leaves the loader's batch.
-        counted = self._tokens_called if self.first_inputs else self._tokens_fetched
+        counted = self._tokens_called if self.first_inputs else sum(b.tokens or 0 for b in self.batches)
         return None if "token" in failed_probes else counted or None
 
 

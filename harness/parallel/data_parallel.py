@@ -35,7 +35,7 @@ class DataParallel(Plugin):
         self.default_group, self.rank_zero = DefaultGroup(context, mode), RankZero(mode, self._peers)
         self._seeds = Seeds(context, mode, self._peers, self.default_group)
         self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds)
-        self._weights = WeightSync(context.recorder.progress, mode, self._peers, self._models, self._group)
+        self._weights = WeightSync(mode, self._peers, self._models, self._group)
         self._same_batches = SameBatchCheck(context, self._group, self._seeds)
         self._backwards = 0
         # For each optimizer, the count of backward passes at its last step.

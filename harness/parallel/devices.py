@@ -37,9 +37,7 @@ class DeviceRedirect(TorchFunctionMode, Plugin):
 
     def __init__(self, own: torch.device) -> None:
         super().__init__()
-        self.own = own
-        self.enabled = True
-        self.used = False
+        self.own, self.enabled, self.used = own, True, False
 
     def instead_of(self, device: Any) -> Any:
         first = type(device) is int and device == 0

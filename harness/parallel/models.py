@@ -3,7 +3,6 @@
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,18 +14,17 @@ class Models:
 
     def __init__(self) -> None:
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
-        self._numbers = count()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._searched: set[int] = set()
         self.has_had_optimizer = self._has_new_optimizer = False
 
     def add(self, optimizer: Optimizer) -> None:
-        self._optimizers[next(self._numbers)] = optimizer
+        self._optimizers[id(optimizer)] = optimizer
         self._searched = set()
         self.has_had_optimizer = self._has_new_optimizer = True
 
     def knows(self, optimizer: Optimizer) -> bool:
-        return any(optimizer is known for known in self._optimizers.values())
+        return id(optimizer) in self._optimizers
 
     def drop_replaced_optimizers(self) -> None:
         """Before a backward pass. A replaced optimizer must not linger on some ranks and not on others."""

@@ -34,7 +34,7 @@ class Peers:
 
     def __init__(self, context: RankContext) -> None:
         self.rank, self.size = context.config.rank.rank, context.config.rank.world_size
-        self._store, self._progress = context.store, context.recorder.progress
+        self._store, self.progress = context.store, context.recorder.progress
         self._group = StoreGroup(self._store, self.rank, self.size, pickle.dumps, pickle.loads)
         # Rounds of averaging or broadcasting that this rank has entered in the harness's private group.
         self.rounds = 0
@@ -94,12 +94,12 @@ class Peers:
 
     def _wait_for(self, keys: list[str], timeout_s: float, only_from_rank0: bool = False) -> bool:
         began, position = time.monotonic(), self._position()
-        phase, self._progress.phase = self._progress.phase, "sync"
+        phase, self.progress.phase = self.progress.phase, "sync"
         while not self._store.check(keys) and (waited := time.monotonic() - began) < timeout_s:
             if only_from_rank0 and float(self._store.get(POSITION_KEY)) > position:
                 break
             time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
-        self._progress.phase = phase
+        self.progress.phase = phase
         return self._store.check(keys)
 
     def _position(self) -> int:

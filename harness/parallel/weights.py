@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from harness.errors import Refusal, notify
-from harness.observe.recorder import Progress
 from harness.parallel import checksums, gradients, guesses
 from harness.parallel.mode import Mode
 from harness.parallel.models import Models, distinct, leaves, parameters_of
@@ -25,11 +24,8 @@ CHECK_EVERY = 128
 class WeightSync:
     """Broadcasts the initial weights, averages each backward pass, and checks that the weights stay equal."""
 
-    def __init__(
-        self, progress: Progress, mode: Mode, peers: Peers, models: Models, group: PrivateGroup
-    ) -> None:
-        self._progress, self._mode, self._peers = progress, mode, peers
-        self._models, self._group = models, group
+    def __init__(self, mode: Mode, peers: Peers, models: Models, group: PrivateGroup) -> None:
+        self._mode, self._peers, self._models, self._group = mode, peers, models, group
         self._reducer: gradients.GradientReducer | None = None
         self._buffers = checksums.BufferSync([], group)
         # All parameters of the trained models, frozen ones too, and what that list was made from.
@@ -59,8 +55,7 @@ class WeightSync:
                 "otherwise run on one rank."
             )
         self._has_new_weights = True
-        if self._reducer is not None:
-            self._drop_reducer()
+        self._drop_reducer()
         tensors = [*self._current_weights(), *(b for root in self._models.roots() for b in root.buffers())]
         tensors = [t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_meta or t.is_sparse)]
         self._peers.rounds += 1
@@ -75,8 +70,7 @@ class WeightSync:
         self._models.drop_replaced_optimizers()
         if not self._models.optimized():
             self._find_manual(outputs)
-        reducer = self._prepare()
-        if reducer is not None:
+        if reducer := self._prepare():
             reducer.begin()
         return reducer is not None
 
@@ -84,8 +78,7 @@ class WeightSync:
         """Average the gradients, and give the ranks' mean loss."""
         assert self._reducer is not None
         self._peers.rounds += 1
-        outcome = self._reducer.finish(loss)
-        self._stop_on_flags(outcome)
+        self._stop_on_flags(self._reducer.finish(loss))
         self._rounds += 1
         if self._has_new_weights or self._rounds % CHECK_EVERY == 0 or self._rounds.bit_count() == 1:
             self._check_weights()
@@ -101,10 +94,9 @@ class WeightSync:
 
     def finish(self) -> None:
         """The script has ended. Stop any rank that still trains; if none does, compare the last weights."""
-        if self._reducer is not None:
-            reducer, self._reducer = self._reducer, None
-            if not reducer.join_empty(gradients.EXITED).changed:
-                self._check_weights()
+        reducer, self._reducer = self._reducer, None
+        if reducer and not reducer.join_empty(gradients.EXITED).changed:
+            self._check_weights()
 
     def _current_weights(self) -> list[Tensor]:
         optimized = self._models.optimized() or self._manual
@@ -129,16 +121,16 @@ class WeightSync:
 
     def _drop_reducer(self) -> None:
         """All ranks drop the old buckets together, or they would send each other unequal messages."""
-        assert self._reducer is not None
-        self._peers.rounds += 1
-        self._stop_on_flags(self._reducer.join_empty(gradients.CHANGED))
-        self._reducer.close()
-        self._reducer = None
+        if reducer := self._reducer:
+            self._peers.rounds += 1
+            self._stop_on_flags(reducer.join_empty(gradients.CHANGED))
+            self._reducer = None
+            reducer.close()
 
     def _stop_on_flags(self, outcome: gradients.ReduceOutcome) -> None:
         if outcome.exited:
             self._reducer = None
-            notify(f"another rank's script has ended, so this stops after step {self._progress.step}.")
+            notify(f"another rank's script has ended, so this stops after step {self._peers.progress.step}.")
             raise SystemExit(0)
         if outcome.changed:
             raise Refusal(
@@ -168,7 +160,7 @@ class WeightSync:
             self._has_new_weights = False
         elif unequal:
             raise Refusal(
-                f"the ranks' weights differ by step {self._progress.step}, first in "
+                f"the ranks' weights differ by step {self._peers.progress.step}, first in "
                 f"{checksums.name_of(unequal[0], self._models.roots())}. The script changes weights or the "
                 "learning rate by something that only one rank sees, such as its own batch or random "
                 "numbers. Make that equal on all ranks, or run on one rank."

@@ -12,13 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from harness import frames
-from harness.errors import EXIT_REFUSED, EXIT_REQUEUE, Refusal, notify
+from harness.errors import Refusal, notify
 from harness.jsonl.writer import LogWriter
 from harness.observe import recorder as recorders
 from harness.observe.heartbeat import HeartbeatProbe
-from harness.patching import Function, around, unless_forked
+from harness.patching import before_os_exit, unless_forked
 from harness.rank import script
-from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
+from harness.rank_config import (
+    CONFIG_VARIABLE,
+    EXIT_REFUSED,
+    EXIT_REQUEUE,
+    STACK_SIGNAL,
+    RankConfig,
+    RankMessage,
+)
 from harness.rank_info import RankInfo
 from harness.signals import StopSignals, die_of
 
@@ -52,7 +59,7 @@ class RankRunner:
         self._end = unless_forked(self._write_end)
         self._signals = StopSignals(config.send, before_dying=lambda: self._end(None))
         self._signals.install()
-        around(os, "_exit")(self._exit_at_once)
+        before_os_exit(self._end)
 
     @cached_property
     def context(self) -> Any:
@@ -114,13 +121,6 @@ class RankRunner:
 
             rng.seed_all(config.seed)
         return lambda succeeded: None
-
-    def _exit_at_once(self, original: Function, status: int) -> None:
-        """Scripts call `os._exit` to skip a slow shutdown, which must not cost the log its last lines."""
-        try:
-            self._end(status % 256)
-        finally:
-            original(status)
 
     def _write_end(self, code: int | None, error: BaseException | None = None) -> None:
         """With no code, the process is about to die of a signal."""

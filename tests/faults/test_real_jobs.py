@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from tests.harness.jobs import ROOT, run, started, wait_until
 from tests.logs import observe
 
@@ -34,7 +34,7 @@ def faulty(fault, rank, *more):
 
 
 def look(folder, hang_after=None):
-    with contextlib.suppress(Refusal):
+    with contextlib.suppress(InputError):
         return observe(folder / "logs", hang_after=hang_after).snapshot(time.time())
     return None
 

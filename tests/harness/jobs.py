@@ -12,6 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 HARNESS = [sys.executable, "-m", "harness"]
+# Launchers that listen on every interface get a network with nothing else in it.
+PRIVATE = ["unshare", "--net", "sh", "-c", 'PATH=$PATH:/sbin; ip link set lo up && exec "$@"', "sh"]
 # Long enough for a machine that is busy with other work.
 PATIENCE_S = 300
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dmon.catalog import DEFAULT_PATH, Query, read_options
-from dmon.errors import Refusal
+from dmon.errors import InputError
 
 # A live command starts without Slurm's answer after this long, and takes it when it comes.
 FIRST_ANSWER_S = 2.0
@@ -76,7 +76,7 @@ def whole_number(text: str) -> int:
 def _spool_stdin(live: bool, ended: threading.Event) -> Path:
     """Copies standard input to a temporary file, so that it can be scrolled and replayed like any log."""
     if sys.stdin is None or sys.stdin.isatty():
-        raise Refusal("`-` reads a log from a pipe, but there is none. Try `kubectl logs -f POD | dmon -`.")
+        raise InputError("`-` reads from a pipe, but there is none. Try `kubectl logs -f POD | dmon -`.")
     folder = tempfile.mkdtemp(prefix="dmon-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = Path(folder, "stdin")

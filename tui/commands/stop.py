@@ -6,7 +6,7 @@ import time
 
 from dmon import catalog
 from dmon.actions.stop import find_target
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from tui.commands._arguments import add_query, query_of
 from tui.text.escapes import plain
 from tui.text.summary import progress
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"About to {target.action}. Go ahead? [y/N] ", end="", flush=True)
         if not (answer := sys.stdin and sys.stdin.readline()):
             print()
-            raise Refusal("Nobody answered, so nothing was stopped. Pass --yes to stop without being asked.")
+            raise InputError("Nobody answered, so nothing was stopped. Pass --yes to skip the question.")
         if answer.strip().lower() not in ("y", "yes"):
             print("Nothing was stopped.")
             return

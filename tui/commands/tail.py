@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dmon import catalog, words
 from dmon.catalog import Query
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.output import FilePane, OutputFile, OutputLine, fold, output_files, split_rank
 from tui.commands._arguments import add_lines, add_query, query_of, whole_number
 from tui.text.escapes import plain, warn
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     printed = _print(_of_rank(files, options.rank), positions, options.lines, options)
     if not (printed or options.follow or options.lines == 0):
         whose = "" if options.rank is None else f" of rank {options.rank}"
-        raise Refusal(f"{path} holds no printed output{whose}.")
+        raise InputError(f"{path} holds no printed output{whose}.")
     while options.follow:
         is_last = query.input_ended.wait(FOLLOW_S)
         runs = catalog.find(query).runs
@@ -60,7 +60,7 @@ def _latest_run(query: Query, follow: bool) -> tuple[Path, tuple[OutputFile, ...
             time.sleep(FOLLOW_S)
     if not found.runs:
         catalog.require_paths(query)
-        raise Refusal(catalog.nothing_found(query, found))
+        raise InputError(catalog.nothing_found(query, found))
     if len(found.runs) > 1:
         warn(f"Showing {found.runs[0].name}, the most recently active. --run NAME picks another.")
     return found.runs[0].path, output_files(found.runs[0])

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from dmon.catalog import Query
-from dmon.errors import Refusal
+from dmon.errors import InputError
 
 if TYPE_CHECKING:
     from dmon.live import ReplayOptions
@@ -71,4 +71,4 @@ def _take_keys_from_terminal() -> None:
         try:
             os.dup2(os.open(os.ttyname(1), os.O_RDONLY | os.O_NOCTTY), 0)
         except OSError:
-            raise Refusal("There is no terminal to read keys from. Try `dmon status`.") from None
+            raise InputError("There is no terminal to read keys from. Try `dmon status`.") from None

@@ -8,7 +8,7 @@ from tui.text import numbers
 
 Severity: TypeAlias = Literal["success", "information", "warning", "error"]
 
-# Of several open alerts, the headline shows the one whose kind comes first here.
+# Of several open alerts, the headline shows the one whose kind comes first here. Other kinds come last.
 _ALERT_PRIORITY = (
     "nan_loss",
     "straggler",
@@ -31,7 +31,7 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
         at = "" if logged_step(run) is None else f" at {run.step_unit} {run.step:,}"
         text = f"{words.sentence(run.state)}{at}.{_history(run)}"
         return "success" if run.state == "finished" else "error", text
-    if alerts := sorted(run.open_alerts, key=lambda alert: _ALERT_PRIORITY.index(alert.kind)):
+    if alerts := sorted(run.open_alerts, key=lambda alert: (*_ALERT_PRIORITY, alert.kind).index(alert.kind)):
         more = f" (and {words.counted(len(alerts) - 1, 'more alert')})" if len(alerts) > 1 else ""
         return "error" if alerts[0].kind == "nan_loss" else "warning", alerts[0].message + more
     if run.remark or run.state != "running":

@@ -31,9 +31,8 @@ def straggler(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     late = np.where(lag >= MIN_LAG, last, -1)
     for suspects in _suspects(run, late):
         lagging = np.isin(late, suspects)
-        for began, seen, ended in blocks.stretches(
-            _lagging_blocks(lagging), BLOCKS_TO_RAISE, BLOCKS_TO_CLEAR
-        ):
+        lags = _lagging_blocks(lagging)
+        for began, seen, ended in blocks.stretches(lags, BLOCKS_TO_RAISE, BLOCKS_TO_CLEAR):
             first, detected = _edge(lagging, began * BLOCK_STEPS, True), (seen + 1) * BLOCK_STEPS - 1
             rows = first + np.flatnonzero(lagging[first : detected + 1])
             rank = int(Counter(late[rows].tolist()).most_common(1)[0][0])

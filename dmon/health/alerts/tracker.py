@@ -71,9 +71,8 @@ class AlertTracker:
             for rule in RULES:
                 old = before.get((attempt, rule))
                 old = old if old and rewritten >= old.settled else _RuleResults([], -math.inf)
-                self._judged[attempt, rule] = _rejudged(
-                    old, rule(run, attempt, old.settled), attempt, settled
-                )
+                found = rule(run, attempt, old.settled)
+                self._judged[attempt, rule] = _rejudged(old, found, attempt, settled)
 
 
 def _rejudged(old: _RuleResults, found: Iterator[Alert], attempt: Attempt, settled: float) -> _RuleResults:

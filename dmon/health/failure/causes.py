@@ -24,7 +24,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, si
 FROM_OUTSIDE = {
     "time_limit": "the job reached its time limit",
     "preempted": "the job was preempted or requeued",
-    "interrupted": "the job was stopped from outside",
+    "interrupted": "the job was stopped",
     "node_failure": "a node failed",
 }
 
@@ -38,7 +38,7 @@ ADVICE = {
     "hardware": "Exclude that host, report it, and resume from a checkpoint.",
     "segfault": "Run again with PYTHONFAULTHANDLER=1, and check the native libraries.",
     "killed": "Look for the OOM killer in dmesg or sacct.",
-    "interrupted": "If that was not intended, start it again under tmux or a scheduler.",
+    "interrupted": "If a closed terminal stopped it, start it again under tmux or a scheduler.",
     "time_limit": "Resume it, with more time or with a checkpoint before the limit.",
     "preempted": "Resume it from its last checkpoint.",
     "node_failure": "Submit it again without that node.",

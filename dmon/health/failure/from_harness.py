@@ -17,11 +17,15 @@ from parsers.events import Error, Exit, Signal
 from parsers.failures.finding import Finding
 from parsers.failures.matching import signal_number
 from parsers.failures.scan import scan_failures
+from parsers.failures.signatures import FindingRole
 
 # A failing process's error is within this many bytes of the end of its output.
 OUTPUT_TAIL_BYTES = 64 << 10
 # A rank's output is counted in lines only up to this size.
 MAX_COUNTED_BYTES = 64 << 20
+
+
+_ERRORS: tuple[FindingRole, ...] = ("own", "victim", "waiting")
 
 
 def evidence_from_harness(at: RunAt) -> FailureEvidence:
@@ -58,7 +62,7 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
             findings.append(_exit_finding(rank, end.exit_code, end.line, proc.path, proc.ended))
         # A signal after another rank's failure was the launcher's, whose record may not be written yet.
         elif status == "stopped" and not by_launcher and proc.ended < at.first_failure_time:
-            text = f"Rank {rank} got {end.signal or 'a signal to stop'}."
+            text = f"Rank {rank} got {end.signal}." if end.signal else f"Rank {rank} logged no reason."
             findings.append(_signal_finding(text, end.signal or 0, end.line, proc.path, proc.ended))
     if by_launcher or status == "stopped":
         findings.append(Finding("hint", "ended_by_launcher", 0, "", ""))
@@ -73,9 +77,7 @@ def _of_error(proc: RankProcess, error: Error, line: int) -> Finding:
     text = error.traceback or summary
     # Some signatures match only in an exception's line, and a record may have no traceback.
     known = scan_failures(f"{text}\nRuntimeError: {summary}".encode(errors="replace"))
-    known = [
-        f for f in known if f.role in ("own", "victim", "waiting", "outside") or f.cause == "ended_by_signal"
-    ]
+    known = [f for f in known if f.role in (*_ERRORS, "outside") or f.cause == "ended_by_signal"]
     unknown = Finding("own", "exception", 0, summary.split("\n")[0], text)
     found = next((each for each in known if each.cause != "exception"), unknown)
     # Point to the same traceback in the rank's output, which is where a user would look.
@@ -92,9 +94,7 @@ def _of_exit(at: RunAt, record: Exit, unexplained: RankProcess | None) -> list[F
     time = at.exit_time(record)
     # Native code aborts with its reason on stderr, as NCCL's watchdog does.
     printed = _output_findings(unexplained) if unexplained and number != signal.SIGKILL else []
-    errors = [
-        replace(each, time=time) for each in with_role(printed, "own", "victim", "waiting") if each.fatal
-    ]
+    errors = [replace(each, time=time) for each in with_role(printed, *_ERRORS) if each.fatal]
     return [*errors, _exit_finding(record.rank, code, record.line, at.attempt.exits[record.rank][1], time)]
 
 

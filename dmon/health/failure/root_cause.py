@@ -78,9 +78,8 @@ def _follows(finding: Finding, other: Finding) -> bool:
 
 def _is_slurm_oom(error: Finding) -> bool:
     """Slurm reports an OOM kill only when the job step is over, however early it happened."""
-    return error.cause == "host_oom" and bool(
-        re.search("srun|oom.kill|OOMKilled|memory limit", error.summary)
-    )
+    is_from_scheduler = re.search("srun|oom.kill|OOMKilled|memory limit", error.summary)
+    return error.cause == "host_oom" and bool(is_from_scheduler)
 
 
 def _is_effect(finding: Finding, stop: Finding) -> bool:
@@ -121,9 +120,8 @@ def _own_error(own: list[Finding], failure: FailureEvidence) -> RootCause | None
         return None
     first = _first_error(own, failure.findings)
     cause = first.cause
-    same = [f for f in own if f.cause == cause and (cause != "exception" or _gist(f) == _gist(first))] or [
-        first
-    ]
+    same = [f for f in own if f.cause == cause and (cause != "exception" or _gist(f) == _gist(first))]
+    same = same or [first]
     if cause == "collective_mismatch":
         what = "the ranks' collectives do not match, and the log does not show which rank differs"
         return judge_mismatch(same) or RootCause(cause, [], what, [first], of_job=True)
@@ -163,9 +161,7 @@ def _by_elimination(errors: list[Finding], failure: FailureEvidence) -> list[int
         return []
     victims = set(ranks_of(with_role(failure.findings, "victim", "waiting")))
     exits = [each for each in with_role(failure.findings, "exit") if each.rank not in victims]
-    exits = [
-        each for each in exits if signal_of(each) not in STOP_SIGNALS and first.task in (None, each.task)
-    ]
+    exits = [f for f in exits if signal_of(f) not in STOP_SIGNALS and first.task in (None, f.task)]
     if _is_slurm_oom(first):
         exits = [each for each in exits if signal_of(each) == signal.SIGKILL]
     host = next((each.host for each in errors if each.host), None)

@@ -84,9 +84,7 @@ class Shard:
         batch = batch if collated else list(batch)
         count = batches.rows(batch) if collated else len(batch)
         if not count:
-            raise Refusal(
-                "--split-batch found no tensor in the loader's batch to cut. Leave that option out."
-            )
+            raise Refusal("--split-batch found no tensor to cut in the loader's batch. Leave it out.")
         edges = [-(-count * rank // self._size) for rank in range(self._size + 1)]
         parts = [slice(edges[rank], edges[rank + 1]) for rank in range(self._size)]
         mine = parts[self._rank]

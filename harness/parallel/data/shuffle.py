@@ -15,7 +15,7 @@ class ShuffleSeeds:
     """The order depends on rank 0's seeds and the number of earlier shuffles, never on the script's text."""
 
     def __init__(self, context: RankContext, peers: Peers) -> None:
-        self._progress, self._peers = context.recorder.progress, peers
+        self._peers = peers
         context.resumable["shuffles"] = self
         # The number of shuffled epochs so far, for each source of a seed.
         self._epochs: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class ShuffleSeeds:
 
     def _number(self, generator: torch.Generator) -> int:
         """Zipped loaders with equally seeded generators count their epochs apart, and so stay aligned."""
-        if self._step != (step := self._progress.step):
+        if self._step != (step := self._peers.progress.step):
             self._step = step
             self._generators.clear()
         known = self._generators[generator.initial_seed()]

@@ -1,7 +1,7 @@
 import pytest
 
 from dmon.catalog import read_options
-from dmon.errors import Refusal
+from dmon.errors import InputError
 
 
 def test_the_command_lines_patterns_come_before_the_files(tmp_path):
@@ -25,5 +25,5 @@ def test_the_command_lines_patterns_come_before_the_files(tmp_path):
 )
 def test_a_faulty_file_is_refused_by_name_with_the_fix(tmp_path, text, words):
     (tmp_path / "dmon.toml").write_text(text)
-    with pytest.raises(Refusal, match=rf"dmon\.toml.*{words}"):
+    with pytest.raises(InputError, match=rf"dmon\.toml.*{words}"):
         read_options([tmp_path])

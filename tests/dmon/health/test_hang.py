@@ -53,6 +53,13 @@ def test_a_whole_node_that_falls_silent_is_named_by_its_first_rank(tmp_path):
     assert (found.rank, found.host) == (4, "node02")
 
 
+@pytest.mark.parametrize(("seconds", "culprit"), [(12, None), (16, 4)])
+def test_a_low_threshold_waits_until_a_node_without_heartbeats_counts_as_silent(tmp_path, seconds, culprit):
+    stuck(tmp_path, seconds, lambda rank, second: {"stack": WAITING} if rank < 4 else None)
+    found = snapshot(tmp_path, hang_after=10).diagnosis
+    assert (found and (found.rank, "no heartbeat" in found.message)) == (culprit and (culprit, True))
+
+
 def test_no_rank_is_blamed_when_all_wait_in_the_same_place(tmp_path):
     stuck(tmp_path, 90, lambda rank, second: {"collectives": 41, "stack": WAITING})
     found = snapshot(tmp_path).diagnosis

@@ -8,7 +8,7 @@ import pynvml
 import pytest
 
 from dmon.actions.record import GpuRecorder
-from dmon.errors import Refusal
+from dmon.errors import InputError
 from dmon.live.local_gpus import READ_EVERY_S, LocalGpus
 from dmon.probes import amd, nvidia
 from dmon.probes.gpus import read_gpu, read_gpus
@@ -67,7 +67,7 @@ def nvml(monkeypatch):
 
 def test_without_a_driver_there_are_no_gpus_and_nothing_to_record(tmp_path):
     assert (read_gpus(), read_gpu("1f")) == ([], None)
-    with pytest.raises(Refusal, match="no NVIDIA or AMD GPU"):
+    with pytest.raises(InputError, match="no NVIDIA or AMD GPU"):
         GpuRecorder(tmp_path)
 
 
@@ -134,7 +134,7 @@ def test_a_recording_gives_a_plain_log_its_gpus(nvml, tmp_path):
         2,
         [(recorder.host, 10), (recorder.host, 11)],
     )
-    with pytest.raises(Refusal, match="already being recorded"):
+    with pytest.raises(InputError, match="already being recorded"):
         GpuRecorder(tmp_path)
 
 

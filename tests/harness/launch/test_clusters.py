@@ -10,12 +10,20 @@ import pytest
 
 from harness.launch import environment, ports
 from harness.launch.options import Options
-from tests.harness.jobs import HARNESS, ROOT, Job, read_records, run, started, wait_until, write_script
+from tests.harness.jobs import (
+    HARNESS,
+    PRIVATE,
+    ROOT,
+    Job,
+    read_records,
+    run,
+    started,
+    wait_until,
+    write_script,
+)
 from tests.slurm import need_namespaces, slurm  # noqa: F401
 
 BIN = Path(sys.executable).parent
-# These launchers listen on every interface, so they get a network with nothing else in it.
-PRIVATE = ["unshare", "--net", "sh", "-c", 'PATH=$PATH:/sbin; ip link set lo up && exec "$@"', "sh"]
 TRAIN = """
     import os, sys, time, torch
     torch.manual_seed(0)

@@ -7,7 +7,7 @@ import pytest
 
 from harness.launch import liveness
 from harness.launch.clock import Clock
-from harness.launch.rank_process import RankProcess
+from harness.launch.rank_process import RankChild
 from harness.launch.shutdown import KILL_AFTER_S, Shutdown
 from harness.rank_config import RankConfig, RankMessage
 from harness.rank_info import RankInfo
@@ -34,7 +34,7 @@ def deaf_rank(tmp_path, monkeypatch):
     shell = write_script(tmp_path, "#!/bin/sh\ntrap '' TERM INT USR1\necho up\nexec sleep 999", "python")
     shell.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(shell))
-    rank = RankProcess(RankConfig(RankInfo(1, 2), str(tmp_path)), [], environment(), pytest.fail)
+    rank = RankChild(RankConfig(RankInfo(1, 2), str(tmp_path)), [], environment(), pytest.fail)
     wait_until(lambda: rank.output.tail)
     yield rank
     rank.close(with_children=True)

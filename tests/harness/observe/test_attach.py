@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.harness.jobs import Job, run, started, write_script
+from tests.harness.jobs import PRIVATE, Job, run, started, write_script
+from tests.slurm import need_namespaces
 
 PYTHON = [sys.executable]
 # Runs in a process that has imported torch already. `{}` stands for the end of each rank.
@@ -96,6 +97,16 @@ def test_it_may_come_after_the_optimizer_and_the_same_name_continues_a_run(train
         ("{}['label']", 1, {"status": "failed", "exit_code": 1, "error": "KeyError"}),
         ("raise SystemExit(5)", 5, {"status": "stopped"}),
         (
+            "def main(): return harness.log(up=1) or 6\nraise SystemExit(main())",
+            6,
+            {"status": "failed", "exit_code": 6},
+        ),
+        (
+            "import signal; signal.signal(15, lambda *_: sys.exit(0)); signal.raise_signal(15)",
+            0,
+            {"status": "stopped", "exit_code": 0, "signal": "SIGTERM"},
+        ),
+        (
             "raise KeyboardInterrupt",
             -signal.SIGINT,
             {"status": "stopped", "exit_code": 130, "signal": "SIGINT"},
@@ -109,6 +120,62 @@ def test_it_records_how_the_process_ended(tmp_path, last_line, code, end):
     if "error" in record:
         record["error"] = record["error"]["type"]
     assert (job.code, record) == (code, {"event": "end", "time": record["time"], **end})
+
+
+@pytest.mark.parametrize("code", [0, 3])
+@pytest.mark.parametrize("last_line", ["sys.exit(main())", "raise SystemExit(main())"])
+def test_it_learns_the_code_that_main_returns(train, last_line, code):
+    source = f"""
+        import atexit, harness
+        def main():
+            harness.attach(name="run")
+            fit(mlp(), [(X, Y)])
+            return {code}
+        try:
+            {last_line}
+        finally:
+            atexit._run_exitfuncs()  # The forked test process would skip them.
+    """
+    (end,) = train(source, ranks=1, plain=True, check=False).records(0, "end")
+    assert (end["status"], end["exit_code"]) == ("failed" if code else "finished", code)
+
+
+def test_a_script_that_trains_on_in_that_line_is_not_left_traced(train):
+    source = """
+        import harness
+        def prepare():
+            harness.attach(name="run")
+            return mlp()
+        def is_traced_after_training(model):
+            fit(model, DataLoader(DATA, 2))
+            return sys.gettrace() is not None
+        sys.exit(is_traced_after_training(prepare()))
+    """
+    assert train(source, ranks=1, plain=True).code == 0
+
+
+def test_ctrl_c_stops_spawned_ranks_although_torch_lets_them_exit_with_0(train):
+    job = spawning(train, end="import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)")
+    ends = [end for rank in (0, 1) for end in job.records(rank, "end")]
+    assert [(end["status"], end["signal"]) for end in ends] == [("stopped", "SIGINT")] * 2
+
+
+def test_a_log_folder_that_cannot_be_made_costs_one_warning(train):
+    job = train("import harness; harness.attach('toy.py/logs'); fit(mlp(), [(X, Y)])", ranks=1, plain=True)
+    (line,) = job.out().splitlines()
+    assert line.endswith("toy.py/logs (Not a directory), so this run is not logged.")
+
+
+@pytest.mark.slow
+def test_a_torchrun_restart_continues_the_run(tmp_path):
+    need_namespaces()
+    source = "import os, harness; harness.attach(); 1 / int(os.environ['TORCHELASTIC_RESTART_COUNT'])"
+    torchrun = [*PRIVATE, *PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29500", "--local-addr=127.0.0.1"]
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # A new MASTER_PORT for each attempt.
+    job = run(tmp_path, write_script(tmp_path, source), command=torchrun, env=env)
+    assert job.run_dir.name.startswith("train-")
+    assert [job.records(rank, "end")[-1]["status"] for rank in (0, 1)] == ["finished"] * 2
 
 
 @pytest.mark.slow
