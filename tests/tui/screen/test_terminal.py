@@ -103,7 +103,7 @@ def test_it_exits_when_the_terminal_hangs_up_while_it_has_much_to_draw(tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("-", "reads a log from a pipe"),
+        ("-", "reads from a pipe"),
         ("replay missing", "does not exist"),
         ("replay newer", "log format 2"),
     ],
