@@ -77,7 +77,7 @@ def read_records(path):
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
     return result
 

@@ -239,7 +239,7 @@ def test_runs_from_a_mounted_checkout_where_only_torch_is_installed(tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_order_a_set_of_words_alike(tmp_path):
+def test_ranks_order_a_set_of_words_equally(tmp_path):
     script = write_script(tmp_path, 'print("vocabulary", list(set("the quick brown fox jumps")))')
     job = run(tmp_path, "--nproc", 2, script)
     first, second = (job.out(rank).partition("vocabulary")[2] for rank in range(2))

@@ -1,4 +1,4 @@
-"""Each rank gets its share of the training data, and all of the evaluation data."""
+"""Each rank gets its shard of the training data, and all of the evaluation data."""
 
 # The scripts are strings, which read best unbroken.
 # ruff: noqa: E501
@@ -113,7 +113,7 @@ def test_a_schedule_from_the_loaders_length_ends_where_it_should(compare):
     """)
 
 
-def test_an_iterator_made_above_the_model_is_shared_out(compare):
+def test_an_iterator_made_above_the_model_is_sharded(compare):
     compare("""
         batches = iter(DataLoader(DATA, B))
         model = mlp()
@@ -179,7 +179,7 @@ def test_statistics_taken_before_training_cover_all_the_data(compare):
 
 
 @pytest.mark.parametrize("loader", ["DataLoader(DATA, 5)", "DataLoader(Stream(), 5)"])
-def test_a_pass_wrongly_taken_for_training_still_sees_every_sample_once(train, loader):
+def test_an_epoch_wrongly_taken_for_training_still_sees_every_sample_once(train, loader):
     run = train(f"""
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -191,7 +191,7 @@ def test_a_pass_wrongly_taken_for_training_still_sees_every_sample_once(train, l
     assert "looked like training but is not" in run.out()
 
 
-def test_a_pass_wrongly_taken_for_evaluation_is_corrected_aloud(train):
+def test_an_epoch_wrongly_taken_for_evaluation_is_corrected_with_a_message(train):
     run = train("""
         model, seen = mlp().eval(), []
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -65,7 +65,7 @@ def test_a_script_may_leave_the_opening_of_the_group_to_the_harness(train, wrap)
     assert run.column("loss", 1) == run.result(1)["losses"] and run.column("tokens") == [32] * 12
 
 
-def test_ddp_with_a_plain_loader_gets_its_data_shared_out(train):
+def test_ddp_with_a_plain_loader_gets_its_data_sharded(train):
     alone = train("model = mlp(); fit(model, DataLoader(DATA, 8)); report(model)", ranks=1, plain=True)
     train(PRELUDE + "model = DDP(mlp()); fit(model, DataLoader(DATA, 4)); report(model)").assert_weights(
         alone

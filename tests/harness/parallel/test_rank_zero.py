@@ -1,4 +1,4 @@
-"""What one process would do to the world once, several ranks do once too."""
+"""Downloads and experiment trackers run once for the job, and "cuda:0" is each rank's own GPU."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Ranks prepare alike, and what they store of their random state is plain."""
+"""Ranks draw equal random numbers before training, and a checkpoint holds their states as plain values."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""No decision of the script's leaves a rank hanging or drifting, and drift that remains is loud."""
+"""No decision of the script's leaves a rank hanging or drifting, and any drift that remains stops the job."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_when_one_rank_stops_early_the_other_stops_cleanly_and_the_model_is_save
 
 
 @pytest.mark.parametrize("step", [2, 5])
-def test_weights_that_drift_apart_are_a_loud_error_even_at_the_last_step(train, step):
+def test_weights_that_drift_apart_stop_the_job_even_at_the_last_step(train, step):
     run = train(loop(f"if step == {step}: model[2].bias.data += x[0, 0]"), check=False)
     assert run.code == 2 and "weights differ" in run.output and "2.bias" in run.output
 
