@@ -50,9 +50,9 @@ def callers() -> Iterator[FrameType]:
 
 
 def main_stack() -> list[FrameType]:
-    """The main thread's frames, innermost first."""
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    return [frame for frame, _ in walk_stack(innermost)] if innermost else []
+    """Innermost first. No variable here holds a frame, since that cycle would keep the callers alive."""
+    tops = (top for ident, top in sys._current_frames().items() if ident == threading.main_thread().ident)
+    return [frame for top in tops for frame, _ in walk_stack(top)]
 
 
 def callers_in(module: str) -> Iterator[FrameType]:
