@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # Slurm signals every process of a step, so a rank gets each signal once more through its launcher.
 DUPLICATE_S = 2.0
 
-_set_handler = signal.signal
+set_handler = signal.signal
 
 
 class StopSignals:
@@ -33,7 +33,7 @@ class StopSignals:
     def install(self) -> None:
         """Patches `signal.signal`, or a script's handler would replace the harness's."""
         for number in STOP_SIGNALS:
-            _set_handler(number, self._dispatch)
+            set_handler(number, self._dispatch)
         around(signal, "signal")(self._signal)
         around(signal, "getsignal")(lambda original, number: self._handlers.get(number, original(number)))
         os.register_at_fork(after_in_child=self._reset_in_child)
@@ -70,10 +70,10 @@ class StopSignals:
     def _reset_in_child(self) -> None:
         handlers, self._handlers = self._handlers, {}
         for number, handler in handlers.items():
-            _set_handler(number, handler)
+            set_handler(number, handler)
 
 
 def die_of(number: int) -> None:
     """End as a process without a handler would, so that its parent sees the signal."""
-    _set_handler(number, signal.SIG_DFL)
+    set_handler(number, signal.SIG_DFL)
     signal.raise_signal(number)

@@ -1,7 +1,7 @@
 """Follows the training loop through its backward passes and optimizer steps, and calls the plug-ins.
 
 Plug-ins are never called from inside a probe, which would hide their errors. Uses torch's private
-`_disable_dynamo`, which keeps torch.compile out of the hooks without importing it early.
+`_disable_dynamo` and `get_eval_frame_callback`, which keep torch.compile out of the hooks.
 """
 
 from typing import Any
@@ -25,9 +25,10 @@ from harness.patching import Function, around, on_probe_failure, probe, unless_f
 
 def _uncompiled(method: Function) -> Function:
     disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
-    is_compiling = torch.compiler.is_dynamo_compiling
-    # The detour takes as long as the rest of a hook, so only compiled code makes it.
-    return lambda *args, **kwargs: (disabled if is_compiling() else method)(*args, **kwargs)
+    traces, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
+    # Dynamo also compiles what a frame that it skips calls. The detour is slow, so eager code leaves it out.
+    is_on = getattr(frames, "get_eval_frame_callback", lambda: True)
+    return lambda *args, **kwargs: (disabled if traces() or is_on() else method)(*args, **kwargs)
 
 
 class TrainingLoop:

@@ -27,7 +27,7 @@ from harness.rank_config import (
     RankMessage,
 )
 from harness.rank_info import RankInfo
-from harness.signals import StopSignals, die_of
+from harness.signals import StopSignals, die_of, set_handler
 
 PR_SET_PDEATHSIG = 1
 
@@ -89,6 +89,8 @@ class RankRunner:
             code, error = 1, uncaught
             _print(uncaught)
         self._end(code, error)
+        if self._signals.received:  # Python drops its handlers as it exits, and a duplicate may come then.
+            set_handler(self._signals.received, signal.SIG_IGN)
         return code
 
     def _run_script(self) -> None:

@@ -225,3 +225,16 @@ def test_start_up_and_long_work_on_rank_0_alone_are_no_hang(tmp_path):
     job = run(tmp_path, "--nproc", 2, "--hang-timeout", 4, script)
     assert any(beat["phase"] == "compile" and beat["moving"] for beat in job.records(0, "beat"))
     assert job.records(0, "beat")[-1]["out_bytes"] <= len(job.out(0).encode())
+
+
+def test_a_duplicate_signal_during_pythons_exit_does_not_change_the_exit_code(tmp_path):
+    """Slurm signals a rank, and its launcher forwards the same signal a moment later."""
+    source = """
+        import os, signal, sys
+        class SignalsLate:
+            def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGUSR1): kill(pid, number)
+        sys.late = SignalsLate()
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(75))
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert run(tmp_path, write_script(tmp_path, source), check=False).code == 75

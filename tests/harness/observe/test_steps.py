@@ -155,3 +155,20 @@ def test_evaluation_and_saving_show_as_work_in_their_own_phase(train):
         torch.save(Witness(), "phase.pt")
         assert torch.load("phase.pt", weights_only=False) == "checkpoint"
     """)
+
+
+def test_torch_compile_leaves_the_observer_out_of_a_compiled_step(train):
+    source = """
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        @torch.compile(backend="eager")
+        def step(x, y):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        for x, y in DataLoader(DATA, 16):
+            step(x, y)
+    """
+    run = train(source, ranks=1)
+    assert run.column("step") == [1, 2, 3]
+    assert "Dynamo does not know" not in run.out() and "harness/" not in run.out()
