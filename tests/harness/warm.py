@@ -1,6 +1,7 @@
 """Forks real ranks from a process that has already imported torch, which takes most of a job's time.
 
-The ranks are the harness's own, over gloo. Only the launcher is left out.
+The ranks are the harness's own. Only the launcher is left out. `forked.py` sends a request on a line, and
+gets two lines back: the ranks' pids, and the job's exit code.
 """
 
 import json
@@ -44,6 +45,7 @@ def run_rank(request, rank, store_port, master_port):
 
 def be_rank(request, rank, *ports):
     os.chdir(request["folder"])
+    os.environ.update(request["env"])
     os.dup2(os.open(f"logs/run/rank{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.dup2(1, 2)
     signal.alarm(PATIENCE_S)
@@ -76,10 +78,9 @@ def run_job(request):
     master = socket.socket()
     master.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     master.bind(("127.0.0.1", 0))
-    running = {
-        fork(be_rank, request, rank, port, master.getsockname()[1]) for rank in range(request["ranks"])
-    }
-    code = 0
+    pids = [fork(be_rank, request, rank, port, master.getsockname()[1]) for rank in range(request["ranks"])]
+    print(json.dumps(pids), flush=True)
+    running, code = set(pids), 0
     while running and not code:
         pid, status = os.wait()
         running.discard(pid)

@@ -1,0 +1,47 @@
+"""A one-GPU script trains and is logged on GPUs as it is on the CPU."""
+
+import pytest
+
+TRAIN = """
+model = mlp().to("cuda:0")
+losses = fit(model, DataLoader(TensorDataset(X.to("cuda"), Y.cuda(0)), B))
+report(model.cpu(), losses=losses, gpu=torch.cuda.current_device())
+"""
+
+
+def test_two_ranks_with_a_gpu_each_train_the_model_of_one_process(train):
+    together = train(TRAIN, 4)
+    together.assert_weights(train(TRAIN, 8, ranks=1, plain=True))
+    assert [result["gpu"] for result in together.results()] == [0, 1]
+
+
+def test_the_default_group_uses_nccl(train):
+    source = """
+    total = torch.ones(1, device="cuda")
+    torch.distributed.all_reduce(total)
+    report(total=total.item(), backend=torch.distributed.get_backend_config())
+    """
+    for result in train(source).results():
+        assert result["total"] == 2 and "cuda:nccl" in result["backend"]
+
+
+def test_a_step_holds_the_loss_and_the_memory_in_use(train):
+    run = train("held = torch.empty(2**28, dtype=torch.uint8, device='cuda')" + TRAIN, ranks=1)
+    assert all(2**28 <= used < 2**29 for used in run.column("vram_bytes"))
+    assert run.column("loss") == pytest.approx(run.result()["losses"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_between_checks_of_the_weights_no_step_waits_for_the_gpu(train, ranks):
+    source = """
+    model, x, y = mlp().cuda(), X.cuda(), Y.cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(120):
+        torch.cuda.set_sync_debug_mode("error" if step > 70 else "default")
+        F.mse_loss(model(x + torch.randn_like(x)), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    """
+    steps = train(source, ranks=ranks).records(0, "step")
+    assert sum("loss" in step and "grad_norm" in step for step in steps) == 120

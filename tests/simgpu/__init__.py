@@ -1,0 +1,1 @@
+"""Simulated GPUs for the CPU build of torch."""
