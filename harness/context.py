@@ -25,8 +25,7 @@ class RankContext:
     resumable: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def store(self) -> dist.Store:
+    def store(self) -> "dist.Store":
         """Shared by all ranks, and empty at the start of each attempt. For the training thread."""
         address = self.config.store_address
-        store = dist.HashStore() if address is None else dist.TCPStore(*address, timeout=server.RANK_TIMEOUT)
-        return dist.PrefixStore(f"ranks/{self.config.attempt}", store)
+        return dist.HashStore() if address is None else dist.TCPStore(*address, timeout=server.RANK_TIMEOUT)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from harness import rank_env
 from harness.errors import Refusal
+from harness.launch import torch_check
 from harness.launch.options import Options
 from harness.rank_env import Variables
 from harness.store import LOOPBACK
@@ -123,9 +124,7 @@ def _default_nproc(env: Variables) -> int:
     visible = env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES", ","))
     if "," not in visible or (_nvidia_gpus() <= 1 and not Path("/dev/kfd").exists()):  # AMD's driver.
         return 1
-    import torch
-
-    return max(torch.cuda.device_count(), 1)
+    return max(int(torch_check.import_torch().cuda.device_count()), 1)
 
 
 def _nvidia_gpus() -> int:
@@ -135,6 +134,13 @@ def _nvidia_gpus() -> int:
         if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
             return 2  # CUDA may work where NVML does not.
     return count.value
+
+
+def hides_gpus(own: LauncherEnv, env: Variables) -> bool:
+    """Whether Slurm shows each of this node's tasks only GPUs of its own, as --gpus-per-task does."""
+    per_task = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # `a100:1` names a type too.
+    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES") or ""
+    return own.outer == "srun" and own.local_size > 1 and per_task == str(len(visible.split(",")))
 
 
 def _with_address(own: LauncherEnv, options: Options, env: Variables) -> LauncherEnv:

@@ -45,8 +45,8 @@ class LauncherGroup:
     def __init__(self, env: LauncherEnv, timeout_s: float, signals: list[signal.Signals]) -> None:
         self.env, self.signals, self._timeout_s = env, signals, timeout_s
         self.host, self.is_first = env.host or "", env.index == 0
-        self.store_address: tuple[str, int] | None = None
         self._store: Any = LocalStore()
+        self._ranks_store: Any = None
         self._has_joined = False
         self._noun = "node" if env.outer is None or env.nproc > 1 else "rank"
         self._address = f"{self.host}:{ports.candidates(env)[0]}"
@@ -63,12 +63,24 @@ class LauncherGroup:
                     ports.advertise_port(self.env, self._store.port)
             else:
                 self._store = TCPStore(self.host, self._find_port(), timeout=STORE_TIMEOUT)
-            self.store_address = self.host, self._store.port
         if self._store.add(f"member/{self.env.index}", 1) > 1:
             raise Refusal(f"another job may use {self._address}, which has a {self._noun} {self.env.index}.")
         self._store.add("present", 1)
         self._has_joined = True
         self._collectives = StoreGroup(self._store, self.env.index, self.env.size, _dumps, json.loads)
+
+    def serve_ranks(self) -> int | None:
+        """On the first launcher: replace the ranks' store by an empty one, and give its port.
+
+        A prefix would not keep attempts apart. NCCL reports a timeout under a key that bypasses prefixes,
+        and a later attempt that finds the key aborts.
+        """
+        if self.env.is_lone:
+            return None
+        from harness.store import server
+
+        self._ranks_store = server.serve(self.host, 0, STORE_TIMEOUT)
+        return int(self._ranks_store.port)
 
     def prefixed(self, prefix: str) -> Any:
         """A store whose keys are apart from all others."""

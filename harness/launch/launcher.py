@@ -15,7 +15,7 @@ from dmon.probes import host
 from harness.errors import notify
 from harness.jsonl import last_record
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
-from harness.launch import run_folder
+from harness.launch import environment, run_folder
 from harness.launch.attempt import AttemptEnd, AttemptSupervisor
 from harness.launch.group import POLL_S, Interrupted, LauncherGroup
 from harness.launch.options import Options
@@ -42,6 +42,7 @@ class Launcher:
     def run(self) -> int:
         """Run the job to its end, and give its exit code."""
         self._open_log()
+        self._warn_of_hidden_gpus()
         try:
             restarts, limit = 0, self._options.max_restarts
             while (end := self._run_attempt(restarts)).may_restart and restarts < limit:
@@ -77,13 +78,14 @@ class Launcher:
     def _run_attempt(self, restarts: int) -> AttemptEnd:
         group = self._group
         group.barrier(f"start/{restarts}")
-        number, last_step, master_port = group.broadcast(f"plan/{restarts}", self._plan)
+        number, last_step, master_port, store_port = group.broadcast(f"plan/{restarts}", self._plan)
         if group.signals:
             raise Interrupted(group.signals[0])
         self._attempt_number = number
         ranks, command, shared = [], [self._options.script, *self._options.args], self._options.for_ranks()
+        store_address = None if store_port is None else (group.host, store_port)
         for rank in self._ranks():
-            config = RankConfig(rank, str(self._run_dir), number, last_step, group.store_address, **shared)
+            config = RankConfig(rank, str(self._run_dir), number, last_step, store_address, **shared)
             variables = self._variables(rank, master_port, restarts)
             ranks.append(RankChild(config, command, variables, self._on_disk_error))
         attempt = AttemptSupervisor(number, ranks, group, self._options, self._log)
@@ -95,8 +97,8 @@ class Launcher:
             attempt.shutdown.kill()
         return end
 
-    def _plan(self) -> tuple[int, int, int]:
-        """On the first launcher: the next attempt's number, the last step logged, and a MASTER_PORT."""
+    def _plan(self) -> tuple[int, int, int, int | None]:
+        """On the first launcher: the attempt's number, the last step logged, and two ports for the ranks."""
         # Bound but not listening: no other job is given this port, and rank 0 can still take it.
         self._master_socket.close()
         self._master_socket = socket.socket()
@@ -104,7 +106,8 @@ class Launcher:
         self._master_socket.bind((LOOPBACK if self._group.host == LOOPBACK else "", 0))
         logged = last_record.last_field(self._run_dir / "rank0.jsonl", "start", "attempt", -1)
         number = max(logged, self._attempt_number) + 1
-        return number, last_record.last_step(self._run_dir), self._master_socket.getsockname()[1]
+        master_port = self._master_socket.getsockname()[1]
+        return number, last_record.last_step(self._run_dir), master_port, self._group.serve_ranks()
 
     def _ranks(self) -> list[RankInfo]:
         env, first = self._env, sum(self._rank_counts[: self._env.index])
@@ -141,6 +144,14 @@ class Launcher:
         if self._options.max_restarts or rank.launcher != "torchrun":
             fixed["TORCHELASTIC_RESTART_COUNT"] = restarts
         return {name: str(value) for name, value in {**defaults, **os.environ, **fixed}.items()}
+
+    def _warn_of_hidden_gpus(self) -> None:
+        if environment.hides_gpus(self._env, os.environ) and self._group.is_among_first("hidden GPUs"):
+            notify(
+                "warning: --gpus-per-task hides the other tasks' GPUs, and where Slurm confines devices NCCL "
+                "cannot connect to them. If it fails, ask for --gpus-per-node instead, or give srun "
+                "--gpu-bind=none."
+            )
 
     def _on_disk_error(self, reason: str) -> None:
         self._disk_error = self._disk_error or reason

@@ -5,11 +5,10 @@ import signal
 import socket
 import sys
 import warnings
-from importlib import import_module
-from importlib.util import find_spec
+from dataclasses import replace
 
 from harness.errors import Refusal, notify
-from harness.launch import environment, options
+from harness.launch import environment, options, report_once, torch_check
 from harness.launch.group import Interrupted, LauncherGroup, store_errors
 from harness.launch.launcher import Launcher
 from harness.rank_config import EXIT_REFUSED
@@ -25,21 +24,31 @@ def main() -> int:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda received, _: signals.append(signal.Signals(received)))
     try:
-        if find_spec("torch") is None:
-            raise Refusal(f"{sys.executable} has no torch. Install it, or use the Python that has it.")
+        torch_check.require_version()
         # The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's messages.
         warnings.filterwarnings("ignore", module="torch")
         is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
         env = environment.find(given, os.environ)
         if not env.is_lone:
-            import_module("torch")
+            torch_check.require_distributed()
         if not is_set:
             del os.environ["TORCH_CPP_LOG_LEVEL"]
         return _launch(given, LauncherGroup(env, given.join_timeout, signals))
+    except torch_check.UnsupportedTorch as unsupported:
+        report_once.report(_place_in_job(given), str(unsupported))
+        return EXIT_REFUSED
     except Refusal as refusal:
         notify(str(refusal))
         return EXIT_REFUSED
+
+
+def _place_in_job(given: options.Options) -> environment.LauncherEnv:
+    """Without counting GPUs, which takes torch."""
+    try:
+        return environment.find(replace(given, nproc=1), os.environ)
+    except Refusal:
+        return environment.LauncherEnv()
 
 
 def _launch(given: options.Options, group: LauncherGroup) -> int:

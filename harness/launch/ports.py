@@ -29,7 +29,9 @@ def candidates(env: LauncherEnv) -> list[int]:
     return [PORT_RANGE[int(digest, 16) % len(PORT_RANGE)] for digest in digests]
 
 
-def advertise_port(env: LauncherEnv, store_port: int) -> None:
+def advertise_port(env: LauncherEnv, store_port: int) -> threading.Semaphore:
+    """The result is released once for each caller that has been answered."""
+    answers = threading.Semaphore(0)
     for port in candidates(env):
         try:
             listener = _listen(env, port)
@@ -37,8 +39,9 @@ def advertise_port(env: LauncherEnv, store_port: int) -> None:
             reason = error
             continue
         line = _job_tag(env) + f"{store_port}\n".encode()
-        threading.Thread(target=_answer, args=[listener, line], name="harness-port", daemon=True).start()
-        return
+        arguments = listener, line, answers
+        threading.Thread(target=_answer, args=arguments, name="harness-port", daemon=True).start()
+        return answers
     raise Refusal(f"cannot listen on {env.host}:{port}: {reason.strerror}. Give another with --master-port.")
 
 
@@ -68,7 +71,8 @@ def _job_tag(env: LauncherEnv) -> bytes:
     return f"dmon-harness {hashlib.sha256(f'{env.key} {env.size}'.encode()).hexdigest()} ".encode()
 
 
-def _answer(listener: socket.socket, line: bytes) -> None:
+def _answer(listener: socket.socket, line: bytes, answers: threading.Semaphore) -> None:
     while True:
         with suppress(OSError), listener.accept()[0] as caller:
             caller.sendall(line)
+            answers.release()

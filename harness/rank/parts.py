@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
-from harness.checkpoint.script_saves import AtomicSaves
 from harness.context import RankContext
-from harness.parallel.data_parallel import DataParallel
+from harness.launch import torch_check
 
 
 def install(context: RankContext) -> Callable[[bool], None]:
+    # The launcher of a one-rank job has not imported torch, and the parts cannot be imported without this.
+    torch_check.require_distributed()
+    from harness.checkpoint.script_saves import AtomicSaves
+    from harness.parallel.data_parallel import DataParallel
+
     parallel = DataParallel(context)
     saves = AtomicSaves(context, parallel.rank_zero, parallel.default_group.is_scripts)
     parallel.install()

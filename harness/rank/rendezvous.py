@@ -9,13 +9,13 @@ from harness.patching import Function, around
 from harness.rank_info import RankInfo
 from harness.store import LOOPBACK, server
 
-_servers: list[dist.Store] = []
+_servers: list[object] = []
 
 
 def install(rank: RankInfo) -> None:
-    if rank.launcher is None:
+    if dist.is_available() and rank.launcher is None:
         around(dist.distributed_c10d, "init_process_group", dist)(_init_alone)
-    elif rank.rank == 0 and os.environ["MASTER_ADDR"] == LOOPBACK:
+    elif dist.is_available() and rank.rank == 0 and os.environ["MASTER_ADDR"] == LOOPBACK:
         # torch would listen on every interface, but it joins a server that its process already has.
         _servers.append(server.serve(LOOPBACK, int(os.environ["MASTER_PORT"])))
 

@@ -12,7 +12,7 @@ from harness.store import LOOPBACK
 RANK_TIMEOUT = timedelta(days=1)
 
 
-def serve(host: str, port: int, timeout: timedelta = RANK_TIMEOUT) -> dist.TCPStore:
+def serve(host: str, port: int, timeout: timedelta = RANK_TIMEOUT) -> "dist.TCPStore":
     """Port 0 is any free one. A later `TCPStore` of this process on the same port shares the server."""
     if host != LOOPBACK:
         return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False)
