@@ -7,12 +7,14 @@ import numpy as np
 
 from dmon.snapshot import Floats
 from tui.charts.raster import DOTS_ACROSS, Bins, Raster, bin_series
-from tui.charts.scale import LABEL_WIDTH, Scale, tick_labels
-from tui.draw.lines import Line, block
+from tui.charts.scale import Scale
+from tui.charts.ticks import LABEL_WIDTH, tick_label
+from tui.draw.lines import Line, block, simplify
 from tui.text.styles import DIM
 
-# The space that each label of an axis gets.
-COLUMNS_PER_TICK, ROWS_PER_TICK = 8, 2
+# The least number of columns from one tick of the x axis to the next, and between their labels.
+COLUMNS_PER_TICK, COLUMNS_BETWEEN_LABELS = 6, 3
+MIN_PLOT_WIDTH = 4
 # The first readings are left off the scale when they would squeeze all the others into this share of it.
 EARLY_READINGS, SQUEEZED_SHARE = 3, 0.1
 
@@ -37,7 +39,8 @@ class Axes:
     left: float
     right: float
     label: Callable[[float], str]
-    ticks: Callable[[float, float, int], list[float]]
+    # Gives the ticks of a range, at least this far apart.
+    ticks: Callable[[float, float, float], list[float]]
     log: bool = False
     # The share of the visible readings that each smoothed value is the mean of.
     smoothing: float = 0.0
@@ -58,9 +61,11 @@ class Axes:
 # A log may hold any number at all.
 @np.errstate(all="ignore")
 def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list[Line]:
-    if not series or width - LABEL_WIDTH - 1 < 4 or height < 2:
-        return block("too small to draw" if series else "no readings yet", width, height)
-    raster = Raster(width - LABEL_WIDTH - 1, height - 1)
+    """The last line holds the x axis's labels within a rule, to serve as the bottom of a box."""
+    margin = LABEL_WIDTH
+    if not series or width - margin - 1 < MIN_PLOT_WIDTH or height < 3:
+        return no_chart("too small to draw" if series else "no readings yet", width, height)
+    raster = Raster(width - margin - 1, height - 2)
 
     def bins(x: Floats, y: Floats) -> Bins:
         return axes.bins(x, y, y, raster.width)
@@ -69,7 +74,13 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
         raster.fill(scale.share(lower.bottom), scale.share(upper.top), style)
 
     lines = [(each, bins(each.x, each.y)) for each in series]
-    scale = _y_scale(lines, axes, raster.width)
+    scale = _y_scale(lines, axes, raster.width).with_ticks(raster.height)
+    labels = {row: tick_label(tick) for row, tick in scale.ticks.items()}
+    if (margin := max([margin, *map(len, labels.values())])) > LABEL_WIDTH:
+        if width - margin - 1 < MIN_PLOT_WIDTH:
+            return no_chart("too small to draw", width, height)
+        raster = Raster(width - margin - 1, raster.height)
+        lines = [(each, bins(each.x, each.y)) for each in series]
     for each in series:
         if each.band:
             fill(bins(each.x, each.band[0]), bins(each.x, each.band[1]), f"{DIM} {each.style}")
@@ -85,9 +96,14 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
         for row in range(raster.height):
             raster.put(axes.column_of(axes.cursor, raster.width), row, "┊", "bold", overwrite=False)
     non_finite = np.flatnonzero(np.any([line.non_finite for _, line in lines], axis=0)) // DOTS_ACROSS
-    rows = zip(_y_axis(scale, raster), raster.lines(), strict=True)
-    x_axis = _x_axis(axes, raster.width, non_finite.tolist())
-    return [*([(label, DIM), *line] for label, line in rows), x_axis]
+    y_axis = [f"{labels[row]}┤" if row in labels else "│" for row in reversed(range(raster.height))]
+    rows = [[(y.rjust(margin + 1), DIM), *line] for y, line in zip(y_axis, raster.lines(), strict=True)]
+    return [*rows, *_x_axis(axes, margin, raster.width, non_finite.tolist())]
+
+
+def no_chart(reason: str, width: int, height: int) -> list[Line]:
+    """A sentence in place of a chart, above the same rule."""
+    return [*block(reason, width, height - 1), [("─" * width, DIM)]]
 
 
 def _y_scale(lines: Sequence[tuple[Series, Bins]], axes: Axes, width: int) -> Scale:
@@ -147,29 +163,30 @@ def _put_symbols(raster: Raster, series: Series, line: Bins, scale: Scale) -> No
             raster.put(dot // DOTS_ACROSS, row, arrow, f"bold {series.style}")
 
 
-def _y_axis(scale: Scale, raster: Raster) -> list[str]:
-    ticks = scale.ticks(max(raster.height // ROWS_PER_TICK, 2))
-    rows = [" " * LABEL_WIDTH + "│"] * raster.height
-    for share, text in zip(scale.share(np.array(ticks)).tolist(), tick_labels(ticks), strict=True):
-        rows[raster.row_of(share)] = text.rjust(LABEL_WIDTH) + "┤"
-    return rows
-
-
-def _x_axis(axes: Axes, width: int, non_finite: list[int]) -> Line:
-    cells = [("─", DIM)] * width
+def _x_axis(axes: Axes, margin: int, width: int, non_finite: list[int]) -> list[Line]:
+    """The axis with its ticks and the run's events, and below it the labels, which no event displaces."""
+    cells, rule = [("─", DIM)] * width, "─" * (margin + 1 + width)
+    for column, text in _x_labels(axes, width):
+        cells[column] = ("┬", DIM)
+        start = max(min(margin + column - (len(text) - 1) // 2, len(rule) - len(text) - 1), 0)
+        rule = f"{rule[:start]} {text} {rule[start + len(text) + 2 :]}"[: len(rule)]
     for x, symbol in axes.events:
         if axes.left <= x <= axes.right:
             cells[axes.column_of(x, width)] = symbol
     for column in non_finite:
         cells[column] = ("×", "bold red")
-    free_from = 0
-    for tick in axes.ticks(axes.left, axes.right, max(width // COLUMNS_PER_TICK, 2)):
-        text, column = axes.label(tick), axes.column_of(tick, width)
-        # A label never covers a symbol. It goes on its tick, just after it or just before it, or is left out.
-        for start in (column - len(text) // 2, column + 1, column - len(text)):
-            start = min(max(start, 0), width - len(text))
-            if start >= free_from and all(char == "─" for char, _ in cells[start : start + len(text)]):
-                cells[start : start + len(text)] = [(char, DIM) for char in text]
-                free_from = start + len(text) + 1
-                break
-    return [(" " * LABEL_WIDTH + "└", DIM), *cells]
+    return [[(" " * margin + "└", DIM), *simplify(cells)], [(rule, DIM)]]
+
+
+def _x_labels(axes: Axes, width: int) -> list[tuple[int, str]]:
+    """As many ticks as leave room for their labels, each with its column."""
+    columns = COLUMNS_PER_TICK
+    while columns < 2 * width:
+        ticks = axes.ticks(axes.left, axes.right, (axes.right - axes.left) / (width - 0.5) * columns)
+        labels = [(axes.column_of(tick, width), axes.label(tick)) for tick in ticks]
+        longest = max((len(text) for _, text in labels), default=0)
+        # The last label may have to move left by half its length, to stay within the chart.
+        if (needed := longest + max(COLUMNS_BETWEEN_LABELS, longest // 2 + 2)) <= columns:
+            return labels
+        columns = needed
+    return []

@@ -7,7 +7,7 @@ import numpy as np
 
 from dmon.snapshot import TOKENS_SEEN, CurveKey, Floats, Snapshot
 from tui.charts.chart import Axes
-from tui.charts.scale import LABEL_WIDTH, round_numbers
+from tui.charts.ticks import LABEL_WIDTH, TICK_DIGITS, clock_ticks, count_ticks
 from tui.text import numbers
 from tui.text.styles import EVENT_SYMBOLS
 
@@ -16,7 +16,6 @@ SMOOTHINGS = (0.0, 0.02, 0.06, 0.15)
 # The cursor crosses a chart in this many presses, and a pan moves by this share of it.
 CURSOR_STOPS, PAN_SHARE = 60, 0.25
 SIDEWAYS_KEYS = {"shift+left": -1, "H": -1, "shift+right": 1, "L": 1}
-_TIME_GAPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 21_600, 43_200)
 
 
 @dataclass
@@ -63,7 +62,8 @@ class ChartView:
             steps = [event.step for event in run.events if event.kind == kind and event.step is not None]
             if steps and (places := self.x_of(run, np.array(steps, dtype=np.float64))) is not None:
                 events += [(x, symbol) for x in places.tolist()]
-        return Axes(*self._window(), self._label, self._ticks, self.log, self.smoothing, self.cursor, events)
+        ticks = clock_ticks if self.axis == "time" else count_ticks
+        return Axes(*self._window(), self._tick_label, ticks, self.log, self.smoothing, self.cursor, events)
 
     def value(self, x: Floats | None, values: Floats) -> float | None:
         """At the cursor, or else the latest."""
@@ -140,14 +140,10 @@ class ChartView:
         if not left <= self.cursor <= right:
             self._pan_to(self.cursor + (right - left if by < 0 else 0))
 
-    def _label(self, x: float) -> str:
+    def _label(self, x: float, digits: int = 6) -> str:
         if self.axis == "time":
             return numbers.clock(max(x, 0))
-        return f"{x:.0f}" if abs(x) < 10_000 else numbers.short(x, 6)
+        return f"{x:.0f}" if abs(x) < 10_000 else numbers.short(x, digits)
 
-    def _ticks(self, left: float, right: float, limit: int) -> list[float]:
-        if self.axis != "time":
-            return round_numbers(left, right, limit, min_gap=1)
-        rough = (right - left) / limit
-        gap = next((gap for gap in _TIME_GAPS_S if gap >= rough), math.ceil(rough / 86_400) * 86_400)
-        return [index * float(gap) for index in range(math.ceil(left / gap), math.floor(right / gap) + 1)]
+    def _tick_label(self, tick: float) -> str:
+        return self._label(tick, TICK_DIGITS)

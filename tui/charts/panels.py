@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from dmon.snapshot import Curve, Snapshot
-from tui.charts.chart import Series, chart
+from tui.charts.chart import Series, chart, no_chart
 from tui.charts.chart_view import ChartView
-from tui.draw.lines import Line, box, horizontal, split_evenly, width_of
+from tui.draw.lines import Line, box, horizontal, split_evenly, width_of, with_bottom
 from tui.text import numbers
 from tui.text.styles import DIM
 
@@ -73,11 +73,13 @@ class PanelGroup:
                 band = (low, high) if trace.band and curve.low is not curve.mean else None
                 series.append(Series(x, mean, trace.style, band, trace.points))
         axes = replace(self._axes, from_zero=panel.from_zero, ceiling=(panel.ceiling or 0) / panel.unit)
-        content: list[Line] | str = chart(series, axes, width - 2, height - 2)
+        *content, rule = chart(series, axes, width - 2, height - 1)
         if not series and any(len(trace.curve) for trace in panel.traces):
-            content = f"This log does not record {self._view.axis}. Press x for the next axis."
+            reason = f"This log does not record {self._view.axis}. Press x for the next axis."
+            *content, rule = no_chart(reason, width - 2, height - 1)
         note = self._view.describe(self._run) if panel is self._main else ""
-        return box([*self._title(panel, width), (panel.suffix, DIM)], content, width, height, note)
+        title = [*self._title(panel, width), (panel.suffix, DIM)]
+        return with_bottom(box(title, content, width, height, note), rule)
 
     def _title(self, panel: Panel, width: int) -> Line:
         title: Line = []

@@ -1,16 +1,27 @@
-"""The range of a y axis, and the ticks and labels along it."""
+"""The range of a y axis, widened so that round ticks fall a whole number of rows apart."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from dmon.snapshot import Floats
-from tui.text import numbers
+from tui.charts.raster import DOTS_DOWN
+from tui.charts.ticks import Multiples, Powers, round_gaps
 
-LABEL_WIDTH = 6
-# Half of the largest float, so that a range can still be subtracted.
-_LARGEST, _SMALLEST = 8e307, 1e-300
+# Far enough inside the floats that a range can still be widened and subtracted.
+_LARGEST, _SMALLEST = 1e300, 1e-300
+# A tick stands at the second dot from the bottom of its row. These are the rest of the row, in rows.
+_BELOW_TICK, _ABOVE_TICK = 1 / DOTS_DOWN, (DOTS_DOWN - 2) / DOTS_DOWN
+# Each of these divides a decade into nearly equal parts.
+_LOG_LEADS = ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2.5, 4, 6), (1, 1.5, 2, 3, 5, 7))
+# Ticks are never further apart than this, since values between them would be hard to read off.
+MAX_ROWS_APART = 8
+# The scale on which the curves are tallest is chosen. A label in every row, or only two labels, counts as
+# this share of that height.
+CROWDED, SPARSE = 0.75, 0.8
 
 
 @dataclass(frozen=True)
@@ -20,20 +31,22 @@ class Scale:
     low: float
     high: float
     log: bool = False
+    # The value of each row that has a tick, counted from the bottom.
+    ticks: dict[int, float] = field(default_factory=dict)
 
     @staticmethod
     def around(values: Floats, log: bool, from_zero: bool, ceiling: float | None) -> "Scale":
+        """The least range for these values, as yet without ticks."""
         values = np.clip(values[np.isfinite(values)], -_LARGEST, _LARGEST)
         if log and (values > _SMALLEST).any():
             low, high = float(values[values > _SMALLEST].min()), float(values.max())
             return Scale(low, high, True) if high > low * 1.000001 else Scale(low / 2, high * 2, True)
         low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-        if from_zero and low == high == 0:
-            return Scale(0.0, 1.0)
         if from_zero and low >= 0:
-            return Scale(0.0, max(high, ceiling) if ceiling and ceiling < _LARGEST else high * 1.08)
+            top = max(high, ceiling) if ceiling and ceiling < _LARGEST else high
+            return Scale(0.0, top if top > _SMALLEST else 1.0)
         if high - low <= max(abs(high) * 1e-9, _SMALLEST):
-            margin = abs(high) / 10 or 1.0
+            margin = abs(high) / 10 if abs(high) > _SMALLEST else 1.0
             return Scale(low - margin, high + margin)
         return Scale(low, high)
 
@@ -42,43 +55,61 @@ class Scale:
         if not self.log:
             return (values - self.low) / (self.high - self.low)
         logs: Floats = np.log(np.where(values <= 0, self.low, values)) - math.log(self.low)
-        return logs / (math.log(self.high) - math.log(self.low))
+        return logs / self._length
 
-    def ticks(self, limit: int) -> list[float]:
-        if self.log and self.high > 4 * self.low:
-            powers = range(math.floor(math.log10(self.low)), min(math.ceil(math.log10(self.high)), 307) + 1)
-            for leads in ((1, 2, 5), (1, 3), (1,)):
-                candidates = (lead * 10.0**power for power in powers for lead in leads)
-                ticks = [tick for tick in candidates if self.low <= tick <= self.high]
-                if len(ticks) <= limit:
-                    break
-            ticks = ticks[:: math.ceil(len(ticks) / max(limit, 1)) or 1]
-        else:
-            ticks = round_numbers(self.low, self.high, limit)
-        return ticks if len(ticks) > 1 else [self.low, self.high]
+    def with_ticks(self, rows: int) -> "Scale":
+        """A range that holds this one, and has evenly spaced ticks in a chart of this many rows."""
 
+        def merit(scale: Scale) -> tuple[float, int]:
+            count = len(scale.ticks)
+            weight = CROWDED if count == rows else SPARSE if count == 2 else 1.0
+            return round(weight * self._length / scale._length, 2), count
 
-def round_numbers(low: float, high: float, limit: int, min_gap: float = 0.0) -> list[float]:
-    # A gap a little under the even one still leaves space for the labels, and often doubles their number.
-    rough = max(0.75 * (high - low) / max(limit, 1), min_gap, _SMALLEST)
-    power = 10.0 ** math.floor(math.log10(rough))
-    gap = next(lead * power for lead in (1, 2, 5, 10) if lead * power >= rough)
-    multiples = range(math.ceil(low / gap), math.floor(high / gap * (1 + 1e-12)) + 1)
-    return [index * gap for index in multiples[: 2 * limit]]
+        fits = (fit for series in self._tick_series(rows) for fit in self._fits(series, rows))
+        return max(fits, key=merit, default=self)
 
+    @property
+    def _length(self) -> float:
+        return self._place(self.high) - self._place(self.low)
 
-def tick_labels(ticks: list[float]) -> list[str]:
-    """With the fewest digits that keep them distinct and accurate."""
-    gap = min(np.diff(ticks), default=0.0)
-    for digits in range(3, 10):
-        if all(abs(float(f"{tick:.{digits}g}") - tick) <= gap / 20 for tick in ticks):
-            break
-    texts = [numbers.short(tick, digits) for tick in ticks]
-    return list(map(_narrow_label, ticks, texts)) if max(map(len, texts)) > LABEL_WIDTH else texts
+    def _place(self, value: float) -> float:
+        """Where a value lies along the axis, in any unit."""
+        if not self.log:
+            return value
+        return math.log(value) if value > 0 else -math.inf
 
+    def _tick_series(self, rows: int) -> Iterator[Multiples | Powers]:
+        """Within a decade, a log scale too may have ticks at equal differences."""
+        if self.log:
+            yield from map(Powers, _LOG_LEADS)
+            decades = round_gaps(max(self._length / math.log(10) / rows, 2))
+            yield from (Powers((1,), int(each)) for each in islice(decades, 4))
+        if not self.log or self.high < 10 * self.low:
+            yield from map(Multiples, islice(round_gaps((self.high - self.low) / rows), 5))
 
-def _narrow_label(tick: float, text: str) -> str:
-    without_zero = text.replace("0.", ".", 1) if abs(tick) < 1 else text
-    spellings = (text, without_zero, *(f"{tick:{form}}" for form in (".5g", ".4g", ".3g", ".1e", ".0e")))
-    shortened = (each.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e") for each in spellings)
-    return next((each for each in shortened if len(each) <= LABEL_WIDTH), "")
+    def _fits(self, series: Multiples | Powers, rows: int) -> Iterator["Scale"]:
+        """A scale for each number of rows between these ticks at which the range fits."""
+        first, last = series.index_below(self.low), series.index_below(self.high) + 1
+        origin = self._place(series[first])
+        if not math.isfinite(gap := (self._place(series[last]) - origin) / (last - first)):
+            return
+        for apart in range(1, min(MAX_ROWS_APART, max(rows - 1, 1)) + 1):
+            # Rows are counted from the first tick's, which may be below the chart.
+            per_row = gap / apart
+            lowest = math.floor((self._place(self.low) - origin) / per_row + _BELOW_TICK)
+            highest = math.ceil((self._place(self.high) - origin) / per_row - _ABOVE_TICK)
+            if (spare := rows - (highest - lowest + 1)) < 0:
+                return
+            # Rows to spare go below the curves as far as the next tick, and otherwise above them.
+            bottom = lowest - (lowest % apart if lowest % apart <= spare else 0)
+            ticks = {
+                row: series[first + (bottom + row) // apart] for row in range(-bottom % apart, rows, apart)
+            }
+            start = origin + bottom * per_row
+            # On a log scale, ticks are only nearly even. Each must still lie in the row that it labels.
+            errors = ((self._place(tick) - start) / per_row - row for row, tick in ticks.items())
+            if len(ticks) >= min(rows, 2) and all(-_BELOW_TICK <= each <= _ABOVE_TICK for each in errors):
+                ends = np.array([-_BELOW_TICK, rows - 1 + _ABOVE_TICK]) * per_row + start
+                low, high = (np.exp(ends) if self.log else ends).tolist()
+                if math.isfinite(self._place(high) - self._place(low)):
+                    yield Scale(low, high, self.log, ticks)

@@ -11,7 +11,7 @@ def _for_braille(dots: int) -> str:
 
 
 _TABLE = {
-    **str.maketrans("╭╮╰╯─│┤└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸▁▂▃▄▅▆▇", "++++-|++:#!*oxR+X-~>|><^v >_.-=+*#"),
+    **str.maketrans("╭╮╰╯─│┤┬└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸▁▂▃▄▅▆▇", "++++-|+++:#!*oxR+X-~>|><^v >_.-=+*#"),
     **{0x2800 + dots: ord(_for_braille(dots)) for dots in range(256)},
 }
 

@@ -72,6 +72,13 @@ def box(
     return [top, *sides, [("╰" + "─" * inner + "╯", DIM)]][:height]
 
 
+def with_bottom(boxed: list[Line], rule: Line) -> list[Line]:
+    """A box with this line in place of its bottom border."""
+    if len(boxed) < 2:
+        return boxed
+    return [*boxed[:-1], [("╰", DIM), *fit(rule, width_of(boxed[-1]) - 2), ("╯", DIM)]]
+
+
 def horizontal(*blocks: Sequence[Line]) -> list[Line]:
     """The blocks side by side."""
     return [[segment for line in lines if line for segment in line] for lines in zip_longest(*blocks)]

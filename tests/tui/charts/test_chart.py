@@ -4,20 +4,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tui.charts.chart import Axes, Series, chart
-from tui.charts.scale import round_numbers
+from tui.charts.ticks import count_ticks
 from tui.draw.lines import width_of
 
 
 def draw(y, left=None, right=None, **options):
     x, y = np.arange(1.0, len(y) + 1), np.array(y, dtype=float)
-    axes = Axes(left or 0.5, right or len(y) + 0.5, "{:.0f}".format, round_numbers, **options)
-    lines = chart([Series(x, y, "")], axes, 107, 11)
+    axes = Axes(left or 0.5, right or len(y) + 0.5, "{:.0f}".format, count_ticks, **options)
+    lines = chart([Series(x, y, "")], axes, 107, 12)
     assert {width_of(line) for line in lines} == {107}
     return ["".join(text for text, _ in line) for line in lines]
 
 
 def labels(rows):
-    return [float(row[:6]) for row in rows[:-1] if row[:6].strip()]
+    return [float(row[:6]) for row in rows[:-2] if row[:6].strip()]
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.15])
@@ -32,8 +32,8 @@ def test_no_spike_in_a_million_steps_is_lost_at_any_zoom(left, right, seen, smoo
 
 def test_nan_leaves_a_marked_gap():
     rows = draw([1, 2] * 20 + [np.nan] * 20 + [1, 2] * 20)
-    assert "×" * 15 in rows[-1]
-    assert {row[52:62] for row in rows[:-1]} == {" " * 10}
+    assert "×" * 15 in rows[-2]
+    assert {row[52:62] for row in rows[:-2]} == {" " * 10}
 
 
 @pytest.mark.parametrize("y", [[3.0], [3.0] * 50, [0.0] * 5])
@@ -50,4 +50,4 @@ def test_an_early_outlier_is_marked_and_left_off_the_scale():
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(st.floats(), min_size=1, max_size=30), st.booleans(), st.sampled_from([0, 0.15]))
 def test_any_numbers_draw_a_whole_chart(y, log, smoothing):
-    assert len(draw(y, log=log, smoothing=smoothing)) == 11
+    assert len(draw(y, log=log, smoothing=smoothing)) == 12
