@@ -32,7 +32,7 @@ def _view(at: RunAt, rank: int, state: str) -> RankView:
         loss=last.get(names.LOSS),
         tokens_per_s=pace.rank_rate(recent, pace.TOKENS),
         samples_per_s=pace.rank_rate(recent, pace.SAMPLES),
-        vram_bytes=last.get(names.VRAM_BYTES, gpu.used_bytes if gpu else None),
+        logged_vram_bytes=last.get(names.VRAM_BYTES),
         vram_total_bytes=(gpu.total_bytes or None) if gpu else None,
         ram_bytes=last.get(names.RAM_BYTES),
         data_share=_share(recent, names.DATA_S),

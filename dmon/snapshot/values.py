@@ -25,7 +25,8 @@ class RankView(NamedTuple):
     loss: float | None
     tokens_per_s: float | None
     samples_per_s: float | None
-    vram_bytes: float | None
+    # As the job's log gives it. The driver's figure is in `gpu`.
+    logged_vram_bytes: float | None
     vram_total_bytes: float | None
     ram_bytes: float | None
     # The shares of a step that go to waiting for data and for other ranks.
@@ -36,12 +37,18 @@ class RankView(NamedTuple):
     phase: str | None
     stack: str | None
 
+    @property
+    def vram_bytes(self) -> float | None:
+        """The log's figure, or else the driver's."""
+        return self.gpu.used_bytes if self.logged_vram_bytes is None and self.gpu else self.logged_vram_bytes
+
     @staticmethod
     def of_gpu(gpu: Gpu) -> "RankView":
         """A row for a GPU that no rank is known to use."""
         unknown = RankView._make([None] * len(RankView._fields))
-        with_gpu = unknown._replace(gpu=gpu, vram_bytes=gpu.used_bytes, vram_total_bytes=gpu.total_bytes)
-        return with_gpu._replace(rank=-1, host=gpu.host, state="")
+        return unknown._replace(
+            rank=-1, host=gpu.host, state="", gpu=gpu, vram_total_bytes=gpu.total_bytes or None
+        )
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
+
+import numpy as np
 
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.chart import Series, chart, no_chart
@@ -10,15 +13,21 @@ from tui.charts.chart_view import ChartView
 from tui.draw.lines import Line, box, horizontal, split_evenly, width_of, with_bottom
 from tui.text import numbers
 from tui.text.styles import DIM
+from tui.text.vram import log_source
 
 MIB, GIB = 2**20, 2**30
 RUN_COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+# Memory is flat if it varies by less than this share, which is about one row of a chart that starts at zero.
+FLAT_SHARE = 0.1
+# Every process grows at first, as it makes its buffers and the optimizer's state.
+WARM_UP_READINGS, WARM_UP_SHARE = 10, 0.05
 
 
 @dataclass(frozen=True)
 class Trace:
     """One curve of a run, and how to draw it."""
 
+    # Empty leaves the trace out of the title.
     label: str
     run: Snapshot
     curve: Curve
@@ -84,7 +93,7 @@ class PanelGroup:
     def _title(self, panel: Panel, width: int) -> Line:
         title: Line = []
         values: Line = []
-        for trace in panel.traces:
+        for trace in (each for each in panel.traces if each.label):
             value, curve = trace.latest, trace.curve
             if value is None or self._view.cursor is not None:
                 value = self._view.value(self._x.get(curve), curve.high if trace.highest else curve.mean)
@@ -103,6 +112,27 @@ def bytes_panel(traces: Sequence[Trace], suffix: str = "", ceiling: float | None
     """Its y axis is in the unit that its title uses."""
     large = ceiling or any(trace.curve.high[-1] >= GIB for trace in traces if len(trace.curve))
     return Panel(traces, numbers.size, GIB if large else MIB, True, suffix, ceiling)
+
+
+def memory_panel(run: Snapshot, traces: Sequence[Trace], is_vram: bool) -> Panel:
+    """RAM, or the log's figure for VRAM against the GPUs' size."""
+    if not is_vram:
+        return bytes_panel(traces)
+    totals = {rank.vram_total_bytes for rank in run.ranks if rank.vram_total_bytes}
+    panel = bytes_panel(traces, f" ({log_source(run)})", max(totals, default=None))
+    return replace(panel, format=partial(numbers.size_of, total=min(totals))) if len(totals) == 1 else panel
+
+
+def seconds_panel(traces: Sequence[Trace]) -> Panel:
+    """Its y axis is in the unit that its title uses."""
+    is_short = all(trace.curve.high[-1] < 1 for trace in traces)
+    return Panel(traces, numbers.seconds, 1e-3 if is_short else 1.0, from_zero=True)
+
+
+def is_flat(memory: Curve) -> bool:
+    """Whether memory has stayed the same since its first steps, so that a chart says nothing."""
+    later = memory.high[max(int(len(memory) * WARM_UP_SHARE), WARM_UP_READINGS) :]
+    return not (len(later) and np.fmin.reduce(later) < (1 - FLAT_SHARE) * np.fmax.reduce(later))
 
 
 def overlaid(

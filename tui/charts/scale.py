@@ -21,7 +21,7 @@ _LOG_LEADS = ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2.5, 4, 6), (1, 1.5, 2, 3, 5, 7)
 MAX_ROWS_APART = 8
 # The scale on which the curves are tallest is chosen. A label in every row, or only two labels, counts as
 # this share of that height.
-CROWDED, SPARSE = 0.75, 0.8
+CROWDED, SPARSE = 0.72, 0.7
 
 
 @dataclass(frozen=True)

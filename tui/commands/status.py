@@ -83,8 +83,10 @@ def _sections(run: Snapshot) -> Iterator[list[str]]:
     if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:
         hidden = len(run.ranks) - MAX_RANK_ROWS
         more = [f"and {hidden:,} more ranks; --json has them all"] if hidden > 0 else []
-        yield table_text(tables.RANK_COLUMNS, tables.notable_ranks(run, MAX_RANK_ROWS)) + more
-    yield table_text(tables.RANK_COLUMNS, tables.gpu_rows(run))
+        ranks = tables.notable_rows(run, run.ranks, MAX_RANK_ROWS)
+        yield table_text(tables.rank_columns(run, ranks), ranks) + more
+    gpus = tables.gpu_rows(run)
+    yield table_text(tables.rank_columns(run, gpus), gpus)
     yield list(_alerts(run))
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         yield evidence_lines(evidence, MAX_EVIDENCE_LINES)

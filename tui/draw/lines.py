@@ -73,10 +73,12 @@ def box(
 
 
 def with_bottom(boxed: list[Line], rule: Line) -> list[Line]:
-    """A box with this line in place of its bottom border."""
+    """A box with this line in its bottom border."""
     if len(boxed) < 2:
         return boxed
-    return [*boxed[:-1], [("╰", DIM), *fit(rule, width_of(boxed[-1]) - 2), ("╯", DIM)]]
+    inner = width_of(boxed[-1]) - 2
+    rule = fit([*rule, ("─" * (inner - width_of(rule)), DIM)], inner)
+    return [*boxed[:-1], [("╰", DIM), *rule, ("╯", DIM)]]
 
 
 def horizontal(*blocks: Sequence[Line]) -> list[Line]:

@@ -14,7 +14,9 @@ from tui.text.styles import DIM
 GAP = 2
 # A column of text is cropped to this width before any column is dropped.
 MIN_TEXT_WIDTH = 18
-GAUGE_WIDTH = 21
+# With the space before it. Columns are dropped to keep the least width, but not those that are most needed.
+MIN_GAUGE_WIDTH, GAUGE_WIDTH = 7, 21
+DROP_FOR_GAUGE = 4
 # The shares from which a gauge changes colour.
 FULL, NEARLY_FULL = 0.95, 0.85
 
@@ -53,33 +55,43 @@ def table(
     """A header, and each row after its symbol."""
     arrows = {sort.column: "↓" if sort.reverse else "↑"} if sort else {}
     texts = {each: [each.title + arrows.get(each, ""), *map(each.cell, rows)] for each in columns}
-    widths = _fit_columns({column: max(map(cell_len, texts[column])) for column in columns}, width - 2)
-    bar_width = min(width - 2 - sum(widths.values()) - GAP * len(widths), GAUGE_WIDTH) - 1
+    gauges = {each: list(map(each.gauge, rows)) for each in columns if each.gauge}
+    gauges = {each: shares for each, shares in gauges.items() if any(share is not None for share in shares)}
+    widths = {column: max(map(cell_len, texts[column])) for column in columns}
+    if gauges:
+        widths = _fit_columns(widths, width - 2 - MIN_GAUGE_WIDTH, DROP_FOR_GAUGE)
+    widths = _fit_columns(widths, width - 2)
+    bar_width = min(width - 2 - sum(widths.values()) - GAP * (len(widths) - 1), GAUGE_WIDTH) - 1
     lines = [[("  ", "")], *([symbol, (" ", "")] for symbol in symbols)]
     for column, size in widths.items():
         styles = [DIM, *(column.style(column.value(row)) or "" for row in rows)]
-        shares = [None, *map(column.gauge, rows)]
-        has_gauge = bar_width >= 3 and any(share is not None for share in shares)
+        shares = [None, *gauges.get(column, [None] * len(rows))]
         for line, text, style, share in zip(lines, texts[column], styles, shares, strict=True):
             line += fit([(text.rjust(size) if column.numeric else text, style)], size)
-            if has_gauge:
-                line += [(" ", ""), *fit([] if share is None else _gauge(share, bar_width), bar_width)]
+            if column in gauges and bar_width >= 3:
+                line += [(" ", ""), *fit([] if share is None else gauge(share, bar_width), bar_width)]
             line.append((" " * GAP, ""))
     return [fit(line[:-1], width) for line in lines]
 
 
-def _gauge(share: float, width: int) -> Line:
-    colour = "red" if share >= FULL else "yellow" if share >= NEARLY_FULL else "blue"
-    return progress_bar(share, width, colour) if 0 <= share < 2 else []
+def gauge(share: float, width: int) -> Line:
+    """How full something is. Empty for a share that cannot be one."""
+    # Rounding does not fill the last cell, since a full bar says that there is no room left.
+    drawn = share if share >= FULL else min(share, 1 - 1 / width)
+    return progress_bar(drawn, width, gauge_colour(share)) if 0 <= share < 2 else []
 
 
-def _fit_columns(widths: dict[Column[Row], int], room: int) -> dict[Column[Row], int]:
+def gauge_colour(share: float) -> str:
+    return "red" if share >= FULL else "yellow" if share >= NEARLY_FULL else "blue"
+
+
+def _fit_columns(widths: dict[Column[Row], int], room: int, least_drop: int = 1) -> dict[Column[Row], int]:
     while (excess := sum(widths.values()) + GAP * (len(widths) - 1) - room) > 0:
         widest = max(widths, key=lambda column: 0 if column.numeric else widths[column])
         least_needed = max(reversed(widths), key=lambda column: column.drop)
         if not widest.numeric and widths[widest] > MIN_TEXT_WIDTH:
             widths[widest] = max(widths[widest] - excess, MIN_TEXT_WIDTH)
-        elif least_needed.drop:
+        elif least_needed.drop >= least_drop:
             del widths[least_needed]
         else:
             break

@@ -22,9 +22,13 @@ class Column(Generic[Row]):
     drop: int = 0
     style: Callable[[Any], str | None] = lambda value: None
     # The share of a bar that the screen draws after the value, if there is space. None where it has no bar.
-    gauge: Callable[[Row], float | None] = lambda row: None
+    gauge: Callable[[Row], float | None] | None = None
+    # The cell's text, where that says more than the value.
+    text: Callable[[Row], str] | None = None
 
     def cell(self, row: Row) -> str:
+        if self.text:
+            return self.text(row)
         value = self.value(row)
         return UNKNOWN if value is None else self.format(value)
 

@@ -41,6 +41,19 @@ def size(count: float | None) -> str:
     return UNKNOWN if count is None or not math.isfinite(count) else words.size(count)
 
 
+def size_of(used: float | None, total: float | None) -> str:
+    """As in `61.2/79.6 GiB`, with a question mark for the part that is unknown."""
+    part, whole = (size(count).replace(UNKNOWN, "?") for count in (used, total))
+    if whole == "?":
+        return UNKNOWN if part == "?" else part.replace(" ", "/? ")
+    return f"{part.removesuffix(whole[-4:])}/{whole}"
+
+
+def seconds(value: float) -> str:
+    """Short, since three of them may share half a line."""
+    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{short(value)} s"
+
+
 def clock(seconds: float) -> str:
     """A length of time as `1:02:03`."""
     minutes, second = divmod(int(seconds), 60)

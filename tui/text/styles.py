@@ -3,6 +3,8 @@
 DIM = "dim"
 KEY = "bold cyan"
 CURSOR = "reverse"
+# Bars of rising height. The tallest leaves a gap below the next line.
+LEVELS = "▁▂▃▄▅▆▇"
 STATE_STYLES = {
     "running": "green",
     "finished": "blue",

@@ -1,6 +1,7 @@
 """The rows and columns of the table of ranks and the table of runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import numpy as np
 
 from dmon.snapshot import RankView, Snapshot
 from tui.text import numbers
-from tui.text.columns import Column
+from tui.text.columns import Column, with_values
 from tui.text.escapes import plain
 from tui.text.styles import STATE_STYLES
 from tui.text.summary import logged_step
+from tui.text.vram import vram_columns
 
 
 def _of_gpu(name: str) -> Callable[[RankView], Any]:
@@ -26,35 +28,43 @@ def _yellow_if_any(value: Any) -> str | None:
     return "yellow" if value else None
 
 
-def _vram_share(rank: RankView) -> float | None:
-    """Below zero where only the GPU's size is known."""
-    return (rank.vram_bytes or -1) / rank.vram_total_bytes if rank.vram_total_bytes else None
-
-
 RANK: Column[RankView] = Column("rank", lambda rank: rank.rank if rank.rank >= 0 else None, str)
-GPU = Column("gpu", _of_gpu("index"), str, drop=6)
-STEP: Column[RankView] = Column("step", lambda rank: rank.step, numbers.whole, drop=2)
-RANK_COLUMNS: tuple[Column[RankView], ...] = (
+GPU = Column("gpu", _of_gpu("index"), str, drop=7)
+STEP: Column[RankView] = Column("step", lambda rank: rank.step, numbers.whole, drop=5)
+UTIL = Column("util", _of_gpu("util_pct"), "{:.0f}%".format, drop=1)
+_BEFORE_VRAM: tuple[Column[RankView], ...] = (
     RANK,
-    Column("host", lambda rank: rank.host, plain, numeric=False, drop=1),
+    Column("host", lambda rank: rank.host, plain, numeric=False, drop=2),
     GPU,
     Column("state", lambda rank: rank.state or None, str, numeric=False, style=STATE_STYLES.get),
     STEP,
     Column("loss", lambda rank: rank.loss, numbers.number),
-    Column("tok/s", lambda rank: rank.tokens_per_s, numbers.short, drop=1),
+    Column("tok/s", lambda rank: rank.tokens_per_s, numbers.short, drop=2),
     Column(
-        "samples/s", lambda rank: None if rank.tokens_per_s else rank.samples_per_s, numbers.short, drop=1
+        "samples/s", lambda rank: None if rank.tokens_per_s else rank.samples_per_s, numbers.short, drop=2
     ),
-    Column("VRAM", lambda rank: rank.vram_bytes, numbers.size, gauge=_vram_share),
+)
+_AFTER_VRAM: tuple[Column[RankView], ...] = (
     Column("RAM", lambda rank: rank.ram_bytes if rank.vram_bytes is None else None, numbers.size),
-    Column("util", _of_gpu("util_pct"), "{:.0f}%".format, drop=3),
-    Column("temp", _of_gpu("temp_c"), "{:.0f}°C".format, drop=5),
-    Column("power", _of_gpu("power_w"), "{:.0f} W".format, drop=7),
-    Column("ECC", _of_gpu("ecc_errors"), numbers.whole, drop=8, style=_yellow_if_any),
+    Column("temp", _of_gpu("temp_c"), "{:.0f}°C".format, drop=6),
+    Column("power", _of_gpu("power_w"), "{:.0f} W".format, drop=8),
+    Column("ECC", _of_gpu("ecc_errors"), numbers.whole, drop=9, style=_yellow_if_any),
     Column("data", lambda rank: rank.data_share, numbers.percent, drop=4),
     Column("wait", lambda rank: rank.wait_share, numbers.percent, drop=4),
-    Column("throttle", _throttle, plain, numeric=False, drop=6, style=_yellow_if_any),
+    Column("throttle", _throttle, plain, numeric=False, drop=7, style=_yellow_if_any),
 )
+
+
+def uses_gpu(rank: RankView) -> bool:
+    return rank.gpu is not None or rank.logged_vram_bytes is not None
+
+
+def rank_columns(run: Snapshot, rows: Sequence[RankView]) -> list[Column[RankView]]:
+    """Those with a value in any of the rows. A GPU's VRAM and utilisation show even if they are unknown."""
+    vram, *second_vram = vram_columns(run, rows)
+    before = [each for each in _BEFORE_VRAM if each is not STEP or run.step_unit != "reading"]
+    always = [vram, UTIL] if any(map(uses_gpu, rows)) else []
+    return [*with_values(before, rows), *always, *with_values([*second_vram, *_AFTER_VRAM], rows)]
 
 
 def gpu_rows(run: Snapshot) -> list[RankView]:
@@ -62,12 +72,20 @@ def gpu_rows(run: Snapshot) -> list[RankView]:
     return list(map(RankView.of_gpu, run.other_gpus))
 
 
-def notable_ranks(run: Snapshot, limit: int) -> list[RankView]:
-    """At most `limit` ranks, in rank order. Those at fault or in an unusual state are chosen first."""
+def notable_rows(
+    run: Snapshot, rows: Sequence[RankView], limit: int, extremes: Collection[RankView | None] = ()
+) -> list[RankView]:
+    """At most `limit`, in their order: those at fault, then `extremes`, then those in an unusual state."""
     at_fault = {alert.rank for alert in run.open_alerts} | {run.diagnosis.rank if run.diagnosis else None}
-    usual = (run.state, "waiting", "stopped")
-    ranks = sorted(run.ranks, key=lambda rank: (rank.rank not in at_fault, rank.state in usual))
-    return sorted(ranks[:limit], key=lambda rank: rank.rank)
+    usual = (run.state, "waiting", "stopped", "")
+    wanted = [
+        (place for place, row in enumerate(rows) if row.rank in at_fault),
+        (rows.index(row) for row in extremes if row),
+        (place for place, row in enumerate(rows) if row.state not in usual),
+        range(len(rows)),
+    ]
+    places = dict.fromkeys(place for each in wanted for place in islice(each, limit))
+    return [rows[place] for place in sorted(islice(places, limit))]
 
 
 class RunRow(NamedTuple):

@@ -3,32 +3,41 @@
 from dmon import words
 from dmon.live import ViewRequest
 from dmon.snapshot import Curve, Snapshot
-from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
+from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, overlaid
 from tui.draw.lines import Line, block, box, horizontal
 from tui.text import numbers
 from tui.text.styles import DIM
-from tui.text.tables import gpu_rows, notable_ranks
+from tui.text.tables import gpu_rows, notable_rows
 from tui.text.tracebacks import evidence_lines, shorten_frame
+from tui.views import gpu_panel
+from tui.views.gpu_panel import GpuPanel
 from tui.views.rank_table import rank_table
 from tui.views.view import FooterKeys, View
 
 # A chart needs this many rows, and the side charts this many columns of screen, to be worth drawing.
 MIN_CHART_ROWS, MIN_WIDTH_FOR_SIDE = 5, 70
+GOOD_CHART_ROWS = 6
 MAIN_SHARE = 0.58
 # Evidence of a single line may take this many rows.
 ONE_LINE_ROWS = 2
+# A header, one rank, and the line that counts the rest.
+MIN_TABLE_ROWS = 3
 
 
 class OverviewTab(View):
-    """Loss, throughput and memory, the evidence of a failure, and a row for each rank."""
+    """Loss, throughput and memory, the evidence of a failure, and each rank with its GPU."""
 
     _main_width = 1
+    # Kept for as long as its snapshot, so that a key does not go through thousands of GPUs again.
+    _gpus: GpuPanel | None = None
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line]:
         others = self.state.update.overlay
         panels = _overlaid_panels([run, *others]) if others else _panels(run)
         panels = [panel for panel in panels if any(len(trace.curve) for trace in panel.traces)]
-        table = _table(run, width, max(height // 3 + 1, 2)) if height >= MIN_CHART_ROWS + 2 else []
+        if not self._gpus or self._gpus.run is not run:
+            self._gpus = GpuPanel(run)
+        table = _ranks_and_gpus(run, self._gpus, width, height) if height >= MIN_CHART_ROWS + 2 else []
         evidence = _evidence(run, width, height - len(table) - (MIN_CHART_ROWS + 2 if panels else 0))
         room = height - len(table) - len(evidence)
         if panels:
@@ -54,6 +63,9 @@ class OverviewTab(View):
 
     def _charts(self, run: Snapshot, panels: list[Panel], width: int, height: int) -> list[Line]:
         main, *side = panels
+        if height < 2 * GOOD_CHART_ROWS and not self.state.update.overlay and is_flat(run.memory):
+            # The rows below give the VRAM, and the throughput makes better use of the room.
+            side = side[:1]
         side = side[: height // MIN_CHART_ROWS] if width >= MIN_WIDTH_FOR_SIDE else []
         self._main_width = round(width * MAIN_SHARE) if side else width
         group = PanelGroup(self.state.chart_view, run, panels)
@@ -84,21 +96,31 @@ def _overlaid_panels(runs: list[Snapshot]) -> list[Panel]:
 
 def _memory_panel(run: Snapshot) -> Panel:
     """The title gives the fullest GPU, since that one runs out of memory first."""
+    if not run.memory_is_vram and is_flat(run.memory):
+        return Panel([])
     trace = Trace("VRAM" if run.memory_is_vram else "RAM", run, run.memory, "blue", band=True, highest=True)
-    if not run.memory_is_vram:
-        return bytes_panel([trace], " (no GPU)")
-    total = min(filter(None, (rank.vram_total_bytes for rank in run.ranks)), default=None)
-    return bytes_panel([trace], f" of {numbers.size(total)}" if total else "", total)
+    return memory_panel(run, [trace], run.memory_is_vram)
 
 
-def _table(run: Snapshot, width: int, height: int) -> list[Line]:
+def _ranks_and_gpus(run: Snapshot, gpus: GpuPanel, width: int, height: int) -> list[Line]:
+    """A row for each rank and GPU if they fit. Otherwise a panel of all GPUs, and the notable rows."""
     rows = [*run.ranks, *gpu_rows(run)]
-    if len(rows) < height or not run.ranks:
+    table_height = max(height // 3 + 1, 2)
+    # GPUs may take half of the view, unless the evidence of a failure needs the room.
+    room = max(height // 2, table_height) if gpus.gpus and not run.diagnosis else table_height
+    if len(rows) < room:
         return rank_table(run, rows, width) if rows else []
-    limit = max(height - 2, 1)
-    shown = [*notable_ranks(run, limit), *gpu_rows(run)][:limit]
+    panel = []
+    if len(gpus.gpus) > 1 and room >= gpu_panel.MIN_HEIGHT + MIN_TABLE_ROWS:
+        panel = gpus.render(width, room - MIN_TABLE_ROWS)
+        rows = list(run.ranks)
+    table_height = min(table_height, room - len(panel))
+    if len(rows) < table_height:
+        return [*panel, *rank_table(run, rows, width)]
+    extremes = [gpu for gpu in (gpus.fullest, gpus.least_busy) if gpu and (gpu.rank >= 0 or not panel)]
+    shown = notable_rows(run, rows, max(table_height - 2, 1), extremes)
     more: Line = [(f"  and {words.counted(len(rows) - len(shown), 'more row')}: press 2", DIM)]
-    return [*rank_table(run, shown, width), more][:height]
+    return [*panel, *[*rank_table(run, shown, width), more][:table_height]]
 
 
 def _evidence(run: Snapshot, width: int, height: int) -> list[Line]:

@@ -2,9 +2,8 @@
 
 from dmon.live import ViewRequest
 from dmon.snapshot import Snapshot, names
-from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel
+from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, seconds_panel
 from tui.draw.lines import Line, box, horizontal, split_evenly
-from tui.text import numbers
 from tui.text.escapes import plain_lines
 from tui.text.styles import DIM
 from tui.text.tracebacks import shorten_frame
@@ -69,8 +68,9 @@ class RankDetail(View):
             loss.append(Trace("all ranks", run, run.loss, DIM))
         times = own(names.STEP_S, "step", "green") + own(names.DATA_S, "data", "yellow")
         times += own(names.WAIT_S, "wait", "magenta")
-        memory = own(names.VRAM_BYTES, "VRAM", "blue") or own(names.RAM_BYTES, "RAM", "blue")
-        panels = [Panel(loss), Panel(times, _seconds, from_zero=True), bytes_panel(memory)]
+        vram = own(names.VRAM_BYTES, "VRAM", "blue")
+        memory = vram or [ram for ram in own(names.RAM_BYTES, "RAM", "blue") if not is_flat(ram.curve)]
+        panels = [Panel(loss), seconds_panel(times), memory_panel(run, memory, bool(vram))]
         panels = [panel for panel in panels if panel.traces][: max(width // MIN_CHART_WIDTH, 1)]
         if not panels:
             return box("curves", "This rank has logged no readings.", width, height)
@@ -82,8 +82,3 @@ class RankDetail(View):
         choices = own or [OutputChoice("", (file,), rank) for file in files if file.rank is None]
         page = self._pager.page(choices[0], height) if choices else None
         return [[(line.text, "")] for line in page.lines] if page else []
-
-
-def _seconds(value: float) -> str:
-    """Short, since three of them share half a line."""
-    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{numbers.short(value)} s"

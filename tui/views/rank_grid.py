@@ -11,14 +11,13 @@ from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, fit
 from tui.text import numbers
 from tui.text.columns import Column
-from tui.text.styles import CURSOR, DIM, STATE_STYLES
+from tui.text.styles import CURSOR, DIM, LEVELS, STATE_STYLES
 from tui.text.tables import GPU, RANK
 from tui.views.rank_table import fault_symbols
 
 # An outlier is this many median deviations from the median. It also differs by this share of the median, or
 # of 100%, so that ranks which agree to the fourth digit have no outlier.
 OUTLIER_DEVIATIONS, OUTLIER_SHARE = 6.0, 0.05
-_LEVELS = "▁▂▃▄▅▆▇"
 MAX_HOST_WIDTH = 14
 # A host with more ranks than this takes several rows. Ranks whose host is unknown count as one host.
 ROW_LENGTH = 16
@@ -83,7 +82,7 @@ def _by_state(run: Snapshot, ranks: Sequence[RankView]) -> tuple[list[tuple[str,
     """Each rank's symbol, and the legend."""
     faults, symbols, states = fault_symbols(run), [], {}
     for rank in ranks:
-        char = _LEVELS[3] if rank.state == run.state else rank.state[:1].upper() or "·"
+        char = LEVELS[3] if rank.state == run.state else rank.state[:1].upper() or "·"
         symbols.append((char, STATE_STYLES.get(rank.state, "")))
         if rank.state:
             states[faults.get(rank.rank, symbols[-1])] = rank.state
@@ -104,8 +103,8 @@ def _by_reading(ranks: Sequence[RankView], column: Column[RankView]) -> tuple[li
             return "·", DIM
         if abs(value - median) > limit:
             return ("↑" if value > median else "↓"), "bold red"
-        return _LEVELS[round(((value - median) / limit + 1) / 2 * (len(_LEVELS) - 1))], f"{DIM} blue"
+        return LEVELS[round(((value - median) / limit + 1) / 2 * (len(LEVELS) - 1))], f"{DIM} blue"
 
     span = f" {column.format(known.min())} to {column.format(known.max())}, median {column.format(median)}   "
-    legend = [(_LEVELS[::3], f"{DIM} blue"), (span, DIM), ("↑↓", "bold red"), (" outlier", DIM)]
+    legend = [(LEVELS[::3], f"{DIM} blue"), (span, DIM), ("↑↓", "bold red"), (" outlier", DIM)]
     return list(map(symbol, values.tolist())), legend

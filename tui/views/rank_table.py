@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dmon.snapshot import RankView, Snapshot
 from tui.draw.lines import Line
 from tui.draw.table import Sort, table
-from tui.text.columns import with_values
 from tui.text.styles import EVENT_SYMBOLS
-from tui.text.tables import RANK_COLUMNS, STEP
+from tui.text.tables import rank_columns
 
 
 def fault_symbols(run: Snapshot) -> dict[int | None, tuple[str, str]]:
@@ -20,6 +19,5 @@ def rank_table(
     run: Snapshot, rows: Sequence[RankView], width: int, sort: Sort[RankView] | None = None
 ) -> list[Line]:
     faults = fault_symbols(run)
-    columns = [each for each in RANK_COLUMNS if each is not STEP or run.step_unit != "reading"]
     symbols = [faults.get(rank.rank, (" ", "")) for rank in rows]
-    return table(with_values(columns, rows), rows, symbols, width, sort)
+    return table(rank_columns(run, rows), rows, symbols, width, sort)

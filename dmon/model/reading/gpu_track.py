@@ -33,9 +33,11 @@ class GpuTrack(Columns):
         self.clock_offset = 0.0
         # The largest share of its memory that was ever in use.
         self.fullest = 0.0
+        # The reading that was last asked for. Most snapshots ask for the same one again.
+        self._reading: Gpu | None = None
 
     def add(self, readings: list[Gpu]) -> None:
-        rows = []
+        rows, self._reading = [], None
         for gpu in readings:
             if (reasons := tuple(gpu.throttle or ())) not in self.throttles:
                 self.throttles.append(reasons)
@@ -66,8 +68,11 @@ class GpuTrack(Columns):
         if not (count := self.rows_until(time)):
             return None
         when, *values, throttle = self.data[:, count - 1].tolist()
+        if self._reading and self._reading.time == when:
+            return self._reading
         sensors = {name: v if math.isfinite(v) else None for name, v in zip(SENSORS, values, strict=True)}
-        return replace(self.gpu, time=when, throttle=list(self.throttles[int(throttle)]), **sensors)
+        self._reading = replace(self.gpu, time=when, throttle=list(self.throttles[int(throttle)]), **sensors)
+        return self._reading
 
 
 def match_gpus(tracks: list[GpuTrack], procs: list[RankProcess]) -> dict[int, GpuTrack]:

@@ -1,4 +1,4 @@
-"""Ticks are round and evenly spaced. The tests read them off drawn charts of seeded random ranges and sizes."""
+"""Ticks are round and evenly spaced. The tests read them off charts of seeded random ranges and sizes."""
 
 import random
 import re

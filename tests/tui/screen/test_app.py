@@ -18,7 +18,7 @@ async def test_waits_for_a_folder_then_follows_its_run_and_its_late_ranks(tmp_pa
         append(run / "rank1.jsonl", start(1, 2, time.time(), host="late-node"))
         one_more_step(run, 1, ram_bytes=GIB)
         await screen.sees(
-            lambda text: all(each in text for each in ("late-node", "step 1 / 9", "loss 1.250", "(no GPU)"))
+            lambda text: all(each in text for each in ("late-node", "step 1 / 9", "loss 1.250", "1.0 GiB"))
         )
         assert "VRAM" not in screen.text
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.logs import write_run
 from tests.tui.driving import driven, opened
 
@@ -35,3 +37,18 @@ async def test_two_paths_are_overlaid(tmp_path):
     write_run(tmp_path / "b", 1, 9, change=lambda rank, step: {"loss": 2})
     async with opened(tmp_path / "a", tmp_path / "b") as screen:
         await screen.sees("loss: a 1.000  b 2.000")
+
+
+@pytest.mark.parametrize(
+    ("mib", "charted"),
+    [(lambda step: 300 + min(step, 5) * 40, False), (lambda step: 300 + step, True)],
+    ids=["flat after its first steps", "growing"],
+)
+@driven
+async def test_without_a_gpu_ram_is_charted_only_if_it_changes(tmp_path, mib, charted):
+    write_run(tmp_path, 2, 200, change=lambda rank, step: {"ram_bytes": mib(step) * 2**20})
+    async with opened(tmp_path, size=(120, 40)) as screen:
+        await screen.sees("FINISHED")
+        assert ("╭ RAM 500 MiB" in screen.text) == charted
+        assert screen.text.count("╭") == 2 + charted
+        assert "VRAM" not in screen.text

@@ -33,3 +33,26 @@ async def test_the_grid_says_that_it_shows_states_when_the_table_was_sorted_by_g
         await screen.sees("FINISHED")
         await screen.press("2", "o", "o", then="gpu↑")
         await screen.press("g", then="state by host")
+
+
+@driven
+async def test_few_ranks_have_their_curves_below_the_table(tmp_path):
+    write_run(tmp_path, 3, 40, gpus=True, change=lambda rank, step: {"loss": 1 + 2 * rank + step / 1000})
+    async with opened(tmp_path, size=(80, 24)) as screen:
+        await screen.sees("FINISHED")
+        await screen.press("2", then="rank 0 loss 1.040")
+        assert "rank 0 VRAM 60.0/80.0 GiB (torch)" in screen.text
+        first_chart = [line[:40] for line in screen.text.split("rank 0 loss")[1].split("└")[0].split("\n")]
+        assert sum(bool(re.search("[\u2801-\u28ff]", line)) for line in first_chart) == 3
+        await screen.press("down", then="rank 1 loss 3.040")
+        await screen.press("l", then="log")
+
+
+@driven
+async def test_with_more_ranks_than_colours_the_chosen_one_is_drawn_within_all(tmp_path):
+    write_run(tmp_path, 8, 40, change=lambda rank, step: {"loss": 1 + rank})
+    async with opened(tmp_path, size=(120, 40)) as screen:
+        await screen.sees("FINISHED")
+        await screen.press("2", "end", then="rank 7 loss 8.000")
+        assert "all ranks, from lowest to highest" in screen.text
+        assert "╭ rank 7 RAM" not in screen.text
