@@ -74,7 +74,7 @@ def syntax_tree(filename: str) -> ast.Module:
 
 def format_stack(frames: Iterable[tuple[str, object, str]]) -> str:
     """Files, lines and functions, innermost first, as a traceback prints them and without the harness's."""
-    lines, is_hidden = [], False
+    lines, is_hidden = [], False  # No source file is read, since its disk may be the very thing that hangs.
     for file, line, name in frames:
         # The harness's decorators put a frame of the standard library's above each of their calls.
         is_hidden = is_harness(file) or (is_hidden and file.endswith(("/contextlib.py", "/functools.py")))

@@ -41,6 +41,17 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
     return install
 
 
+def uncompiled(method: Function) -> Function:
+    """Keeps torch.compile out, through torch's private `_disable_dynamo` and `get_eval_frame_callback`."""
+    import torch
+
+    disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
+    traces, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
+    # Dynamo also compiles what a frame that it skips calls. The detour is slow, so eager code leaves it out.
+    is_on = getattr(frames, "get_eval_frame_callback", lambda: True)
+    return lambda *args, **kwargs: (disabled if traces() or is_on() else method)(*args, **kwargs)
+
+
 def before_os_exit(callback: Callable[[int], object]) -> None:
     """Scripts call `os._exit` to skip a slow shutdown, which must not cost the log its last lines."""
 

@@ -32,11 +32,11 @@ class LogWriter:
         self._thread.start()
 
     def write(self, event: str, **fields: object) -> None:
-        """Queue one record. A value may be a one-element tensor, or a callable that the writer calls."""
+        """Queue one record. A value may be a callable, which the writer calls, and may wait for a GPU."""
         self._waiting.append({"event": event, "time": time.time(), **fields})
 
     def write_now(self, event: str, **fields: object) -> None:
-        """Like `write`, but ahead of the records that wait for a GPU. It takes no tensors."""
+        """Like `write`, but ahead of the records that wait for a GPU."""
         record = {"event": event, "time": time.time(), **fields}
         self._file.append(lambda: _line(self._resolve_all(record)))
 
@@ -44,11 +44,11 @@ class LogWriter:
         """Drop all records, since the file will never be opened."""
         self._waiting = deque(maxlen=0)
 
-    def drain(self) -> None:
+    def drain(self, timeout_s: float = CLOSE_TIMEOUT_S) -> None:
         """Write all that is queued. Only `write_now` works from here on."""
         if not self._closing.is_set():
             self._closing.set()
-            self._thread.join(CLOSE_TIMEOUT_S)
+            self._thread.join(timeout_s)
 
     def close(self) -> None:
         self.drain()

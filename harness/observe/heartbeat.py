@@ -1,23 +1,19 @@
-"""The `beat` and `gpu` records: what a rank is doing, whether it makes progress, and its GPU's state."""
+"""The `beat` records: what a rank is doing, and whether it makes progress."""
 
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from traceback import walk_stack
 
 from dmon.probes import host
-from dmon.probes.gpus import read_gpu
 from harness import collectives, frames
 from harness.observe.recorder import Recorder
 from harness.patching import probe
 
 TICK_S = 0.5
 BEAT_S = 2.0
-GPU_EVERY_S = 5.0
 # A beat carries the stack once a step has taken this much longer than the last one.
 OVERDUE_S = 5.0
 # The innermost frames say where a rank is, and deep recursion must not swell every beat.
@@ -37,7 +33,7 @@ SAVING_BYTES = 1 << 18
 
 
 class HeartbeatProbe:
-    """Two threads that run until the recorder ends. `on_tick` hears whether the rank has made progress."""
+    """A thread that runs until the recorder ends. `on_tick` hears whether the rank has made progress."""
 
     def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
         self._recorder, self._on_tick = recorder, on_tick
@@ -50,8 +46,6 @@ class HeartbeatProbe:
         recorder.before_end.append(self._stop)
         self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)
         self._thread.start()
-        # Apart from the beats, because a failing GPU can keep its driver from answering.
-        threading.Thread(target=self._read_gpu, name="harness-gpu", daemon=True).start()
 
     def _stop(self) -> None:
         self._stopped.set()
@@ -77,7 +71,10 @@ class HeartbeatProbe:
 
     def _has_moved(self, phase: str) -> bool:
         progress, now = self._recorder.progress, time.monotonic()
-        work, written = (progress.steps_this_attempt, progress.work), _bytes_written()
+        work, written = (
+            (progress.steps_this_attempt, progress.work),
+            _bytes_written(),
+        )
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
             self._step_ended_at = now
@@ -90,22 +87,17 @@ class HeartbeatProbe:
 
     def _beat(self, phase: str, moving: bool) -> None:
         is_overdue = time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
-        out = self._recorder.path.with_suffix(".out")
+        stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames.main_stack()]
+        out, progress = self._recorder.path.with_suffix(".out"), self._recorder.progress
+        position = {} if phase == "compile" else progress.clock.position()
         self._recorder.log.write_now(
             "beat",
-            step=self._recorder.progress.step,
-            phase=phase,
+            **{"step": progress.step, "phase": phase} | position,
             moving=moving,
             collectives=_collectives(self._recorder),
-            stack=_stack() if is_overdue else None,
+            stack=frames.format_stack(stack[:MAX_FRAMES]) if is_overdue else None,
             out_bytes=lambda: out.stat().st_size if out.exists() else None,
         )
-
-    @probe("GPU")
-    def _read_gpu(self) -> None:
-        while not self._stopped.wait(GPU_EVERY_S if self._recorder.gpu_uuid else TICK_S):
-            if self._recorder.gpu_uuid and (reading := read_gpu(self._recorder.gpu_uuid)):
-                self._recorder.log.write_now("gpu", host=socket.gethostname(), **asdict(reading))
 
 
 @probe("RAM")
@@ -116,12 +108,6 @@ def _ram_bytes() -> int | None:
 @probe("collective count")
 def _collectives(recorder: Recorder) -> int | None:
     return collectives.count([*collectives.process_groups(), *recorder.private_groups])
-
-
-def _stack() -> str:
-    """The main thread's. It reads no source file, since that disk may be the very thing that hangs."""
-    innermost = frames.main_stack()[:MAX_FRAMES]
-    return frames.format_stack((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in innermost)
 
 
 def _bytes_written() -> tuple[int, int]:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from harness.observe.clock import Duration
+
 Loader = DataLoader[Any]
 StartIterator = Callable[[], Iterator[Any]]
 # More batches than any script fetches ahead of their backward passes.
@@ -32,7 +34,7 @@ class Epoch:
     # The rank by which the script's own sampler shards the data.
     sampler_rank: int | None
     prefetched: deque[BatchSize] = field(default_factory=lambda: deque(maxlen=MAX_PREFETCHED))
-    waited_s: float = 0.0
+    waited: Duration = field(default_factory=Duration)
     # A backward pass has followed one of its batches, and then an optimizer step.
     has_backward: bool = False
     trains: bool = False

@@ -1,9 +1,8 @@
 """Times each epoch of a DataLoader, and matches its batches to the backward passes that follow."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from harness import frames
 from harness.observe import tensors
+from harness.observe.clock import Duration
 from harness.observe.hooks import BatchSize, Epoch, Loader, Plugin, StartIterator
 from harness.observe.recorder import Progress
 from harness.patching import Function, around, probe
@@ -26,15 +26,13 @@ this_thread = _ThreadState()
 
 
 class LoaderProbe:
-    """Knows which epochs the current step reads from."""
+    """Knows which epochs the step reads from. `on_untrained` hears of one that ends with no step taken."""
 
-    def __init__(self, progress: Progress, plugins: list[Plugin]) -> None:
-        self.progress, self.plugins, self.thread = progress, plugins, threading.get_ident()
+    def __init__(self, progress: Progress, plugins: list[Plugin], on_batch: Function, on_untrained: Function):
+        self.progress, self.plugins = progress, plugins
+        self._on_batch, self.on_untrained = on_batch, on_untrained
         # The epoch last fetched from, after any that are zipped with it.
         self.current: list[Epoch] = []
-        self.on_batch: Callable[[], None] = lambda: None
-        # Called when a current epoch ends on which no optimizer has stepped.
-        self.on_untrained_epoch: Callable[[Epoch], None] = lambda _: None
 
     def install(self) -> None:
         around(DataLoader, "__iter__")(self._iter)
@@ -45,7 +43,7 @@ class LoaderProbe:
         if not self.current or self.current[-1] is not epoch:
             others = (each for each in self.current if each is not epoch and each.is_open)
             self.current = [*(each for each in others if each.call_site == epoch.call_site), epoch]
-        self.on_batch()
+        self._on_batch()
 
     def take_batches(self, count: int) -> list[BatchSize]:
         """The batches behind one backward pass."""
@@ -56,12 +54,12 @@ class LoaderProbe:
                 taken.append(epoch.prefetched.popleft())
         return taken
 
-    def end_step(self, trained: bool) -> float | None:
+    def end_step(self, trained: bool) -> list[Duration]:
         """The time that this step waited for its batches."""
-        waited_s = 0.0
+        waited = [epoch.waited for epoch in self.current]
         for epoch in self.current:
-            waited_s, epoch.waited_s, epoch.trains = waited_s + epoch.waited_s, 0.0, epoch.trains or trained
-        return waited_s if self.current else None
+            epoch.waited, epoch.trains = Duration(), epoch.trains or trained
+        return waited
 
     def _iter(self, original: Function, loader: Loader) -> Any:
         epoch = None if this_thread.is_fetching else _new_epoch(loader)
@@ -72,7 +70,7 @@ class TimedIterator:
     """Stands in for a loader's iterator."""
 
     def __init__(self, owner: LoaderProbe, loader: Loader, epoch: Epoch, original: Function) -> None:
-        began = perf_counter()
+        began = owner.progress.clock.mark()
         self._owner, self._loader, self._epoch = owner, loader, epoch
         # A list, since a reference from `start` back to this object would keep the workers alive until a GC.
         native: list[Iterator[Any]] = []
@@ -87,7 +85,7 @@ class TimedIterator:
             start = partial(plugin.wrap_loader, loader, epoch, start)
         self._source = start()
         # One that trains already was resumed, and loading again what it had given is no wait for data.
-        epoch.waited_s = 0.0 if epoch.trains else perf_counter() - began
+        owner.progress.clock.mark(began, None if epoch.trains else epoch.waited)
 
     def __iter__(self) -> "TimedIterator":
         return self
@@ -106,22 +104,21 @@ class TimedIterator:
         for plugin in owner.plugins if training else ():
             plugin.before_batch(epoch)
         # A thread that prefetches does not hold up the step.
-        waits = threading.get_ident() == owner.thread
-        if waits:
+        if waits := threading.get_ident() == owner.progress.thread:
             owner.progress.phase = "data" if training else "eval"
-        began, this_thread.is_fetching = perf_counter(), True
+        began, this_thread.is_fetching = owner.progress.clock.mark() if waits else None, True
         try:
             batch = next(self._source)
         except StopIteration:
             epoch.is_open = False
             if not epoch.trains and epoch in owner.current:
-                owner.on_untrained_epoch(epoch)
+                owner.on_untrained(epoch)
             raise
         finally:
             this_thread.is_fetching = False
             owner.progress.work += 1
             if waits and training:
-                epoch.waited_s += perf_counter() - began
+                owner.progress.clock.mark(began, epoch.waited)
         if training:
             owner.add_batch(epoch, _batch_size(batch, self._loader))
         return batch

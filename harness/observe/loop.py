@@ -1,9 +1,10 @@
 """Follows the training loop through its backward passes and optimizer steps, and calls the plug-ins.
 
 Plug-ins are never called from inside a probe, which would hide their errors. Uses torch's private
-`_disable_dynamo` and `get_eval_frame_callback`, which keep torch.compile out of the hooks.
+`cuda._lazy_call`, which runs a function when the script first uses a GPU.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -20,15 +21,7 @@ from harness.observe.recorder import Recorder
 from harness.observe.tokens import TokenProbe
 from harness.observe.topology import TopologyProbe
 from harness.observe.waits import WaitProbe
-from harness.patching import Function, around, on_probe_failure, probe, unless_forked
-
-
-def _uncompiled(method: Function) -> Function:
-    disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
-    traces, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
-    # Dynamo also compiles what a frame that it skips calls. The detour is slow, so eager code leaves it out.
-    is_on = getattr(frames, "get_eval_frame_callback", lambda: True)
-    return lambda *args, **kwargs: (disabled if traces() or is_on() else method)(*args, **kwargs)
+from harness.patching import Function, around, on_probe_failure, probe, uncompiled, unless_forked
 
 
 class TrainingLoop:
@@ -37,28 +30,34 @@ class TrainingLoop:
     def __init__(self, recorder: Recorder, ranks_per_batch: int | None, find_total: bool) -> None:
         self._recorder, self._progress, self._find_total = recorder, recorder.progress, find_total
         self.plugins: list[Plugin] = []
-        self.loaders, self.waits = LoaderProbe(self._progress, self.plugins), WaitProbe(self._progress)
-        self._losses, self._tokens = LossProbe(), TokenProbe(self._progress)
-        self._topology = TopologyProbe(recorder, ranks_per_batch)
+        self._topology, self.waits = TopologyProbe(recorder, ranks_per_batch), WaitProbe(self._progress)
+        self._losses, self._tokens = LossProbe(), TokenProbe(self._progress, self._topology.before_forward)
+        self.loaders = LoaderProbe(self._progress, self.plugins, self._tokens.arm, self._drop_epoch)
         self._steps = steps.StepWriter(recorder, self._losses, self.waits)
         self.has_optimizer = self._has_backward = self._has_read_step = False
         self._in_backward = self._in_step = False
+        self._gpu: Any = None
 
     @probe("step")
     def install(self) -> None:
         on_probe_failure.append(self._check_plugins)
         # Tensor.backward ends here too, and pipeline schedules call nothing else.
-        around(torch.autograd, "backward")(_uncompiled(self._backward))
+        around(torch.autograd, "backward")(uncompiled(self._backward))
         around(Optimizer, "__init__")(self._optimizer_init)
-        register_optimizer_step_pre_hook(unless_forked(_uncompiled(self._before_step)))
-        register_optimizer_step_post_hook(unless_forked(_uncompiled(self._after_step)))
+        register_optimizer_step_pre_hook(unless_forked(uncompiled(self._before_step)))
+        register_optimizer_step_post_hook(unless_forked(uncompiled(self._after_step)))
         around(torch.amp.GradScaler, "step")(self._scaled_step)
         for each in (self.loaders, self.waits, self._losses, self._steps):
             each.install()
         saves.install(self._recorder)
-        self.loaders.on_batch, self.loaders.on_untrained_epoch = self._tokens.arm, self._drop_epoch
-        self._tokens.on_model_call = self._topology.before_forward
         self._tokens.arm()
+        torch.cuda._lazy_call(unless_forked(self._observe_gpu))
+
+    @probe("GPU clock")
+    def _observe_gpu(self) -> None:
+        from harness.observe.gpu.observer import GpuObserver
+
+        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders)
 
     def is_between_steps(self) -> bool:
         """No backward pass has run since an optimizer last stepped."""
@@ -107,8 +106,10 @@ class TrainingLoop:
             if hook:
                 self.waits.stop()
                 hook.remove()
+            self._progress.clock.mark()
+            self._progress.phase = "other"
         self._tokens.arm()
-        return None if self.has_optimizer else self._end_step(None)
+        return None if self.has_optimizer else self._count_step(None, True)
 
     @probe("step")
     def _note_backward(self, tensors: Any, grad_tensors: Any) -> Backward:
@@ -119,20 +120,23 @@ class TrainingLoop:
         is_loss = len(given) == len(outputs) == 1 and outputs[0].numel() == 1 and gradients[0] is None
         loss, totals = outputs[0] if is_loss else None, self._steps.totals
         self._tokens.disarm()
-        self._has_backward = True
+        self._has_backward, self._progress.thread = True, threading.get_ident()
         calls = self._tokens.take()
         batches = self.loaders.take_batches(max(1, len(calls)))
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
         totals.add(part, calls, batches)
         if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()
-            self.waits.gpu = outputs[0].device if outputs[0].is_cuda else None
-            steps.log_device(self._recorder, outputs[0].device)
+            self._recorder.log.write("info", device=str(outputs[0].device))
             self._topology.before_backward(has_loss=is_loss)
+        if self._gpu:
+            self._gpu.before_backward(outputs)
         weight = batches[-1].weight if batches else 1.0
         return Backward(outputs, loss, None if part is None else part.value, totals.first_inputs, weight)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._gpu:
+            self._gpu.before_step(optimizer)
         # A subclass that calls super().step(), or a wrapper of another optimizer, comes here twice.
         is_nested, self._in_step, self._progress.phase = self._in_step, True, "optimizer"
         self._note_first_step(optimizer)
@@ -144,7 +148,7 @@ class TrainingLoop:
     def _note_first_step(self, optimizer: Optimizer) -> None:
         # One that was unpickled or copied has never passed through __init__.
         self.has_optimizer, progress = True, self._progress
-        if not progress.steps_this_attempt:
+        if not (progress.steps_this_attempt or (self._gpu and self._gpu.graphs.is_capturing)):
             self._recorder.ensure_started()
             # A script that resumes by itself goes on from its optimizer's count.
             if not (progress.step_is_known or self._has_read_step):
@@ -155,8 +159,7 @@ class TrainingLoop:
         is_outermost, self._in_step = self._in_step, False
         for plugin in self.plugins:
             plugin.after_step(optimizer)
-        if self._completes_step(optimizer, is_outermost):
-            self._end_step(optimizer)
+        self._count_step(optimizer, is_outermost)
 
     @probe("step")
     def _completes_step(self, optimizer: Optimizer, is_outermost: bool) -> bool:
@@ -173,22 +176,24 @@ class TrainingLoop:
             return True
         return False
 
-    def _end_step(self, optimizer: Optimizer | None) -> None:
-        if totals := self._write_step(optimizer):
+    def _count_step(self, optimizer: Optimizer | None, is_outermost: bool) -> None:
+        if self._gpu and self._gpu.graphs.defer(lambda: self._count_step(optimizer, is_outermost)):
+            return
+        is_step = optimizer is None or self._completes_step(optimizer, is_outermost)
+        if is_step and (totals := self._write_step(optimizer)):
             for plugin in self.plugins:
                 plugin.after_step_record(totals.samples(), totals.batches)
 
     @probe("step")
     def _write_step(self, optimizer: Optimizer | None) -> steps.StepTotals:
         # With no optimizer, a backward pass in eval mode is an attack or a saliency map.
-        data_s = self.loaders.end_step(trained=optimizer is not None or self._tokens.model_is_training())
+        waited = self.loaders.end_step(trained=optimizer is not None or self._tokens.model_is_training())
         if not self._progress.steps_this_attempt:
             is_data_parallel = any(plugin.is_data_parallel() for plugin in self.plugins)
             self._topology.log(self._tokens.model(), optimizer, self.loaders.current, is_data_parallel)
             if self._find_total:
                 total_steps.log(self._recorder, self.plugins)
-        self._progress.phase = "data"
-        return self._steps.write(optimizer, data_s)
+        return self._steps.write(optimizer, waited)
 
     @probe("step")
     def _drop_epoch(self, epoch: Epoch) -> None:

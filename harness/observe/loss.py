@@ -65,25 +65,24 @@ class LossProbe:
     def of_step(self, parts: list[LossPart], optimizer: Optimizer | None) -> Any:
         # LBFGS returns the loss at which it started; the later ones belong to its line search.
         parts = parts[:1] if isinstance(optimizer, LBFGS) else parts
-        return tensors.lazy_sum(*self._combine(parts)) if parts else None
+        return tensors.for_log(self._combine(parts)) if parts else None
 
-    def _combine(self, parts: list[LossPart]) -> tuple[list[Tensor | float], float]:
-        """The step's loss is the sum of these values times this number."""
+    def _combine(self, parts: list[LossPart]) -> Tensor | float:
         self._steps += 1
         if len(parts) == 1 and not self._accumulation:
             self._accumulates &= self._steps > 1
-            return [parts[0].value], 1.0
-        values, factors = [part.value for part in parts], [part.factor for part in parts]
+            return parts[0].value
+        total, factors = sum(part.value for part in parts), [part.factor for part in parts]
         if factors[0] == 1:  # Perhaps it was not read.
             factors[0] = factors[-1]
         # Hugging Face's Trainer divides each part by the tokens of the whole step.
         if self._trainer_sums or (len(parts) > 1 and math.isclose(math.fsum(factors), 1, rel_tol=1e-5)):
             self._accumulation = 0.0 if self._trainer_sums else factors[0]
-            return values, 1.0
+            return total
         # An epoch's last step may have fewer passes than the script divides by.
         if all(factor == self._accumulation for factor in factors):
-            return values, 1 / math.fsum(factors)
-        return values, 1 / len(parts)
+            return total / math.fsum(factors)
+        return total / len(parts)
 
     def _note_scale(self, original: Function, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)

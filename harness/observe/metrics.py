@@ -34,7 +34,9 @@ def _snapshot(name: str, value: Any) -> Any:
     try:
         if not hasattr(value, "is_cpu"):
             return float(value)
-        return float(value.item()) if value.is_cpu else value.detach().reshape(()).float().clone()
+        from harness.observe import tensors
+
+        return float(value.item()) if value.is_cpu else tensors.for_log(tensors.snapshot(value))
     except Exception:
         if value is not None and name not in _warned_of:
             _warned_of.add(name)

@@ -5,24 +5,27 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from harness import frames
-from harness.jsonl.appender import OnError
+from harness.jsonl.appender import CLOSE_TIMEOUT_S, OnError
 from harness.jsonl.masking import mask, scrub, secrets_in
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
+from harness.observe.clock import Clock
 from harness.rank_info import RankInfo
 
 Phase = Literal[
-    "startup", "data", "forward", "backward", "sync", "optimizer", "eval", "checkpoint", "compile"
+    "startup", "data", "forward", "backward", "sync", "optimizer", "eval", "checkpoint", "compile", "other"
 ]
 
 # How long a continued run's first record waits for `harness.log(step=)` to say which step it was.
 RENUMBER_S = 2.0
 # An exception's text can hold a whole tensor or data set.
 MAX_ERROR_CHARS = 20_000
+# A script can reach its last line while its GPU is many steps behind.
+FINISH_TIMEOUT_S = 120.0
 
 
 @dataclass(slots=True)
@@ -35,8 +38,10 @@ class Progress:
     step_is_known: bool = False
     steps_this_attempt: int = 0
     phase: Phase = "startup"
-    # Goes up with each batch fetched and each forward call, which tells a long evaluation from a hang.
+    # Goes up with each batch, forward call and CUDA event passed, which tells a long evaluation from a hang.
     work: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+    clock: Clock = field(default_factory=Clock)
 
 
 class Recorder:
@@ -49,7 +54,6 @@ class Recorder:
         self.before_end: list[Callable[[], None]] = []
         # Process groups that torch does not list, whose collectives the heartbeat counts too.
         self.private_groups: list[Any] = []
-        self.gpu_uuid: str | None = None
         self.ram_bytes: int | None = None
         self._argv = argv
         self._first_step = 0
@@ -75,7 +79,7 @@ class Recorder:
 
     def end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
         self._first_step_is_final.set()
-        self.log.drain()
+        self.log.drain(FINISH_TIMEOUT_S if status == "finished" else CLOSE_TIMEOUT_S)
         for callback in self.before_end:
             callback()
         described = None if error is None else _describe(error, secrets_in(self._argv))

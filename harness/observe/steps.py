@@ -1,8 +1,7 @@
 """Gathers what happens between two optimizer steps into one `step` record."""
 
 import weakref
-from functools import partial
-from time import perf_counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.observe import tensors
+from harness.observe.clock import Duration
 from harness.observe.hooks import BatchSize
 from harness.observe.loss import LossPart, LossProbe
 from harness.observe.recorder import Recorder
@@ -56,9 +56,11 @@ class StepWriter:
     """Decides which optimizer's steps count, and writes each step's record from the probes' readings."""
 
     def __init__(self, recorder: Recorder, losses: LossProbe, waits: WaitProbe) -> None:
-        self._recorder, self._losses, self._waits = recorder, losses, waits
+        self._recorder, self._losses, self.waits = recorder, losses, waits
         self.totals = StepTotals()
-        self._began = perf_counter()
+        # Replaced once the rank trains on a GPU.
+        self.gpu_fields: Callable[[], dict[str, object]] = dict
+        self.start_clock()
         self._primary: weakref.ref[Optimizer] | None = None
         # The ids of the optimizers that have stepped since the primary one last did.
         self._others: list[int] = []
@@ -69,8 +71,8 @@ class StepWriter:
 
     def start_clock(self) -> None:
         """Start-up is no part of the first step."""
-        self._began = perf_counter()
-        self._waits.take()
+        self._began = self._recorder.progress.clock.mark()
+        self.waits.take()
 
     def ends_step(self, optimizer: Optimizer) -> bool:
         """Steps are counted on one optimizer. Another takes over when the first has fallen out of use."""
@@ -83,22 +85,21 @@ class StepWriter:
         self._others = []
         return True
 
-    def write(self, optimizer: Optimizer | None, data_s: float | None) -> StepTotals:
+    def write(self, optimizer: Optimizer | None, waited: list[Duration]) -> StepTotals:
         totals, self.totals = self.totals, StepTotals()
-        now, gpu = perf_counter(), self._waits.gpu
-        step_s, self._began = now - self._began, now
+        progress, duration = self._recorder.progress, Duration()
+        self._began, progress.phase = progress.clock.mark(self._began, duration), "data"
         self._recorder.write_step(
             loss=self._losses.of_step(totals.losses, optimizer),
             lr=None if optimizer is None else _learning_rate(optimizer),
-            grad_norm=totals.grad_norm,
+            grad_norm=tensors.for_log(totals.grad_norm),
             tokens=totals.tokens(),
             samples=totals.samples(),
-            step_s=step_s,
-            data_s=data_s,
-            wait_s=self._waits.take() if self._recorder.rank.world_size > 1 else None,
-            # Read on the log's thread: the allocator's statistics take longer than all else here.
-            vram_bytes=None if gpu is None else partial(torch.cuda.memory_reserved, gpu),
+            step_s=progress.clock.read(duration),
+            data_s=progress.clock.read(*waited),
+            wait_s=self.waits.take() if self._recorder.rank.world_size > 1 else None,
             ram_bytes=self._recorder.ram_bytes,
+            **self.gpu_fields(),
         )
         return totals
 
@@ -120,15 +121,13 @@ class StepWriter:
 def _gradient_norm(norm: Tensor) -> Any:
     # Under FSDP2 the norm may be this rank's part only, and completing it would be a collective.
     is_whole = all(placement.is_replicate() for placement in getattr(norm, "placements", ()))
-    return tensors.lazy_sum([tensors.snapshot(norm)]) if is_whole else None
+    return tensors.snapshot(norm) if is_whole else None
 
 
 @probe("learning rate")
 def _learning_rate(optimizer: Optimizer) -> Any:
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-    if isinstance(rate, Tensor):
-        return tensors.lazy_sum([tensors.snapshot(rate)])
-    return None if rate is None else float(rate)
+    return tensors.for_log(tensors.snapshot(rate)) if isinstance(rate, Tensor) else rate and float(rate)
 
 
 @probe("resumed step")
@@ -136,10 +135,3 @@ def steps_taken(optimizer: Optimizer) -> int:
     """What a restored optimizer remembers. 0 for a new one, and for one that does not count, as SGD."""
     counts = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
     return max((int(count) for count in counts if isinstance(count, int | float | Tensor)), default=0)
-
-
-@probe("device")
-def log_device(recorder: Recorder, device: torch.device) -> None:
-    if device.type == "cuda":
-        recorder.gpu_uuid = f"GPU-{torch.cuda.get_device_properties(device.index).uuid}"
-    recorder.log.write("info", device=str(device), gpu_uuid=recorder.gpu_uuid)

@@ -9,6 +9,8 @@ from torch import Tensor
 TOKEN_TYPES = (torch.int64, torch.int32)
 # Of a list in a batch, so that looking into it costs the same for any size of batch.
 SAMPLED_ENTRIES = 16
+# By type of device: starts a tensor's copy to the host. The log's thread reads any other's with `.item()`.
+copiers: dict[str, Callable[[Tensor], object]] = {}
 
 
 def find(batch: Any) -> list[Tensor]:
@@ -39,19 +41,6 @@ def snapshot(tensor: Any) -> Tensor | float:
     return tensor.item() if tensor.is_cpu else tensor.reshape(()).to(torch.float32, copy=True)  # type: ignore[no-any-return,unused-ignore]
 
 
-def lazy_sum(values: list[Any], factor: float = 1.0) -> float | Callable[[], float]:
-    """The sum of snapshots, times a factor. A GPU's is read later, on the log's thread."""
-    if not isinstance(values[0], Tensor):
-        return sum(values) * factor
-    value = sum(values[1:], values[0])
-    if not value.is_cuda:
-        return lambda: value.item() * factor
-    # `.item()` on the log's thread would queue behind the kernels of later steps.
-    copy = value.to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(value.device).record_event()
-
-    def read() -> float:
-        arrived.synchronize()
-        return float(copy.item()) * factor
-
-    return read
+def for_log(value: Any) -> Any:
+    """A snapshot as a number. For a GPU's it is a callable, which the log's thread calls."""
+    return copiers.get(value.device.type, lambda t: t)(value) if isinstance(value, Tensor) else value

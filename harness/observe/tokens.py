@@ -53,13 +53,12 @@ class ModelCall:
 class TokenProbe:
     """Collects the calls of the model since the last backward pass."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, on_model_call: Callable[[], None]) -> None:
+        self._progress, self._on_model_call = progress, on_model_call
         # By id, since a module that is a dataclass has no hash.
         self._infos: dict[int, ModelInfo] = {}
         self._calls: list[ModelCall] = []
         self.model: Callable[[], nn.Module | None] = lambda: None
-        self.on_model_call: Callable[[], None] = lambda: None
         # The model has been called, and its first embedding may yet give a truer count.
         self._refining = False
         self._counted = False
@@ -120,7 +119,7 @@ class TokenProbe:
             self._calls.append(_measure(given, info))
         self.model, self._counted = weakref.ref(module), bool(given)
         if not self._progress.steps_this_attempt:
-            self.on_model_call()
+            self._on_model_call()
         trial = self._trials_left > 0
         self._called_again |= self._returned
         if (trial or self._called_again) and given and self._calls[-1].tokens and module.training:

@@ -1,47 +1,46 @@
 """Times how long a step waits for the other ranks. The slowest rank is the one that waits least.
 
-Uses `Work.wait`, in which every blocking collective ends, and torch's private
-`DistributedDataParallel._sync_buffers` and `_execution_engine.queue_callback`.
+A blocking NCCL call returns no `Work`, so `ProcessGroup`'s methods are timed as well as `Work.wait`. Uses
+torch's private `DistributedDataParallel._sync_buffers`, `queue_callback` and `_current_graph_task_id`.
 """
 
-import math
-from collections.abc import Callable
-from time import perf_counter
+import re
+from threading import get_ident
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from harness.observe.clock import Duration
 from harness.observe.recorder import Progress
-from harness.patching import Function, around, probe
+from harness.patching import Function, around, probe, uncompiled
 
-# A reading of the host's clock, or a CUDA event.
-Timestamp = Any
-# A long evaluation's collectives must not pile up without end.
-MAX_SPANS = 10_000
+COLLECTIVE = re.compile(r"_?(all_?|monitored_)?(reduce|gather|scatter|to_?all|broadcast|barrier|send|recv)")
 
 
 class WaitProbe:
-    """Collects a step's waits, by the GPU's clock where there is one."""
+    """Sums a step's waits in `total`."""
 
     def __init__(self, progress: Progress) -> None:
-        self.gpu: torch.device | None = None
-        self._progress = progress
-        self._spans: list[tuple[Timestamp, Timestamp]] = []
-        self._began: Timestamp = None
+        self._progress, self.total = progress, Duration()
+        self._began: Any = None
 
     @probe("wait")
     def install(self) -> None:
-        if torch.distributed.is_available():
-            around(torch.distributed.Work, "wait")(self.timed)
+        if dist.is_available():
+            for name in filter(COLLECTIVE.match, dir(dist.ProcessGroup)):
+                around(dist.ProcessGroup, name)(uncompiled(self.timed))
+            around(dist.Work, "wait")(uncompiled(self.timed))
             # With BatchNorm, DDP's ranks synchronise before the forward pass, and wait there.
             around(DistributedDataParallel, "_sync_buffers")(self.timed)
 
     def timed(self, function: Function, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that waits for other ranks."""
-        if self._began is not None or torch.compiler.is_compiling():
+        """Call a function that waits for other ranks. On a thread that saves, say, that holds up no step."""
+        is_skipped = self._began is not None or torch.compiler.is_compiling()
+        if is_skipped or (get_ident() != self._progress.thread and torch._C._current_graph_task_id() < 0):
             return function(*args, **kwargs)
         phase = self._progress.phase
         self._start()
@@ -61,29 +60,15 @@ class WaitProbe:
     def stop(self) -> None:
         began, self._began = self._began, None
         if began is not None:
-            self._spans.append((began, self._now()))
-            del self._spans[:-MAX_SPANS]
+            self._progress.clock.mark(began, self.total)
 
     @probe("wait")
-    def take(self) -> Callable[[], float]:
-        """The seconds waited since the last call, to be read on the log's thread."""
-        spans, self._spans = self._spans, []
-        return lambda: math.fsum(_seconds(*span) for span in spans)
+    def take(self) -> Any:
+        """The seconds waited since the last call."""
+        total, self.total = self.total, Duration()
+        return self._progress.clock.read(total)
 
     @probe("wait")
     def _start(self) -> None:
+        self._began = self._began or self._progress.clock.mark()
         self._progress.phase = "sync"
-        if self._began is None:
-            self._began = self._now()
-
-    def _now(self) -> Timestamp:
-        if self.gpu is None or torch.cuda.is_current_stream_capturing():
-            return perf_counter()
-        return torch.cuda.current_stream(self.gpu).record_event(torch.cuda.Event(enable_timing=True))
-
-
-def _seconds(began: Timestamp, ended: Timestamp) -> float:
-    if isinstance(began, float) or isinstance(ended, float):
-        return ended - began if type(began) is type(ended) else 0.0
-    ended.synchronize()
-    return float(began.elapsed_time(ended)) / 1000

@@ -15,6 +15,7 @@ from harness.observe.loss import LossProbe
 @pytest.mark.parametrize(
     "name",
     [
+        "torch:_C._current_graph_task_id",
         "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
         "torch:_C._is_tracing",
         "torch:_disable_dynamo",

@@ -1,0 +1,28 @@
+"""Times a rank's work by the host's clock. On a GPU the host runs ahead, so `gpu/clock.py` takes over."""
+
+from time import perf_counter
+from typing import Any
+
+
+class Duration:
+    """A sum of spans between marks, which only `Clock.read` gives whole."""
+
+    seconds = 0.0
+
+
+class Clock:
+    """Marks points in a rank's work. Any of its figures may be a callable that waits for the GPU."""
+
+    def mark(self, since: Any = None, total: Duration | None = None) -> Any:
+        """The point after all work so far. The time since an earlier mark is added to `total`."""
+        now = perf_counter()
+        if total is not None:
+            total.seconds += now - since
+        return now
+
+    def read(self, *totals: Duration) -> Any:
+        return sum(total.seconds for total in totals) if totals else None
+
+    def position(self) -> dict[str, Any]:
+        """The fields of a heartbeat that the host cannot tell."""
+        return {}
