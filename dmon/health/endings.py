@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 from dmon import words
-from dmon.health import hang
 from dmon.health.failure.causes import ADVICE
 from dmon.health.failure.from_harness import evidence_from_harness, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
 from dmon.health.failure.root_cause import diagnose
+from dmon.health.hang.detect import diagnose_hang, judge_alive
+from dmon.health.hang.status import STALE_S, last_record_time
 from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Moment
@@ -33,7 +34,7 @@ def judge_harness(at: RunAt) -> Verdict | None:
     """None for a run under the harness that is alive, or that ended well."""
     states = _ended_ranks(at)
     # A job that is killed whole writes nothing more, and only Slurm's message shows it.
-    killed_whole = at.quiet_s > hang.STALE_S and len(states) < len(at.procs) and bool(outside_findings(at))
+    killed_whole = at.quiet_s > STALE_S and len(states) < len(at.procs) and bool(outside_findings(at))
     if not killed_whole and not {"failed", "stopped"} & set(states.values()):
         return None
     found = cause_of_end(at)
@@ -113,12 +114,12 @@ def _hung_when_stopped(at: RunAt) -> Diagnosis | None:
     """A job that hangs is often ended by its time limit or by a user, and neither is the cause."""
     ends = [proc.ended for proc in at.procs.values() if proc.end]
     first = min([*ends, *(time for _, _, time in at.launcher_notes(Signal))], default=at.run.last_time)
-    return hang.judge_alive(before, None).diagnosis if (before := _just_before(at, first)).alive else None
+    return judge_alive(before, None).diagnosis if (before := _just_before(at, first)).alive else None
 
 
 def _hang_at(at: RunAt, time: float) -> Diagnosis | None:
     before = _just_before(at, time)
-    return hang.diagnose_hang(before) if math.isfinite(time) and before.alive else None
+    return diagnose_hang(before) if math.isfinite(time) and before.alive else None
 
 
 def _just_before(at: RunAt, time: float) -> RunAt:
@@ -128,7 +129,7 @@ def _just_before(at: RunAt, time: float) -> RunAt:
 def _vanished(at: RunAt, found: Diagnosis | None) -> Diagnosis | None:
     """For ranks with neither an end nor an exit record: their node was lost, or their launcher was."""
     since = math.inf if at.quiet_s > VANISHED_S else (at.now or 0) - VANISHED_S
-    gone = [proc for proc in at.alive if hang.last_record_time(at, proc) < since]
+    gone = [proc for proc in at.alive if last_record_time(at, proc) < since]
     hosts = {proc.host for proc in gone}
     if len(hosts) != 1 or len(gone) == len(at.procs) or (found and found.host not in (None, *hosts)):
         return None

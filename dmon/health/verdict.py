@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dmon import words
-from dmon.health import endings, hang
+from dmon.health import endings
 from dmon.health.failure.causes import ADVICE
+from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS, judge_alive
+from dmon.health.hang.status import last_record_time
 from dmon.health.results import ENDED, Alert, Diagnosis, Evidence, Verdict
 from dmon.model.run_at import RunAt
 from parsers import names
@@ -37,7 +39,7 @@ def _judge_harness(at: RunAt, hang_after: float | None) -> Verdict:
         return dead
     if not at.alive:
         return Verdict("finished")
-    verdict = hang.judge_alive(at, hang_after)
+    verdict = judge_alive(at, hang_after)
     ended = at.procs.keys() - {proc.rank for proc in at.alive}
     return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
 
@@ -46,7 +48,7 @@ def _is_relaunched(at: RunAt) -> bool:
     """The same run was started again, and its ranks have not yet written."""
     if not any(parsed.launches[1:] for parsed in at.run.parsed_logs) and at.alive:
         return False
-    last_write = max((hang.last_record_time(at, proc) for proc in at.procs.values()), default=math.inf)
+    last_write = max((last_record_time(at, proc) for proc in at.procs.values()), default=math.inf)
     return at.quiet_s < endings.RESTART_S and any(
         last_write < launch.time + at.run.clock_offset(parsed) <= at.moment.time
         and all(record.line < launch.line for record in parsed.exits if record.attempt == at.attempt.number)
@@ -71,19 +73,19 @@ def _reached_total(at: RunAt) -> bool:
     progress, total = at.progress, at.total_steps
     if not total or not len(progress):
         return False
-    counts_from_zero = progress.step[0] == 0 and at.quiet_s > hang.HANG_FLOOR_S
+    counts_from_zero = progress.step[0] == 0 and at.quiet_s > HANG_FLOOR_S
     return bool(progress.step[-1] >= total - counts_from_zero)
 
 
 def _silence_limit_s(at: RunAt) -> float:
     progress = at.attempt_curve()[-PAUSES_SEEN:]
     if len(progress) > 2 and progress.timed:
-        pauses, floor = np.diff(progress.time), hang.HANG_FLOOR_S
+        pauses, floor = np.diff(progress.time), HANG_FLOOR_S
     else:
         pauses, floor = np.diff([time for time, _ in at.run.arrivals]), UNTIMED_SILENCE_S
     if not len(pauses := pauses[np.isfinite(pauses)]):
         return floor
-    return max(floor, hang.HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))
+    return max(floor, HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))
 
 
 def _diverged(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:

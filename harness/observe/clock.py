@@ -23,6 +23,6 @@ class Clock:
     def read(self, *totals: Duration) -> Any:
         return sum(total.seconds for total in totals) if totals else None
 
-    def position(self) -> dict[str, Any]:
+    def position(self, with_stack: bool) -> dict[str, Any]:
         """The fields of a heartbeat that the host cannot tell."""
         return {}

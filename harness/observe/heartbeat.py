@@ -89,7 +89,7 @@ class HeartbeatProbe:
         is_overdue = time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
         stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames.main_stack()]
         out, progress = self._recorder.path.with_suffix(".out"), self._recorder.progress
-        position = {} if phase == "compile" else progress.clock.position()
+        position = {} if phase == "compile" else progress.clock.position(is_overdue)
         self._recorder.log.write_now(
             "beat",
             **{"step": progress.step, "phase": phase} | position,

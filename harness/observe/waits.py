@@ -31,8 +31,9 @@ class WaitProbe:
     @probe("wait")
     def install(self) -> None:
         if dist.is_available():
-            for name in filter(COLLECTIVE.match, dir(dist.ProcessGroup)):
-                around(dist.ProcessGroup, name)(uncompiled(self.timed))
+            for kind in (dist.ProcessGroup, *dist.ProcessGroup.__subclasses__()):
+                for name in filter(COLLECTIVE.match, list(vars(kind))):
+                    around(kind, name)(uncompiled(self.timed))
             around(dist.Work, "wait")(uncompiled(self.timed))
             # With BatchNorm, DDP's ranks synchronise before the forward pass, and wait there.
             around(DistributedDataParallel, "_sync_buffers")(self.timed)

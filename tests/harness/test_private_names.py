@@ -25,6 +25,8 @@ from harness.observe.loss import LossProbe
         "torch.cuda:_lazy_call",
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
         "torch.distributed:Work.wait",
+        "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",
+        "torch.distributed._functional_collectives:AsyncCollectiveTensor.wait",
         "torch.distributed.distributed_c10d:_update_default_pg",
         "torch.distributed.distributed_c10d:_world.pg_map",
         "torch._dynamo:OptimizedModule._opt_mod_attributes",

@@ -23,7 +23,9 @@ class LastBeat:
     collectives: int | None
     phase: str | None
     stack: str | None
-    # The first line of the log that has this phase and stack.
+    gpu_state: str | None
+    wait_stack: str | None
+    # The first line of the log that has these four.
     line: int
 
 
@@ -37,7 +39,7 @@ class RankProcess:
     # The rank's `info` records and its start record, merged.
     info: Info
     beats: Columns = field(default_factory=lambda: Columns(6))
-    stacks: list[tuple[str | None, str | None, int]] = field(default_factory=list)
+    stacks: list[tuple[str | None, str | None, str | None, str | None, int]] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     end: End | None = None
     # False once the rank has started again.
@@ -66,8 +68,9 @@ class RankProcess:
     def add_beats(self, beats: list[Beat]) -> None:
         rows = []
         for beat in beats:
-            if not self.stacks or self.stacks[-1][:2] != (beat.phase, beat.stack):
-                self.stacks.append((beat.phase, beat.stack, beat.line))
+            place = beat.phase, beat.stack, beat.gpu_state, beat.wait_stack
+            if not self.stacks or self.stacks[-1][:-1] != place:
+                self.stacks.append((*place, beat.line))
             stack = len(self.stacks) - 1
             rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, stack))
         self.beats.append(np.array(rows, dtype=np.float64).T)

@@ -91,16 +91,15 @@ class GpuClock(Clock):
         latest, offset = self._latest, time.time() - perf_counter()
         return lambda: (_wait_for(latest) or perf_counter()) + offset
 
-    def position(self) -> dict[str, Any]:
+    def position(self, with_stack: bool) -> dict[str, Any]:
         mark = self._awaited
         if "GPU clock" in failed_probes:
             return {}
         if mark is None:
             return {"gpu_state": "idle"} if self._idle_after is self._latest else {}
-        fields = {"step": mark.step, "phase": mark.phase, "gpu_state": "busy"}
-        if mark.wait_stack is not None:
-            fields |= {"gpu_state": "waiting", "wait_stack": frames.format_stack(mark.wait_stack)}
-        return fields
+        state = "busy" if mark.wait_stack is None else "waiting"
+        stack = frames.format_stack(mark.wait_stack) if mark.wait_stack and with_stack else None
+        return {"step": mark.step, "phase": mark.phase, "gpu_state": state, "wait_stack": stack}
 
     @probe("GPU clock")
     def _launch_event(self, since: Any, total: Duration | None) -> Mark | None:

@@ -99,7 +99,7 @@ class GraphProbe:
             self._add(step)
             step.count()
 
-    @probe("CUDA graph")
+    @probe("GPU graph")
     def _add(self, step: CapturedStep) -> None:
         totals = self._steps.totals
         for loss, calls in step.passes:

@@ -1,5 +1,9 @@
-"""Moves a rank's timing to its GPU, once it is seen to train on one."""
+"""Moves a rank's timing to its GPU, once it is seen to train on one.
 
+Uses torch's private `_functional_collectives.AsyncCollectiveTensor`.
+"""
+
+import sys
 from functools import partial
 from typing import Any
 
@@ -66,6 +70,10 @@ class GpuObserver:
         self._steps.gpu_fields = lambda: {"time": clock.wall_time(), "vram_bytes": vram_bytes}
         clock.mark()
         sensors.start(recorder, device)
+        # DTensor's collectives pass through no Python method of ProcessGroup's.
+        if functional := sys.modules.get("torch.distributed._functional_collectives"):
+            for name in ("wait", "trigger_wait"):
+                around(functional.AsyncCollectiveTensor, name)(self._steps.waits.timed)
 
     def _look_for_side_stream(self, clock: GpuClock) -> None:
         """FSDP and ZeRO run collectives in other streams, so their waits are waits for a stream's event.

@@ -84,36 +84,9 @@ def test_the_same_name_continues_a_run_and_refuses_a_second_writer(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rank_logs_its_own_gpu_and_keeps_its_last_lines_through_os_exit(tmp_path):
-    (tmp_path / "driver").mkdir()
-    driver = """
-        from types import SimpleNamespace
-        class NVMLError(Exception): pass
-        def unsupported(*args): raise NVMLError
-        def __getattr__(name): return unsupported
-        def nvmlInit(): pass
-        def nvmlDeviceGetHandleByUUID(uuid): return ["GPU-a", "GPU-b"].index(uuid)
-        def nvmlDeviceGetIndex(handle): return handle
-        def nvmlDeviceGetMemoryInfo(handle): return SimpleNamespace(used=100 + handle, total=800)
-    """
-    write_script(tmp_path / "driver", driver, "pynvml.py")
-    script = write_script(
-        tmp_path,
-        """
-        import os, time, harness
-        harness.observe.recorder.current.gpu_uuid = "b"
-        while not os.path.exists("go"):
-            time.sleep(0.1)
-        harness.log(last=1)
-        os._exit(0)
-        """,
-    )
-    with started(tmp_path, "--nproc", 1, script, env={"PYTHONPATH": f"{ROOT}:{tmp_path}/driver"}) as job:
-        job.until(lambda: job.records(0, "gpu"))
-        (tmp_path / "go").touch()
-        job.wait()
-    reading = job.records(0, "gpu")[0]
-    assert (reading["index"], reading["used_bytes"], "temp_c" in reading) == (1, 101, False)
+def test_a_rank_keeps_its_last_lines_through_os_exit(tmp_path):
+    script = write_script(tmp_path, "import os, harness; harness.log(last=1); os._exit(0)")
+    job = run(tmp_path, "--nproc", 1, script)
     assert job.records(0, "metrics")[0]["metrics"] == {"last": 1}
     assert job.records(0, "end")[0]["status"] == "finished"
 

@@ -1,36 +1,9 @@
 """A fault in a probe costs one warning and that probe, and never reaches the script."""
 
-import ast
-
 import pytest
 
-from tests.harness.jobs import ROOT
+from tests.harness.probes import BREAK, guarded_functions
 
-
-def guarded_functions():
-    """Every function under @probe, found in the source so that a new one is tested too."""
-    for path in sorted((ROOT / "harness/observe").glob("*.py")):
-        tree = ast.parse(path.read_text())
-        for scope in [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]:
-            for function in (node for node in scope.body if isinstance(node, ast.FunctionDef)):
-                for call in function.decorator_list:
-                    if isinstance(call, ast.Call) and call.func.id == "probe":
-                        owner = "" if scope is tree else f"{scope.name}."
-                        yield call.args[0].value, f"{path.stem}:{owner}{function.name}"
-
-
-BREAK = """
-import pkgutil, harness
-from harness.observe import heartbeat
-from harness.patching import failed_probes
-heartbeat.TICK_S = heartbeat.BEAT_S = 0.05
-def fail(*args, **kwargs): raise KeyError("planted")
-def is_logged(event):
-    return any(f'"event":"{event}"' in log.read_text() for log in Path().glob(f"logs/run/rank{RANK}.jsonl"))
-def break_probe(name):
-    guarded = pkgutil.resolve_name(f"harness.observe.{name}")
-    guarded.__closure__[guarded.__code__.co_freevars.index("function")].cell_contents = fail
-"""
 TRAIN = """
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
@@ -61,7 +34,7 @@ def unobserved():
     return []
 
 
-@pytest.mark.parametrize(("probe", "function"), list(guarded_functions()))
+@pytest.mark.parametrize(("probe", "function"), list(guarded_functions(on_gpu=False)))
 def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, function):
     if not unobserved:
         unobserved.append(train(TRAIN, plain=True))

@@ -1,0 +1,85 @@
+"""Decides whether a job whose ranks are alive is running, starting, silent or hung."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dmon import words
+from dmon.health.hang.messages import hung_verdict
+from dmon.health.hang.status import LONG_PHASES, STALE_S, RankStatus, status_of
+from dmon.health.results import Diagnosis, Verdict
+from dmon.model.curve import RECENT_STEPS, finite_median
+from dmon.model.run_at import RunAt
+from parsers import names
+from parsers.events import Stall
+
+# Longer than NFS hides a write, and a tenth of what NCCL waits before it says anything.
+HANG_FLOOR_S = 60.0
+# A job with slow steps hangs when one has taken this many times the usual.
+HANG_STEPS = 5
+
+
+def _threshold_s(at: RunAt) -> float:
+    # The first step of an attempt includes its start-up, so it counts only while it is the only one.
+    durations = at.attempt_curve(names.STEP_S)
+    usual = (durations[1:] if len(durations) > 1 else durations).recent
+    if usual is None:
+        usual = finite_median(np.diff(at.attempt_curve().time[-RECENT_STEPS:]).tolist())
+    return max(HANG_FLOOR_S, HANG_STEPS * (usual or 0.0))
+
+
+def diagnose_hang(at: RunAt) -> Diagnosis | None:
+    """For a run that is known to hang, however briefly."""
+    since = max(at.attempt_curve().time[-1:].tolist(), default=-math.inf)
+    ranks = [status_of(at, proc, since, 0.0) for proc in at.alive]
+    return hung_verdict(at, ranks, (at.now or 0.0) - max(rank.moved for rank in ranks)).diagnosis
+
+
+def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
+    """The state of a harness run in which some ranks have not ended."""
+    now, limit = at.now or 0.0, _threshold_s(at) if hang_after is None else hang_after
+    progress = at.attempt_curve()
+    if len(progress) and now - progress.time[-1] < min(limit, STALE_S):
+        return Verdict("running")
+    since = float(progress.time[-1]) if len(progress) else -math.inf
+    ranks = [status_of(at, proc, since, limit) for proc in at.alive]
+    stalls = [time for _, _, time in at.launcher_notes(Stall)]
+    last_record = max([rank.last_record for rank in ranks] + stalls)
+    if all(rank.stale and not rank.state for rank in ranks):
+        if now - last_record < max(limit, STALE_S):
+            return Verdict("running" if len(progress) else "starting")
+        return _silent(at, hang_after, now - last_record)
+    if not len(progress):
+        return Verdict("starting", remark=_missing(at))
+    # Measured between records, so that a log that is late to arrive cannot lengthen it.
+    moved = max(rank.moved for rank in ranks)
+    stuck_s = last_record - moved
+    # With a low --hang-after, a rank may have written nothing since then and not yet count as silent.
+    is_unclear = any(rank.last_record <= moved and not rank.stale for rank in ranks)
+    if stuck_s < limit or is_unclear or (at.step == at.total_steps and len(at.alive) < len(at.procs)):
+        return Verdict("running", remark=_busy(ranks, now - since))
+    return hung_verdict(at, ranks, stuck_s + now - last_record)
+
+
+def _silent(at: RunAt, hang_after: float | None, silent_s: float) -> Verdict:
+    """A job that already hung at its last record stays hung. Any other is silent."""
+    remark = f"No rank has written a record for {words.duration(silent_s)}."
+    if at.quiet_s:
+        then = judge_alive(RunAt(at.run, at.moment, at.run.last_write), hang_after)
+        if hung := then.diagnosis:
+            return replace(then, diagnosis=replace(hung, message=f"{hung.message} {remark}"))
+    return Verdict("silent", remark=remark)
+
+
+def _missing(at: RunAt) -> str | None:
+    absent = set(range(at.world_size or 0)) - at.procs.keys()
+    return f"Waiting for {words.ranks_phrase(absent)} to start." if absent else None
+
+
+def _busy(ranks: list[RankStatus], since_s: float) -> str:
+    for phase, doing in LONG_PHASES.items():
+        if busy := [rank.proc.rank for rank in ranks if rank.phase == phase]:
+            verb = "is" if len(busy) == 1 else "are"
+            return f"No step for {words.duration(since_s)}: {words.ranks_phrase(busy)} {verb} {doing}."
+    return f"No step for {words.duration(since_s)}."

@@ -1,0 +1,99 @@
+"""What one rank was last seen doing, and when it last got any work done."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dmon.health import stacks
+from dmon.model.curve import finite_median
+from dmon.model.reading.rank_process import BEAT_TIME, RankProcess
+from dmon.model.reading.table import Derived
+from dmon.model.run_at import RunAt
+from parsers.events import Stall
+
+# The format promises a heartbeat every 5 s, so this many seconds without one is three missed.
+STALE_S = 15.0
+# With a low --hang-after, a heartbeat is still not stale before this many of its own intervals have passed.
+STALE_BEATS = 2.5
+
+# Phases that may last any time, and in which one rank may work while the others wait.
+LONG_PHASES = {"eval": "evaluating", "checkpoint": "saving a checkpoint", "compile": "compiling"}
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """What the hang check knows of one rank that has not ended."""
+
+    proc: RankProcess
+    # When its last record was written, and when it last got any work done, on the run's clock.
+    last_record: float
+    moved: float
+    # Whether its heartbeats have stopped.
+    stale: bool
+    # From its last heartbeat, or from its launcher, which also sees the process's state.
+    line: int | None
+    collectives: int | None = None
+    phase: str | None = None
+    stack: str | None = None
+    state: str | None = None
+    gpu_state: str | None = None
+    wait_stack: str | None = None
+
+    @property
+    def is_ahead_of_gpu(self) -> bool:
+        """The GPU has work left to do, so the host's stack does not say where the rank is stuck."""
+        return self.gpu_state in ("busy", "waiting")
+
+    @property
+    def place(self) -> str | None:
+        """The stack that says where the rank is stuck."""
+        return self.wait_stack if self.is_ahead_of_gpu else self.stack
+
+    @property
+    def in_collective(self) -> bool:
+        if self.is_ahead_of_gpu:
+            return self.gpu_state == "waiting"
+        return self.phase == "sync" or stacks.waits_in_collective(self.stack)
+
+    @property
+    def activity(self) -> str:
+        if self.gpu_state == "busy":
+            return "busy on the GPU"
+        in_phase = f"in its {self.phase} phase" if self.phase else "making no progress"
+        return stacks.code_location(self.place) or in_phase
+
+
+def last_record_time(at: RunAt, proc: RankProcess) -> float:
+    beat = proc.last_beat(at.moment.time)
+    return max(proc.began, *at.recent(proc.rank).get(Derived.TIME, []), beat.time if beat else proc.began)
+
+
+def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankStatus:
+    beats = proc.beats_until(at.moment.time)
+    beats = beats[:, max(int(beats[BEAT_TIME].searchsorted(since - proc.clock_offset)) - 2, 0) :]
+    moved = max(*at.recent(proc.rank).get(Derived.TIME, []), proc.began, _last_movement(proc, beats))
+    beat, last_record = proc.last_beat(at.moment.time), last_record_time(at, proc)
+    interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
+    stale = (at.now or last_record) - last_record > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
+    status = RankStatus(proc, last_record, moved, stale, beat.line if beat else None)
+    # A launcher that sees the heartbeat thread stand still knows sooner, and may have the stack.
+    for stall, _, time in reversed(at.launcher_notes(Stall)):
+        if stall.rank == proc.rank and time > last_record:
+            return replace(status, stale=True, line=status.line or 0, stack=stall.stack, state=stall.state)
+    # A stale rank's last record may be two steps old, so that phase and stack are no evidence.
+    if stale or beat is None:
+        return status
+    status = replace(status, collectives=beat.collectives, phase=beat.phase, stack=beat.stack)
+    return replace(status, gpu_state=beat.gpu_state, wait_stack=beat.wait_stack)
+
+
+def _last_movement(proc: RankProcess, beats: np.ndarray) -> float:
+    steps, times, collectives, out_bytes, moving, stack = beats
+    moved = (moving[1:] == 1) | (np.diff(steps) != 0)
+    # Another program's heartbeats may lack `moving`. Then any new output or stack in a long phase counts.
+    if (unknown := np.isnan(moving[1:])).any():
+        phases = np.array([proc.stacks[int(index)][0] or "" for index in stack[1:]])
+        active = np.isin(phases, list(LONG_PHASES)) & ((np.diff(stack) != 0) | (np.diff(out_bytes) > 0))
+        moved |= unknown & ((np.diff(collectives) > 0) | active | (phases == "compile"))
+    return float(times[1:][moved][-1]) + proc.clock_offset if moved.any() else -math.inf
