@@ -109,6 +109,8 @@ class Info(Record, tag="info", kw_only=True):
     dp_known: bool | None = None
     device: str | None = None
     gpu_uuid: str | None = None
+    # The size of its GPU, as torch gives it.
+    gpu_total_bytes: float | None = None
 
 
 class Gpu(Record, tag="gpu", kw_only=True):
@@ -125,6 +127,7 @@ class Gpu(Record, tag="gpu", kw_only=True):
     power_w: float | None = None
     ecc_errors: float | None = None
     throttle: list[str] | None = None
+    partition: str | None = None
 
 
 class Beat(Record, tag="beat", kw_only=True):

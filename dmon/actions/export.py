@@ -55,6 +55,8 @@ def _of_table(table: Table, has_steps: bool) -> Iterator[ExportRow]:
 
 def _of_gpu(track: GpuTrack, rank: int | None) -> Iterator[ExportRow]:
     prefix = "gpu" if rank is not None else f"gpu/{track.gpu.host}/{track.gpu.index}"
+    # The partitions of a GPU share its index.
+    prefix += f"/{track.gpu.uuid}" if rank is None and track.gpu.partition else ""
     for when, *values in track.data.T.tolist():
         for name, value in zip(SENSORS, values, strict=False):
             if not math.isnan(value):

@@ -109,6 +109,7 @@ def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
         "loss": _summary(at.rank_loss(rank.rank)),
         "tokens_per_s": rank.tokens_per_s,
         "vram_bytes": round(vram) if vram is not None and math.isfinite(vram) else None,
+        "vram_source": None if vram is None else "driver" if rank.logged_vram_bytes is None else "log",
         "ram_bytes": rank.ram_bytes,
         "gpu": {name: getattr(rank.gpu, name) for name in _GPU_FIELDS} if rank.gpu else None,
     }

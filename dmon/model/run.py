@@ -15,6 +15,7 @@ from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
 from dmon.model.reading.gpu_track import GpuTrack, match_gpus
 from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog, stated
+from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
 from parsers.detect import ReadOptions
 from parsers.events import Exit, Facts
@@ -151,6 +152,8 @@ class Run:
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
         self.gpus: list[GpuTrack] = []
+        # Each process's GPU, and each rank's in the last attempt in which it is known.
+        self.gpu_of_process: dict[RankProcess, GpuTrack] = {}
         self.gpu_of: dict[int, GpuTrack] = {}
         self.clocks = HostClocks()
         self.reduced = False
@@ -202,7 +205,8 @@ class Run:
             for record in parsed.exits:
                 self._attempt_of(record).exits[record.rank] = (record, parsed.path)
         self.gpus = [track for parsed in parsed_logs for track in parsed.gpus.values()]
-        self.gpu_of = match_gpus(self.gpus, procs)
+        self.gpu_of_process = match_gpus(self.gpus, sorted(procs, key=lambda proc: proc.attempt))
+        self.gpu_of = {proc.rank: track for proc, track in self.gpu_of_process.items()}
         self.hosts, facts = {}, {}
         for parsed in reversed(parsed_logs):
             facts.update(stated(parsed.facts))

@@ -1,7 +1,7 @@
 """This host's GPUs, of any vendor."""
 
 from dmon.probes import amd, nvidia
-from dmon.probes.reading import GpuReading
+from dmon.probes.reading import GpuReading, bare_uuid
 
 
 def read_gpus() -> list[GpuReading]:
@@ -9,6 +9,9 @@ def read_gpus() -> list[GpuReading]:
     return nvidia.read_all() or amd.read_all()
 
 
-def read_gpu(uuid: str) -> GpuReading | None:
-    """The GPU that torch knows by this UUID. Indices cannot match them: each library has its own order."""
-    return nvidia.read_one(uuid) or next((gpu for gpu in amd.read_all() if gpu.uuid == uuid), None)
+def read_gpu(uuid: str, pci_address: str | None = None) -> GpuReading | None:
+    """The GPU, or the partition of one, that torch knows by this UUID and this `domain:bus:device`.
+
+    Indices cannot match them: each library has its own order, which CUDA_VISIBLE_DEVICES changes again.
+    """
+    return nvidia.read_one(bare_uuid(uuid)) or amd.read_one(bare_uuid(uuid), pci_address)

@@ -11,6 +11,7 @@ from dmon.health.verdict import judge
 from dmon.model import curve, pace
 from dmon.model.attempt import Attempt
 from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.model.reading.gpu_track import unmatched
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
@@ -54,8 +55,8 @@ class OpenRun:
         metrics = [name for attempt in at.attempts for name in attempt.names if isinstance(name, str)]
         started = timeline.start if timeline.timed else None
         starts = [proc.start for proc in at.procs.values()]
-        used = {run.gpu_of.get(rank) for rank in at.ranks}
-        others = [track for track in run.gpus if track not in used and track.rank is None]
+        used = (run.gpu_of_process[proc] for proc in at.procs.values() if proc in run.gpu_of_process)
+        others = unmatched(run.gpus, used)
         job_id = (starts[0].job_id if starts else None) or run.files.job_id or run.facts.job_id
         return Snapshot(
             name=run.files.name,

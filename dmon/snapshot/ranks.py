@@ -1,7 +1,9 @@
 """Each rank's row: its latest readings and its GPU."""
 
+from dmon.health import stacks
 from dmon.health.results import Alert, Verdict
 from dmon.model import pace
+from dmon.model.reading.rank_process import LastBeat
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run_at import RunAt
 from dmon.snapshot.values import RankView
@@ -21,7 +23,8 @@ def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankVi
 
 def _view(at: RunAt, rank: int, state: str) -> RankView:
     recent, proc = at.recent(rank), at.procs.get(rank)
-    gpu = track.reading_at(at.moment.time) if (track := at.run.gpu_of.get(rank)) else None
+    track = at.run.gpu_of_process.get(proc) if proc else None
+    gpu = track.reading_at(at.moment.time) if track else None
     beat = proc.last_beat(at.moment.time) if proc and rank not in at.ends else None
     last = {name: values[-1] for name, values in recent.items()}
     return RankView(
@@ -33,7 +36,7 @@ def _view(at: RunAt, rank: int, state: str) -> RankView:
         tokens_per_s=pace.rank_rate(recent, pace.TOKENS),
         samples_per_s=pace.rank_rate(recent, pace.SAMPLES),
         logged_vram_bytes=last.get(names.VRAM_BYTES),
-        vram_total_bytes=(gpu.total_bytes or None) if gpu else None,
+        vram_total_bytes=(gpu and gpu.total_bytes) or (proc and proc.info.gpu_total_bytes) or None,
         ram_bytes=last.get(names.RAM_BYTES),
         data_share=_share(recent, names.DATA_S),
         wait_share=_share(recent, names.WAIT_S),
@@ -41,7 +44,15 @@ def _view(at: RunAt, rank: int, state: str) -> RankView:
         pid=proc.start.pid if proc else None,
         phase=beat.phase if beat else None,
         stack=beat.stack if beat else None,
+        gpu_activity=_gpu_activity(beat) if beat else None,
     )
+
+
+def _gpu_activity(beat: LastBeat) -> str | None:
+    if beat.gpu_state == "waiting":
+        where = stacks.code_location(beat.wait_stack)
+        return "GPU waits for a collective" + (f" launched {where}" if where else "")
+    return "GPU is busy with earlier work" if beat.gpu_state == "busy" else None
 
 
 def _share(recent: dict[Metric, list[float]], name: Metric) -> float | None:

@@ -36,6 +36,8 @@ class RankView(NamedTuple):
     pid: int | None
     phase: str | None
     stack: str | None
+    # What its GPU does, in words. None on a CPU, and where the GPU has no work left.
+    gpu_activity: str | None
 
     @property
     def vram_bytes(self) -> float | None:

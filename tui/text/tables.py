@@ -1,6 +1,7 @@
 """The rows and columns of the table of ranks and the table of runs."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,12 +25,16 @@ def _throttle(rank: RankView) -> str | None:
     return ",".join(rank.gpu.throttle) if rank.gpu and rank.gpu.throttle else None
 
 
+def _gpu_index(rank: RankView) -> str:
+    return plain(f"{rank.gpu.index} {rank.gpu.partition or ''}".strip()) if rank.gpu else numbers.UNKNOWN
+
+
 def _yellow_if_any(value: Any) -> str | None:
     return "yellow" if value else None
 
 
 RANK: Column[RankView] = Column("rank", lambda rank: rank.rank if rank.rank >= 0 else None, str)
-GPU = Column("gpu", _of_gpu("index"), str, drop=7)
+GPU = Column("gpu", _of_gpu("index"), str, drop=7, text=_gpu_index)
 STEP: Column[RankView] = Column("step", lambda rank: rank.step, numbers.whole, drop=5)
 UTIL = Column("util", _of_gpu("util_pct"), "{:.0f}%".format, drop=1)
 _BEFORE_VRAM: tuple[Column[RankView], ...] = (
@@ -53,6 +58,11 @@ _AFTER_VRAM: tuple[Column[RankView], ...] = (
     Column("wait", lambda rank: rank.wait_share, numbers.percent, drop=4),
     Column("throttle", _throttle, plain, numeric=False, drop=7, style=_yellow_if_any),
 )
+# A partition of a GPU has no sensors of its own, so these columns then say whose readings they hold.
+_FOR_PARTITIONS = tuple(
+    replace(each, title=f"whole GPU's {each.title}") if each.title in ("temp", "power", "ECC") else each
+    for each in _AFTER_VRAM
+)
 
 
 def uses_gpu(rank: RankView) -> bool:
@@ -64,7 +74,8 @@ def rank_columns(run: Snapshot, rows: Sequence[RankView]) -> list[Column[RankVie
     vram, *second_vram = vram_columns(run, rows)
     before = [each for each in _BEFORE_VRAM if each is not STEP or run.step_unit != "reading"]
     always = [vram, UTIL] if any(map(uses_gpu, rows)) else []
-    return [*with_values(before, rows), *always, *with_values([*second_vram, *_AFTER_VRAM], rows)]
+    after = _FOR_PARTITIONS if any(row.gpu and row.gpu.partition for row in rows) else _AFTER_VRAM
+    return [*with_values(before, rows), *always, *with_values([*second_vram, *after], rows)]
 
 
 def gpu_rows(run: Snapshot) -> list[RankView]:

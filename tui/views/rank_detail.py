@@ -29,13 +29,16 @@ class RankDetail(View):
         facts = {"pid ": rank.pid, "phase ": rank.phase, "": rank.gpu and rank.gpu.name}
         about = "".join(f"  {label}{value}" for label, value in facts.items() if value)
         head = [*rank_table(run, [rank], width), [(about, DIM)]]
+        # The host runs ahead of its GPU, so its stack alone would point at the wrong line.
+        ahead = rank.gpu_activity if rank.stack else None
+        head += [[(f"  {ahead}", "yellow")]] if ahead else []
         chart_rows, text_rows = split_evenly(max(height - len(head), 0), 2)
         stack_width, stack = 0, []
         if rank.stack:
             stack_width = width // 2
             frames = plain_lines(rank.stack)[-max(text_rows - 2, 1) :]
             lines = [[(shorten_frame(frame, stack_width - 2), "")] for frame in frames]
-            stack = box("stack", lines, stack_width, text_rows)
+            stack = box("host's stack" if ahead else "stack", lines, stack_width, text_rows)
         output = self._output(rank.rank, text_rows - 2) or "No output from this rank."
         boxes = horizontal(stack, box("output", output, width - stack_width, text_rows))
         return [*head, *self._charts(run, width, chart_rows), *boxes]

@@ -100,7 +100,7 @@ def _in_attempt(
     """Each of these GPUs that the attempt used: its rank, its readings then, and their times."""
     if not tracks or not (progress := attempt.progress).timed:
         return
-    rank_of = {run.gpu_of.get(rank): rank for rank in reversed(attempt.procs)}
+    rank_of = {run.gpu_of_process.get(proc): rank for rank, proc in reversed(attempt.procs.items())}
     began = attempt.began if attempt.procs else float(progress.time[0])
     ended = min((each.began for each in run.attempts if each.number > attempt.number), default=math.inf)
     for track in tracks:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterable
 from operator import attrgetter
 
 import numpy as np
@@ -10,6 +11,8 @@ from msgspec.structs import replace
 
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.rank_process import RankProcess
+from dmon.probes.reading import bare_uuid
+from dmon.words import short_host
 from parsers.events import Gpu
 
 # The measurements of a `gpu` record. A track's columns are the time, these, and the throttle reasons.
@@ -26,6 +29,8 @@ class GpuTrack(Columns):
         super().__init__(THROTTLE + 1)
         # The fields that identify the GPU.
         self.gpu = replace(first, host=host)
+        # Its host and UUID, in the spelling that all logs share. Empty if they are unknown.
+        self.host, self.uuid = short_host(host or ""), bare_uuid(first.uuid or "")
         # The rank whose log holds these readings, if any.
         self.rank = rank
         # The THROTTLE column indexes this list.
@@ -75,23 +80,35 @@ class GpuTrack(Columns):
         return self._reading
 
 
-def match_gpus(tracks: list[GpuTrack], procs: list[RankProcess]) -> dict[int, GpuTrack]:
-    """Each rank's GPU in its last attempt: by UUID, or else the only one that its own log reads."""
-    ranks_own_last = sorted(tracks, key=lambda track: track.rank is not None)
-    by_uuid = {_bare_uuid(track.gpu.uuid): track for track in ranks_own_last if track.gpu.uuid}
-    own: defaultdict[tuple[int | None, str | None], list[GpuTrack]] = defaultdict(list)
+def match_gpus(tracks: list[GpuTrack], procs: list[RankProcess]) -> dict[RankProcess, GpuTrack]:
+    """The GPU of each rank in each attempt: by UUID, or else the only one that its own log reads.
+
+    Its own log's readings go before those of `dmon record` or of another rank. Among those, its own host's go
+    first, since virtual machines may repeat a UUID.
+    """
+    by_uuid: defaultdict[str, list[GpuTrack]] = defaultdict(list)
+    own: defaultdict[tuple[int | None, str], list[GpuTrack]] = defaultdict(list)
     for track in tracks:
-        own[track.rank, track.gpu.host].append(track)
+        own[track.rank, track.host].append(track)
+        if track.uuid:
+            by_uuid[track.uuid].append(track)
     matched = {}
-    for proc in sorted(procs, key=lambda proc: proc.attempt):
-        logged = own[proc.rank, proc.host]
-        if proc.info.gpu_uuid and (same := by_uuid.get(_bare_uuid(proc.info.gpu_uuid))):
-            matched[proc.rank] = same
-        elif len(logged) == 1 and not (proc.info.gpu_uuid and logged[0].gpu.uuid):
-            matched[proc.rank] = logged[0]
+    for proc in procs:
+        uuid, host = bare_uuid(proc.info.gpu_uuid or ""), short_host(proc.host)
+        logged, anywhere = own[proc.rank, host], by_uuid.get(uuid, [])
+        found = [track for track in logged if track.uuid == uuid and uuid]
+        if not found and len(logged) == 1 and not (uuid and logged[0].uuid):
+            found = logged
+        # A container may have a host name of its own, so a UUID that only one host has is enough.
+        found = found or [track for track in anywhere if track.host == host]
+        if found := found or (anywhere if len({track.host for track in anywhere}) == 1 else []):
+            matched[proc] = found[-1]
     return matched
 
 
-def _bare_uuid(uuid: str) -> str:
-    """torch leaves out the `GPU-` that NVML puts in front."""
-    return uuid.removeprefix("GPU-").removeprefix("MIG-")
+def unmatched(tracks: list[GpuTrack], used: Iterable[GpuTrack]) -> list[GpuTrack]:
+    """The GPUs that only `dmon record` reads. One that a rank reads as well is left out."""
+    if not (recorded := [track for track in tracks if track.rank is None]):
+        return []
+    taken = {(track.host, track.uuid or track.gpu.index) for track in used}
+    return [track for track in recorded if (track.host, track.uuid or track.gpu.index) not in taken]

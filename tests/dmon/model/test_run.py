@@ -11,7 +11,7 @@ from dmon.model.run import Run
 from dmon.model.timeline import Timeline
 from dmon.snapshot.build import OpenRun
 from parsers.detect import ReadOptions
-from tests.logs import GIB, T0, append, observe, record, report, snapshot, start, write_run
+from tests.logs import GIB, T0, append, observe, record, report, snapshot, write_run
 
 
 def test_the_loss_is_the_mean_over_ranks_and_tokens_are_their_sum(tmp_path):
@@ -91,21 +91,6 @@ def test_evaluations_printed_by_epoch_are_placed_on_the_steps(tmp_path):
         "".join(f"Epoch {n} train_loss 2.{n} val_loss 1.{n}\n" for n in (1, 2, 3))
     )
     assert snapshot(tmp_path).eval_loss.step.tolist() == [30, 60, 90]
-
-
-def test_a_rank_gets_the_gpu_with_its_uuid_from_a_recorders_file(tmp_path):
-    append(tmp_path / "rank0.jsonl", start(0, 1, gpu_uuid="bb"), record("step", T0 + 1, step=1, loss=1))
-    gpus = [
-        record("gpu", T0, index=n, host="node01", uuid=f"GPU-{uuid}", used_bytes=n)
-        for n, uuid in enumerate(["aa", "bb"])
-    ]
-    append(tmp_path / "gpus-node01.jsonl", *gpus)
-    run = snapshot(tmp_path)
-    assert (run.ranks[0].gpu.index, run.ranks[0].vram_bytes, [gpu.index for gpu in run.other_gpus]) == (
-        1,
-        1,
-        [0],
-    )
 
 
 def test_past_the_memory_ceiling_old_rows_are_pooled_and_export_still_has_all(tmp_path):

@@ -1,7 +1,10 @@
-"""The probes at the drivers' edge: pynvml's own functions and errors, and a sysfs tree on disk."""
+"""The NVIDIA probe and its users, at the driver's edge: pynvml's own functions and errors."""
 
 import dataclasses
 import json
+import os
+import re
+import socket
 from types import SimpleNamespace
 
 import pynvml
@@ -14,7 +17,8 @@ from dmon.probes import amd, nvidia
 from dmon.probes.gpus import read_gpu, read_gpus
 from dmon.probes.reading import GpuReading
 from parsers.events import Gpu
-from tests.logs import snapshot, write_run
+from tests.logs import observe, report, snapshot, write_run
+from tui.commands.status import status_lines
 
 ANSWERS = {
     "UUID": lambda gpu: f"GPU-{gpu}f",
@@ -62,6 +66,7 @@ def nvml(monkeypatch):
     for name, call in {**ANSWERS, "Count": lambda: 2, "HandleByIndex": int, "HandleByUUID": by_uuid}.items():
         answer(name, call)
     answer("DeviceHandleFromMigDeviceHandle", failing(pynvml.NVML_ERROR_INVALID_ARGUMENT))
+    answer("MigMode", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
     return answer
 
 
@@ -87,36 +92,62 @@ def test_a_lost_gpu_blanks_only_its_row(nvml):
     assert read_gpus() == [GpuReading(0), WHOLE]
 
 
-def test_amd_gpus_are_read_from_sysfs_in_the_order_of_their_addresses(tmp_path):
-    shared = {"vendor": "0x1002", "mem_info_vram_total": "192", "gpu_busy_percent": "88"}
-    devices = {
-        "card1": (
-            "0000:c1:00.0",
-            {
-                **shared,
-                "mem_info_vram_used": "7",
-                "unique_id": "ab12",
-                "ras/umc_err_count": "ue: 2\nce: 9",
-                "hwmon/hwmon3/temp2_label": "junction",
-                "hwmon/hwmon3/temp2_input": "71000",
-                "hwmon/hwmon3/power1_input": "540000000",
-            },
-        ),
-        "card2": ("0000:05:00.0", {**shared, "gpu_busy_percent": ""}),
-        "card0": ("0000:01:00.0", {"vendor": "0x1a03"}),
-    }
-    for card, (address, files) in devices.items():
-        for name, text in files.items():
-            (tmp_path / address / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / address / name).write_text(text + "\n")
-        (amd.DRM / card).mkdir(parents=True)
-        (amd.DRM / card / "device").symlink_to(tmp_path / address)
-    uuid = "30303030-3030-3030-3030-303061623132"
-    assert read_gpus() == [
-        GpuReading(0, total_bytes=192),
-        GpuReading(1, uuid, None, 7, 192, 88, 71.0, 540.0, 2),
-    ]
-    assert read_gpu(uuid).index == 1
+@pytest.fixture
+def mig(nvml):
+    """GPU 1 has two MIG instances, whose handles are 10 and 12. As in NVML, only they know their memory."""
+
+    def of_gpu(call):
+        return lambda handle, *more: call(handle, *more) if handle < 10 else unsupported()
+
+    def by_uuid(uuid):
+        handles = {"GPU-0f": 0, "GPU-1f": 1, "MIG-10f": 10, "MIG-12f": 12}
+        return handles[uuid] if uuid in handles else failing(pynvml.NVML_ERROR_NOT_FOUND)()
+
+    unsupported = failing(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    for name in ("Index", "Temperature", "PowerUsage", "TotalEccErrors", "CurrentClocksThrottleReasons"):
+        nvml(name, of_gpu(ANSWERS[name]))
+    nvml("UtilizationRates", lambda gpu: unsupported() if gpu else SimpleNamespace(gpu=97))
+    nvml("UUID", lambda handle: f"{'GPU' if handle < 10 else 'MIG'}-{handle}f")
+    nvml("HandleByUUID", by_uuid)
+    nvml("MigMode", lambda gpu: [gpu, gpu])
+    nvml("MaxMigDeviceCount", lambda gpu: 7)
+    nvml("MigDeviceHandleByIndex", lambda gpu, slot: 10 + slot if slot in (0, 2) else unsupported())
+    nvml("DeviceHandleFromMigDeviceHandle", lambda instance: 1)
+    nvml("ComputeRunningProcesses", lambda instance: [])
+    return nvml
+
+
+def instance(handle):
+    own = {"uuid": f"MIG-{handle}f", "used_bytes": 10 + handle, "util_pct": None}
+    return dataclasses.replace(WHOLE, **own, partition="MIG")
+
+
+def test_a_mig_instance_has_its_own_memory_and_its_gpus_sensors(mig):
+    assert [gpu.uuid for gpu in read_gpus()] == ["GPU-0f", "MIG-10f", "MIG-12f"]
+    assert read_gpus()[1:] == [read_gpu("GPU-10f"), read_gpu("12f")] == [instance(10), instance(12)]
+
+
+def test_a_mig_instance_is_found_where_cuda_gives_the_uuid_of_its_gpu(mig, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-12f")
+    assert read_gpu("1f") == instance(12)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    unknown = read_gpu("1f")
+    assert (unknown.used_bytes, unknown.total_bytes, unknown.temp_c) == (None, None, 61)
+    mig("ComputeRunningProcesses", lambda handle: [SimpleNamespace(pid=os.getpid() + handle - 10)])
+    assert read_gpu("1f") == instance(10)
+
+
+def test_recorded_mig_instances_reach_their_ranks_in_a_log_of_the_first_release(mig, tmp_path):
+    """That release wrote `GPU-` before an instance's UUID, and no `gpu` record for it."""
+    host = socket.gethostname()
+    write_run(tmp_path, 2, 3, host=host, gpu_uuid=lambda rank: ["GPU-12f", "GPU-10f"][rank])
+    GpuRecorder(tmp_path).record()
+    ranks = report(observe(tmp_path))["ranks"]
+    assert [(rank["vram_bytes"], rank["vram_source"]) for rank in ranks] == [(22, "driver"), (20, "driver")]
+    assert [(rank["gpu"]["index"], rank["gpu"]["partition"]) for rank in ranks] == [(1, "MIG")] * 2
+    run = snapshot(tmp_path)
+    assert [gpu.uuid for gpu in run.other_gpus] == ["GPU-0f"]
+    assert re.search(r"whole GPU's temp.*\n.* 1 MIG .* 61°C", "\n".join(status_lines(run)))
 
 
 def test_a_recording_gives_a_plain_log_its_gpus(nvml, tmp_path):

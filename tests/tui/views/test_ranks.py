@@ -1,6 +1,6 @@
 import re
 
-from tests.logs import write_run
+from tests.logs import append, record, write_run
 from tests.tui.driving import driven, opened
 
 
@@ -56,3 +56,17 @@ async def test_with_more_ranks_than_colours_the_chosen_one_is_drawn_within_all(t
         await screen.press("2", "end", then="rank 7 loss 8.000")
         assert "all ranks, from lowest to highest" in screen.text
         assert "╭ rank 7 RAM" not in screen.text
+
+
+@driven
+async def test_a_ranks_view_says_what_its_gpu_waits_for(tmp_path):
+    last = write_run(tmp_path, 1, 5, gpus=True, end=None)
+    host, launched = (f'  File "train.py", line {line}, in <module>' for line in (40, 35))
+    beat = record(
+        "beat", last + 9, step=5, phase="sync", stack=host, gpu_state="waiting", wait_stack=launched
+    )
+    append(tmp_path / "rank0.jsonl", beat)
+    async with opened(tmp_path) as screen:
+        await screen.sees("step 5")
+        await screen.press("2", "enter", then="GPU waits for a collective launched at train.py:35")
+        assert re.search(r"╭ host's stack .*\n.*40", screen.text)
