@@ -91,7 +91,7 @@ def _folded_stacks(ranks: list[RankStatus]) -> tuple[Evidence, ...]:
 
 
 def _stack_text(rank: RankStatus) -> str:
-    if rank.stack and rank.wait_stack:
+    if rank.stack and rank.wait_stack and not rank.stack.endswith(rank.wait_stack):
         gpu = f"The GPU waits for the collective launched at:\n{rank.wait_stack}"
         return f"The host stands at:\n{rank.stack}{gpu}"
     if rank.stack and rank.gpu_state == "busy":

@@ -29,7 +29,9 @@ from harness.patching import failed_probes, probe, uncompiled
 # The thread sleeps this long once it has caught up, so that it takes the GIL for many events at once.
 POLL_S = 0.1
 # After this long with no mark, the thread records an event of its own, to tell an idle GPU from a busy one.
-QUIET_S = 1.0
+QUIET_S = 2.0
+# How long the end of a process waits for a GPU that has not reached the thread's event.
+STOP_S = 1.0
 
 Stack = list[tuple[str, int, str]]
 
@@ -72,7 +74,7 @@ class GpuClock(Clock):
     def stop(self) -> None:
         """Python aborts if a thread comes back from the driver while the interpreter shuts down."""
         self._stopped.set()
-        self._thread.join(QUIET_S)
+        self._thread.join(STOP_S)
 
     def mark(self, since: Any = None, total: Duration | None = None) -> Any:
         return self._launch(since, total)

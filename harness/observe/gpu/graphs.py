@@ -51,9 +51,16 @@ class GraphProbe:
         return self._capture is not None
 
     def install(self) -> None:
-        wrappers = {"capture_begin": self._begin, "capture_end": self._end, "replay": self._replay}
-        for name in wrappers.keys() & dir(torch.cuda.CUDAGraph):
-            around(torch.cuda.CUDAGraph, name)(uncompiled(wrappers[name]))
+        graph, manager = torch.cuda.CUDAGraph, torch.cuda.graph
+        # Most scripts capture through the context manager. Inductor and others call the graph's methods.
+        for owner, begin, end in (
+            (manager, "__enter__", "__exit__"),
+            (graph, "capture_begin", "capture_end"),
+        ):
+            if hasattr(owner, begin):
+                around(owner, begin)(uncompiled(self._begin))
+                around(owner, end)(uncompiled(self._end))
+        around(graph, "replay")(uncompiled(self._replay))
 
     def defer(self, count: Callable[[], None]) -> bool:
         """During a capture, keep the counting of a step for the replays."""
@@ -65,22 +72,21 @@ class GraphProbe:
         self._steps.totals = captured[-1]
         return True
 
-    def _begin(self, original: Function, graph: Any, *args: Any, **kwargs: Any) -> None:
-        if self._capture is not None:  # Another thread captures too, or the script's last capture failed.
-            original(graph, *args, **kwargs)
-            return
-        self.lock.acquire()
-        self._graphs[graph] = captured = [CapturedStep()]
-        self._capture, self._steps.totals = (captured, self._steps.totals), captured[0]
+    def _begin(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> None:
+        if self._capture is None:
+            self.lock.acquire()
+            captured = [CapturedStep()]
+            self._capture, self._steps.totals = (captured, self._steps.totals), captured[0]
+        self._graphs[owner] = self._capture[0]
         try:
-            original(graph, *args, **kwargs)
+            original(owner, *args, **kwargs)
         except BaseException:
             self._leave_capture()
             raise
 
-    def _end(self, original: Function, graph: Any) -> None:
+    def _end(self, original: Function, *args: Any) -> None:
         try:
-            original(graph)
+            original(*args)
         finally:
             self._leave_capture()
 
