@@ -68,6 +68,9 @@ class Attachment:
         """Uses torch's private `_update_default_pg`, which every `init_process_group` reaches."""
         import torch
 
+        if torch.__version__ < "2.6":
+            notify(f"warning: torch {torch.__version__} is older than 2.6, so no steps are logged.")
+            return
         from harness.observe.loop import TrainingLoop
 
         self._loop = TrainingLoop(self._recorder, ranks_per_batch=None, find_total=True)

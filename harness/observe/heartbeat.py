@@ -38,10 +38,8 @@ class HeartbeatProbe:
     def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
         self._recorder, self._on_tick = recorder, on_tick
         self._stopped = threading.Event()
-        self._work = (0, 0)
-        self._written = _bytes_written()
-        self._step_ended_at = time.monotonic()
-        self._step_s = 0.0
+        self._work, self._written = (0, 0), _bytes_written()
+        self._step_ended_at, self._step_s = time.monotonic(), 0.0
         recorder.ram_bytes = _ram_bytes()
         recorder.before_end.append(self._stop)
         self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)

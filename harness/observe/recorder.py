@@ -55,8 +55,7 @@ class Recorder:
         # Process groups that torch does not list, whose collectives the heartbeat counts too.
         self.private_groups: list[Any] = []
         self.ram_bytes: int | None = None
-        self._argv = argv
-        self._first_step = 0
+        self._argv, self._first_step = argv, 0
         self._first_step_is_final = threading.Event()
 
     def start(self, rank: RankInfo, run_dir: Path, last_step: int, on_error: OnError, **fields: Any) -> None:

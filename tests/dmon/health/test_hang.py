@@ -118,3 +118,34 @@ def test_a_hang_is_still_named_after_the_heartbeats_have_stopped(tmp_path):
     run = snapshot(tmp_path, later_s=7200)
     assert (run.state, run.diagnosis.rank) == ("hung", 5)
     assert run.diagnosis.message.endswith("No rank has written a record for 2h 00m.")
+
+
+AT_ITEM = '  File "train.py", line 12, in <module>\n'
+BARRIER = WAITING.replace("line 9", "line 14").replace("all_reduce", "barrier")
+GPU_WAITS = {
+    "phase": "sync",
+    "gpu_state": "waiting",
+    "stack": AT_ITEM,
+    "wait_stack": WAITING,
+    "collectives": 41,
+}
+GPU_BUSY = {"phase": "forward", "gpu_state": "busy", "stack": WAITING, "collectives": 90}
+
+
+@pytest.mark.parametrize(
+    ("odd", "others", "culprit"),
+    [
+        (GPU_BUSY, GPU_WAITS, 1),
+        # The others are in a collective that the observer cannot see.
+        ({"gpu_state": "idle", "stack": LOADING, "collectives": 95}, GPU_BUSY, 1),
+        (GPU_WAITS | {"wait_stack": BARRIER, "collectives": 42}, GPU_WAITS, 1),
+        # Hosts that have run ahead by different amounts say nothing.
+        (GPU_WAITS | {"stack": LOADING, "collectives": 40}, GPU_WAITS, None),
+        (GPU_BUSY | {"stack": AT_ITEM, "collectives": 40}, GPU_BUSY, None),
+    ],
+)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_on_gpus_a_rank_is_judged_by_where_its_gpu_stands(tmp_path, odd, others, culprit, ranks):
+    stuck(tmp_path, 90, lambda rank, second: odd if rank == 1 else others, ranks=ranks)
+    found = snapshot(tmp_path).diagnosis
+    assert (found.cause, found.rank) == ("hang", culprit)

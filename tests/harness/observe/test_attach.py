@@ -186,3 +186,15 @@ def test_sigterm_is_recorded_and_still_ends_the_process(tmp_path):
     with started(tmp_path, script, command=PYTHON) as job:
         job.until(lambda: job.records(0, "metrics"))
     assert (job.code, job.records(0, "end")[0]["signal"]) == (-signal.SIGTERM, "SIGTERM")
+
+
+def test_a_torch_that_is_too_old_gets_one_sentence_and_trains_on(train):
+    source = """
+        import harness
+        torch.__version__ = torch.torch_version.TorchVersion("2.4.1")
+        harness.attach(name="run")
+        report(losses=fit(mlp(), [(X, Y)]))
+    """
+    run = train(source, ranks=1, plain=True)
+    assert run.out().startswith("harness: warning: torch 2.4.1 is older than 2.6, so no steps are logged.\n")
+    assert len(run.result()["losses"]) == 2
