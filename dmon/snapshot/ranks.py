@@ -18,13 +18,15 @@ def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankVi
         states.update(dict.fromkeys(set(at.ranks) - at.procs.keys() if at.procs else (), "starting"))
     # A failed job's other ranks did not fail, whatever else became of them.
     rest = "stopped" if verdict.state == "failed" and states else verdict.state
-    return tuple(_view(at, rank, states.get(rank, rest)) for rank in at.ranks)
+    # Not the wall clock: a run that has ended keeps its last readings.
+    newest = min(at.moment.time, at.run.last_time)
+    return tuple(_view(at, rank, states.get(rank, rest), newest) for rank in at.ranks)
 
 
-def _view(at: RunAt, rank: int, state: str) -> RankView:
+def _view(at: RunAt, rank: int, state: str, newest: float) -> RankView:
     recent, proc = at.recent(rank), at.procs.get(rank)
     track = at.run.gpu_of_process.get(proc) if proc else None
-    gpu = track.reading_at(at.moment.time) if track else None
+    gpu = track.current_reading(at.moment.time, min(newest, proc.ended)) if proc and track else None
     beat = proc.last_beat(at.moment.time) if proc and rank not in at.ends else None
     last = {name: values[-1] for name, values in recent.items()}
     return RankView(

@@ -40,7 +40,9 @@ class RankCurves:
     def render(self, view: ChartView, run: Snapshot, width: int, height: int) -> list[Line]:
         """A legend and the charts, or nothing if there is no room or no reading."""
         panels = [panel for name in _READINGS if (panel := self._panel(run, name))]
-        if not panels or (most_rows := (height - 1) // MIN_ROWS) < 1:
+        legend = [self._legend()] if len(self._colours) > 1 else []
+        height -= len(legend)
+        if not panels or (most_rows := height // MIN_ROWS) < 1:
             return []
         across = max(width // GOOD_COLUMNS, 1)
         if across * most_rows < len(panels):
@@ -50,11 +52,11 @@ class RankCurves:
         # Rows of nearly equal length, the shorter first, which gives the loss the widest chart.
         ends = [len(panels) * row // down for row in range(down + 1)]
         rows = [panels[ends[row] : ends[row + 1]] for row in range(down)]
-        return [self._legend(), *PanelGroup(view, run, panels).render_grid(rows, width, height - 1)]
+        return [*legend, *PanelGroup(view, run, panels).render_grid(rows, width, height)]
 
     def _legend(self) -> Line:
         line: Line = []
-        for rank, colour in self._colours.items() if len(self._colours) > 1 else ():
+        for rank, colour in self._colours.items():
             name = "all ranks, from lowest to highest" if rank is None else f"rank {rank}"
             line += [("  ━ ", colour), (name, "bold" if rank == self._chosen else DIM)]
         return line

@@ -20,6 +20,8 @@ SENSORS = tuple(name for name, kind in Gpu.__annotations__.items() if kind == fl
 GPU_TIME, THROTTLE = 0, len(SENSORS) + 1
 USED, TOTAL = (SENSORS.index(name) + 1 for name in ("used_bytes", "total_bytes"))
 _numbers_of = attrgetter("time", *SENSORS)
+# A GPU's readings have stopped once this much time has passed, and this many of its last interval.
+STOPPED_S, STOPPED_INTERVALS = 30.0, 6
 
 
 class GpuTrack(Columns):
@@ -78,6 +80,19 @@ class GpuTrack(Columns):
         sensors = {name: v if math.isfinite(v) else None for name, v in zip(SENSORS, values, strict=True)}
         self._reading = replace(self.gpu, time=when, throttle=list(self.throttles[int(throttle)]), **sensors)
         return self._reading
+
+    def current_reading(self, time: float, now: float) -> Gpu | None:
+        """The same, without the sensors that change quickly if the readings have stopped by `now`.
+
+        They do when their process is stopped or the driver hangs, and the GPU may be idle since.
+        """
+        gpu = self.reading_at(time)
+        if gpu is None or (age := now - self.clock_offset - gpu.time) < STOPPED_S or len(self) < 2:
+            return gpu
+        before, last = self.data[GPU_TIME, -2:].tolist()
+        if gpu.time == last and age > STOPPED_INTERVALS * (last - before):
+            return replace(gpu, util_pct=None, temp_c=None, power_w=None)
+        return gpu
 
 
 def match_gpus(tracks: list[GpuTrack], procs: list[RankProcess]) -> dict[RankProcess, GpuTrack]:

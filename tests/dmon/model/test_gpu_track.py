@@ -54,3 +54,11 @@ def test_without_sensors_a_gpus_size_is_torchs(tmp_path):
     append(tmp_path / "rank0.jsonl", start(0, 1), record("info", T0, gpu_total_bytes=24 * GIB), step)
     (rank,) = snapshot(tmp_path).ranks
     assert (rank.vram_bytes, rank.vram_total_bytes, rank.gpu) == (GIB, 24 * GIB, None)
+
+
+def test_a_rank_whose_readings_have_stopped_is_not_shown_as_busy(tmp_path):
+    last = write_run(tmp_path, 2, 20, gpus=True, end=None)
+    assert [rank.gpu.util_pct for rank in snapshot(tmp_path, later_s=600).ranks] == [97, 97]
+    append(tmp_path / "rank0.jsonl", record("gpu", last + 40, index=0, uuid="GPU-u0", util_pct=100))
+    going_on, stopped = snapshot(tmp_path).ranks
+    assert (going_on.gpu.util_pct, stopped.gpu.util_pct, stopped.gpu.used_bytes) == (100, None, 62 * GIB)
