@@ -2,10 +2,12 @@
 
 import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-__all__ = ["SIMULATED", "contexts", "kernel", "synchronizations"]
+__all__ = ["SIMULATED", "contexts", "error_of", "in_thread", "kernel", "synchronizations", "threading"]
 
 SIMULATED = "SIM_GPUS" in os.environ
 
@@ -22,7 +24,22 @@ def contexts():
 
 def synchronizations():
     """How often the main thread has waited for a GPU. Only the simulator counts that."""
-    return sys.modules["simgpu"].counts()["main_syncs"]
+    return sys.modules["_simgpu"].main_thread_synchronizations()
+
+
+def error_of(call, *args):
+    """The type and text of what the call raises, or else an empty string."""
+    try:
+        call(*args)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def in_thread(call):
+    """What the call returns in a new thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()
 
 
 def measure_cycles_per_s():
