@@ -76,6 +76,8 @@ class GraphProbe:
         if self._capture is None:
             self.lock.acquire()
             captured = [CapturedStep()]
+            # Another graph may hold the backward pass whose gradients this one clips.
+            captured[0].backwards = 1
             self._capture, self._steps.totals = (captured, self._steps.totals), captured[0]
         self._graphs[owner] = self._capture[0]
         try:

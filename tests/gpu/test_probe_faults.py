@@ -1,0 +1,34 @@
+"""A fault in a probe of the GPU costs one warning. Steps are still logged, and nothing waits for ever."""
+
+import pytest
+
+from tests.harness.probes import BREAK, guarded_functions
+
+TRAIN = """
+harness.attach(name="run")
+model, x = mlp().cuda(), X.cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step():
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.synchronize()
+    step(), step()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    step()
+graph.replay()
+torch.cuda.synchronize()
+while not failed_probes:
+    time.sleep(0.01)
+import atexit; atexit._run_exitfuncs()
+"""
+
+
+@pytest.mark.parametrize(("probe", "function"), list(guarded_functions(on_gpu=True)))
+def test_a_probe_that_raises_is_switched_off_alone(train, probe, function):
+    run = train(f"{BREAK}break_probe({function!r}){TRAIN}", ranks=1, plain=True)
+    warning = f"harness: warning: the {probe} probe failed, and is off from here on: KeyError: 'planted'"
+    assert [line for line in run.out().splitlines() if "logging to" not in line] == [warning]
+    assert run.column("step")[:2] == [1, 2] and run.records(0, "end")
