@@ -96,7 +96,7 @@ class Checkpointer(Plugin):
         self._stage, random = Stage.IN_LOOP, self._own["random"]
         rng.restore(random)
         if "cuda" in random and torch.cuda.is_available():
-            torch.cuda.set_rng_state(random["cuda"])
+            torch.cuda.set_rng_state(random["cuda"], self._gpu())
         for name in self._context.resumable.keys() & self._own["harness"].keys():
             self._context.resumable[name].load_state_dict(self._own["harness"][name])
 
@@ -104,7 +104,7 @@ class Checkpointer(Plugin):
         phase, self._progress.phase = self._progress.phase, "checkpoint"
         random = rng.capture() | {"torch": torch.get_rng_state()}
         if torch.cuda.is_initialized():
-            random["cuda"] = torch.cuda.get_rng_state()
+            random["cuda"] = torch.cuda.get_rng_state(self._gpu())
         harness = {name: part.state_dict() for name, part in self._context.resumable.items()}
         harness["data"] = self._data.state_dict()
         own = {"random": random, "extra": self._state.extra, "harness": harness}
@@ -114,6 +114,12 @@ class Checkpointer(Plugin):
         if is_last:
             self._group.broadcast("saved", None)  # No rank exits before the file is whole.
         self._progress.phase, self._saved_step, self._saved_at = phase, step, time.monotonic()
+
+    def _gpu(self) -> torch.device:
+        """The model's, which is not the current device in a script that names "cuda:1"."""
+        modules = (part for part in self._parts.values() if isinstance(part, torch.nn.Module))
+        gpus = (weight.device for module in modules for weight in module.parameters() if weight.is_cuda)
+        return next(gpus, torch.device("cuda"))
 
     def _write(self, step: int, ranks: list[Any], is_last: bool) -> None:
         folder = self._policy.folder

@@ -5,34 +5,63 @@ Uses torch's private `Module._non_persistent_buffers_set`.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from harness.errors import Refusal
+from harness.parallel.deferred import DeferredChecks
 from harness.parallel.private_group import PrivateGroup
 
 # Of a tensor's norm. It lets through the last bits in which different processors round, and no real drift.
 TOLERANCE = 1e-4
 
 
-def differing(tensors: list[Tensor], group: PrivateGroup) -> list[int]:
-    """Which of these differ between ranks, by their sums and norms."""
-    if not tensors:
-        return []
-    figures = []
-    for tensor in tensors:
-        values = tensor.detach()
-        values = torch.view_as_real(values) if values.is_complex() else values.float()
-        figures.append(torch.stack([values.sum(), values.norm()]).to(tensors[0].device, torch.float32))
-    table = group.all_gather(torch.cat(figures).tolist()).nan_to_num(0, 0, 0).view(group.size, -1, 2)
-    gaps = (table - table[0]).abs().amax(dim=(0, 2))
-    return (gaps > TOLERANCE * table[0, :, 1]).nonzero().flatten().tolist()
+class Checksums:
+    """Finds the tensors that differ between ranks, by their sums and norms."""
+
+    def __init__(self, group: PrivateGroup, checks: DeferredChecks) -> None:
+        self._group, self._checks = group, checks
+
+    def differing(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Waits for the GPU."""
+        found: list[int] = []
+        self.compare(tensors, found.extend, may_wait=True)
+        return [tensors[index] for index in found]
+
+    def compare(self, tensors: list[Tensor], then: Callable[[list[int]], None], may_wait: bool) -> None:
+        """Calls `then` with the indices of those that differ now. On GPUs, that can be some rounds later."""
+        by_device: dict[torch.device, list[int]] = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            by_device[tensor.device].append(index)
+        order = [index for indices in by_device.values() for index in indices]
+
+        def judge(figures: list[Tensor]) -> None:
+            table = self._group.all_gather(torch.cat(figures).tolist()).nan_to_num(0, 0, 0)
+            table = table.view(self._group.size, -1, 2)
+            gaps = (table - table[0]).abs().amax(dim=(0, 2))
+            then(sorted(order[i] for i in (gaps > TOLERANCE * table[0, :, 1]).nonzero().flatten().tolist()))
+
+        if tensors:
+            rows = ([f for i in indices for f in _sum_and_norm(tensors[i])] for indices in by_device.values())
+            self._checks.submit([torch.stack(row) for row in rows], judge, may_wait)
+
+
+def _sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    # A GPU reduces half precision in float32 without making a copy.
+    if values.dtype not in (torch.float16, torch.bfloat16):
+        values = values.float()
+    return values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
 
 
 def require_same_shapes(tensors: list[Tensor], group: PrivateGroup) -> None:
     sizes = [tensor.numel() for tensor in tensors]
-    table = group.all_gather([len(sizes), sum(sizes), math.fsum(i * size for i, size in enumerate(sizes))])
+    # A gradient is sent in its parameter's memory format.
+    formats = sum(i for i, tensor in enumerate(tensors, start=1) if not tensor.is_contiguous())
+    places = math.fsum(i * size for i, size in enumerate(sizes))
+    table = group.all_gather([len(sizes), sum(sizes), places, formats])
     if not (table == table[0]).all():
         counts = ", ".join(f"{int(count):,}" for count in table[:8, 1].tolist())
         raise Refusal(
@@ -60,7 +89,7 @@ class BufferSync:
             if name in ("running_mean", "running_var")
         }
 
-    def find_changing(self) -> None:
+    def find_changing(self, checksums: Checksums, may_wait: bool) -> None:
         """Constant buffers, such as masks, can be large and are never sent."""
         buffers = {
             (i, name): buffer
@@ -72,7 +101,9 @@ class BufferSync:
         shapes = self._group.all_gather([len(buffers), sum(b.numel() for b in buffers.values())])
         if (shapes == shapes[0]).all():
             keys = list(buffers)
-            self._changing.update(keys[i] for i in differing(list(buffers.values()), self._group))
+            checksums.compare(
+                list(buffers.values()), lambda found: self._changing.update(keys[i] for i in found), may_wait
+            )
 
     def sync(self) -> None:
         averaged, copied = defaultdict(list), []

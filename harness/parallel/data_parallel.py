@@ -11,10 +11,13 @@ from torch.optim import Optimizer
 from harness.context import RankContext
 from harness.errors import notify
 from harness.observe.hooks import Backward, BatchSize, Plugin
-from harness.parallel import devices
 from harness.parallel.data.loaders import Sharding
 from harness.parallel.data.same_batches import SameBatchCheck
 from harness.parallel.default_group import DefaultGroup
+from harness.parallel.deferred import DeferredChecks
+from harness.parallel.gpu import graphs
+from harness.parallel.gpu.backend import BackendChoice
+from harness.parallel.gpu.devices import Devices
 from harness.parallel.mode import Mode
 from harness.parallel.models import Models
 from harness.parallel.peers import Peers
@@ -28,15 +31,20 @@ from harness.patching import Function, around
 class DataParallel(Plugin):
     """Owns the other parts of parallel/. On one rank it only seeds, and opens the default group on demand."""
 
-    def __init__(self, context: RankContext) -> None:
+    def __init__(self, context: RankContext, command: list[str]) -> None:
         self._context, self._config, self._loop = context, context.config, context.loop
         self._mode = mode = Mode(context.config.rank.world_size, context.loop.plugins)
-        self._peers, self._group, self._models = Peers(context), PrivateGroup(context), Models()
-        self.default_group, self.rank_zero = DefaultGroup(context, mode), RankZero(mode, self._peers)
+        self._devices = Devices(context, mode, command)
+        backends = BackendChoice(context, self._devices)
+        self._peers, self._group, self._models = Peers(context), PrivateGroup(context, backends), Models()
+        self.default_group = DefaultGroup(context, mode, self._devices, backends)
+        self.rank_zero = RankZero(mode, self._peers)
         self._seeds = Seeds(context, mode, self._peers, self.default_group)
         self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds)
-        self._weights = WeightSync(mode, self._peers, self._models, self._group)
-        self._same_batches = SameBatchCheck(context, self._group, self._seeds)
+        checks = DeferredChecks(self._group)
+        self._weights = WeightSync(mode, self._peers, self._models, self._group, checks)
+        self._same_batches = SameBatchCheck(context, self._group, self._seeds, checks)
+        self._graphs = graphs.AveragingGraphs(self._replay)
         self._backwards = 0
         # For each optimizer, the count of backward passes at its last step.
         self._stepped_at: dict[int, int] = {}
@@ -48,8 +56,7 @@ class DataParallel(Plugin):
             self._peers.start()
             self._mode.on_switch_to_observe.append(self._peers.stop)
             around(DistributedDataParallel, "__init__")(self._ddp_init)
-            devices.install(self._context, self._mode)
-            for part in (self._sharding, self._weights, self.rank_zero):
+            for part in (self._devices, self._sharding, self._weights, self.rank_zero):
                 part.install()
             for plugin in (self._sharding, self):
                 self._mode.plug_in(plugin)
@@ -59,9 +66,12 @@ class DataParallel(Plugin):
     def finish(self, succeeded: bool) -> None:
         """After the script has ended. Raises Refusal if the ranks' weights differ."""
         self._peers.stop()
-        if succeeded and self._mode.averages:
-            self._weights.finish()
-            self._same_batches.finish()
+        try:
+            if succeeded and self._mode.averages:
+                self._weights.finish()
+                self._same_batches.finish()
+        finally:
+            self._group.close(is_orderly=succeeded and self._mode.averages)
 
     def is_data_parallel(self) -> bool:
         return self._mode.averages
@@ -72,7 +82,9 @@ class DataParallel(Plugin):
             self._weights.broadcast_initial(optimizer)
 
     def run_backward(self, backward: Backward, run: Callable[..., None], keeps_graph: bool) -> bool:
-        self._seeds.before_backward()
+        # A GPU's generator cannot be seeded during a capture.
+        if not (is_captured := graphs.is_capturing()):
+            self._seeds.before_backward()
         if not self._mode.averages:
             return False
         loss, weight = backward.loss, backward.weight
@@ -89,7 +101,11 @@ class DataParallel(Plugin):
             # each rank. A graph that is kept may need the value as it was.
             if loss is not None and not keeps_graph:
                 loss.data.copy_(mean)
-        self._same_batches.check(backward)
+        if is_captured:
+            self._graphs.note_captured_round()
+            self._same_batches.note_capture(backward)
+        else:
+            self._same_batches.check(backward)
         return True
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,8 +118,9 @@ class DataParallel(Plugin):
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             if self._stepped_at.get(id(optimizer), 0) == self._backwards:
-                self._seeds.before_backward()
-                self._weights.average_assigned()
+                self._average_assigned()
+            if graphs.is_capturing():
+                self._weights.prepare_for_replays()
         elif isinstance(optimizer, torch.optim.LBFGS):
             # Its line search decides by the loss, and must decide the same on all ranks.
             return (optimizer,), {"closure": lambda: self._mean(closure())}
@@ -130,6 +147,19 @@ class DataParallel(Plugin):
         else:
             batch = f"Global batch size {samples * ranks} ({ranks} x {samples})."
         notify(f"data-parallel on {ranks} ranks: {', '.join([*changes, 'torch.save by rank 0'])}. {batch}")
+        self._devices.warn_of_other_gpus(self._group.gpus)
+
+    def _average_assigned(self) -> None:
+        if graphs.is_capturing():
+            self._graphs.note_captured_round()
+        else:
+            self._seeds.before_backward()
+        self._weights.average_assigned()
+
+    def _replay(self, run: Callable[[], None]) -> None:
+        self._backwards += 1
+        self._weights.replay(run)
+        self._same_batches.check_replay()
 
     def _ddp_init(self, original: Function, *args: Any, **kwargs: Any) -> None:
         self._mode.stop_averaging()

@@ -7,12 +7,15 @@ group, and `_update_default_pg`, which every `init_process_group` reaches.
 from enum import Enum, auto
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from harness import frames
 from harness.context import RankContext
-from harness.parallel import devices, guesses
+from harness.parallel import guesses
+from harness.parallel.gpu.backend import BackendChoice
+from harness.parallel.gpu.devices import Devices
 from harness.parallel.mode import Mode
 from harness.patching import Function, around
 
@@ -29,8 +32,8 @@ class GroupState(Enum):
 class DefaultGroup:
     """Opens the default process group at its first use, and notices when the script opens its own."""
 
-    def __init__(self, context: RankContext, mode: Mode) -> None:
-        self._context, self._mode = context, mode
+    def __init__(self, context: RankContext, mode: Mode, devices: Devices, backends: BackendChoice) -> None:
+        self._context, self._mode, self._devices, self._backends = context, mode, devices, backends
         self.state = GroupState.UNOPENED
 
     def install(self) -> None:
@@ -54,7 +57,7 @@ class DefaultGroup:
         rank, self.state = self._context.config.rank, GroupState.OPENING
         try:
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if devices.can_use_nccl(self._context) else "gloo",
+                "cpu:gloo,cuda:nccl" if self._can_use_nccl() else "gloo",
                 store=dist.PrefixStore("default", self._context.store),
                 rank=rank.rank,
                 world_size=rank.world_size,
@@ -62,10 +65,16 @@ class DefaultGroup:
         finally:
             self.state = GroupState.UNOPENED if dist.group.WORLD is None else GroupState.HARNESS
 
+    def _can_use_nccl(self) -> bool:
+        if not torch.cuda.is_available():
+            return False
+        return self._backends.can_use_nccl("default", [torch.device("cuda", torch.cuda.current_device())])
+
     def _init_process_group(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if self.state is GroupState.HARNESS and dist.is_initialized():
             dist.destroy_process_group()
         if self.state is not GroupState.OPENING:
+            self._devices.before_group_opens()
             self.state = GroupState.SCRIPT
         return original(*args, **kwargs)
 

@@ -2,10 +2,9 @@
 
 Every rank sends every bucket, in one order, whichever parameters it used. A few flags are reduced with the
 gradients. They stay on the CPU, so that reading them never waits for a GPU.
-
-Uses torch's private `_foreach_copy_` and `_foreach_mul_`.
 """
 
+import threading
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.parallel import buckets
 from harness.parallel.private_group import PrivateGroup
 
-# DDP's size: large enough to fill a link, small enough to be sent while the backward pass goes on.
-BUCKET_BYTES = 25 * 2**20
-# From this many values on, reading a gradient only once saves more than a call of its own costs.
-LARGE = 2**14
 # The indices of the flags. One for each parameter follows, which counts the ranks that used it.
 EXITED, AGAIN, CHANGED, FIRST_USE = 0, 1, 2, 3
 
@@ -33,19 +29,6 @@ class ReduceOutcome:
     changed: bool
 
 
-class Bucket:
-    """One flat tensor for one all-reduce, and a view into it for each member, by the member's number."""
-
-    def __init__(self, numbers: list[int], members: list[Tensor], parameters: int) -> None:
-        sizes = [member.numel() for member in members]
-        self.flat = torch.zeros(sum(sizes), dtype=members[0].dtype, device=members[0].device)
-        views = [view.view(m.shape) for view, m in zip(self.flat.split(sizes), members, strict=True)]
-        self.views = dict(zip(numbers, views, strict=True))
-        self.numbers = [number for number in numbers if number < parameters]
-        # A bucket that holds the loss or the flags is never complete before the pass is over.
-        self.awaited = len(numbers)
-
-
 class GradientReducer:
     """The buckets and hooks for one set of parameters. The ranks' mean loss is reduced with them."""
 
@@ -53,147 +36,155 @@ class GradientReducer:
         self.parameters, self._group = parameters, group
         self.layout = layout(parameters)
         count = len(parameters)
-        loss = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
+        self.mean_loss = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
         flags = torch.zeros(FIRST_USE + count, dtype=torch.float32, device="cpu")
-        members = [*parameters, loss, flags]
+        members = [*parameters, self.mean_loss, flags]
+        self._loss_number, self._flags_number = count, count + 1
         # Gradients tend to be ready in the reverse order of the parameters.
-        groups = _fill([*reversed(range(count)), count, count + 1], members)
-        self._buckets = [Bucket(numbers, [members[n] for n in numbers], count) for numbers in groups]
-        self._bucket_of = {number: i for i, numbers in enumerate(groups) for number in numbers}
-        self.mean_loss: Tensor = self._buckets[self._bucket_of[count]].views[count]
-        self._flags: Tensor = self._buckets[self._bucket_of[count + 1]].views[count + 1]
-        self._hooks = [
-            p.register_post_accumulate_grad_hook(partial(self._ready, n)) for n, p in enumerate(parameters)
+        groups = buckets.fill([*reversed(range(count)), count, count + 1], members)
+        self._buckets = [
+            buckets.Bucket({number: members[number] for number in numbers}, count, 1 / group.size)
+            for numbers in groups
         ]
+        self._bucket_of = {number: bucket for bucket in self._buckets for number in bucket.numbers}
+        self._hooks = [p.register_hook(partial(self._arriving, n)) for n, p in enumerate(parameters)]
+        for number, parameter in enumerate(parameters):
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._ready, number)))
+        # Autograd has a thread for each device, so the hooks of a model on both CPU and GPU run at once.
+        self._lock = threading.Lock()
         # Larger than all ranks' dense uses together, so the sum tells whether any gradient was sparse.
         self._sparse_use = group.size + 1
-        self._overlaps = True
-        self._in_backward = False
+        self._accumulates_once = True
+        self._in_backward = self._overlaps = self._flags_come_first = False
         self._sent: list[Any] = []
-        self._reset()
+        self._uses: list[int] = []
+        # The members that each bucket still waits for. The loss and the flags come after the pass.
+        self._awaited: dict[buckets.Bucket, int] = {}
+        # Gradients that are in a bucket, and were taken off their parameters because more has arrived.
+        self._set_aside: dict[int, Tensor | None] = {}
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
+    def prepare_for_replays(self) -> None:
+        """A CUDA graph replays the buckets' all-reduces without the flags, so those go ahead from now on."""
+        self._flags_come_first = True
+        for bucket in self._buckets:
+            bucket.keeps_addresses = True
+
+    def announce_round(self, reason: int | None = None) -> ReduceOutcome:
+        """Before each round or replay: whether all ranks take part, if a replay may come."""
+        if not self._flags_come_first:
+            return ReduceOutcome(exited=False, changed=False)
+        flags = self._group.all_gather([flag == reason for flag in range(FIRST_USE)]).sum(dim=0).tolist()
+        return self._outcome(flags, reason)
+
     def begin(self) -> None:
-        self._reset()
-        self._in_backward = True
+        self._reset([0] * len(self.parameters))
+        self._in_backward, self._overlaps = True, self._group.may_overlap_backward()
 
     def use_existing(self) -> None:
         """For gradients that the script assigned by itself."""
-        self._reset()
-        self._uses = [int(p.grad is not None) for p in self.parameters]
+        self._reset([int(p.grad is not None) for p in self.parameters])
 
     def finish(self, loss: Tensor | None) -> ReduceOutcome:
         self._in_backward = False
+        # What arrived late is added to the average, and a second round averages the sum.
+        late = {number: self.parameters[number].grad for number in self._set_aside}
+        for number, gradient in self._set_aside.items():
+            self.parameters[number].grad = gradient
+        self._set_aside = {}
         with torch.no_grad():
-            flags = self._complete(loss)
+            flags = self._complete(loss, again=bool(late))
             if flags[AGAIN] and not flags[EXITED]:
-                self._overlaps, self._again, self._sent = False, False, []
-                flags = self._complete(loss)
-            if not flags[EXITED]:
-                self._unpack(flags[FIRST_USE:])
-        return ReduceOutcome(exited=bool(flags[EXITED]), changed=bool(flags[CHANGED]))
+                for number, gradient in late.items():
+                    if (average := self.parameters[number].grad) is None:
+                        self.parameters[number].grad = gradient
+                    elif gradient is not None:
+                        average.add_(gradient)
+                self._accumulates_once = False
+                self._reset(self._uses)
+                flags = self._complete(loss, again=False)
+        return self._outcome(flags, None)
 
     def join_empty(self, reason: int) -> ReduceOutcome:
         """Join the next round with zero gradients and one flag set, which tells the other ranks why."""
         self._in_backward = False
+        if self._flags_come_first:
+            return self.announce_round(reason)
+        *others, last = self._buckets
+        for bucket in others:
+            self._group.all_reduce_async(bucket.zeros()).wait()
+        told = last.place(self._flags_number, flat := last.zeros())
+        told[reason] = 1
+        self._group.all_reduce_async(flat).wait()
+        return self._outcome(told.tolist(), reason)
+
+    def _outcome(self, flags: list[float], own_reason: int | None) -> ReduceOutcome:
+        changed = bool(flags[CHANGED]) if own_reason is None else flags[own_reason] != self._group.size
+        return ReduceOutcome(exited=bool(flags[EXITED]), changed=changed)
+
+    def _reset(self, uses: list[int]) -> None:
+        self._uses, self._sent, self._set_aside = uses, [], {}
+        self._awaited = {bucket: len(bucket.numbers) for bucket in self._buckets}
         for bucket in self._buckets:
-            bucket.flat.zero_()
-        self._flags[reason] = 1
-        for work in [self._group.all_reduce_async(bucket.flat) for bucket in self._buckets]:
-            work.wait()
-        flags = self._flags.tolist()
-        agreed = flags[reason] == self._group.size
-        return ReduceOutcome(exited=bool(flags[EXITED]), changed=not agreed)
+            bucket.begin()
 
-    def _reset(self) -> None:
-        self._uses = [0] * len(self.parameters)
-        self._awaited = [bucket.awaited for bucket in self._buckets]
-        self._sent = []
-        self._again = False
+    def _arriving(self, number: int, _gradient: Tensor) -> None:
+        """Reentrant checkpointing adds to a shared layer's gradient again, maybe while it is being sent."""
+        if self._in_backward and number in self._bucket_of[number].added and number not in self._set_aside:
+            self._set_aside[number] = self.parameters[number].grad
+            self.parameters[number].grad = None
 
-    def _ready(self, number: int, _parameter: Tensor) -> None:
-        if not self._in_backward:
-            return
-        index = self._bucket_of[number]
-        if self._uses[number]:
-            # Reentrant checkpointing adds to a shared layer's gradient after its bucket was sent.
-            self._again |= index < len(self._sent)
+    def _ready(self, number: int, parameter: Tensor) -> None:
+        if not self._in_backward or self._uses[number]:
             return
         self._uses[number] = 1
-        self._awaited[index] -= 1
-        while self._overlaps and self._awaited[len(self._sent)] == 0:
-            bucket = self._buckets[len(self._sent)]
-            with torch.no_grad():
-                self._pack(bucket)
-            self._sent.append(self._group.all_reduce_async(bucket.flat))
+        if not self._accumulates_once:
+            return
+        bucket = self._bucket_of[number]
+        with self._lock:
+            self._awaited[bucket] -= 1
+            if parameter.numel() >= buckets.LARGE:
+                with torch.no_grad():
+                    bucket.add([number])
+            while self._overlaps and self._awaited[following := self._buckets[len(self._sent)]] == 0:
+                # Only the thread of a bucket's device is on the stream that has written its gradients.
+                if following.device != bucket.device:
+                    break
+                with torch.no_grad():
+                    self._send(following)
 
-    def _pack(self, bucket: Bucket) -> None:
-        # Divided before the sum, which could overflow in half precision.
-        share = 1 / self._group.size
-        views, gradients = [], []
-        for number in bucket.numbers:
-            gradient = self.parameters[number].grad
-            if gradient is None:
-                bucket.views[number].zero_()
-                continue
-            if gradient.is_sparse:
-                gradient, self._uses[number] = gradient.to_dense(), self._sparse_use
-            if gradient.numel() >= LARGE:
-                torch.mul(gradient, share, out=bucket.views[number])
-            else:
-                views.append(bucket.views[number])
-                gradients.append(gradient)
-        if views:
-            torch._foreach_copy_(views, gradients)
-            torch._foreach_mul_(views, share)
-
-    def _complete(self, loss: Tensor | None) -> list[float]:
-        rest = self._buckets[len(self._sent) :]
-        for bucket in rest:
-            self._pack(bucket)
-        self.mean_loss.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
-        self._flags.copy_(torch.tensor([0, self._again, 0, *self._uses], dtype=torch.float32, device="cpu"))
-        self._sent += [self._group.all_reduce_async(bucket.flat) for bucket in rest]
-        for work in self._sent:
+    def _send(self, bucket: buckets.Bucket) -> None:
+        self._sent.append(work := self._group.all_reduce_async(bucket.complete()))
+        # Freed at once, or all such buckets together would be a second copy of the gradients.
+        if bucket.device.type == "cuda" and bucket.is_copy:
             work.wait()
-        return self._flags.tolist()
+            bucket.hand_over(used=set(bucket.numbers), sparse=set())
 
-    def _unpack(self, uses: list[float]) -> None:
+    def _complete(self, loss: Tensor | None, again: bool) -> list[float]:
+        mean, told = (self._bucket_of[n].place(n) for n in (self._loss_number, self._flags_number))
+        mean.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
+        is_sparse = (p.grad is not None and p.grad.is_sparse for p in self.parameters)
+        uses = [
+            self._sparse_use if sparse else use for use, sparse in zip(self._uses, is_sparse, strict=True)
+        ]
+        told.copy_(torch.tensor([0, again, 0, *uses], dtype=torch.float32, device="cpu"))
+        for bucket in self._buckets[len(self._sent) :]:
+            self._send(bucket)
+        # A finished all-reduce still holds its bucket.
+        sent, self._sent = self._sent, []
+        for work in sent:
+            work.wait()
+        flags: list[float] = told.tolist()
+        self.mean_loss = mean.clone()
+        used = {number for number, count in enumerate(flags[FIRST_USE:]) if count}
+        sparse = {number for number in used if flags[FIRST_USE + number] >= self._sparse_use}
         for bucket in self._buckets:
-            views, gradients = [], []
-            # A gradient that no rank touched stays as it is, which may be None.
-            for number in (number for number in bucket.numbers if uses[number]):
-                parameter, view = self.parameters[number], bucket.views[number]
-                if uses[number] >= self._sparse_use:
-                    parameter.grad = view.to_sparse(1)
-                    continue
-                if parameter.grad is None:
-                    parameter.grad = torch.empty_like(parameter)
-                views.append(view)
-                gradients.append(parameter.grad)
-            if views:
-                torch._foreach_copy_(gradients, views)
+            bucket.hand_over(used, sparse)
+        return flags
 
 
 def layout(parameters: list[Tensor]) -> list[tuple[object, ...]]:
-    return [(id(p), p.dtype, p.device, p.shape) for p in parameters]
-
-
-def _fill(numbers: list[int], members: list[Tensor]) -> list[list[int]]:
-    """Group tensors of one device and type into buckets, in the order in which those become complete."""
-    groups: list[list[int]] = []
-    filling: dict[object, tuple[list[int], int]] = {}
-    for number in numbers:
-        member = members[number]
-        kind = member.device, member.dtype
-        group, size = filling.get(kind, ([], BUCKET_BYTES))
-        if size >= BUCKET_BYTES:
-            group, size = [], 0
-            groups.append(group)
-        group.append(number)
-        filling[kind] = group, size + member.numel() * member.element_size()
-    place = {number: i for i, number in enumerate(numbers)}
-    return sorted(groups, key=lambda group: place[group[-1]])
+    return [(id(p), p.dtype, p.device, p.shape, p.stride()) for p in parameters]

@@ -13,11 +13,38 @@ from typing import Any
 
 from harness import frames
 
-TRAINING_WORDS = re.compile(r"backward|step|train|fit|optim|learn|^grad$", re.IGNORECASE)
+TRAINING_WORDS = re.compile(r"backward|step|train|fit|optim|learn|^grad$|^replay$", re.IGNORECASE)
 EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|loader|dl)", re.IGNORECASE)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 # These open the default group themselves, and only if they find it closed.
 FRAMEWORKS = ("accelerate", "composer", "deepspeed", "lightning", "pytorch_lightning", "ignite", "mmengine")
+# Names that a script uses if it, or a framework for it, picks a GPU by rank. Strings and imports count too.
+RANK_NAMES = re.compile(
+    r"(\w+_)?RANK(ID)?|SLURM_(LOCALID|PROCID)|(--)?local[-_]rank|distributed|DistributedDataParallel"
+    rf"|\w*Trainer|mpi4py|horovod|{'|'.join(FRAMEWORKS)}"
+)
+
+
+def is_for_one_gpu(script: str, is_module: bool, loaded_before: set[str]) -> bool:
+    """Whether the user's source trains or names a GPU itself, and shows no sign of ranks.
+
+    That is the script, what it imports from its folder, and the user's modules that are not `loaded_before`.
+    """
+    root = Path.cwd() if is_module else Path(script).resolve().parent
+    files = _files_of(root, f"{script}.__main__") if is_module else [Path(script)]
+    for name in sys.modules.keys() - loaded_before:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and frames.is_script(file):
+            files.append(Path(file).absolute())
+    words: set[str] = set()
+    for file in files:
+        own, imports = _words_and_imports(file)
+        words |= own
+        for level, name in imports:
+            folder = file.parents[level - 1] if 0 < level <= len(file.parents) else root
+            files += [found for found in _files_of(folder, name) if found not in files]
+    is_own_loop = "backward" in words or any(word.startswith("cuda") for word in words)
+    return is_own_loop and not any(map(RANK_NAMES.fullmatch, words))
 
 
 def script_callers() -> Iterator[FrameType]:
@@ -84,6 +111,30 @@ def script_variables() -> list[Any]:
     """Each object that a variable of the script's calling frames holds, once."""
     scopes = (scope for frame in script_callers() for scope in (frame.f_locals, frame.f_globals))
     return list({id(value): value for scope in scopes for value in list(scope.values())}.values())
+
+
+def _files_of(folder: Path, module: str) -> list[Path]:
+    """Those under `folder` that importing this module runs."""
+    parts = module.split(".")
+    paths = [folder.joinpath(*parts[:end]) for end in range(1, len(parts) + 1)]
+    return [file for path in paths for file in (Path(f"{path}.py"), path / "__init__.py") if file.is_file()]
+
+
+@cache
+def _words_and_imports(file: Path) -> tuple[set[str], list[tuple[int, str]]]:
+    """A file's names and strings, without its comments, and each import's leading dots and module."""
+    words: set[str] = set()
+    imports: list[tuple[int, str]] = []
+    for node in ast.walk(frames.syntax_tree(str(file))):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imports += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
+        elif isinstance(node, ast.Name | ast.Attribute):
+            words.add(node.id if isinstance(node, ast.Name) else node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words.add(node.value)
+    return words.union(*(name.split(".") for _, name in imports)), imports
 
 
 def _called_from_trainer(frame: FrameType) -> bool:

@@ -3,7 +3,10 @@
 Uses the private `_timeout` of NCCL's options.
 """
 
-from collections.abc import Iterable
+import atexit
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -13,18 +16,46 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.context import RankContext
-from harness.parallel import devices
+from harness.parallel.gpu.backend import BackendChoice
+from harness.patching import unless_forked
 
 # Ending a hang is the job of --hang-timeout. One rank may rightly keep the others waiting for hours.
 TIMEOUT = timedelta(days=1)
+# NCCL's shutdown takes a second or two, and never ends if a peer has died in a collective.
+SHUTDOWN_S = 10.0
 
 
 class PrivateGroup:
-    """Collectives over gloo for CPU tensors and NCCL for GPU tensors. Each backend opens at its first use."""
+    """Collectives over gloo for CPU tensors and NCCL for GPU tensors. Each opens when it is first needed."""
 
-    def __init__(self, context: RankContext) -> None:
-        self._context = context
+    def __init__(self, context: RankContext, backends: BackendChoice) -> None:
+        self._context, self._backends = context, backends
         self.rank, self.size = context.config.rank.rank, context.config.rank.world_size
+        # Those that hold the weights.
+        self.gpus: list[torch.device] = []
+        self._nccl: Any = None
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self._nccl is not None
+
+    def prepare_for(self, weights: list[Tensor]) -> None:
+        """All ranks call this before they send any of these."""
+        gpus = list(dict.fromkeys(weight.device for weight in weights if weight.is_cuda))
+        is_new = not set(gpus) <= set(self.gpus)
+        if not self.all_gather([is_new]).any():
+            return
+        self.gpus = list(dict.fromkeys(self.gpus + gpus))
+        if self._backends.can_use_nccl("weights", self.gpus) and self._nccl is None:
+            self._open_nccl()
+
+    def may_overlap_backward(self) -> bool:
+        """Two NCCL communicators can deadlock unless every rank runs their collectives in one order.
+
+        The script's group may be used inside the backward pass, as by SyncBatchNorm. Buckets that are sent
+        after the pass follow its collectives on the stream, and the script's next ones follow the buckets.
+        """
+        return self._nccl is None or dist.group.WORLD is None
 
     def all_reduce_async(self, tensor: Tensor) -> Any:
         return self._group(tensor).allreduce([tensor])
@@ -43,23 +74,50 @@ class PrivateGroup:
         self.all_reduce_async(table).wait()
         return table
 
+    def close(self, is_orderly: bool) -> None:
+        """`is_orderly` if the other ranks close theirs now too. torch 2.6 can only abort."""
+        group, self._nccl = self._nccl, None
+        if group is not None and not (is_orderly and hasattr(group, "shutdown") and _ends(group.shutdown)):
+            _abort_at_exit(group)
+
     def _group(self, tensor: Tensor) -> Any:
-        return self._gpu_group if tensor.is_cuda else self._cpu_group
+        return self._nccl if tensor.is_cuda and self._nccl is not None else self._gloo
 
     @cached_property
-    def _cpu_group(self) -> Any:
+    def _gloo(self) -> Any:
         store = dist.PrefixStore("harness-gloo", self._context.store)
         group = dist.ProcessGroupGloo(store, self.rank, self.size, TIMEOUT)
         self._context.recorder.private_groups.append(group)
         return group
 
-    @cached_property
-    def _gpu_group(self) -> Any:
-        if not devices.can_use_nccl(self._context):
-            return self._cpu_group
+    def _open_nccl(self) -> None:
         options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = TIMEOUT
         store = dist.PrefixStore("harness-nccl", self._context.store)
-        group = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
-        self._context.recorder.private_groups.append(group)
-        return group
+        self._nccl = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+        self._context.recorder.private_groups.append(self._nccl)
+
+
+def _abort_at_exit(nccl: Any) -> None:
+    """Aborting needs no peer. Any sooner, the steps that are still queued would log wrong numbers."""
+
+    def abort() -> None:
+        with suppress(Exception):
+            nccl.abort()
+
+    atexit.register(unless_forked(abort))
+
+
+def _ends(shut_down: Callable[[], object]) -> bool:
+    """Whether the call returned within SHUTDOWN_S. Otherwise it has raised, or is left to its thread."""
+    ended = threading.Event()
+
+    def run() -> None:
+        with suppress(Exception):
+            shut_down()
+            ended.set()
+
+    thread = threading.Thread(target=run, name="harness-shutdown", daemon=True)
+    thread.start()
+    thread.join(SHUTDOWN_S)
+    return ended.is_set()

@@ -1,5 +1,6 @@
 """Gives all ranks the same random numbers while they build the model, and different ones once they train."""
 
+import pickle
 import random
 import sys
 import zlib
@@ -102,16 +103,20 @@ class Seeds:
                 generator.seed(_mix(generator.get(), self._peers.rank))
         self._reseeded_to = torch.initial_seed()
 
-    def reseed_script_generators(self) -> None:
-        """Those that the script made and holds in a variable."""
-        for value in guesses.script_variables() if (rank := self._peers.rank) else ():
-            kind = type(value)
-            if kind is torch.Generator:
+    def script_generator_states(self) -> dict[int, bytes]:
+        """Of those that the script made and holds in a variable, by their ids."""
+        return {id(generator): _state_of(generator) for generator in _script_generators()}
+
+    def reseed_script_generators(self, unless_still_at: dict[int, bytes]) -> None:
+        for value in _script_generators() if (rank := self._peers.rank) else ():
+            if unless_still_at.get(id(value)) == _state_of(value):
+                continue
+            if isinstance(value, torch.Generator):
                 value.manual_seed(_mix(value.initial_seed(), rank))
-            elif kind is random.Random or (numpy and kind is numpy.random.RandomState):
-                value.seed(_mix(value.random(), rank))
-            elif numpy and kind is numpy.random.Generator:
+            elif hasattr(value, "bit_generator"):
                 _reseed_numpy(value, rank)
+            else:
+                value.seed(_mix(value.random(), rank))
 
     def state_dict(self) -> dict[str, Any]:
         return {"parted_at": self._reseeded_to}  # Stored checkpoints hold this key.
@@ -145,6 +150,17 @@ class Seeds:
         if not self._mode.is_active:
             return original(*args, **kwargs)
         return SharedRandom(self.rank0_states()).run(lambda: original(*args, **kwargs))
+
+
+def _script_generators() -> list[Any]:
+    kinds = [torch.Generator, random.Random]
+    kinds += [numpy.random.RandomState, numpy.random.Generator] if numpy else []
+    return [value for value in guesses.script_variables() if any(type(value) is kind for kind in kinds)]
+
+
+def _state_of(generator: Any) -> bytes:
+    is_torchs = isinstance(generator, torch.Generator)
+    return pickle.dumps(generator.get_state().tolist() if is_torchs else generator)
 
 
 def _mix(*parts: object) -> int:

@@ -1,5 +1,6 @@
 """Keeps one model on all ranks: equal weights at the start, then equal gradients."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from harness.errors import Refusal, notify
 from harness.parallel import checksums, gradients, guesses
+from harness.parallel.deferred import DeferredChecks
+from harness.parallel.gpu import graphs
 from harness.parallel.mode import Mode
 from harness.parallel.models import Models, distinct, leaves, parameters_of
 from harness.parallel.peers import Peers
@@ -17,15 +20,18 @@ from harness.parallel.private_group import PrivateGroup
 from harness.patching import Function, around
 from harness.sharded import is_sharded
 
-# A check reads every weight and waits for the GPU. Most drift begins at once, so early checks come often.
+# A check reads every weight. Most drift begins at once, so early checks come often.
 CHECK_EVERY = 128
 
 
 class WeightSync:
     """Broadcasts the initial weights, averages each backward pass, and checks that the weights stay equal."""
 
-    def __init__(self, mode: Mode, peers: Peers, models: Models, group: PrivateGroup) -> None:
+    def __init__(
+        self, mode: Mode, peers: Peers, models: Models, group: PrivateGroup, checks: DeferredChecks
+    ) -> None:
         self._mode, self._peers, self._models, self._group = mode, peers, models, group
+        self._checks, self._checksums = checks, checksums.Checksums(group, checks)
         self._reducer: gradients.GradientReducer | None = None
         self._buffers = checksums.BufferSync([], group)
         # All parameters of the trained models, frozen ones too, and what that list was made from.
@@ -37,6 +43,7 @@ class WeightSync:
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._rounds = 0
         self._has_new_weights = True
+        self._has_captured = False
 
     def install(self) -> None:
         self._mode.on_switch_to_observe.append(self._restore_weights)
@@ -60,17 +67,14 @@ class WeightSync:
         tensors = [t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_meta or t.is_sparse)]
         self._peers.rounds += 1
         checksums.require_same_shapes(tensors, self._group)
-        unequal = [tensors[i] for i in checksums.differing(tensors, self._group)]
-        if not self._rounds:
-            self._overwritten += [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in unequal]
-        self._group.broadcast(unequal)
+        self._equalize(tensors, may_wait=not self._rounds)
 
     def before_backward(self, outputs: list[Tensor]) -> bool:
         """False if nothing is trained."""
         self._models.drop_replaced_optimizers()
         if not self._models.optimized():
             self._find_manual(outputs)
-        if reducer := self._prepare():
+        if reducer := self._begin_round():
             reducer.begin()
         return reducer is not None
 
@@ -79,16 +83,27 @@ class WeightSync:
         assert self._reducer is not None
         self._peers.rounds += 1
         self._stop_on_flags(self._reducer.finish(loss))
-        self._rounds += 1
-        if self._has_new_weights or self._rounds % CHECK_EVERY == 0 or self._rounds.bit_count() == 1:
-            self._check_weights()
-            self._buffers.find_changing()
-        self._buffers.sync()
+        if not graphs.is_capturing():
+            self._end_round()
         return self._reducer.mean_loss
+
+    def prepare_for_replays(self) -> None:
+        """The script is capturing a CUDA graph that reads or writes gradients."""
+        self._has_captured = True
+        if self._reducer:
+            self._reducer.prepare_for_replays()
+
+    def replay(self, run: Callable[[], None]) -> None:
+        """A captured round. The graph averages the gradients, and all else happens outside it."""
+        if reducer := self._reducer or self._prepare():
+            self._stop_on_flags(reducer.announce_round())
+        self._peers.rounds += 1
+        run()
+        self._end_round()
 
     def average_assigned(self) -> None:
         """Before an optimizer steps on gradients that no backward pass made."""
-        if reducer := self._prepare():
+        if reducer := self._begin_round():
             reducer.use_existing()
             self.after_backward(None)
 
@@ -96,7 +111,38 @@ class WeightSync:
         """The script has ended. Stop any rank that still trains; if none does, compare the last weights."""
         reducer, self._reducer = self._reducer, None
         if reducer and not reducer.join_empty(gradients.EXITED).changed:
-            self._check_weights()
+            self._checks.flush()
+            self._check_weights(may_wait=True)
+
+    def _begin_round(self) -> gradients.GradientReducer | None:
+        if is_captured := graphs.is_capturing():
+            self._require_capturable()
+        if reducer := self._prepare():
+            self._stop_on_flags(reducer.announce_round())
+        if is_captured:
+            self.prepare_for_replays()
+        return reducer
+
+    def _end_round(self) -> None:
+        self._rounds += 1
+        self._checks.poll()
+        if self._has_new_weights or self._rounds % CHECK_EVERY == 0 or self._rounds.bit_count() == 1:
+            self._check_weights(may_wait=self._rounds == 1)
+            self._buffers.find_changing(self._checksums, may_wait=self._rounds == 1)
+        self._buffers.sync()
+
+    def _require_capturable(self) -> None:
+        captures = f"{guesses.script_line()} captures a training step in a CUDA graph"
+        if not self._rounds:
+            raise Refusal(
+                f"{captures}, and NCCL cannot connect the ranks during a capture. Run a step before it, as "
+                "PyTorch's notes on CUDA graphs advise, or run on one rank."
+            )
+        if not self._group.uses_nccl or any(p.requires_grad and p.is_cpu for p in self._current_weights()):
+            raise Refusal(
+                f"{captures}, whose replays can average gradients only through NCCL. Give each rank a GPU of "
+                "its own that holds the whole model, or run on one rank."
+            )
 
     def _current_weights(self) -> list[Tensor]:
         optimized = self._models.optimized() or self._manual
@@ -115,7 +161,10 @@ class WeightSync:
         if self._reducer is None and trained:
             self._peers.rounds += 1
             checksums.require_same_shapes(trained, self._group)
+            self._group.prepare_for(self._weights)
             self._reducer = gradients.GradientReducer(trained, self._group)
+            if self._has_captured:
+                self._reducer.prepare_for_replays()
             self._overwritten = []
         return self._reducer
 
@@ -151,20 +200,34 @@ class WeightSync:
                 "on one rank."
             )
 
-    def _check_weights(self) -> None:
+    def _equalize(self, tensors: list[Tensor], may_wait: bool) -> None:
+        """Sending them all costs a GPU less than waiting to learn which of them differ."""
+        unequal = self._checksums.differing(tensors) if may_wait or not self._group.gpus else tensors
+        if not self._rounds:
+            self._overwritten += [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in unequal]
+        if unequal:
+            self._group.prepare_for(unequal)
+            self._group.broadcast(unequal)
+
+    def _check_weights(self, may_wait: bool) -> None:
         weights = [weight for weight in self._weights if not nn.parameter.is_lazy(weight)]
-        unequal = [weights[i] for i in checksums.differing(weights, self._group)]
+        step = self._peers.progress.step
+
+        def judge(unequal: list[int]) -> None:
+            if unequal:
+                raise Refusal(
+                    f"the ranks' weights differ by step {step}, first in "
+                    f"{checksums.name_of(weights[unequal[0]], self._models.roots())}. The script changes "
+                    "weights or the learning rate by something that only one rank sees, such as its own "
+                    "batch or random numbers. Make that equal on all ranks, or run on one rank."
+                )
+
         if self._has_new_weights:
             # Lazy layers, and weights that the script set from its data, missed the first broadcast.
-            self._group.broadcast(unequal)
+            self._equalize(weights, may_wait)
             self._has_new_weights = False
-        elif unequal:
-            raise Refusal(
-                f"the ranks' weights differ by step {self._peers.progress.step}, first in "
-                f"{checksums.name_of(unequal[0], self._models.roots())}. The script changes weights or the "
-                "learning rate by something that only one rank sees, such as its own batch or random "
-                "numbers. Make that equal on all ranks, or run on one rank."
-            )
+        else:
+            self._checksums.compare(weights, judge, may_wait)
 
     def _restore_weights(self) -> None:
         for tensor, before in reversed(self._overwritten):

@@ -117,7 +117,7 @@ class RankRunner:
         if not config.observe:
             from harness.rank import parts
 
-            return parts.install(self.context)
+            return parts.install(self.context, self._command)
         if config.seed is not None:
             from harness import rng
 

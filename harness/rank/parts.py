@@ -6,13 +6,13 @@ from harness.context import RankContext
 from harness.launch import torch_check
 
 
-def install(context: RankContext) -> Callable[[bool], None]:
+def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     # The launcher of a one-rank job has not imported torch, and the parts cannot be imported without this.
     torch_check.require_distributed()
     from harness.checkpoint.script_saves import AtomicSaves
     from harness.parallel.data_parallel import DataParallel
 
-    parallel = DataParallel(context)
+    parallel = DataParallel(context, command)
     saves = AtomicSaves(context, parallel.rank_zero, parallel.default_group.is_scripts)
     parallel.install()
     saves.install()

@@ -28,6 +28,24 @@ def test_no_key_of_a_failed_attempt_reaches_the_next(train, gpus, tmp_path):
     assert all("attempt 1: sum 2, stale False" in job.out(rank) for rank in range(2))
 
 
+ENDINGS = """
+from harness.parallel import private_group
+private_group.SHUTDOWN_S, nccl = 0.5, torch.distributed.ProcessGroupNCCL
+def shutdown(group, original=nccl.shutdown):
+    print("shutting down", flush=True)
+    time.sleep(600) if "stuck" in os.environ else original(group)
+nccl.shutdown = shutdown
+fit(mlp().cuda(), DataLoader(TensorDataset(X.cuda(), Y.cuda()), 8), epochs=1)
+assert "fails" not in os.environ
+"""
+
+
+@pytest.mark.parametrize(("ending", "code", "shutdowns"), [("ends", 0, 2), ("stuck", 0, 2), ("fails", 1, 0)])
+def test_the_private_group_is_shut_down_and_no_rank_waits_long_for_that(train, ending, code, shutdowns):
+    run = train(ENDINGS, env={ending: 1}, check=False)
+    assert (run.code, run.output.count("shutting down")) == (code, shutdowns), run.output
+
+
 @pytest.mark.parametrize(
     ("tasks", "per_task", "visible", "is_hidden"),
     [

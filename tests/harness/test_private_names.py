@@ -22,7 +22,10 @@ from harness.observe.loss import LossProbe
         "torch:_foreach_copy_",
         "torch:_foreach_mul_",
         "torch.autograd:Variable._execution_engine.queue_callback",
-        "torch.cuda:_lazy_call",
+        "torch.cuda:_device_count_amdsmi",
+        "torch.cuda:_device_count_nvml",
+        "torch.cuda:_is_compiled",
+        "torch.cuda.memory:_get_device_index",
         "torch.distributed:ProcessGroup._get_sequence_number_for_group",
         "torch.distributed:Work.wait",
         "torch.distributed._functional_collectives:AsyncCollectiveTensor.trigger_wait",
@@ -44,6 +47,9 @@ def test_the_name_exists(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        ("torch.cuda:is_available", "torch._C._cuda_getDeviceCount()"),
+        ("torch.cuda:_lazy_init", "torch._C._cuda_init()"),
+        ("torch.cuda:_lazy_init", "for queued_call, orig_traceback in _queued_calls"),
         ("torch.distributed.distributed_c10d:_get_default_group", "is_initialized()"),
         ("torch.distributed.distributed_c10d:init_process_group", "_update_default_pg("),
         ("torch.distributed.fsdp._flat_param", "_is_flat_param"),

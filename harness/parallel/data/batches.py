@@ -43,14 +43,19 @@ def fingerprint(value: Any) -> int:
     return zlib.crc32(repr(_outline(value, MAX_DEPTH)).encode())
 
 
+def sampled(tensor: Tensor) -> Tensor | None:
+    """The elements that a fingerprint reads, still on their device."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return None
+    flat = tensor.detach().reshape(-1)
+    return flat[:: len(flat) // SAMPLED_ELEMENTS + 1]
+
+
 def _outline(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, str | bytes | int | float | range):
         return value[:SAMPLED_ELEMENTS] if isinstance(value, str | bytes) else value
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_nested or value.is_meta or value.is_quantized:
-            return None
-        flat = value.detach().reshape(-1)
-        return tuple(value.shape), flat[:: len(flat) // SAMPLED_ELEMENTS + 1].tolist()
+        return None if (part := sampled(value)) is None else (tuple(value.shape), part.tolist())
     if type(value).__module__ == "numpy" and hasattr(value, "flat"):
         sample = value.flat[:: value.size // SAMPLED_ELEMENTS + 1]
         return value.shape, None if value.dtype.hasobject else sample.tolist()

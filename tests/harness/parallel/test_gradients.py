@@ -119,7 +119,7 @@ SCRIPTS = {
     "reentrant checkpointing of a shared layer in many buckets": with_output(
         "model[3](checkpoint(model[1], checkpoint(model[1], model[0](x), use_reentrant=True), use_reentrant=True))",
         f"""{CHECKPOINT}; model = mlp(nn.Linear(8, 8))
-if gradients := sys.modules.get("harness.parallel.gradients"): gradients.BUCKET_BYTES = 1""",
+if buckets := sys.modules.get("harness.parallel.buckets"): buckets.BUCKET_BYTES = 1""",
     ),
     "a compiled module": with_output(
         "fast(x)", "fast = torch.compile(model, fullgraph=True, backend='aot_eager')"

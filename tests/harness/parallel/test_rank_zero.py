@@ -1,9 +1,6 @@
-"""Downloads and experiment trackers run once for the job, and "cuda:0" is each rank's own GPU."""
+"""Downloads and experiment trackers run once for the job."""
 
 import pytest
-import torch
-
-from harness.parallel.devices import DeviceRedirect
 
 
 def test_a_data_set_that_downloads_itself_does_so_on_one_rank(train):
@@ -63,19 +60,3 @@ def test_wandb_is_switched_off_above_rank_0_unless_the_script_is_distributed_its
         report(modes=[before, os.environ.get("WANDB_MODE")])
     """)
     assert [result["modes"] for result in run.results()] == [[None, None], ["disabled", None]]
-
-
-@pytest.mark.parametrize("first", ["cuda:0", torch.device("cuda", 0), 0])
-def test_the_first_gpu_means_this_ranks_device(first):
-    """The meta device stands in for a second GPU."""
-    with DeviceRedirect(torch.device("meta")):
-        made = [torch.ones(1, device=first), torch.ones(1).to(first), torch.ones(1).to(device=first)]
-        assert all(tensor.is_meta for tensor in made)
-        assert torch.ones(1).to("cpu").is_cpu
-
-
-def test_the_redirection_leaves_a_script_that_never_needed_it():
-    redirect = DeviceRedirect(torch.device("meta"))
-    redirect.__enter__()
-    redirect.after_step_record()
-    assert not torch.overrides.has_torch_function([torch.ones(1)])

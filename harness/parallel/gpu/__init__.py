@@ -1,0 +1,1 @@
+"""What data parallelism needs on GPUs: a GPU for each rank, NCCL, and CUDA graphs that average."""
