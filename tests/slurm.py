@@ -69,9 +69,9 @@ class Cluster:
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def submit(self, folder, commands, *options):
+    def submit(self, folder, commands, *options, env=None):
         """Submit shell commands as a batch job that works in `folder`, and give its id."""
-        return self.run("sbatch", "--parsable", *options, "--wrap", commands, cwd=folder).strip()
+        return self.run("sbatch", "--parsable", *options, "--wrap", commands, cwd=folder, env=env).strip()
 
     def state(self, job_id):
         return self.run("squeue", "-h", "-tall", f"-j{job_id}", "-o%T").strip()

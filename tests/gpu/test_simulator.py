@@ -6,6 +6,7 @@ The assertions are in the scripts, which run without the harness.
 from functools import partial
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -163,6 +164,7 @@ def test_a_thread_makes_a_context_on_its_own_current_device(run):
     run(source, gpus=2)
 
 
+@pytest.mark.skipif(torch.version.hip is not None, reason="an AMD GPU has no NVML")
 def test_the_visible_devices_are_read_once_and_counted_without_the_driver(run):
     source = """
     import pynvml

@@ -1,1 +1,1 @@
-"""Simulated GPUs for the CPU build of torch."""
+"""Simulated GPUs for the CPU build of torch. README.md says what they model."""

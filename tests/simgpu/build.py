@@ -61,7 +61,10 @@ def torch_folder():
 @cache
 def libraries():
     """The folder with the libraries for these sources and this torch. One process builds, and others wait."""
-    sources = [path.read_bytes() for path in (Path(__file__), *sorted(NATIVE.rglob("*.[ch]*")))]
+    sources = [
+        path.read_bytes()
+        for path in (Path(__file__), *sorted([*NATIVE.rglob("*.h"), *NATIVE.rglob("*.cpp")]))
+    ]
     key = repr((torch_folder(), version("torch"), sources))
     folder = CACHE / hashlib.sha256(key.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

@@ -26,16 +26,16 @@ struct Store {
 }  // namespace gloo
 namespace c10d {
 struct ProcessGroupStatus {};
-}
+}  // namespace c10d
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace c10d {
 
 // From ProcessGroupGlooDetail.hpp, which needs much more of gloo.
-TORCH_DECLARE_TYPED_REGISTRY(GlooAllreduceRegistry, c10::DeviceType, ProcessGroupGloo::AsyncWork, c10::intrusive_ptr,
-                             std::shared_ptr<gloo::Context>, std::vector<at::Tensor>&, ReduceOp, uint32_t, uint64_t,
-                             std::chrono::milliseconds);
+TORCH_DECLARE_TYPED_REGISTRY(GlooAllreduceRegistry, c10::DeviceType, ProcessGroupGloo::AsyncWork,
+                             c10::intrusive_ptr, std::shared_ptr<gloo::Context>, std::vector<at::Tensor>&,
+                             ReduceOp, uint32_t, uint64_t, std::chrono::milliseconds);
 
 class SimulatedAllreduce final : public ProcessGroupGloo::AsyncWork {
  public:
@@ -46,7 +46,8 @@ class SimulatedAllreduce final : public ProcessGroupGloo::AsyncWork {
         stream_(sim::stream_from_pool(tensors[0].get_device(), true)) {
     stream_.wait(sim::current_stream(stream_.device).record());
     c10::StreamGuard guard(stream_);
-    for (const auto& tensor : tensors) pinned_.push_back(tensor.detach().to(at::kCPU, tensor.scalar_type(), true));
+    for (const auto& tensor : tensors)
+      pinned_.push_back(tensor.detach().to(at::kCPU, tensor.scalar_type(), true));
     on_cpu_ = GlooAllreduceRegistry()->Create(at::kCPU, context, pinned_, op, tag, number, timeout);
   }
 

@@ -52,7 +52,7 @@ inline double setting(const char* name, double otherwise, size_t gpu = 0) {
 inline int gpu_count() { return std::min<int>(setting("SIM_GPUS", 0), kMaxGpus); }
 inline bool is_amd() { return setting("SIM_AMD", 0); }
 inline bool is_mig() { return setting("SIM_MIG", 0); }
-inline int node() { return setting("SIM_NODE", 0); }
+inline int node() { return setting("SIM_NODE", setting("SLURM_NODEID", 0)); }
 inline const char* gpu_name() { return is_amd() ? "Simulated MI300X" : "Simulated H100"; }
 inline int64_t total_bytes(int gpu) { return setting("SIM_MEMORY_GIB", 80, gpu) * kGiB; }
 inline int pci_bus(int gpu) { return 0x10 * (gpu + 1) % 0xff; }

@@ -1,5 +1,6 @@
-// The Python extension `_simgpu`. It is one translation unit, because reading torch's headers takes most of the
-// time that a build needs. Loading it registers the device; `site/sitecustomize.py` then calls its functions.
+// The Python extension `_simgpu`. It is one translation unit, because reading torch's headers takes most of
+// the time that a build needs. Loading it registers the device; `site/sitecustomize.py` then calls its
+// functions.
 #include "cuda/bindings.h"
 #include "cuda/operators.h"
 #include "ddp_timer.h"

@@ -35,7 +35,8 @@ void add_property(py::handle type, const char* name, Function function) {
 }
 
 inline py::object add_subclass(py::module_& module, const char* name, const char* base) {
-  return module.attr(name) = builtin("type")(name, py::make_tuple(module.attr(base)), py::dict()), module.attr(name);
+  module.attr(name) = builtin("type")(name, py::make_tuple(module.attr(base)), py::dict());
+  return module.attr(name);
 }
 
 inline Stream& as_stream(py::handle stream) {
@@ -45,7 +46,9 @@ inline Stream& as_stream(py::handle stream) {
 
 inline c10::Event& as_event(py::handle event) { return reinterpret_cast<THPEvent*>(event.ptr())->event; }
 
-inline auto stream_fields(const Stream& stream) { return std::tuple(stream.id, stream.device, int(c10::kCUDA)); }
+inline auto stream_fields(const Stream& stream) {
+  return std::tuple(stream.id, stream.device, int(c10::kCUDA));
+}
 
 inline void initialize() { torch::utils::device_lazy_init(c10::kCUDA); }
 
@@ -58,14 +61,16 @@ inline void bind_streams(py::module_& module) {
         .attr("__new__")(cls, "stream_id"_a = stream.id, "device_index"_a = stream.device,
                          "device_type"_a = int(c10::kCUDA));
   };
-  add_constructor(type, create, "cls"_a, "priority"_a = 0, "stream_id"_a = 0, "device_index"_a = 0, "device_type"_a = 0);
+  add_constructor(type, create, "cls"_a, "priority"_a = 0, "stream_id"_a = 0, "device_index"_a = 0,
+                  "device_type"_a = 0);
   add_method(type, "synchronize", [](py::handle self) { synchronize(as_stream(self)); }, WithoutGil());
   add_property(type, "cuda_stream", [](py::handle self) { return as_stream(self).id; });
   add_property(type, "priority", [](py::handle self) { return as_stream(self).id > kPoolSize ? -1 : 0; });
 
   module.def("_cuda_getCurrentStream", [](int device) { return stream_fields(current_stream(device)); });
   module.def("_cuda_getCurrentRawStream", [](int device) { return current_stream(device).id; });
-  module.def("_cuda_getDefaultStream", [](int device) { return stream_fields(stream_of(checked_device(device), 0)); });
+  module.def("_cuda_getDefaultStream",
+             [](int device) { return stream_fields(stream_of(checked_device(device), 0)); });
   auto set_stream = [](c10::StreamId id, int device, int) {
     if (device != current_device) set_device(device);
     current_stream_ids[device] = id;
@@ -80,18 +85,22 @@ inline void bind_streams(py::module_& module) {
 inline void bind_events(py::module_& module) {
   auto type = add_subclass(module, "_CudaEventBase", "Event");
   auto create = [](py::handle cls, bool enable_timing, bool, bool interprocess, bool external) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!interprocess && !external, "Interprocess and external events are not simulated.");
+    TORCH_CHECK_NOT_IMPLEMENTED(!interprocess && !external,
+                                "Interprocess and external events are not simulated.");
     return py::handle(reinterpret_cast<PyObject*>(THPEventClass))
         .attr("__new__")(cls, "cuda", "enable_timing"_a = enable_timing);
   };
-  add_constructor(type, create, "cls"_a, "enable_timing"_a = false, "blocking"_a = false, "interprocess"_a = false,
-                  "external"_a = false);
-  add_method(type, "record", [](py::handle self, py::handle on) { as_event(self).record(as_stream(on)); }, WithoutGil());
-  add_method(type, "wait", [](py::handle self, py::handle on) { as_event(self).block(as_stream(on)); }, WithoutGil());
+  add_constructor(type, create, "cls"_a, "enable_timing"_a = false, "blocking"_a = false,
+                  "interprocess"_a = false, "external"_a = false);
+  add_method(
+      type, "record", [](py::handle self, py::handle on) { as_event(self).record(as_stream(on)); },
+      WithoutGil());
+  add_method(
+      type, "wait", [](py::handle self, py::handle on) { as_event(self).block(as_stream(on)); },
+      WithoutGil());
   add_method(type, "synchronize", [](py::handle self) { as_event(self).synchronize(); }, WithoutGil());
-  add_method(type, "elapsed_time", [](py::handle self, py::handle end) {
-    return as_event(self).elapsedTime(as_event(end));
-  });
+  add_method(type, "elapsed_time",
+             [](py::handle self, py::handle end) { return as_event(self).elapsedTime(as_event(end)); });
   add_property(type, "cuda_event", [](py::handle self) { return uintptr_t(as_event(self).eventId()); });
   add_property(type, "device", [](py::handle self) {
     return as_event(self).eventId() ? std::optional(as_event(self).device()) : std::nullopt;
@@ -101,7 +110,8 @@ inline void bind_events(py::module_& module) {
 inline void bind_graphs(py::module_& module) {
   auto begin = [](Graph& graph, py::handle, const std::string& mode) {
     using enum Capture::Mode;
-    TORCH_CHECK(mode == "global" || mode == "thread_local" || mode == "relaxed", "Unknown capture error mode ", mode);
+    TORCH_CHECK(mode == "global" || mode == "thread_local" || mode == "relaxed",
+                "Unknown capture error mode ", mode);
     graph.capture_begin(mode == "global" ? kGlobal : mode == "thread_local" ? kThreadLocal : kRelaxed);
   };
   py::class_<Graph>(module, "_CUDAGraph")
@@ -113,17 +123,19 @@ inline void bind_graphs(py::module_& module) {
       .def("instantiate", [](Graph&) {})
       .def("pool", [](Graph&) { return std::pair(0, 1); });
   module.def("_graph_pool_handle", [] { return std::pair(0, 1); });
-  module.def("_cuda_isCurrentStreamCapturing", [] { return has_context[current_device] && current_stream().is_capturing(); });
+  module.def("_cuda_isCurrentStreamCapturing",
+             [] { return has_context[current_device] && current_stream().is_capturing(); });
 }
 
 inline py::dict memory_stats(int device) {
   auto stats = device_memory.getDeviceStats(device);
   auto figures = [](const c10::CachingAllocator::StatArray& pools) {
     auto& all = pools[0];
-    return py::dict("all"_a = py::dict("current"_a = all.current, "peak"_a = all.peak, "allocated"_a = all.allocated,
-                                       "freed"_a = all.freed));
+    return py::dict("all"_a = py::dict("current"_a = all.current, "peak"_a = all.peak,
+                                       "allocated"_a = all.allocated, "freed"_a = all.freed));
   };
-  return py::dict("allocated_bytes"_a = figures(stats.allocated_bytes), "active_bytes"_a = figures(stats.active_bytes),
+  return py::dict("allocated_bytes"_a = figures(stats.allocated_bytes),
+                  "active_bytes"_a = figures(stats.active_bytes),
                   "requested_bytes"_a = figures(stats.requested_bytes),
                   "reserved_bytes"_a = figures(stats.reserved_bytes), "num_alloc_retries"_a = 0,
                   "num_ooms"_a = stats.num_ooms);
@@ -133,10 +145,13 @@ inline void bind_memory(py::module_& module) {
   module.def("_cuda_memoryStats", memory_stats);
   module.def("_cuda_emptyCache", [] { device_memory.emptyCache(); });
   module.def("_cuda_resetPeakMemoryStats", [](int device) { device_memory.resetPeakStats(device); });
-  module.def("_cuda_resetAccumulatedMemoryStats", [](int device) { device_memory.resetAccumulatedStats(device); });
+  module.def("_cuda_resetAccumulatedMemoryStats",
+             [](int device) { device_memory.resetAccumulatedStats(device); });
   module.def("_cuda_getAllocatorBackend", [] { return "native"; });
-  module.def_submodule("_cudart").def("cudaMemGetInfo", [](int device) { return device_memory.getMemoryInfo(device); });
-  for (auto* name : {"_host_emptyCache", "_cuda_clearCublasWorkspaces", "_cuda_ipc_collect"}) module.def(name, [] {});
+  module.def_submodule("_cudart").def("cudaMemGetInfo",
+                                      [](int device) { return device_memory.getMemoryInfo(device); });
+  for (auto* name : {"_host_emptyCache", "_cuda_clearCublasWorkspaces", "_cuda_ipc_collect"})
+    module.def(name, [] {});
 }
 
 // HIP's UUID is the text of the GPU's unique id, and CUDA's is that of the GPU or of its slice.
@@ -151,9 +166,10 @@ inline py::object device_properties(int device) {
   int gpu = visible_gpus()[checked_device(device)];
   return py::module_::import("types").attr("SimpleNamespace")(
       "name"_a = gpu_name(), "major"_a = 9, "minor"_a = is_amd() ? 4 : 0, "total_memory"_a = total_bytes(gpu),
-      "multi_processor_count"_a = 132, "max_threads_per_multi_processor"_a = 2048, "warp_size"_a = is_amd() ? 64 : 32,
-      "gcnArchName"_a = is_amd() ? "gfx942" : gpu_name(), "uuid"_a = device_uuid(gpu), "pci_domain_id"_a = 0,
-      "pci_bus_id"_a = pci_bus(gpu), "pci_device_id"_a = 0);
+      "multi_processor_count"_a = 132, "max_threads_per_multi_processor"_a = 2048,
+      "warp_size"_a = is_amd() ? 64 : 32, "gcnArchName"_a = is_amd() ? "gfx942" : gpu_name(),
+      "uuid"_a = device_uuid(gpu), "pci_domain_id"_a = 0, "pci_bus_id"_a = pci_bus(gpu),
+      "pci_device_id"_a = 0);
 }
 
 inline void bind_devices(py::module_& module) {
@@ -168,18 +184,23 @@ inline void bind_devices(py::module_& module) {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     py::list generators;
     for (int device = 0; device < device_count(); device++)
-      generators.append(py::reinterpret_steal<py::object>(THPGenerator_initDefaultGenerator(default_generator(device))));
+      generators.append(
+          py::reinterpret_steal<py::object>(THPGenerator_initDefaultGenerator(default_generator(device))));
     auto cuda = py::module_::import("torch.cuda");
     cuda.attr("default_generators") = py::tuple(generators);
     cuda.attr("_get_device_properties") = py::cpp_function(device_properties);
   });
-  module.def("_cuda_getDevice", [] { return initialize(), current_device; });
+  module.def("_cuda_getDevice", [] {
+    initialize();
+    return current_device;
+  });
   module.def("_cuda_setDevice", [](int device) {
     initialize();
     set_device(device);
     use_context(device);
   });
-  for (auto [name, change] : {std::pair("_cuda_exchangeDevice", &set_device), {"_cuda_maybeExchangeDevice", &restore_device}})
+  for (auto [name, change] :
+       {std::pair("_cuda_exchangeDevice", &set_device), {"_cuda_maybeExchangeDevice", &restore_device}})
     module.def(name, [change](int device) {
       if (device < 0) return -1;
       initialize();
@@ -187,7 +208,8 @@ inline void bind_devices(py::module_& module) {
       change(checked_device(device));
       return before;
     });
-  module.def("_cuda_hasPrimaryContext", [](int device) { return has_context[checked_device(device)].load(); });
+  module.def("_cuda_hasPrimaryContext",
+             [](int device) { return has_context[checked_device(device)].load(); });
   module.def("_cuda_canDeviceAccessPeer", [](int, int) { return true; });
   module.def("_cuda_getArchFlags", [] { return is_amd() ? "gfx942" : "sm_90"; });
   module.def("_cuda_getCompiledVersion", [] { return 13000; });
@@ -208,21 +230,23 @@ inline void bind_storage(py::module_ module) {
   py::object type = module.attr("UntypedStorage");
   py::handle base = py::module_::import("torch._C").attr("StorageBase");
   add_constructor(type, [base](py::handle cls, py::args args, py::kwargs options) -> py::object {
-    auto torch = py::module_::import("torch");
-    py::object device = options.attr("get")("device");
-    if (device.is_none() || !torch.attr("device")(device).cast<c10::Device>().is_cuda())
-      return base.attr("__new__")(cls, *args, **options);
+    py::object given = options.attr("get")("device");
+    auto device = given.is_none() ? c10::Device(c10::kCPU)
+                                  : py::module_::import("torch").attr("device")(given).cast<c10::Device>();
+    if (!device.is_cuda()) return base.attr("__new__")(cls, *args, **options);
     initialize();
     int64_t size = args.empty() ? 0 : args[0].cast<int64_t>();
-    auto bytes = sim::empty({size}, at::kByte, {}, torch.attr("device")(device).cast<c10::Device>(), {}, {});
+    auto bytes = sim::empty({size}, at::kByte, {}, device, {}, {});
     return py::reinterpret_steal<py::object>(torch::createPyObject(bytes.storage()));
   });
   add_method(type, "resize_", [base](py::object self, size_t size) -> py::object {
     auto storage = torch::createStorage(self.ptr());
     if (!storage.device().is_cuda()) return base.attr("resize_")(self, size);
-    py::gil_scoped_release release;
-    resize_storage(storage, size);
-    return std::move(self);
+    {
+      py::gil_scoped_release release;
+      resize_storage(storage, size);
+    }
+    return self;
   });
 }
 

@@ -29,7 +29,8 @@ constexpr CudaError kCaptureUnjoined{904, "capturing stream has unjoined work"};
 constexpr CudaError kCaptureIsolation{905, "dependency created on uncaptured work in another stream"};
 constexpr CudaError kCaptureImplicit{
     906, "operation would make the legacy stream depend on a capturing blocking stream"};
-constexpr CudaError kCapturedEvent{907, "operation not permitted on an event last recorded in a capturing stream"};
+constexpr CudaError kCapturedEvent{907,
+                                   "operation not permitted on an event last recorded in a capturing stream"};
 
 [[noreturn]] inline void fail(CudaError error) {
   auto message = c10::str(is_amd() ? "HIP" : "CUDA", " error: ", error.text);

@@ -1,5 +1,5 @@
-// A device's random number generator. As with CUDA's Philox, its state is a seed and an offset, which the host
-// advances at each launch, so the numbers do not depend on when a kernel runs.
+// A device's random number generator. As with CUDA's Philox, its state is a seed and an offset, which the
+// host advances at each launch, so the numbers do not depend on when a kernel runs.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -60,7 +60,8 @@ class Generator final : public c10::GeneratorImpl {
 inline const at::Generator& default_generator(int device) {
   static auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
-    for (int each = 0; each < device_count(); each++) all->emplace_back(at::make_generator<Generator>(each)).seed();
+    for (int each = 0; each < device_count(); each++)
+      all->emplace_back(at::make_generator<Generator>(each)).seed();
     return all;
   }();
   return generators[checked_device(device)];

@@ -37,7 +37,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex device) const override { synchronize_device(device); }
 
   c10::Stream getStream(Device device) const override { return current_stream(device.index()); }
-  c10::Stream getDefaultStream(Device device) const override { return stream_of(checked_device(device.index()), 0); }
+  c10::Stream getDefaultStream(Device device) const override {
+    return stream_of(checked_device(device.index()), 0);
+  }
   c10::Stream getNewStream(Device device, int priority) const override {
     return stream_from_pool(device.index(), priority < 0);
   }
@@ -53,9 +55,12 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
 
   bool queryStream(const c10::Stream& stream) const override { return query(stream_of(stream)); }
   void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream_of(stream)); }
-  bool isStreamCapturing(const c10::Stream& stream) const override { return stream_of(stream).is_capturing(); }
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return stream_of(stream).is_capturing();
+  }
 
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device, c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
+              c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device ", int(device),
                 " does not match recording stream's device ", int(stream.device_index()), ".");
     auto mark = stream_of(stream).record();
@@ -78,7 +83,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     return float(1000 * (mark_of(end)->time - mark_of(start)->time));
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<MarkPtr*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<MarkPtr*>(event);
+  }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, GuardImpl);
 
@@ -106,8 +113,12 @@ struct CUDAHooks final : CUDAHooksInterface {
   Allocator* getPinnedMemoryAllocator() const override { return &sim::pinned_memory; }
   Allocator* getCUDADeviceAllocator() const override { return &sim::device_memory; }
 
-  const Generator& getDefaultGenerator(DeviceIndex device) const override { return sim::default_generator(device); }
-  Generator getNewGenerator(DeviceIndex device) const override { return make_generator<sim::Generator>(device); }
+  const Generator& getDefaultGenerator(DeviceIndex device) const override {
+    return sim::default_generator(device);
+  }
+  Generator getNewGenerator(DeviceIndex device) const override {
+    return make_generator<sim::Generator>(device);
+  }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 

@@ -10,8 +10,9 @@ namespace sim {
 // While it lives, operators go straight to their CPU kernels, whatever modes the calling thread is in.
 struct OnlyCpuKernels : c10::impl::ForceDispatchKeyGuard {
   OnlyCpuKernels()
-      : ForceDispatchKeyGuard(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-                              c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
+      : ForceDispatchKeyGuard(
+            c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+            c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
 };
 
 // A process may exit with kernels pending. None may run while torch's static objects are destroyed.
@@ -49,7 +50,8 @@ inline void run_kernel(Stream& stream, const std::function<void()>& kernel) {
   try {
     kernel();
   } catch (const c10::Error& error) {
-    if (!has_asserted.exchange(true)) fprintf(stderr, "Assertion failed: %s\n", error.what_without_backtrace());
+    if (!has_asserted.exchange(true))
+      fprintf(stderr, "Assertion failed: %s\n", error.what_without_backtrace());
   }
   stream.clock += thread_cpu_seconds() - start;
 }

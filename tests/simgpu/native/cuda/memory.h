@@ -19,7 +19,8 @@ inline Bytes allocate_bytes(size_t size) {
     void* small = aligned_alloc(kAlignment, (size / kAlignment + 1) * kAlignment);
     return Bytes(static_cast<char*>(memset(small, 0, size)), free);
   }
-  void* large = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* large =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK(large != MAP_FAILED, "The host cannot map ", size, " bytes for a simulated GPU.");
   return Bytes(static_cast<char*>(large), [size](char* start) { munmap(start, size); });
 }
@@ -34,23 +35,24 @@ struct Block {
     delete static_cast<Block*>(block);
   }
 
-  c10::DataPtr into_data_ptr(c10::Device device) && { return {bytes.get(), new Block(*this), destroy, device}; }
+  c10::DataPtr into_data_ptr(c10::Device device) && {
+    return {bytes.get(), new Block(*this), destroy, device};
+  }
 
   static Block* of(const c10::Storage& storage) { return storage.data_ptr().cast_context<Block>(destroy); }
 };
 
-// A storage's memory as a CPU tensor of bytes. It holds no Python object, so streams never need the GIL.
-inline at::Tensor host_view(const c10::Storage& storage, caffe2::TypeMeta dtype) {
+// A tensor in device memory or in pinned memory, as a CPU tensor. That holds no Python object, so a stream
+// never needs the GIL.
+inline at::Tensor host_view(const at::Tensor& tensor) {
+  const auto& storage = tensor.storage();
   auto* block = Block::of(storage);
   auto data = Block{block ? block->bytes : nullptr}.into_data_ptr(c10::kCPU);
-  c10::Storage view(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data));
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(view), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-}
-
-// A tensor in device memory or in pinned memory, as a CPU tensor.
-inline at::Tensor host_view(const at::Tensor& tensor) {
-  auto view = host_view(tensor.storage(), tensor.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  c10::Storage shared(c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(data));
+  auto view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(shared), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
@@ -85,7 +87,8 @@ class DeviceMemory final : public c10::DeviceAllocator {
     Lock lock;
     for (int device = 0; device < kMaxGpus; device++) {
       auto& stats = stats_[device];
-      int64_t spare = stats.reserved_bytes[0].current - round_up(stats.allocated_bytes[0].current, kSegmentBytes);
+      int64_t spare =
+          stats.reserved_bytes[0].current - round_up(stats.allocated_bytes[0].current, kSegmentBytes);
       if (spare <= 0) continue;
       stats.reserved_bytes[0].decrease(spare);
       usage(device).bytes -= spare;
@@ -104,7 +107,9 @@ class DeviceMemory final : public c10::DeviceAllocator {
     reset(device, &c10::CachingAllocator::Stat::reset_accumulated);
   }
 
-  void resetPeakStats(c10::DeviceIndex device) override { reset(device, &c10::CachingAllocator::Stat::reset_peak); }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    reset(device, &c10::CachingAllocator::Stat::reset_peak);
+  }
 
   // The free bytes and all bytes.
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
@@ -145,13 +150,15 @@ class DeviceMemory final : public c10::DeviceAllocator {
     stats.num_ooms++;
     int64_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
     TORCH_CHECK_WITH(
-        OutOfMemoryError, false, is_amd() ? "HIP" : "CUDA", " out of memory. Tried to allocate ", format_size(size),
-        ". GPU ", device, " has a total capacity of ", format_size(total_bytes(visible_gpus()[device])),
-        " of which ", format_size(free_bytes(device)), " is free. Including non-PyTorch memory, this process has ",
-        format_size(usage(device).bytes), " memory in use. Of the allocated memory ", format_size(allocated),
-        " is allocated by PyTorch, and ", format_size(reserved - allocated),
+        OutOfMemoryError, false, is_amd() ? "HIP" : "CUDA", " out of memory. Tried to allocate ",
+        format_size(size), ". GPU ", device, " has a total capacity of ",
+        format_size(total_bytes(visible_gpus()[device])), " of which ", format_size(free_bytes(device)),
+        " is free. Including non-PyTorch memory, this process has ", format_size(usage(device).bytes),
+        " memory in use. Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
+        format_size(reserved - allocated),
         " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting ",
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for Memory ",
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for "
+        "Memory ",
         "Management  (https://pytorch.org/docs/stable/notes/cuda.html#environment-variables)");
   }
 };

@@ -12,7 +12,8 @@ namespace sim {
 using torch::jit::Stack;
 
 // `value`, with `change` applied to each tensor in it.
-inline c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+inline c10::IValue map_tensors(const c10::IValue& value,
+                               const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   auto list = value.toList().copy();
@@ -41,8 +42,10 @@ class Call {
   Stack launch() {
     auto& stream = current_stream(device_);
     if (reads_back()) synchronize(stream);
-    bool has_run = makes_outputs() && stream.is_idle();
-    Stack shapes = has_run ? run_now(arguments_) : makes_outputs() ? run_for_shapes(stream) : Stack();
+    bool has_run = makes_outputs() && (reads_back() || stream.is_idle());
+    // What the CPU kernel returns. Unless it has run, only the shapes are right.
+    Stack shapes;
+    if (makes_outputs()) shapes = has_run ? run_now(arguments_) : run_for_shapes(stream);
 
     Stack results;
     // The indices of the results that the CPU kernel allocates, and the device memory that they go to.
@@ -55,17 +58,20 @@ class Call {
       }
       results.push_back(map_tensors(shapes[i], [&](const at::Tensor& shape) {
         if (argument) return sim::resize(given_[*argument].toTensor(), shape.sizes(), {});
-        return empty_strided(shape.sizes(), shape.strides(), shape.scalar_type(), {}, cuda_device(device_), {});
+        return empty_strided(shape.sizes(), shape.strides(), shape.scalar_type(), {}, cuda_device(device_),
+                             {});
       }));
-      outputs.emplace_back(i, tensors_in(map_tensors(results[i], [](const auto& each) { return host_view(each); })));
+      outputs.emplace_back(
+          i, tensors_in(map_tensors(results[i], [](const auto& each) { return host_view(each); })));
     }
 
-    launch_kernel(stream, [op = op_, arguments = arguments_, computed = has_run ? shapes : Stack(), has_run, outputs] {
-      Stack stack = has_run ? computed : arguments;
-      if (!has_run) op.callBoxed(&stack);
-      for (const auto& [index, views] : outputs)
-        for (size_t i = 0; const auto& result : tensors_in(stack[index])) views[i++].copy_(result);
-    });
+    launch_kernel(
+        stream, [op = op_, arguments = arguments_, computed = has_run ? shapes : Stack(), has_run, outputs] {
+          Stack stack = has_run ? computed : arguments;
+          if (!has_run) op.callBoxed(&stack);
+          for (const auto& [index, views] : outputs)
+            for (size_t i = 0; const auto& result : tensors_in(stack[index])) views[i++].copy_(result);
+        });
     return results;
   }
 
@@ -91,7 +97,8 @@ class Call {
     }
     device_ = checked_device(device_);
     TORCH_CHECK(!other, "Expected all tensors to be on the same device, but found at least two devices, ",
-                cuda_device(device_), " and ", *other, "! (when checking the arguments of ", schema_.name(), ")");
+                cuda_device(device_), " and ", *other, "! (when checking the arguments of ", schema_.name(),
+                ")");
   }
 
   c10::IValue for_cpu(size_t i) const {
@@ -99,7 +106,8 @@ class Call {
     if (value.isDevice()) return c10::Device(c10::kCPU);
     if (schema_.arguments()[i].name() == "generator") {
       auto generator = value.isNone() ? default_generator(device_) : value.toGenerator();
-      TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
+      TORCH_CHECK(generator.device().is_cuda(),
+                  "Expected a 'cuda' device type for generator but found 'cpu'");
       return generator.get<Generator>()->for_kernel();
     }
     OnlyCpuKernels only_cpu;
@@ -153,7 +161,8 @@ class Call {
     Stack copies = arguments_;
     for (size_t i = 0; auto& value : copies) {
       const auto& declared = schema_.arguments()[i++];
-      if (value.isGenerator()) value = value.toGenerator().clone();
+      if (value.isGenerator())
+        value = value.toGenerator().clone();
       else if (declared.alias_info() || declared.name().starts_with("running_"))
         value = map_tensors(value, [](const at::Tensor& tensor) { return tensor.clone(); });
     }
@@ -167,10 +176,13 @@ inline void run_operator(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // For operators that touch no data.
-inline void run_on_metadata(const c10::OperatorHandle& op, Stack* stack) { op.redispatchBoxed(kCpuKeys, stack); }
+inline void run_on_metadata(const c10::OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(kCpuKeys, stack);
+}
 
 // The CPU's kernel takes no generator, and would draw from the host's.
-inline std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p, std::optional<bool> train) {
+inline std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
+                                                  std::optional<bool> train) {
   if (!train.value_or(true)) p = 0;
   auto mask = at::empty_like(input, at::kBool).bernoulli_(1 - p);
   return {input * mask * (p < 1 ? 1 / (1 - p) : 0), mask};
@@ -187,7 +199,9 @@ inline void add_softmax(torch::Library& library) {
   library.impl("log_softmax.int", convert_first<at::_log_softmax>);
 }
 
-TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<run_operator>()); }
+TORCH_LIBRARY_IMPL(_, CUDA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<run_operator>());
+}
 
 TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) { add_softmax(library); }
 
@@ -199,8 +213,12 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("copy_", copy);
   library.impl("native_dropout", dropout);
   library.impl("record_stream", [](at::Tensor&, c10::Stream) {});
-  for (auto* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
-                     "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"})
+  // The `out` forms of these CPU kernels resize their output twice, with a warning.
+  for (auto* name : {"mse_loss", "smooth_l1_loss"})
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_operator>());
+  for (auto* name :
+       {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
+        "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_metadata>());
 }
 

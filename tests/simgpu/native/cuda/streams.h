@@ -71,7 +71,9 @@ struct Stream {
 
   Stream(int device, c10::StreamId id) : device(device), id(id) {}
 
-  operator c10::Stream() const { return c10::Stream(c10::Stream::UNSAFE, c10::Device(c10::kCUDA, device), id); }
+  operator c10::Stream() const {
+    return c10::Stream(c10::Stream::UNSAFE, c10::Device(c10::kCUDA, device), id);
+  }
 
   bool is_capturing() const {
     Lock lock;
@@ -116,7 +118,7 @@ struct Stream {
   void wait(const MarkPtr& mark) {
     use_context(device);
     if (Lock lock; mark->capture) return join(*mark);
-    else if (capture) capture->invalidate(kCaptureIsolation);
+    if (Lock lock; capture) capture->invalidate(kCaptureIsolation);
     if (mark->is_done && is_idle()) return;
     launch([mark](Stream& stream) {
       await(mark);
@@ -189,10 +191,20 @@ inline Stream& current_stream(int device = -1) {
   return stream_of(device, current_stream_ids[device]);
 }
 
+// A device's streams other than the default one.
+inline std::vector<Stream*> side_streams(int device) {
+  Lock lock;
+  std::vector<Stream*> found;
+  for (auto& [key, stream] : all_streams)
+    if (stream.device == device && stream.id != 0) found.push_back(&stream);
+  return found;
+}
+
 inline Stream& stream_from_pool(int device, bool is_high_priority) {
   static std::atomic<int> handed_out[kMaxGpus][2];
   use_context(device = checked_device(device));
-  return stream_of(device, 1 + kPoolSize * is_high_priority + handed_out[device][is_high_priority]++ % kPoolSize);
+  return stream_of(device,
+                   1 + kPoolSize * is_high_priority + handed_out[device][is_high_priority]++ % kPoolSize);
 }
 
 // While it lives, NVML counts the device as busy.

@@ -59,17 +59,13 @@ inline void synchronize(Stream& stream) {
 }
 
 inline void synchronize_device(int device) {
-  auto& first = stream_of(device = checked_device(device), 0);
-  std::vector<Stream*> others;
-  if (Lock lock; true)
-    for (auto& [key, stream] : all_streams)
-      if (stream.device == device && &stream != &first) others.push_back(&stream);
+  device = checked_device(device);
   std::vector<MarkPtr> marks;
-  for (auto* stream : others) {
+  for (auto* stream : side_streams(device)) {
     check_stream_call(*stream);
     marks.push_back(stream->record());
   }
-  drain(first);
+  drain(stream_of(device, 0));
   for (const auto& mark : marks) await(mark);
 }
 

@@ -23,11 +23,13 @@ inline at::Tensor empty(c10::IntArrayRef size, std::optional<at::ScalarType> dty
   return at::detail::empty_generic(size, &device_memory, kCudaKeys, c10::dtype_or_default(dtype), format);
 }
 
-inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<at::ScalarType> dtype,
-                                std::optional<at::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
+inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                                std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                                std::optional<c10::Device> device, std::optional<bool>) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
   c10::DeviceGuard guard(cuda_device(device ? device->index() : -1));
-  return at::detail::empty_strided_generic(size, stride, &device_memory, kCudaKeys, c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, &device_memory, kCudaKeys,
+                                           c10::dtype_or_default(dtype));
 }
 
 // FSDP frees and restores its parameters with this.
@@ -38,11 +40,15 @@ inline void resize_storage(const c10::Storage& storage, size_t size) {
   Bytes from = kept ? Block::of(storage)->bytes : nullptr;
   storage.set_data_ptr_noswap(device_memory.allocate(size));
   storage.set_nbytes(size);
-  if (kept) launch_kernel(current_stream(), [=, to = Block::of(storage)->bytes] { memcpy(to.get(), from.get(), kept); });
+  if (kept)
+    launch_kernel(current_stream(),
+                  [=, to = Block::of(storage)->bytes] { memcpy(to.get(), from.get(), kept); });
 }
 
-inline const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef size, std::optional<at::MemoryFormat> format) {
-  size_t needed = at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(), tensor.storage_offset());
+inline const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef size,
+                                std::optional<at::MemoryFormat> format) {
+  size_t needed =
+      at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(), tensor.storage_offset());
   if (tensor.sizes() != size && needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
   return at::native::resize_(tensor, size, format);
 }
@@ -63,8 +69,10 @@ inline void copy_with_host(const at::Tensor& to, const at::Tensor& from, bool no
   auto source = is_pageable(from) ? from.clone() : host_view(from);
   auto destination = is_pageable(to) ? at::empty_like(to) : host_view(to);
   launch_kernel(stream, [=] { destination.copy_(source); });
-  if (!non_blocking) synchronize(stream);
-  else if (is_pageable(to)) drain(stream);
+  if (!non_blocking)
+    synchronize(stream);
+  else if (is_pageable(to))
+    drain(stream);
   if (is_pageable(to)) to.copy_(destination);
 }
 
@@ -73,8 +81,10 @@ inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blockin
               " must match the size of tensor b ", from.sizes());
   if (to.numel() == 0 || to.is_meta()) return to;
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
-  if (to.is_cuda() && from.is_cuda()) copy_on_devices(to, from);
-  else copy_with_host(to, from, non_blocking);
+  if (to.is_cuda() && from.is_cuda())
+    copy_on_devices(to, from);
+  else
+    copy_with_host(to, from, non_blocking);
   return to;
 }
 

@@ -25,7 +25,10 @@ class NcclBackend : public c10d::Backend {
   const c10::intrusive_ptr<Options> options;
 
   NcclBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, c10::intrusive_ptr<Options> options)
-      : Backend(rank, size), options(options), store_(store), watchdog_(std::make_shared<Watchdog>(store, rank)) {
+      : Backend(rank, size),
+        options(options),
+        store_(store),
+        watchdog_(std::make_shared<Watchdog>(store, rank)) {
     TORCH_CHECK_VALUE(device_count(), "ProcessGroupNCCL is only supported with GPUs, no GPUs found!");
     setGroupUid(options->group_name);
     if (!setting("TORCH_NCCL_BLOCKING_WAIT", 0)) watchdog_->start();
@@ -33,8 +36,10 @@ class NcclBackend : public c10d::Backend {
 
   ~NcclBackend() override {
     if (!watchdog_->is_stopped() && rank_ % device_count() == 0)
-      watchdog_->log('W', "Warning: WARNING: destroy_process_group() was not called before program exit, which can "
-                          "leak resources.");
+      watchdog_->log(
+          'W',
+          "Warning: WARNING: destroy_process_group() was not called before program exit, which can "
+          "leak resources.");
     NcclBackend::abort();
   }
 
@@ -88,7 +93,8 @@ class NcclBackend : public c10d::Backend {
       return {};
     }
     std::lock_guard in_order(launch_mutex_);
-    TORCH_CHECK_WITH(DistBackendError, !watchdog_->is_stopped(), "NCCL communicator was aborted on rank ", rank_, ". ");
+    TORCH_CHECK_WITH(DistBackendError, !watchdog_->is_stopped(), "NCCL communicator was aborted on rank ",
+                     rank_, ". ");
     int device = (batch.inputs.empty() ? batch.outputs : batch.inputs).at(0).get_device();
     auto type = batch.operations.size() > 1 ? c10d::OpType::COALESCED : batch.operations[0].type;
     uint64_t number = c10d::isP2POp(batch.operations[0].type) ? ++sends_and_receives_ : ++collectives_;
@@ -102,7 +108,8 @@ class NcclBackend : public c10d::Backend {
 
     double timeout_s = setting("SIM_WATCHDOG_S", options->timeout.count() / 1000.0);
     PendingWork pending{number, type, numel(batch.inputs), numel(batch.outputs), timeout_s, end};
-    if (!end->capture) watchdog_->add(pending, pg_desc_.empty() ? pg_uid_ : c10::str(pg_uid_, "(", pg_desc_, ")"));
+    if (!end->capture)
+      watchdog_->add(pending, pg_desc_.empty() ? pg_uid_ : c10::str(pg_uid_, "(", pg_desc_, ")"));
     if (!is_async) return {};
     return c10::make_intrusive<Work>(rank_, pending, stream, batch.outputs);
   }

@@ -36,8 +36,10 @@ inline void bind_process_group(py::module_ module) {
       .def(py::init(with_timeout), "store"_a, "rank"_a, "size"_a, "timeout"_a = Group::kDefaultTimeout)
       .def_property_readonly("options", [](Group& self) { return self.options; })
       .def_property_readonly("uid", [](Group& self) { return self.uid(); })
-      .def("_set_default_timeout", [](Group& self, std::chrono::milliseconds timeout) { self.setTimeout(timeout); });
-  for (auto* name : {"perform_nocolor_split", "_group_start", "_group_end"}) group.def(name, [](Group&, py::args) {});
+      .def("_set_default_timeout",
+           [](Group& self, std::chrono::milliseconds timeout) { self.setTimeout(timeout); });
+  for (auto* name : {"perform_nocolor_split", "_group_start", "_group_end"})
+    group.def(name, [](Group&, py::args) {});
   module.attr("_DEFAULT_PG_NCCL_TIMEOUT") = Group::kDefaultTimeout;
 }
 

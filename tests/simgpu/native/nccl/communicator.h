@@ -16,7 +16,8 @@ class Communicator {
   Stream& stream;
 
   // As ncclCommInitRank, it blocks the host until all of `ranks` have come.
-  Communicator(c10d::Store& store, const std::string& key, int rank, const std::vector<int>& ranks, Stream& stream)
+  Communicator(c10d::Store& store, const std::string& key, int rank, const std::vector<int>& ranks,
+               Stream& stream)
       : stream(stream), rank_(rank) {
     static std::atomic<int> count;
     auto gpu = gpu_uuid(visible_gpus()[stream.device]), name = c10::str("simgpu-", getpid(), "-", count++);
@@ -29,14 +30,16 @@ class Communicator {
     for (int peer : ranks) {
       auto fields = split(store.get_to_str(c10::str(key, "/", peer)));
       auto [first, is_alone] = rank_on_gpu.try_emplace(fields[0], peer);
-      TORCH_CHECK_WITH(DistBackendError, is_alone, "NCCL error, invalid usage (run with NCCL_DEBUG=WARN for details)\n",
-                       "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n",
-                       "Duplicate GPU detected : rank ", first->second, " and rank ", peer, " both on CUDA device ",
-                       format("%x000", pci_bus(visible_gpus()[stream.device])));
+      TORCH_CHECK_WITH(
+          DistBackendError, is_alone, "NCCL error, invalid usage (run with NCCL_DEBUG=WARN for details)\n",
+          "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n",
+          "Duplicate GPU detected : rank ", first->second, " and rank ", peer, " both on CUDA device ",
+          format("%x000", pci_bus(visible_gpus()[stream.device])));
       names[peer] = fields[1];
     }
     for (int peer : ranks) {
-      if (peer < rank) ::send(sockets_[peer] = open_socket(names[peer], connect), &rank, sizeof rank, MSG_NOSIGNAL);
+      if (peer < rank)
+        ::send(sockets_[peer] = open_socket(names[peer], connect), &rank, sizeof rank, MSG_NOSIGNAL);
       if (peer > rank) accept_peer(listener);
     }
     close(listener);
@@ -47,7 +50,8 @@ class Communicator {
   }
 
   // NCCL runs a communicator's kernels in the order of their launch, whichever streams they are on.
-  static MarkPtr launch(const std::shared_ptr<Communicator>& self, Stream& stream, std::vector<Operation> operations) {
+  static MarkPtr launch(const std::shared_ptr<Communicator>& self, Stream& stream,
+                        std::vector<Operation> operations) {
     bool is_captured = stream.is_capturing();
     if (!is_captured && self->last_) stream.wait(self->last_);
     stream.launch([self, operations](Stream& stream) { self->run(stream, operations); });
@@ -77,7 +81,9 @@ class Communicator {
     size_t done = 0;
 
     bool is_done() const { return done == sizeof header + expected.size; }
-    bool matches() const { return done < sizeof header || (header.type == expected.type && header.size == expected.size); }
+    bool matches() const {
+      return done < sizeof header || (header.type == expected.type && header.size == expected.size);
+    }
 
     std::pair<char*, size_t> rest() {
       if (done < sizeof header) return {reinterpret_cast<char*>(&header) + done, sizeof header - done};
@@ -102,15 +108,17 @@ class Communicator {
   }
 
   static void check_system(bool has_worked) {
-    TORCH_CHECK_WITH(DistBackendError, has_worked, "NCCL error, remote process exited or there was a network error\n",
-                     "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting ",
-                     "prematurely.");
+    TORCH_CHECK_WITH(
+        DistBackendError, has_worked, "NCCL error, remote process exited or there was a network error\n",
+        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting ",
+        "prematurely.");
   }
 
   void accept_peer(int listener) {
     int peer, accepted = TEMP_FAILURE_RETRY(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
     check_system(TEMP_FAILURE_RETRY(::recv(accepted, &peer, sizeof peer, MSG_WAITALL)) == sizeof peer);
-    sockets_[peer] = accepted;
+    // Two processes may claim the same rank.
+    check_system(sockets_.try_emplace(peer, accepted).second);
   }
 
   // A NCCL kernel spins while it waits, so NVML shows a GPU that hangs in one as fully used.

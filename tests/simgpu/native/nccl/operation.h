@@ -10,7 +10,8 @@ namespace sim {
 
 struct Message {
   int peer;
-  // A host view. Without one the message is empty, and only makes the ranks of a collective wait for each other.
+  // A host view. Without one the message is empty, and only makes the ranks of a collective wait for each
+  // other.
   at::Tensor tensor;
   // The contiguous memory that is sent, or received into.
   at::Tensor buffer;
@@ -39,11 +40,16 @@ struct Reduction {
     at::Tensor total;
     for (const auto& message : parts) {
       auto part = op == PREMUL_SUM ? message.buffer * factor : message.buffer;
-      if (!total.defined()) total = part;
-      else if (op == PRODUCT) total = total * part;
-      else if (op == MIN) total = at::minimum(total, part);
-      else if (op == MAX) total = at::maximum(total, part);
-      else total = total + part;
+      if (!total.defined())
+        total = part;
+      else if (op == PRODUCT)
+        total = total * part;
+      else if (op == MIN)
+        total = at::minimum(total, part);
+      else if (op == MAX)
+        total = at::maximum(total, part);
+      else
+        total = total + part;
     }
     return op == AVG ? total / int64_t(parts.size()) : total;
   }

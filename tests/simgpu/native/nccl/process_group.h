@@ -30,11 +30,14 @@ class ProcessGroupNCCL final : public NcclBackend {
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& given) override {
     auto sends = with_all(rank_ == given.rootRank ? tensors[0] : at::Tensor());
-    return launch({{{BROADCAST, sends, with_one(given.rootRank, tensors[0])}}, tensors, tensors, given.asyncOp});
+    return launch(
+        {{{BROADCAST, sends, with_one(given.rootRank, tensors[0])}}, tensors, tensors, given.asyncOp});
   }
 
-  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& given) override {
-    return launch({{{ALLGATHER, with_all(inputs[0]), with_each(outputs[0])}}, inputs, outputs[0], given.asyncOp});
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& given) override {
+    return launch(
+        {{{ALLGATHER, with_all(inputs[0]), with_each(outputs[0])}}, inputs, outputs[0], given.asyncOp});
   }
 
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -48,14 +51,16 @@ class ProcessGroupNCCL final : public NcclBackend {
     return launch(batch);
   }
 
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& given) override {
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& given) override {
     Tensors outputs{output}, inputs{input};
     return allgather_into_tensor_coalesced(outputs, inputs, given);
   }
 
   WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                          const c10d::ReduceScatterOptions& given) override {
-    Operation operation{REDUCE_SCATTER, with_each(inputs[0]), with_all(outputs[0]), Reduction(given.reduceOp)};
+    Operation operation{REDUCE_SCATTER, with_each(inputs[0]), with_all(outputs[0]),
+                        Reduction(given.reduceOp)};
     return launch({{operation}, inputs[0], outputs, given.asyncOp});
   }
 
@@ -71,20 +76,24 @@ class ProcessGroupNCCL final : public NcclBackend {
     return launch(batch);
   }
 
-  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& given) override {
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& given) override {
     Tensors outputs{output}, inputs{input};
     return reduce_scatter_tensor_coalesced(outputs, inputs, given);
   }
 
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& given) override {
     bool is_root = rank_ == given.rootRank;
-    Operation operation{GATHER, with_one(given.rootRank, inputs[0]), is_root ? with_each(outputs[0]) : with_all({})};
+    Operation operation{GATHER, with_one(given.rootRank, inputs[0]),
+                        is_root ? with_each(outputs[0]) : with_all({})};
     return launch({{operation}, inputs, is_root ? outputs[0] : Tensors(), given.asyncOp});
   }
 
-  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& given) override {
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& given) override {
     bool is_root = rank_ == given.rootRank;
-    Operation operation{SCATTER, is_root ? with_each(inputs[0]) : with_all({}), with_one(given.rootRank, outputs[0])};
+    Operation operation{SCATTER, is_root ? with_each(inputs[0]) : with_all({}),
+                        with_one(given.rootRank, outputs[0])};
     return launch({{operation}, is_root ? inputs[0] : Tensors(), outputs, given.asyncOp});
   }
 
@@ -113,12 +122,15 @@ class ProcessGroupNCCL final : public NcclBackend {
                                            : used_device_.value_or(Watchdog::global_rank % device_count());
     Tensors tensors{at::zeros({1}, at::TensorOptions(at::kFloat).device(c10::kCUDA, device))};
     auto work = allreduce(tensors, {.asyncOp = given.asyncOp});
-    if (work) static_cast<Work&>(*work).is_barrier = true;
-    else synchronize(current_stream(device));
+    if (work)
+      static_cast<Work&>(*work).is_barrier = true;
+    else
+      synchronize(current_stream(device));
     return work;
   }
 
-  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                    const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Backend::Options>& given) override {
     auto own = std::ranges::find(ranks, rank_);
     if (own == ranks.end()) return {};
@@ -150,7 +162,8 @@ class ProcessGroupNCCL final : public NcclBackend {
   }
 
   Messages with_each(const Tensors& tensors) const {
-    TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "Tensor list must match number of collective participants");
+    TORCH_CHECK_VALUE(std::ssize(tensors) == size_,
+                      "Tensor list must match number of collective participants");
     auto messages = with_all({});
     for (auto& message : messages) {
       TORCH_CHECK_VALUE(tensors[message.peer].is_cuda(), "Tensors must be CUDA and dense");

@@ -18,10 +18,11 @@ struct PendingWork {
   double launched = now();
 
   std::string timeout_message(int rank) const {
-    return c10::str("[Rank ", rank, "] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=", number,
+    return c10::str("[Rank ", rank,
+                    "] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=", number,
                     ", OpType=", c10d::opTypeToString(type), ", NumelIn=", numel_in, ", NumelOut=", numel_out,
-                    ", Timeout(ms)=", int64_t(1000 * timeout_s), ") ran for ", int64_t(1000 * (now() - launched)),
-                    " milliseconds before timing out.");
+                    ", Timeout(ms)=", int64_t(1000 * timeout_s), ") ran for ",
+                    int64_t(1000 * (now() - launched)), " milliseconds before timing out.");
   }
 };
 
@@ -68,7 +69,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     tm parts;
     char stamp[32];
     strftime(stamp, sizeof stamp, "%m%d %H:%M:%S", localtime_r(&seconds, &parts));
-    dprintf(2, "[rank%d]:[%c%s.000000000 ProcessGroupNCCL.cpp:684] %s\n", global_rank, level, stamp, message.c_str());
+    dprintf(2, "[rank%d]:[%c%s.000000000 ProcessGroupNCCL.cpp:684] %s\n", global_rank, level, stamp,
+            message.c_str());
   }
 
  private:
@@ -126,10 +128,12 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
       log('E', prefix() + "Failed to broadcast signal exception_dump through TCPStore.");
     }
     sleep_for(4 * setting("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", kDumpWaitMs) / 1000);
-    log('E', c10::str("[Rank ", rank_, "] To avoid data inconsistency, we are taking the entire process down."));
+    log('E',
+        c10::str("[Rank ", rank_, "] To avoid data inconsistency, we are taking the entire process down."));
     message = prefix() + "Process group watchdog thread terminated with exception: " + message;
     log('E', message);
-    dprintf(2, "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  %s\n", message.c_str());
+    dprintf(2, "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  %s\n",
+            message.c_str());
     std::abort();
   }
 
@@ -154,8 +158,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
                       " and we will try our best to dump the debug info."));
     sleep_for(setting("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480));
     if (is_stopped_) return;
-    log('F', prefix() + "Terminating the process after attempting to dump debug info, due to collective timeout or "
-                        "exception.");
+    log('F', prefix() +
+                 "Terminating the process after attempting to dump debug info, due to collective timeout or "
+                 "exception.");
     std::abort();
   }
 };

@@ -1,4 +1,5 @@
-// What an asynchronous collective returns. Waiting for it orders the current stream, and leaves the host free.
+// What an asynchronous collective returns. Waiting for it orders the current stream, and leaves the host
+// free.
 #pragma once
 
 #include <c10/core/StreamGuard.h>
@@ -14,10 +15,14 @@ class Work final : public c10d::Work {
   bool is_barrier = false;
 
   Work(int rank, PendingWork pending, Stream& stream, std::vector<at::Tensor> outputs)
-      : c10d::Work(rank, pending.type), pending_(std::move(pending)), device_(stream.device), outputs_(outputs) {
+      : c10d::Work(rank, pending.type),
+        pending_(std::move(pending)),
+        device_(stream.device),
+        outputs_(outputs) {
     // The future is complete from the start. It carries an event, for the streams that use its value.
     c10::StreamGuard guard(stream);
-    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{guard.current_device()});
+    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
+                                                       std::vector{guard.current_device()});
     future_->markCompleted(outputs);
   }
 
@@ -31,9 +36,12 @@ class Work final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
     synchronize();
-    if (timeout != kNoTimeout) poll_until(timeout.count() / 1000.0);
-    else if (setting("TORCH_NCCL_BLOCKING_WAIT", 0)) poll_until(pending_.timeout_s);
-    else if (is_barrier) sim::synchronize(current_stream(device_));
+    if (timeout != kNoTimeout)
+      poll_until(timeout.count() / 1000.0);
+    else if (setting("TORCH_NCCL_BLOCKING_WAIT", 0))
+      poll_until(pending_.timeout_s);
+    else if (is_barrier)
+      sim::synchronize(current_stream(device_));
     return true;
   }
 
@@ -48,7 +56,8 @@ class Work final : public c10d::Work {
 
   void poll_until(double timeout_s) {
     for (; !isCompleted(); sleep_for(kPollS))
-      TORCH_CHECK_WITH(DistBackendError, now() - pending_.launched < timeout_s, pending_.timeout_message(rank_));
+      TORCH_CHECK_WITH(DistBackendError, now() - pending_.launched < timeout_s,
+                       pending_.timeout_message(rank_));
   }
 };
 
