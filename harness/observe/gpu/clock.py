@@ -1,11 +1,8 @@
 """Times a rank's work on its GPU, and knows how far that GPU is.
 
 The host only launches kernels and collectives, and may be many steps ahead of them. So each mark is a CUDA
-event in the training stream, and a thread waits for the events in turn. The one that it waits for tells
-what the GPU is doing.
-
-The thread calls `synchronize`, and never `query`, which holds the GIL: a driver that stops answering would
-then stop the heartbeats of a rank that only waits. For the same reason events are reused, never destroyed.
+event in the training stream, which a thread polls. The first one that the GPU has not reached tells what the
+GPU is doing. Events are reused, since destroying one can wait for the driver.
 """
 
 import math
@@ -26,11 +23,10 @@ from harness.observe.clock import Clock, Duration
 from harness.observe.recorder import Progress
 from harness.patching import failed_probes, probe, uncompiled
 
-# The thread sleeps this long once it has caught up, so that it takes the GIL for many events at once.
 POLL_S = 0.1
-# After this long with no mark, the thread records an event of its own, to tell an idle GPU from a busy one.
-QUIET_S = 2.0
-# How long the end of a process waits for a GPU that has not reached the thread's event.
+# After this long with no mark, the stream is asked whether kernels that were launched since still run.
+QUIET_S = 1.0
+# How long the end of a process waits for a driver that does not answer the thread.
 STOP_S = 1.0
 
 Stack = list[tuple[str, int, str]]
@@ -41,14 +37,16 @@ class Mark:
     """A CUDA event, and what the host was launching just before it."""
 
     event: Any
-    launched: float
+    # The latest time at which the GPU is known not to have passed it.
+    not_before: float
     step: int
     phase: str
     # Where the script was, if the event ends a wait for other ranks.
     wait_stack: Stack | None
     since: "Mark | float | None" = None
     total: Duration | None = None
-    # When the GPU passed it, on the scale of `perf_counter`.
+    # When the GPU passed it: in the GPU's seconds since the first mark, and on the scale of `perf_counter`.
+    gpu_s: float = 0.0
     passed: float | None = None
 
 
@@ -65,8 +63,9 @@ class GpuClock(Clock):
         self._latest: Mark | None = None
         self._last_passed: Mark | None = None
         self._awaited: Mark | None = None
-        # The latest mark at the time when the GPU was last seen to have nothing to do.
-        self._idle_after: Mark | None = None
+        self._is_idle = False
+        # What to add to the GPU's seconds to get the host's.
+        self._offset = -math.inf
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-gpu-clock", daemon=True)
         self._thread.start()
@@ -98,7 +97,7 @@ class GpuClock(Clock):
         if "GPU clock" in failed_probes:
             return {}
         if mark is None:
-            return {"gpu_state": "idle"} if self._idle_after is self._latest else {}
+            return {"gpu_state": "idle"} if self._is_idle else {}
         state = "busy" if mark.wait_stack is None else "waiting"
         stack = frames.format_stack(mark.wait_stack) if mark.wait_stack and with_stack else None
         return {"step": mark.step, "phase": mark.phase, "gpu_state": state, "wait_stack": stack}
@@ -108,66 +107,63 @@ class GpuClock(Clock):
         # A capture runs nothing, and an event in a graph would be recorded again at each replay.
         if torch.cuda.is_current_stream_capturing():
             return self._latest
-        mark = self._record(self._spare_events.pop() if self._spare_events else _new_event())
+        mark = self._new_mark(self._spare_events.pop() if self._spare_events else _new_event())
         mark.since, mark.total = since, total
+        mark.event.record(self.stream)
         self._pending.append(mark)
         self._latest = mark
         if mark.wait_stack is not None:
             self.on_wait()
         return mark
 
-    def _record(self, event: Any) -> Mark:
+    def _new_mark(self, event: Any) -> Mark:
         progress = self._progress
         stack = _stack_to_script(progress.thread) if progress.phase == "sync" else None
-        mark = Mark(event, perf_counter(), progress.step, progress.phase, stack)
-        event.record(self.stream)
-        return mark
+        return Mark(event, perf_counter(), progress.step, progress.phase, stack)
 
     @probe("GPU clock")
     def _run(self) -> None:
         # A new thread's device is GPU 0, on which its first CUDA call would make a context.
         with self._lock:
             torch.cuda.set_device(self.stream.device)
-        own_event, active_at = _new_event(), perf_counter()
         while not self._stopped.wait(POLL_S):
-            if self._pending:
-                for _ in range(len(self._pending)):
-                    self._pass(self._pending.popleft())
-            elif perf_counter() - active_at >= QUIET_S:
-                self._wait_until_idle(own_event)
-            else:
-                continue
-            self._awaited, active_at = None, perf_counter()
+            with self._lock:
+                self._poll()
+
+    def _poll(self) -> None:
+        last = self._last_passed
+        if not self._pending and last and perf_counter() - last.not_before < QUIET_S:
+            self._awaited, self._is_idle = None, False
+            return
+        # `query` holds the GIL, so a driver that does not answer it would stop the heartbeats of a rank that
+        # only waits. `synchronize` lets go of the GIL, and else returns at once for an event that has passed.
+        if last:
+            last.event.synchronize()
+        is_quiet = not self._pending
+        for _ in range(len(self._pending)):
+            mark, asked = self._pending[0], perf_counter()
+            if not mark.event.query():
+                mark.not_before, self._awaited, self._is_idle = asked, mark, False
+                return
+            self._pass(self._pending.popleft())
+        self._is_idle = is_quiet and self.stream.query()
+        self._awaited = self._new_mark(None) if is_quiet and not self._is_idle else None
 
     def _pass(self, mark: Mark) -> None:
-        with self._lock:
-            self._awaited, before = mark, self._last_passed
-            mark.event.synchronize()
-            passed = perf_counter()
-            if before is not None and before.passed is not None:
-                # The bounds take out the error of the first mark, and the drift between the two clocks.
-                by_gpu = before.passed + before.event.elapsed_time(mark.event) / 1000
-                passed = min(max(by_gpu, before.passed, mark.launched), passed)
-                self._spare_events.append(before.event)
-        if mark.total is not None:
-            since = mark.since.passed if isinstance(mark.since, Mark) else mark.since
-            mark.total.seconds += math.nan if since is None else max(passed - since, 0.0)
+        if before := self._last_passed:
+            mark.gpu_s = before.gpu_s + max(before.event.elapsed_time(mark.event), 0.0) / 1000
+            self._spare_events.append(before.event)
+        # Each mark bounds the offset from both sides, which also follows a drift between the two clocks.
+        self._offset = min(max(self._offset, mark.not_before - mark.gpu_s), perf_counter() - mark.gpu_s)
+        passed, since = mark.gpu_s + self._offset, mark.since
+        if mark.total is not None and since is not None:
+            mark.total.seconds += mark.gpu_s - since.gpu_s if isinstance(since, Mark) else passed - since
         mark.since, mark.passed, self._last_passed = None, passed, mark
         self._progress.work += 1
 
-    def _wait_until_idle(self, event: Any) -> None:
-        with self._lock:
-            latest, mark = self._latest, self._record(event)
-            # If the host has moved on meanwhile, this event may stand in another phase than it says.
-            if not self._pending:
-                self._awaited, self._idle_after = mark, None
-                event.synchronize()
-                self._idle_after = latest
-
 
 def _new_event() -> Any:
-    """A blocking event lets its waiter sleep, where any other would keep a core busy."""
-    return torch.cuda.Event(enable_timing=True, blocking=True)
+    return torch.cuda.Event(enable_timing=True)
 
 
 def _wait_for(mark: Mark | None) -> float | None:
