@@ -66,6 +66,7 @@ class DataParallel(Plugin):
     def finish(self, succeeded: bool) -> None:
         """After the script has ended. Raises Refusal if the ranks' weights differ."""
         self._peers.stop()
+        self.default_group.finish(succeeded)
         try:
             if succeeded and self._mode.averages:
                 self._weights.finish()

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from harness import frames
 from harness.context import RankContext
 from harness.parallel import guesses
+from harness.parallel.gpu import shutdown
 from harness.parallel.gpu.backend import BackendChoice
 from harness.parallel.gpu.devices import Devices
 from harness.parallel.mode import Mode
@@ -35,11 +36,17 @@ class DefaultGroup:
     def __init__(self, context: RankContext, mode: Mode, devices: Devices, backends: BackendChoice) -> None:
         self._context, self._mode, self._devices, self._backends = context, mode, devices, backends
         self.state = GroupState.UNOPENED
+        self._has_nccl = self._has_succeeded = False
 
     def install(self) -> None:
         around(c10d, "is_initialized", dist)(self._is_initialized)
         around(c10d, "init_process_group", dist)(self._init_process_group)
         around(c10d, "_update_default_pg")(self._update_default_pg)
+        # Registered before the script's own exit handlers, and so run after those, which may use the group.
+        shutdown.at_exit(self._close)
+
+    def finish(self, succeeded: bool) -> None:
+        self._has_succeeded = succeeded
 
     def is_scripts(self) -> bool:
         return self.state is GroupState.SCRIPT and dist.group.WORLD is not None
@@ -56,14 +63,20 @@ class DefaultGroup:
     def _open(self) -> None:
         rank, self.state = self._context.config.rank, GroupState.OPENING
         try:
+            self._has_nccl = self._can_use_nccl()
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if self._can_use_nccl() else "gloo",
+                "cpu:gloo,cuda:nccl" if self._has_nccl else "gloo",
                 store=dist.PrefixStore("default", self._context.store),
                 rank=rank.rank,
                 world_size=rank.world_size,
             )
         finally:
             self.state = GroupState.UNOPENED if dist.group.WORLD is None else GroupState.HARNESS
+
+    def _close(self) -> None:
+        """Or torch would tell the user to destroy a group that the script never made."""
+        if self._has_nccl and self._has_succeeded and self.state is GroupState.HARNESS and dist.group.WORLD:
+            shutdown.ends_in_time(dist.destroy_process_group)
 
     def _can_use_nccl(self) -> bool:
         if not torch.cuda.is_available():

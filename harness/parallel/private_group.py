@@ -3,10 +3,7 @@
 Uses the private `_timeout` of NCCL's options.
 """
 
-import atexit
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -16,13 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.context import RankContext
+from harness.parallel.gpu import shutdown
 from harness.parallel.gpu.backend import BackendChoice
-from harness.patching import unless_forked
 
 # Ending a hang is the job of --hang-timeout. One rank may rightly keep the others waiting for hours.
 TIMEOUT = timedelta(days=1)
-# NCCL's shutdown takes a second or two, and never ends if a peer has died in a collective.
-SHUTDOWN_S = 10.0
 
 
 class PrivateGroup:
@@ -77,8 +72,9 @@ class PrivateGroup:
     def close(self, is_orderly: bool) -> None:
         """`is_orderly` if the other ranks close theirs now too. torch 2.6 can only abort."""
         group, self._nccl = self._nccl, None
-        if group is not None and not (is_orderly and hasattr(group, "shutdown") and _ends(group.shutdown)):
-            _abort_at_exit(group)
+        if group is not None and not (is_orderly and shutdown.ends_in_time(lambda: group.shutdown())):
+            # Aborting needs no peer. Any sooner, the steps that are still queued would log wrong numbers.
+            shutdown.at_exit(lambda: group.abort())
 
     def _group(self, tensor: Tensor) -> Any:
         return self._nccl if tensor.is_cuda and self._nccl is not None else self._gloo
@@ -96,28 +92,3 @@ class PrivateGroup:
         store = dist.PrefixStore("harness-nccl", self._context.store)
         self._nccl = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
         self._context.recorder.private_groups.append(self._nccl)
-
-
-def _abort_at_exit(nccl: Any) -> None:
-    """Aborting needs no peer. Any sooner, the steps that are still queued would log wrong numbers."""
-
-    def abort() -> None:
-        with suppress(Exception):
-            nccl.abort()
-
-    atexit.register(unless_forked(abort))
-
-
-def _ends(shut_down: Callable[[], object]) -> bool:
-    """Whether the call returned within SHUTDOWN_S. Otherwise it has raised, or is left to its thread."""
-    ended = threading.Event()
-
-    def run() -> None:
-        with suppress(Exception):
-            shut_down()
-            ended.set()
-
-    thread = threading.Thread(target=run, name="harness-shutdown", daemon=True)
-    thread.start()
-    thread.join(SHUTDOWN_S)
-    return ended.is_set()

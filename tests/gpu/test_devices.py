@@ -10,16 +10,11 @@ from tests.harness.jobs import write_script
 
 # Not toy.py, which reads RANK and so would make every script one that knows of ranks.
 PREAMBLE = """
-import io, json, os, threading, torch
+import io, json, os, torch
 from torch import nn
 from tests.gpu.device import *
 def uuid(device): return str(torch.cuda.get_device_properties(device).uuid)
 def tell(**values): print("told", json.dumps(values))
-def in_thread(function):
-    made = []
-    thread = threading.Thread(target=lambda: made.append(function()))
-    thread.start(), thread.join()
-    return made[0]
 def fit(model, device, net=None, each_step=lambda: None):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(4):
@@ -94,9 +89,10 @@ def look():
     made += [in_thread(lambda: torch.ones(1).cuda()), in_thread(lambda: torch.ones(1, device="cuda:0"))]
     made += [torch.load(io.BytesIO(file.getvalue()), map_location="cuda:0")]
     made += [torch.cuda.Stream(0), torch.cuda.current_stream(0), in_thread(torch.cuda.Stream)]
+    made += [torch.rand(1, device="cuda:0", generator=torch.Generator("cuda:0"))]
     with torch.cuda.device(0):
         made.append(torch.ones(1, device="cuda"))
-    assert [each.device for each in made] == [model.weight.device] * 11, made
+    assert [each.device for each in made] == [model.weight.device] * 12, made
     torch.cuda.synchronize(0)
     assert torch.cuda.memory_allocated(0) >= model.weight.nbytes
 fit(model, "cuda", each_step=look)
@@ -159,6 +155,18 @@ order = [uuid(index) for index in range(torch.cuda.device_count())] if {start.st
 torch.distributed.all_reduce(total := torch.ones(1).to(local))
 seen = [order, os.environ.get("CUDA_VISIBLE_DEVICES"), uuid(total.device), total.item(), contexts()]
 tell(seen=seen, first=torch.ones(1).to("cuda:0").device.index, mode=torch._C._len_torch_function_stack())
+"""
+    assert told(train(source)) == told(train(source, plain=True))
+
+
+@pytest.mark.slow
+def test_a_framework_sees_the_gpus_as_without_the_harness(train):
+    pytest.importorskip("accelerate")
+    source = """
+torch.cuda.is_available()
+from accelerate import Accelerator
+device = Accelerator().device
+tell(seen=[str(device), uuid(device), contexts(), os.environ.get("CUDA_VISIBLE_DEVICES")])
 """
     assert told(train(source)) == told(train(source, plain=True))
 

@@ -7,30 +7,36 @@ from harness.launch.options import Options
 from tests.harness import jobs
 
 TIMES_OUT_ONCE = """
-dist = torch.distributed
-total = torch.ones(1, device="cuda")
-dist.all_reduce(total)
-# Where NCCL's watchdog reports a timeout, and where its monitor looks for the other ranks' reports.
-store = dist.distributed_c10d._get_default_store()._underlying_non_prefix_store
-attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+from datetime import timedelta
+dist, attempt = torch.distributed, os.environ["TORCHELASTIC_RESTART_COUNT"]
+dist.all_reduce(total := torch.ones(1, device="cuda"))
+# NCCL's watchdog reports a timeout here, beneath all prefixes, and every rank's monitor looks for that.
+store = dist.distributed_c10d._get_default_store()
+store = getattr(store, "_underlying_non_prefix_store", store)
 print(f"attempt {attempt}: sum {total.item():g}, stale {store.check(['exception_dump'])}")
-dist.barrier()
-if attempt == "0" and RANK == 0:
-    store.set("exception_dump", bytes(4))
-    os.abort()
+if attempt == "0":
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+if attempt == "0" and RANK == 1:
+    time.sleep(600)
+dist.all_reduce(total)
+total.item()
+fit(mlp().cuda(), DataLoader(TensorDataset(X.cuda(), Y.cuda()), 8), epochs=1)
 """
 
 
 @pytest.mark.slow
-def test_no_key_of_a_failed_attempt_reaches_the_next(train, gpus, tmp_path):
+def test_a_restart_after_an_nccl_timeout_finds_no_old_key_and_ends_without_a_warning(train, gpus, tmp_path):
     script = train.script(tmp_path, TIMES_OUT_ONCE)
     job = jobs.run(tmp_path, "--nproc", 2, "--max-restarts", 1, script, env=gpus.env(2))
-    assert all("attempt 1: sum 2, stale False" in job.out(rank) for rank in range(2))
+    first, second = job.out(0).split("attempt 1: ")
+    assert "collective operation timeout" in first
+    assert second.startswith("sum 2, stale False") and "destroy_process_group" not in second
+    assert [len(job.steps(rank)) for rank in range(2)] == [3, 3]
 
 
 ENDINGS = """
-from harness.parallel import private_group
-private_group.SHUTDOWN_S, nccl = 0.5, torch.distributed.ProcessGroupNCCL
+import harness.parallel.gpu.shutdown
+harness.parallel.gpu.shutdown.PATIENCE_S, nccl = 0.5, torch.distributed.ProcessGroupNCCL
 def shutdown(group, original=nccl.shutdown):
     print("shutting down", flush=True)
     time.sleep(600) if "stuck" in os.environ else original(group)
