@@ -139,8 +139,9 @@ def _nvidia_gpus() -> int:
 def hides_gpus(own: LauncherEnv, env: Variables) -> bool:
     """Whether Slurm shows each of this node's tasks only GPUs of its own, as --gpus-per-task does."""
     per_task = env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # `a100:1` names a type too.
-    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES") or ""
-    return own.outer == "srun" and own.local_size > 1 and per_task == str(len(visible.split(",")))
+    visible = env.get("CUDA_VISIBLE_DEVICES") or env.get("ROCR_VISIBLE_DEVICES")
+    is_bound = visible is not None and per_task == str(len(visible.split(",")))
+    return own.outer == "srun" and own.local_size > 1 and is_bound
 
 
 def _with_address(own: LauncherEnv, options: Options, env: Variables) -> LauncherEnv:

@@ -110,6 +110,16 @@ def test_srun_with_a_task_per_gpu_restarts_after_a_crash_on_another_node(slurm, 
 
 
 @pytest.mark.slow
+def test_gpus_per_task_gets_one_warning_unless_the_gpus_are_unbound(slurm, tmp_path):  # noqa: F811
+    write_script(tmp_path, "")
+    steps = "srun python -m harness train.py; echo unbound; srun --gpu-bind=none python -m harness train.py"
+    job_id = slurm.submit(tmp_path, steps, "--nodes=1", "--ntasks=2", "--gpus-per-task=1")
+    assert slurm.wait(job_id) == "COMPLETED"
+    outputs = (tmp_path / f"slurm-{job_id}.out").read_text().split("unbound")
+    assert [output.count("--gpus-per-task hides") for output in outputs] == [1, 0], outputs
+
+
+@pytest.mark.slow
 def test_srun_with_a_task_per_node_and_nproc(slurm, tmp_path):  # noqa: F811
     write_script(tmp_path, TRAIN)
     job_id = slurm.submit(tmp_path, "srun python -m harness --nproc 2 train.py", "--nodes=2")
