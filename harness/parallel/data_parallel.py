@@ -148,7 +148,7 @@ class DataParallel(Plugin):
         else:
             batch = f"Global batch size {samples * ranks} ({ranks} x {samples})."
         notify(f"data-parallel on {ranks} ranks: {', '.join([*changes, 'torch.save by rank 0'])}. {batch}")
-        self._devices.warn_of_other_gpus(self._group.gpus)
+        self._devices.after_first_step(self._group.gpus)
 
     def _average_assigned(self) -> None:
         if graphs.is_capturing():

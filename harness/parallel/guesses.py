@@ -18,6 +18,7 @@ EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|lo
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 # These open the default group themselves, and only if they find it closed.
 FRAMEWORKS = ("accelerate", "composer", "deepspeed", "lightning", "pytorch_lightning", "ignite", "mmengine")
+FIRST_GPU = "cuda:0"
 # Names that a script uses if it, or a framework for it, picks a GPU by rank. Strings and imports count too.
 RANK_NAMES = re.compile(
     r"(\w+_)?RANK(ID)?|SLURM_(LOCALID|PROCID)|(--)?local[-_]rank|distributed|DistributedDataParallel"
@@ -25,8 +26,14 @@ RANK_NAMES = re.compile(
 )
 
 
-def is_for_one_gpu(script: str, is_module: bool, loaded_before: set[str]) -> bool:
-    """Whether the user's source trains or names a GPU itself, and shows no sign of ranks.
+def is_for_one_gpu(words: set[str]) -> bool:
+    """Whether source with these words trains or names a GPU itself, and shows no sign of ranks."""
+    is_own_loop = "backward" in words or any(word.startswith("cuda") for word in words)
+    return is_own_loop and not any(map(RANK_NAMES.fullmatch, words))
+
+
+def source_words(script: str, is_module: bool, loaded_before: set[str]) -> set[str]:
+    """The names and strings in the user's source, with FIRST_GPU for any way of writing that.
 
     That is the script, what it imports from its folder, and the user's modules that are not `loaded_before`.
     """
@@ -43,8 +50,7 @@ def is_for_one_gpu(script: str, is_module: bool, loaded_before: set[str]) -> boo
         for level, name in imports:
             folder = file.parents[level - 1] if 0 < level <= len(file.parents) else root
             files += [found for found in _files_of(folder, name) if found not in files]
-    is_own_loop = "backward" in words or any(word.startswith("cuda") for word in words)
-    return is_own_loop and not any(map(RANK_NAMES.fullmatch, words))
+    return words
 
 
 def script_callers() -> Iterator[FrameType]:
@@ -134,7 +140,17 @@ def _words_and_imports(file: Path) -> tuple[set[str], list[tuple[int, str]]]:
             words.add(node.id if isinstance(node, ast.Name) else node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.add(node.value)
+        elif isinstance(node, ast.Call) and _names_first_gpu(node):
+            words.add(FIRST_GPU)
     return words.union(*(name.split(".") for _, name in imports)), imports
+
+
+def _names_first_gpu(call: ast.Call) -> bool:
+    """As `x.cuda(0)`, `torch.device("cuda", 0)` and `torch.ones(1, device=0)` do."""
+    given = [keyword.value for keyword in call.keywords if keyword.arg == "device"]
+    if getattr(call.func, "attr", None) in ("cuda", "to", "device"):
+        given += call.args
+    return any(isinstance(value, ast.Constant) and value.value == 0 for value in given)
 
 
 def _called_from_trainer(frame: FrameType) -> bool:

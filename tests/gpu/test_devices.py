@@ -126,11 +126,16 @@ def test_no_rank_compiles_twice(train, opening):
     source = """
 graphs, model = [], nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).cuda()
 @torch.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
-def net(x): return model(x + torch.ones(4, device=x.device) + torch.ones(4).to("cuda:0"))
+def net(x): return model(x + torch.ones(4, device=x.device) + torch.ones(4).to(f"cuda:{1 - 1}"))
 fit(model, "cuda", net)
 assert len(graphs) == 1
 """
     assert_a_gpu_each(train(opening + source))
+
+
+def test_calls_are_left_alone_after_a_first_step_that_shows_no_need_to_map_the_first_gpu(train):
+    run = train(KNOWS_RANKS + "device = 'cuda'" + FIT + "; assert not torch._C._len_torch_function_stack()")
+    assert_a_gpu_each(run)
 
 
 def test_data_parallel_stays_on_the_ranks_gpu(train):
@@ -201,7 +206,8 @@ def test_which_scripts_are_taken_for_one_gpu_scripts(tmp_path, source, expected)
     write_script(tmp_path, "from . import ranks", "tools/setup.py")
     write_script(tmp_path, "import torch.distributed as dist", "tools/ranks.py")
     script = str(write_script(tmp_path, source))
-    assert guesses.is_for_one_gpu(script, is_module=False, loaded_before=set(sys.modules)) == expected
+    words = guesses.source_words(script, is_module=False, loaded_before=set(sys.modules))
+    assert guesses.is_for_one_gpu(words) == expected
 
 
 def test_a_model_on_two_gpus_is_stopped(train):

@@ -32,6 +32,7 @@ from harness.observe.loss import LossProbe
         "torch.distributed._functional_collectives:AsyncCollectiveTensor.wait",
         "torch.distributed.distributed_c10d:_update_default_pg",
         "torch.distributed.distributed_c10d:_world.pg_map",
+        "torch._dynamo.utils:counters",
         "torch._dynamo:OptimizedModule._opt_mod_attributes",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.nn.parallel:DistributedDataParallel._sync_buffers",
@@ -47,6 +48,7 @@ def test_the_name_exists(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        ("torch._dynamo.output_graph", 'counters["stats"]["unique_graphs"] += 1'),
         ("torch.cuda:is_available", "torch._C._cuda_getDeviceCount()"),
         ("torch.cuda:_lazy_init", "torch._C._cuda_init()"),
         ("torch.cuda:_lazy_init", "for queued_call, orig_traceback in _queued_calls"),

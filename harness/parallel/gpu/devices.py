@@ -37,6 +37,7 @@ class Devices:
         self._settings: dict[str, str] = {}
         self._originals: dict[str, Function] = {}
         self._is_rotated = False
+        self._redirection: Redirect | None = None
 
     def install(self) -> None:
         self.given, self._settings = visible.names(), visible.settings()
@@ -45,7 +46,7 @@ class Devices:
         around(torch.nn.DataParallel, "__init__")(self._data_parallel_init)
         if self._rank.local_world_size == 1:
             return
-        if not self._is_for_one_gpu():
+        if not guesses.is_for_one_gpu(self._words()):
             self._redirect()
             return
         self._originals = {name: getattr(torch._C, name) for name in STARTS_DRIVER}
@@ -61,8 +62,10 @@ class Devices:
                 "showed that, so the harness has reordered the GPUs as for a one-GPU script. Pass --observe."
             )
 
-    def warn_of_other_gpus(self, used: list[torch.device]) -> None:
-        """After the first step. `used` hold the trained weights."""
+    def after_first_step(self, used: list[torch.device]) -> None:
+        """`used` hold the trained weights."""
+        if self._redirection and guesses.FIRST_GPU not in self._words():
+            self._redirection.leave_calls_if_unused()
         if used and self._rank.rank == 0 and self._rank.local_world_size > 1:
             spare = set(range(torch.cuda.device_count())) - {gpu.index for gpu in used}
             if held := [f"cuda:{index}" for index in sorted(spare) if torch.cuda.memory_allocated(index)]:
@@ -71,8 +74,8 @@ class Devices:
                     "where another rank may train. To give it those GPUs alone, run it with --nproc 1."
                 )
 
-    def _is_for_one_gpu(self) -> bool:
-        return guesses.is_for_one_gpu(self._script, self._config.is_module, self._loaded_before)
+    def _words(self) -> set[str]:
+        return guesses.source_words(self._script, self._config.is_module, self._loaded_before)
 
     def _unwrap(self) -> bool:
         originals, self._originals = self._originals, {}
@@ -83,7 +86,7 @@ class Devices:
     def _start_driver(self, original: Function) -> Any:
         if self._unwrap() and self._mode.is_active:
             # The script's imports have run by now, and may show what its source did not.
-            if self._is_for_one_gpu() and not visible.is_driver_started():
+            if guesses.is_for_one_gpu(self._words()) and not visible.is_driver_started():
                 self._rotate()
             else:
                 self._redirect()
@@ -112,7 +115,8 @@ class Devices:
 
     def _redirect(self) -> None:
         if self._rank.local_rank > 0:
-            Redirect(self._rank.local_rank, self._mode).install()
+            self._redirection = Redirect(self._rank.local_rank, self._mode)
+            self._redirection.install()
 
     def _data_parallel_init(
         self, original: Function, wrapper: Any, module: Any, *args: Any, **kwargs: Any

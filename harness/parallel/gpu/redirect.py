@@ -1,9 +1,10 @@
 """For a script that may index GPUs by its rank: leaves their order, and makes GPU 0 mean the rank's own.
 
-Uses torch's private `cuda._queued_calls`, `cuda.memory._get_device_index` and
+Uses torch's private `cuda._queued_calls`, `cuda.memory._get_device_index`, `_dynamo.utils.counters` and
 `torch.overrides._get_current_function_mode`.
 """
 
+import sys
 import threading
 from typing import Any
 
@@ -23,6 +24,7 @@ class Redirect:
         self._local_rank, self._mode = local_rank, mode
         self._script_sets_device = False
         self._own: torch.device | None = None
+        self._calls = RedirectedCalls(self, has_current_device=True)
 
     def install(self) -> None:
         # As `_lazy_call` does, which would wait for a lock that the caller may hold.
@@ -37,10 +39,14 @@ class Redirect:
         # A checkpoint that rank 0 wrote names rank 0's GPU.
         around(torch.serialization, "default_restore_location")(self._restore)
         around(threading.Thread, "start")(self._start_thread)
-        # It stays for the whole run, since torch.compile compiles again when the modes change.
-        calls = RedirectedCalls(self, has_current_device=True)
-        calls.__enter__()  # type: ignore[no-untyped-call]
-        self._mode.on_switch_to_observe.append(calls.leave)
+        self._calls.__enter__()  # type: ignore[no-untyped-call]
+        self._mode.on_switch_to_observe.append(self._calls.leave)
+
+    def leave_calls_if_unused(self) -> None:
+        """The function mode costs microseconds a call, but what was compiled under it would compile again."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        if not (self._calls.has_replaced or (dynamo and dynamo.counters["stats"]["unique_graphs"])):
+            self._calls.leave()
 
     def own(self) -> torch.device:
         """Until CUDA has started, the script may still set CUDA_VISIBLE_DEVICES."""
@@ -100,17 +106,24 @@ class RedirectedCalls(TorchFunctionMode):
     def __init__(self, redirect: Redirect, has_current_device: bool) -> None:
         super().__init__()
         self._redirect, self._also_current = redirect, not has_current_device
+        self.has_replaced = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "device" in kwargs:
-            kwargs = kwargs | {"device": self._redirect.instead_of(kwargs["device"], self._also_current)}
+            kwargs = kwargs | {"device": self._instead_of(kwargs["device"])}
         elif func in MOVES and len(args) > 1:
-            args = (args[0], self._redirect.instead_of(args[1], self._also_current), *args[2:])
+            args = (args[0], self._instead_of(args[1]), *args[2:])
         elif self._also_current and func is torch.Tensor.cuda:
-            kwargs = kwargs | {"device": self._redirect.instead_of("cuda", also_current=True)}
+            kwargs = kwargs | {"device": self._instead_of("cuda")}
         return func(*args, **kwargs)
 
     def leave(self) -> None:
         if torch.overrides._get_current_function_mode() is self:
             self.__exit__(None, None, None)
+
+    def _instead_of(self, device: Any) -> Any:
+        own = self._redirect.instead_of(device, self._also_current)
+        if not torch.compiler.is_compiling() and own is not device:
+            self.has_replaced = True
+        return own
