@@ -26,8 +26,7 @@ class Appender:
     """An append-only file. A write that fails is dropped and reported, and later ones are tried again."""
 
     def __init__(self, path: Path, on_error: OnError) -> None:
-        self._path = path
-        self._on_error = on_error
+        self._path, self._on_error = path, on_error
         self._waiting: deque[Piece] = deque()
         self._bytes_given = self._bytes_taken = 0
         self._fd: int | None = None
@@ -50,8 +49,7 @@ class Appender:
         self._thread.join(CLOSE_TIMEOUT_S)
 
     def _run(self) -> None:
-        synced_at = 0.0
-        closing = False
+        synced_at, closing = 0.0, False
         while not closing:
             closing = self._closing.wait(WRITE_EVERY_S)
             try:

@@ -36,8 +36,7 @@ class HeartbeatProbe:
     """A thread that runs until the recorder ends. `on_tick` hears whether the rank has made progress."""
 
     def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
-        self._recorder, self._on_tick = recorder, on_tick
-        self._stopped = threading.Event()
+        self._recorder, self._on_tick, self._stopped = recorder, on_tick, threading.Event()
         self._work, self._written = (0, 0), _bytes_written()
         self._step_ended_at, self._step_s = time.monotonic(), 0.0
         recorder.ram_bytes = _ram_bytes()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from harness import frames
 from harness.errors import Refusal
 from harness.observe import saves, steps, total_steps
 from harness.observe.hooks import Backward, Epoch, Plugin
@@ -171,9 +172,12 @@ class TrainingLoop:
         elif is_outermost and not self._has_backward and self._steps.ends_step(optimizer):
             # The script assigns gradients from torch.autograd.grad, so there is no loss to see.
             calls = self._tokens.take()
-            self._steps.totals.add(None, calls, self.loaders.take_batches(max(1, len(calls))))
             self._tokens.arm()
-            return True
+            # DeepSpeed and DCP step once before any batch or forward pass, to create the optimizer's state.
+            caller = next(f for f in frames.callers() if "/torch/optim/" not in f.f_code.co_filename)
+            if calls or self.loaders.current or frames.is_script(caller.f_code.co_filename):
+                self._steps.totals.add(None, calls, self.loaders.take_batches(max(1, len(calls))))
+                return True
         return False
 
     def _count_step(self, optimizer: Optimizer | None, is_outermost: bool) -> None:

@@ -58,7 +58,7 @@ class LossProbe:
         if scale is not None:
             value = value / tensors.snapshot(scale)
         elif "deepspeed" in sys.modules:
-            value = value / _deepspeed_scale()
+            value = value / _deepspeed_scale(loss.grad_fn)
         return LossPart(value, factor)
 
     @probe("loss")
@@ -113,10 +113,9 @@ def _is_constant(other: Any) -> bool:
     return other is not None
 
 
-def _deepspeed_scale() -> float:
-    """In fp16, DeepSpeed scales the loss with a scaler of its own."""
-    for frame in frames.callers_in("deepspeed.runtime.engine"):
-        if frame.f_code.co_name == "backward":
-            engine = frame.f_locals["self"]
-            return float(engine.optimizer.cur_scale) if engine.fp16_enabled() else 1.0
-    return 1.0
+def _deepspeed_scale(node: Any) -> float:
+    """In fp16, DeepSpeed has a scaler of its own, but not every version and ZeRO stage applies it here."""
+    factor: Any = node._saved_other if POWERS.get(type(node).__name__) == 1 else None
+    engines = (frame.f_locals.get("self") for frame in frames.callers_in("deepspeed.runtime.engine"))
+    scales = (getattr(getattr(engine, "optimizer", None), "loss_scale", None) for engine in engines)
+    return float(factor) if _is_constant(factor) and float(factor) in scales else 1.0

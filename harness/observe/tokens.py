@@ -60,8 +60,7 @@ class TokenProbe:
         self._calls: list[ModelCall] = []
         self.model: Callable[[], nn.Module | None] = lambda: None
         # The model has been called, and its first embedding may yet give a truer count.
-        self._refining = False
-        self._counted = False
+        self._refining = self._counted = False
         # The model has returned, and may be called again before the backward pass.
         self._returned = False
         self._on_return: RemovableHandle | None = None

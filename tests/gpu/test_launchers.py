@@ -68,7 +68,7 @@ deepspeed.init_distributed("nccl")
 rank, size, device = dist.get_rank(), dist.get_world_size(), "cuda:0"
 optimizer = torch.optim.AdamW(model.to(device).parameters(), 0.01)
 config = {"train_micro_batch_size_per_gpu": 2, "fp16": {"enabled": True, "initial_scale_power": 8}}
-config["zero_optimization"] = {"stage": 2, "reduce_bucket_size": 1000}
+config["zero_optimization"] = {"stage": STAGE, "reduce_bucket_size": 1000}
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
 def train_on(rows):
@@ -157,6 +157,7 @@ def test_ddp_under_srun_that_moves_tensors_to_its_local_rank(srun, tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="deepspeed is not installed")
-def test_deepspeed_in_fp16_on_cuda_0_with_one_gpu_to_a_node(srun, tmp_path):
-    srun(WITH_DEEPSPEED, "--ntasks-per-node=1", "--gres=gpu:1")
+@pytest.mark.parametrize("zero_stage", ["0", "2"])
+def test_deepspeed_in_fp16_on_cuda_0_with_one_gpu_to_a_node(srun, tmp_path, zero_stage):
+    srun(WITH_DEEPSPEED.replace("STAGE", zero_stage), "--ntasks-per-node=1", "--gres=gpu:1")
     assert_shown(tmp_path, hosts=["node01", "node02"], devices=[0, 0])

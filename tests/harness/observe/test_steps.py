@@ -172,3 +172,27 @@ def test_torch_compile_leaves_the_observer_out_of_a_compiled_step(train):
     run = train(source, ranks=1)
     assert run.column("step") == [1, 2, 3]
     assert "Dynamo does not know" not in run.out() and "harness/" not in run.out()
+
+
+def test_a_librarys_step_that_only_creates_the_optimizers_state_is_not_logged(train):
+    source = """
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+        model = mlp()
+        optimizer = torch.optim.AdamW(model.parameters())
+        get_optimizer_state_dict(model, optimizer)
+        report(losses=fit(model, [(X, Y)], optimizer=optimizer))
+    """
+    run = train(source, ranks=1)
+    assert run.column("step") == [1, 2] and run.column("loss") == pytest.approx(run.result()["losses"])
+
+
+def test_a_script_with_no_module_no_loader_and_no_backward_has_its_steps_logged(train):
+    source = """
+        weight = torch.ones(6, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for _ in range(3):
+            (weight.grad,) = torch.autograd.grad((X @ weight).square().mean(), weight)
+            optimizer.step()
+    """
+    assert train(source, ranks=1).column("step") == [1, 2, 3]
