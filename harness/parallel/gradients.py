@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from harness.parallel import buckets
 from harness.parallel.private_group import PrivateGroup
@@ -47,8 +48,10 @@ class GradientReducer:
             for numbers in groups
         ]
         self._bucket_of = {number: bucket for bucket in self._buckets for number in bucket.numbers}
-        self._hooks = [p.register_hook(partial(self._arriving, n)) for n, p in enumerate(parameters)]
+        self._hooks = []
         for number, parameter in enumerate(parameters):
+            # Unmarked, this hook would make `torch.save` of a plain tensor warn.
+            self._hooks.append(parameter.register_hook(unserializable_hook(partial(self._arriving, number))))
             self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._ready, number)))
         # Autograd has a thread for each device, so the hooks of a model on both CPU and GPU run at once.
         self._lock = threading.Lock()
@@ -166,10 +169,8 @@ class GradientReducer:
     def _complete(self, loss: Tensor | None, again: bool) -> list[float]:
         mean, told = (self._bucket_of[n].place(n) for n in (self._loss_number, self._flags_number))
         mean.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
-        is_sparse = (p.grad is not None and p.grad.is_sparse for p in self.parameters)
-        uses = [
-            self._sparse_use if sparse else use for use, sparse in zip(self._uses, is_sparse, strict=True)
-        ]
+        gradients = zip(self._uses, (parameter.grad for parameter in self.parameters), strict=True)
+        uses = [self._sparse_use if g is not None and g.is_sparse else use for use, g in gradients]
         told.copy_(torch.tensor([0, again, 0, *uses], dtype=torch.float32, device="cpu"))
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)

@@ -117,7 +117,8 @@ SCRIPTS = {
         """
         model = nn.ModuleList([mlp(nn.Linear(8, 8)), mlp(nn.Linear(8, 8)).cuda()])
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        def loss_of(x, y): return F.mse_loss(model[0](x.cpu()).cuda() + model[1](x), y)
+        # The CPU's branch comes last, so its backward pass starts first, and runs beside the GPU's.
+        def loss_of(x, y): return F.mse_loss(model[1](x) + model[0](x.cpu()).cuda(), y)
         if buckets := sys.modules.get("harness.parallel.buckets"):
             buckets.BUCKET_BYTES, complete, delays = 1, buckets.Bucket.complete, random.Random(RANK)
             buckets.Bucket.complete = lambda self: time.sleep(delays.random() / 200) or complete(self)
@@ -127,7 +128,7 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_gradients_in_buckets_behave_as_one_processs_do(train, name):
+def test_gradients_in_buckets_behave_as_in_one_process(train, name):
     assert_as_one_process(train, SCRIPTS[name])
 
 

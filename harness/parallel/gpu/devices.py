@@ -126,8 +126,6 @@ class Devices:
             asked = (args[0] if args else kwargs.get("device_ids")) or [None]
             held = (parameter.device for parameter in module.parameters() if parameter.is_cuda)
             own = next(held, None) or torch.empty(0, device="cpu").cuda(asked[0]).device
-            args, kwargs = (
-                (),
-                {"device_ids": [own.index], "dim": args[2] if args[2:] else kwargs.get("dim", 0)},
-            )
+            dim = args[2] if args[2:] else kwargs.get("dim", 0)
+            args, kwargs = (), {"device_ids": [own.index], "dim": dim}
         original(wrapper, module, *args, **kwargs)
