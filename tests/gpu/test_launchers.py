@@ -23,6 +23,7 @@ START = """
 import json
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from tests.harness.jobs import read_records, wait_until
 model = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 11))
 
 def loss_of(model, rows):
@@ -85,6 +86,9 @@ for rows in DataLoader(TEXT.repeat(2, 1)[rank::size][: 2 * {STEPS}], 2):
     losses.append(train_on(rows))
 seen = dict(losses=[loss.item() for loss in losses], uuid=str(torch.cuda.get_device_properties(device).uuid))
 Path(f"seen{{rank}}.json").write_text(json.dumps(seen | dict(contexts=contexts())))
+# The sensors are read every few seconds, and so short a job could end before a reading shows its memory.
+(log,) = Path("logs").glob(f"*/rank{{rank}}.jsonl")
+wait_until(lambda: any(record.get("used_bytes", 0) > len(held) for record in read_records(log)))
 dist.destroy_process_group()
 """
 
@@ -101,7 +105,7 @@ def assert_shown(folder, hosts, devices):
     assert (status["state"], status["world_size"], status["step"]) == ("finished", size, STEPS)
     assert (status["alerts"], status["diagnosis"]) == ([], None)
     assert status["tokens_per_s"] == pytest.approx(size * TOKENS / KERNEL_S, rel=0.25)
-    assert len({own["losses"][-1] for own in seen}) == len({own["uuid"] for own in seen}) == size
+    assert len({tuple(own["losses"]) for own in seen}) == len({own["uuid"] for own in seen}) == size
     for rank, (own, shown) in enumerate(zip(seen, status["ranks"], strict=True)):
         assert [step["loss"] for step in job.steps(rank)] == pytest.approx(own["losses"], rel=2e-3)
         assert shown["loss"]["last"] == pytest.approx(own["losses"][-1], rel=2e-3)
