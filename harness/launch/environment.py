@@ -116,6 +116,9 @@ def _ranks_here(options: Options, own: LauncherEnv, env: Variables) -> int:
         raise Refusal(
             f"{starter} already starts a process for each rank. Leave out --nproc, or start one on each node."
         )
+    # With more tasks than nodes each task is a rank, also on a node that has got only one.
+    nodes = env.get("SLURM_STEP_NUM_NODES" if own.outer == "srun" else "OMPI_MCA_orte_num_nodes", "")
+    gives_ranks |= nodes.isdecimal() and own.size > int(nodes)
     return options.nproc or (1 if gives_ranks else _default_nproc(env))
 
 

@@ -265,3 +265,18 @@ def test_mpirun_inside_slurm_outranks_the_slurm_variables_that_its_ranks_inherit
     found = environment.find(Options("train.py"), env)
     assert (found.index, found.size, found.local_index, found.host) == (3, 4, 1, "n1")
     assert len(ports.candidates(found)) == ports.CANDIDATES
+
+
+@pytest.mark.parametrize(("tasks", "per_node", "nproc"), [(3, "2,1", 1), (2, "1(x2)", 4)])
+def test_a_nodes_only_task_is_one_rank_if_another_node_has_several(monkeypatch, tasks, per_node, nproc):
+    monkeypatch.setattr(environment, "_default_nproc", lambda env: 4)
+    step = {
+        "ID": 0,
+        "NUM_TASKS": tasks,
+        "NUM_NODES": 2,
+        "TASKS_PER_NODE": per_node,
+        "NODELIST": "node[01-02]",
+    }
+    env = {f"SLURM_STEP_{name}": str(value) for name, value in step.items()}
+    env |= {"SLURM_JOB_ID": "7", "SLURM_PROCID": str(tasks - 1), "SLURM_LOCALID": "0", "SLURM_NODEID": "1"}
+    assert environment.find(Options("train.py"), env).nproc == nproc
