@@ -47,7 +47,7 @@ class Axes:
     cursor: float | None = None
     # The x of each event, with its symbol and style.
     events: Sequence[tuple[float, tuple[str, str]]] = ()
-    # Whether a linear y axis starts at zero, and a value that it then always includes.
+    # Whether a linear y axis starts at zero, and a limit that it then includes, as a dashed line.
     from_zero: bool = False
     ceiling: float | None = None
 
@@ -81,6 +81,9 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
             return no_chart("too small to draw", width, height)
         raster = Raster(width - margin - 1, raster.height)
         lines = [(each, bins(each.x, each.y)) for each in series]
+    if axes.ceiling and scale.low < axes.ceiling <= scale.high:
+        dashes = np.where(np.arange(raster.width * DOTS_ACROSS) % 4 < 2, axes.ceiling, np.nan)
+        raster.fill(scale.share(dashes), scale.share(dashes), DIM)
     for each in series:
         if each.band:
             fill(bins(each.x, each.band[0]), bins(each.x, each.band[1]), f"{DIM} {each.style}")

@@ -124,9 +124,7 @@ def memory_panel(run: Snapshot, traces: Sequence[Trace], is_vram: bool) -> Panel
 
 
 def seconds_panel(traces: Sequence[Trace]) -> Panel:
-    """Its y axis is in the unit that its title uses."""
-    is_short = all(trace.curve.high[-1] < 1 for trace in traces)
-    return Panel(traces, numbers.seconds, 1e-3 if is_short else 1.0, from_zero=True)
+    return Panel(traces, numbers.seconds, from_zero=True)
 
 
 def is_flat(memory: Curve) -> bool:

@@ -6,11 +6,15 @@ from dmon.snapshot import Evidence
 from tui.text.escapes import plain, plain_lines
 
 _FRAME = re.compile(r'(?P<indent> *)File "(?P<path>[^"]*)", line (?P<line>\d+),? in (?P<function>.+)')
+_MARKS = re.compile(r" *~*\^[~^]*")
 
 
 def evidence_lines(evidence: Evidence, limit: int) -> list[str]:
     """The evidence's place, then its text. A long traceback keeps its first line and its end."""
     text = plain_lines(evidence.text)
+    if len(text) > limit:
+        # The marks under a line of code are the first to go.
+        text = [line for line in text if not _MARKS.fullmatch(line)]
     if len(text) > limit:
         text[1 : 2 - limit] = [f"... {len(text) - limit + 1:,} lines left out"]
     where = evidence.file if evidence.line is None else f"{evidence.file}:{evidence.line}"

@@ -38,12 +38,14 @@ class GpuPanel:
         self._used = _readings(list(map(self._vram.value, self.gpus)))
         self._total = _readings([row.vram_total_bytes or None for row in self.gpus])
         self._busy = _readings([row.gpu.util_pct if row.gpu else None for row in self.gpus]) / 100
+        # A log may hold any number at all.
+        with np.errstate(over="ignore"):
+            self._full = self._used / self._total
 
     @property
     def fullest(self) -> RankView | None:
         """By its share of the GPU's size, or in bytes if no size is known."""
-        share = self._used / self._total
-        return self._highest(share) or self._highest(self._used)
+        return self._highest(self._full) or self._highest(self._used)
 
     @property
     def least_busy(self) -> RankView | None:
@@ -62,12 +64,12 @@ class GpuPanel:
         if gauges := self._gauges(width - 2, max_height - 2):
             return box([*title, (" in GiB, and ", DIM), ("util", "green")], gauges, width, len(gauges) + 2)
         each = math.ceil(len(self.gpus) / max(width - 9, 1))
-        unknown = int((np.isnan(self._used / self._total) | np.isnan(self._busy)).sum())
+        unknown = int((np.isnan(self._full) | np.isnan(self._busy)).sum())
         title += [(" and ", DIM), ("util", "green")]
         title += [(f"  a bar is the worst of {each:,}" * (each > 1), DIM)]
         title += [(f"  {unknown:,} unknown" * bool(unknown), "yellow")]
         bars = [
-            [(" VRAM ", DIM), *_bars(self._used / self._total, each, np.fmax, gauge_colour, width - 9)],
+            [(" VRAM ", DIM), *_bars(self._full, each, np.fmax, gauge_colour, width - 9)],
             [(" util ", DIM), *_bars(self._busy, each, np.fmin, self._busy_colour, width - 9)],
         ]
         return with_bottom(box(title, bars, width, MIN_HEIGHT), self._extremes())
@@ -101,7 +103,7 @@ class GpuPanel:
             return []
         bar = min((width + 2) // across - text_width - 1, MAX_BAR_WIDTH)
         lines: list[Line] = [[] for _ in range(0, len(self.gpus), across)]
-        for at, (share, busy) in enumerate(zip(self._used / self._total, self._busy, strict=True)):
+        for at, (share, busy) in enumerate(zip(self._full, self._busy, strict=True)):
             lines[at // across] += [
                 (f"{' │' * bool(at % across)}{names[at]} ", DIM),
                 *fit(gauge(share, bar), bar),

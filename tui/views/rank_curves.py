@@ -10,7 +10,7 @@ from tui.text.styles import DIM
 
 # The least size of a chart, and the size that it keeps while there is room for all of them.
 MIN_COLUMNS, MIN_ROWS = 36, 6
-GOOD_COLUMNS = 50
+GOOD_COLUMNS, GOOD_ROWS = 50, 10
 # Each reading's title. Where there is no room for all, the last are left out.
 _READINGS = {
     names.LOSS: "loss",
@@ -45,7 +45,7 @@ class RankCurves:
         if not panels or (most_rows := height // MIN_ROWS) < 1:
             return []
         across = max(width // GOOD_COLUMNS, 1)
-        if across * most_rows < len(panels):
+        if across * (height // GOOD_ROWS) < len(panels):
             across = max(width // MIN_COLUMNS, 1)
         panels = panels[: across * most_rows]
         down = -(-len(panels) // across)

@@ -47,7 +47,7 @@ def vram_growth(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]
     for began, _, ended in blocks.stretches(growing > 0, gap=RISING_BLOCKS):
         detected = (began + 1) * BLOCK - 1
         seen = vram[detected - int(growing[began]) * (RISING_BLOCKS - 1) : detected + 1]
-        rate = (seen.high[-1] - seen.high[0]) / (seen.step[-1] - seen.step[0])
+        rate = _growth_per_step(seen)
         if rate <= 0:
             continue
         others = seen.mean_of_others
@@ -60,6 +60,13 @@ def vram_growth(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]
         end_step = blocks.step_at(vram, None if ended is None else ended * BLOCK)
         step, seen_step = int(seen.step[0]), int(seen.step[-1])
         yield Alert("vram_growth", rank, step, seen_step, end_step, message, full_step=full)
+
+
+def _growth_per_step(vram: Curve) -> float:
+    """Of the fullest GPU. If one has overtaken the others, their level before that does not count."""
+    overtaken = np.flatnonzero(vram.high_rank != vram.high_rank[-1])
+    first = overtaken[-1] + 1 if len(overtaken) and overtaken[-1] < len(vram) // 2 else 0
+    return float((vram.high[-1] - vram.high[first]) / (vram.step[-1] - vram.step[first]))
 
 
 def vram_high(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:

@@ -47,6 +47,11 @@ def test_an_early_outlier_is_marked_and_left_off_the_scale():
     assert max(labels(rows)) <= 3
 
 
+def test_a_ceiling_is_a_dashed_line_at_its_value():
+    rows = draw([20] * 50, from_zero=True, ceiling=80)
+    assert len(next(row for row in rows if row.startswith("    80┤"))[7:].split()) == 50
+
+
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.lists(st.floats(), min_size=1, max_size=30), st.booleans(), st.sampled_from([0, 0.15]))
 def test_any_numbers_draw_a_whole_chart(y, log, smoothing):

@@ -1,12 +1,17 @@
 """The overview shows every GPU's VRAM against its size, and its utilisation, however many there are."""
 
+import math
+import random
 import re
 
 import pytest
 
 from dmon.live import ReplayOptions
-from tests.logs import GIB, T0, append, record, write_run
+from tests.logs import GIB, T0, append, record, snapshot, write_run
 from tests.tui.driving import driven, opened
+from tui.draw.lines import width_of
+from tui.views.overview import OverviewTab
+from tui.views.view import ScreenState
 
 
 def write_gpus(folder, count, steps=5, **more):
@@ -111,3 +116,22 @@ async def test_recorded_gpus_beside_a_plain_log_go_by_host_and_index(tmp_path):
     async with opened(tmp_path) as screen:
         await screen.sees("fullest: n5:3 70.0/80.0 GiB")
         assert "64 GPUs" in screen.text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [3, 12, 70])
+def test_any_readings_are_drawn_within_the_screen(tmp_path, count):
+    chance = random.Random(count)
+    odd = [None, 0, -1, 1e-300, 1e308, math.nan, math.inf, 80 * GIB]
+
+    def change(rank, step):
+        gpu = {name: chance.choice(odd) for name in ("used_bytes", "total_bytes", "util_pct")}
+        return {"vram_bytes": chance.choice(odd), "gpu": gpu}
+
+    write_run(tmp_path, count, 25, gpus=True, change=change)
+    for step in range(5, 30, 5):
+        run = snapshot(tmp_path, at=step)
+        for width, height in ((40, 14), (80, 21), (200, 30)):
+            lines = OverviewTab(ScreenState(None, None)).render(run, width, height)
+            assert len(lines) == height
+            assert max(map(width_of, lines)) == width

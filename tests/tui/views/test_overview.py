@@ -52,3 +52,12 @@ async def test_without_a_gpu_ram_is_charted_only_if_it_changes(tmp_path, mib, ch
         assert ("╭ RAM 500 MiB" in screen.text) == charted
         assert screen.text.count("╭") == 2 + charted
         assert "VRAM" not in screen.text
+
+
+@driven
+async def test_shortened_evidence_spends_no_line_on_the_marks_under_code(tmp_path):
+    frame = '  File "train.py", line 9, in step\n    loss = model(batch)\n           ^^^^^^^^^^^^\n'
+    (tmp_path / "job.out").write_text(f"Traceback (most recent call last):\n{frame * 20}KeyError: 1\n")
+    async with opened(tmp_path) as screen:
+        await screen.sees("loss = model(batch)")
+        assert "^" not in screen.text
