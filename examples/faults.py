@@ -1,11 +1,14 @@
 """The example's GPT, with one rank made to fail in a chosen way, to see what dmon says.
 
 python -m harness --nproc 3 examples/faults.py --fault sleep --rank 1 --at 200
+
+With --step-seconds and --vram-gib, the small model takes the time and the memory of a large one.
 """
 
 import argparse
 import ctypes
 import os
+import random
 import signal
 import time
 from collections.abc import Callable
@@ -18,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from train_gpt import GPT, Windows, evaluate, load_text
+from train_gpt import GPT, Windows, evaluate, load_text, warm_up_then_cosine
 
 import harness
 
@@ -58,7 +61,10 @@ AT_ONCE: dict[str, Callable[[], object]] = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "barrier": lambda: dist.barrier(),
 }
-LASTING = ("slow-loader", "slow-compute", "nan", "long-eval")
+LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak")
+GIB = 2**30
+# What the fault `leak` keeps of each step.
+LEAK_GIB = 0.1
 
 
 class SlowWindows(Windows):
@@ -68,6 +74,38 @@ class SlowWindows(Windows):
         if self.delay_s:
             time.sleep(self.delay_s)
         return super().__getitem__(index)
+
+
+class LargeModelCost:
+    """Takes the time and the GPU memory that a large model would, and computes nothing."""
+
+    def __init__(self, device: str, vram_gib: float) -> None:
+        self._device, self._activations_gib = device, vram_gib * 0.4
+        self._kept = [self._allocate(vram_gib * 0.6)]
+        # Each rank's longest batch differs, and so does its memory.
+        self._activations_gib *= random.Random(os.environ.get("RANK")).uniform(0.8, 1)
+        self._cycles_per_s = self._measure_clock() if device == "cuda" else 0.0
+
+    def step(self, seconds: float, leak: bool) -> None:
+        if leak:
+            self._kept.append(self._allocate(LEAK_GIB))
+        self._allocate(self._activations_gib)
+        if self._device == "cuda":
+            torch.cuda._sleep(int(seconds * self._cycles_per_s))
+        else:
+            time.sleep(seconds)
+
+    def _allocate(self, gib: float) -> Tensor:
+        return torch.empty(int(gib * GIB), dtype=torch.uint8, device=self._device)
+
+    @staticmethod
+    def _measure_clock(cycles: int = 10**9) -> float:
+        """The rate of the GPU's clock, in which `torch.cuda._sleep` counts."""
+        torch.cuda.synchronize()
+        began = time.monotonic()
+        torch.cuda._sleep(cycles)
+        torch.cuda.synchronize()
+        return cycles / (time.monotonic() - began)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -82,11 +120,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--once", type=Path, help="a file that notes the fault, so that a restart passes it")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument(
-        "--step-seconds", type=float, default=0.0, help="a sleep in each step, for a GPU's work"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--step-seconds", type=float, default=0.0, help="how much longer each step takes")
+    parser.add_argument("--vram-gib", type=float, default=0.0, help="how much more memory it takes, at most")
     parser.add_argument("--ddp", type=float, metavar="TIMEOUT", help="set up DDP itself, as under torchrun")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.ddp and args.device == "cuda":
+        parser.error("--ddp runs on the CPU only")
+    return args
 
 
 def main() -> None:
@@ -96,12 +137,15 @@ def main() -> None:
     training = SlowWindows(text.text)
     batches = chain.from_iterable(repeat(DataLoader(training, args.batch_size, shuffle=True, drop_last=True)))
     eval_loader = DataLoader(held_out, batch_size=32)
-    gpt = GPT()
+    gpt, cost = GPT().to(args.device), LargeModelCost(args.device, args.vram_gib)
     if args.ddp:
         dist.init_process_group("gloo", timeout=timedelta(seconds=args.ddp))
     model = DistributedDataParallel(gpt) if args.ddp else gpt
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    state = harness.resume(model=gpt, optimizer=optimizer, every=100)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: warm_up_then_cosine(step, args.steps)
+    )
+    state = harness.resume(model=gpt, optimizer=optimizer, schedule=schedule, every=100)
     is_faulty = int(os.environ.get("RANK", 0)) == args.rank and not (args.once and args.once.exists())
 
     for done in state.steps(args.steps):
@@ -112,18 +156,20 @@ def main() -> None:
                 args.once.write_text(str(time.time()))
             AT_ONCE.get(fault, lambda: None)()
         training.delay_s = args.seconds / args.batch_size if fault == "slow-loader" else 0.0
-        loss = model(*next(batches))
-        time.sleep(args.step_seconds + (args.seconds if fault == "slow-compute" else 0.0))
+        loss = model(*(part.to(args.device) for part in next(batches)))
+        cost.step(args.step_seconds + (args.seconds if fault == "slow-compute" else 0.0), fault == "leak")
         (loss * float("nan") if fault == "nan" else loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        schedule.step()
         if step % 10 == 0:
             print(f"step {step}  loss {loss.item():.4f}")
         if step % 50 == 0:
-            print(f"step {step}  eval_loss {evaluate(gpt, eval_loader, 'cpu'):.4f}")
+            print(f"step {step}  eval_loss {evaluate(gpt, eval_loader, args.device):.4f}")
         until = time.monotonic() + (args.seconds if fault == "long-eval" and step == args.at else 0.0)
         while time.monotonic() < until:
-            evaluate(gpt, eval_loader, "cpu")
+            evaluate(gpt, eval_loader, args.device)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Runs recorded from the example, for `dmon demo` and the tests."""
+"""Runs of the example for `dmon demo`, recorded on simulated GPUs.
+
+A small GPT really trained on four ranks, while taking the time and the memory of a large model. The GPUs, and
+so all their readings, came from the simulator that the project's GPU tests use.
+"""
 
 from pathlib import Path
 from pkgutil import extend_path
@@ -7,10 +11,12 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 FOLDER = Path(__file__).parent
+# Shown wherever one of these runs is.
+LABEL = "simulated GPUs"
 SCENARIOS = {
     "healthy": "a small GPT learns, and finishes",
     "straggler": "one rank's data loader turns slow, and recovers",
     "hang": "one rank gets stuck, and the others wait for it",
-    "crash": "one rank raises an exception, and takes the others with it",
+    "crash": "one rank leaks VRAM until its GPU runs out of memory",
     "restart": "one rank is killed, and the job resumes from its checkpoint",
 }

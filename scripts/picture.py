@@ -27,9 +27,9 @@ DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
 
 
 async def screen(options: argparse.Namespace) -> list[Line]:
-    app = DmonApp(
-        Monitor(Query(tuple(options.logs)), None if options.at is None else ReplayOptions(at_step=options.at))
-    )
+    replay = None if options.at is None else ReplayOptions(at_step=options.at)
+    is_demo = sample_logs.FOLDER in options.logs[0].resolve().parents
+    app = DmonApp(Monitor(Query(tuple(options.logs)), replay), label=sample_logs.LABEL if is_demo else "")
     columns, rows = map(int, options.size.split("x"))
     async with app.run_test(size=(columns, rows)) as pilot:
         while app.state.update.run is None or app.state.update.loading is not None:
@@ -64,12 +64,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path)
     parser.add_argument("--at", type=int)
-    parser.add_argument("--size", default="110x28")
+    parser.add_argument("--size", default="120x30")
     parser.add_argument("--keys", nargs="*", default=[])
     parser.add_argument("--light", action="store_true")
     options = parser.parse_args()
     if not options.paths:
-        options.paths, options.at = [sample_logs.FOLDER / "straggler", Path("docs/screen.png")], 330
+        options.paths, options.at = [sample_logs.FOLDER / "straggler", Path("docs/screen.png")], 220
     *options.logs, picture = options.paths
     lines, colours = (
         asyncio.run(screen(options)),

@@ -1,4 +1,4 @@
-"""Replay a recorded run. Needs neither torch nor a GPU."""
+"""Replay a run that was recorded on simulated GPUs. Needs neither torch nor a GPU."""
 
 import argparse
 
@@ -15,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    return replay.play(Query((sample_logs.FOLDER / options.scenario,)), options)
+    return replay.play(Query((sample_logs.FOLDER / options.scenario,)), options, sample_logs.LABEL)

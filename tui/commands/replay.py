@@ -33,10 +33,13 @@ def run(options: argparse.Namespace) -> int:
     return play(query_of(options), options)
 
 
-def play(query: Query, options: argparse.Namespace) -> int:
+def play(query: Query, options: argparse.Namespace, label: str = "") -> int:
+    """`label` says what kind of run this is, for one that is not the user's own."""
     if not sys.stdout.isatty():
         print_status(query, options.at, replayed=True)
+        if label:
+            print(f"\nA recorded run, on {label}.")
         return 0
     if not catalog.has_run(query):
         next(catalog.read_runs(query))  # Raises the refusal that says why there is no run.
-    return open_screen(query, ReplayOptions(options.speed, options.at))
+    return open_screen(query, ReplayOptions(options.speed, options.at), label)

@@ -53,11 +53,13 @@ class DmonApp(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS = (Binding("ctrl+c", "quit", priority=True),)  # type: ignore[assignment]
 
-    def __init__(self, monitor: Monitor, ascii_only: bool = False) -> None:
+    def __init__(self, monitor: Monitor, ascii_only: bool = False, label: str = "") -> None:
+        """`label` always stands beside the run's state."""
         super().__init__(ansi_color=True)
         self.state = ScreenState(monitor, lambda: self.post_message(Updated(None)))
         self.canvas = Canvas(self._draw, ascii_only)
         self._views = {name: view(self.state) for name, view in VIEWS.items()}
+        self._label = label
         self._help_top: int | None = None
         self._request = ViewRequest()
         # The alerts and failures that need no bell. None until the run has loaded.
@@ -166,7 +168,7 @@ class DmonApp(App[None]):
 
     def _draw(self, width: int, height: int) -> list[Line]:
         update = self.state.update
-        top, bar = header(update, width, height), seek_bar(update, width)
+        top, bar = header(update, width, height, self._label), seek_bar(update, width)
         self._view_top, room = len(top), max(height - len(top) - len(bar) - 1, 0)
         content: list[Line] | str = []
         if self._help_top is not None:

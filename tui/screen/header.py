@@ -15,7 +15,7 @@ HEADLINE_SHARE = 1 / 7
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 30
 
 
-def header(update: Update, width: int, screen_height: int) -> list[Line]:
+def header(update: Update, width: int, screen_height: int, label: str) -> list[Line]:
     if (run := update.run) is None:
         return [[(" dmon", "bold")]]
     severity, text = summary.headline(run)
@@ -31,7 +31,7 @@ def header(update: Update, width: int, screen_height: int) -> list[Line]:
     notices += [*_time_limit_warning(run, update.job), *summary.notices(run)]
     if notices and screen_height >= 16:
         lines += [[(" · ", "yellow"), *line] for line in wrapped(" ".join(notices), width - 4, "yellow", 1)]
-    return [_job_line(run, update, width), *lines]
+    return [_job_line(run, update, width, label), *lines]
 
 
 def _unstyle_after(lines: list[Line], count: int) -> list[Line]:
@@ -45,13 +45,14 @@ def _unstyle_after(lines: list[Line], count: int) -> list[Line]:
     return result
 
 
-def _job_line(run: Snapshot, update: Update, width: int) -> Line:
+def _job_line(run: Snapshot, update: Update, width: int, label: str) -> Line:
     state = "loading" if update.loading is not None else run.state
     badge = (f" {state.upper()} ", f"{STATE_STYLES.get(state, '')} bold {CURSOR}")
     steps: Line = [(f"  {summary.progress(run)} ", "bold")] if run.step is not None else []
     eta: Line = [] if run.eta_s is None else [(f"ETA {words.duration(run.eta_s)} ", "")]
     name = run.name[: max(width - width_of([badge, *steps, *eta]) - 3, 8)]
     left: Line = [(f" {name}{'…' * (name != run.name)} ", "bold"), badge]
+    left += [(f"  {label}", "magenta")] if label else []
     has_bar = bool(run.total_steps and steps)
     room = width - width_of([*left, *steps, *eta])
     facts = (

@@ -34,7 +34,7 @@ class _TerminalOutput(io.FileIO):
             return len(data)
 
 
-def open_screen(query: Query, replay: "ReplayOptions | None" = None) -> int:
+def open_screen(query: Query, replay: "ReplayOptions | None" = None, label: str = "") -> int:
     _take_keys_from_terminal()
     output = io.BufferedWriter(_TerminalOutput(2, "w", closefd=False))
     sys.__stderr__ = io.TextIOWrapper(output, sys.stderr.encoding, sys.stderr.errors)  # type: ignore[misc]
@@ -50,7 +50,7 @@ def open_screen(query: Query, replay: "ReplayOptions | None" = None) -> int:
     sys.setswitchinterval(SWITCH_S)
     # Under --ascii too, which has set the encoding.
     ascii_only = not sys.stdout.encoding.lower().startswith("utf")
-    app = DmonApp(Monitor(query, replay), ascii_only)
+    app = DmonApp(Monitor(query, replay), ascii_only, label)
 
     def exit_if_hung_up() -> None:
         if not os.isatty(0):
