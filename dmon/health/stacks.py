@@ -28,6 +28,10 @@ def is_in_barrier(stack: str | None) -> bool:
     return any(frame["function"].endswith("barrier") for frame in _innermost_first(stack)[:1])
 
 
+def is_in_synchronize(stack: str | None) -> bool:
+    return any(frame["function"] == "synchronize" for frame in _innermost_first(stack)[:1])
+
+
 def _innermost_first(stack: str | None) -> list[re.Match[str]]:
     frames = list(_FRAME.finditer(stack or ""))
     return frames if "most recent call first" in (stack or "") else frames[::-1]

@@ -54,6 +54,9 @@ class RankStatus:
     def in_collective(self) -> bool:
         if self.is_ahead_of_gpu:
             return self.gpu_state == "waiting"
+        # With its training stream idle, it waits for another stream, which is where NCCL runs.
+        if self.gpu_state == "idle" and stacks.is_in_synchronize(self.stack):
+            return True
         return self.phase == "sync" or stacks.waits_in_collective(self.stack)
 
     @property

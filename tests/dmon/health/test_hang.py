@@ -122,6 +122,7 @@ def test_a_hang_is_still_named_after_the_heartbeats_have_stopped(tmp_path):
 
 AT_ITEM = '  File "train.py", line 12, in <module>\n'
 BARRIER = WAITING.replace("line 9", "line 14").replace("all_reduce", "barrier")
+SYNCHRONIZE = AT_ITEM + '  File "/x/site-packages/torch/cuda/__init__.py", line 1, in synchronize\n'
 GPU_WAITS = {
     "phase": "sync",
     "gpu_state": "waiting",
@@ -139,6 +140,7 @@ GPU_BUSY = {"phase": "forward", "gpu_state": "busy", "stack": WAITING, "collecti
         # The others are in a collective that the observer cannot see.
         ({"gpu_state": "idle", "stack": LOADING, "collectives": 95}, GPU_BUSY, 1),
         (GPU_WAITS | {"wait_stack": BARRIER, "collectives": 42}, GPU_WAITS, 1),
+        (GPU_BUSY, {"gpu_state": "idle", "stack": SYNCHRONIZE, "collectives": 90}, 1),
         # Hosts that have run ahead by different amounts say nothing.
         (GPU_WAITS | {"stack": LOADING, "collectives": 40}, GPU_WAITS, None),
         (GPU_BUSY | {"stack": AT_ITEM, "collectives": 40}, GPU_BUSY, None),
