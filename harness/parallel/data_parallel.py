@@ -72,6 +72,7 @@ class DataParallel(Plugin):
                 self._weights.finish()
                 self._same_batches.finish()
         finally:
+            self._graphs.release()
             self._group.close(is_orderly=succeeded and self._mode.averages)
 
     def is_data_parallel(self) -> bool:

@@ -74,7 +74,7 @@ class PrivateGroup:
         group, self._nccl = self._nccl, None
         if group is not None and not (is_orderly and shutdown.ends_in_time(lambda: group.shutdown())):
             # Aborting needs no peer. Any sooner, the steps that are still queued would log wrong numbers.
-            shutdown.at_exit(lambda: group.abort())
+            shutdown.at_exit(lambda: shutdown.ends_in_time(group.abort))
 
     def _group(self, tensor: Tensor) -> Any:
         return self._nccl if tensor.is_cuda and self._nccl is not None else self._gloo

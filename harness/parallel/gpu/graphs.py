@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ class AveragingGraphs:
             wrappers: dict[str, Function] = {"capture_end": self._capture_end, "replay": self._replay}
             for name in wrappers.keys() & dir(torch.cuda.CUDAGraph):
                 around(torch.cuda.CUDAGraph, name)(uncompiled(wrappers[name]))
+
+    def release(self) -> None:
+        """NCCL neither finalizes nor aborts a communicator while a graph that captured it exists."""
+        for graph in list(self._graphs):
+            with suppress(Exception):  # After a CUDA error every call raises.
+                graph.reset()
 
     def _capture_end(self, original: Function, graph: Any) -> None:
         (self._graphs.add if self._capture_averages else self._graphs.discard)(graph)
