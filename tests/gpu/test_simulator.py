@@ -210,7 +210,19 @@ def test_memory_runs_out_and_costs_the_host_nothing(run):
     del held
     assert torch.cuda.memory_allocated() == 0 and torch.cuda.memory_reserved() > free // 2
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() == 0
+    assert torch.cuda.memory_reserved() == 0 and "CUDA OOMs: 1 " in torch.cuda.memory_summary()
+    torch.cuda.set_per_process_memory_fraction(0.25)
+    assert " allowed; " in error_of(lambda: torch.empty(total // 3, dtype=torch.uint8, device="cuda"))
+    """)
+
+
+def test_dynamo_compiles_an_optimizer_step_and_resets(run):
+    run("""
+    weight = nn.Parameter(torch.ones(1, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    torch.compile(torch.optim.Adam([weight], lr=0.5).step, backend="eager")()
+    torch._dynamo.reset()
+    assert abs(weight.item() - 0.5) < 1e-4
     """)
 
 

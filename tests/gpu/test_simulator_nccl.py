@@ -102,8 +102,53 @@ def test_subgroups_meshes_and_groups_that_are_built_directly_work(run, bound):
     """)
 
 
-def test_a_collective_can_be_captured_and_replayed(run):
+def test_reductions_and_refusals_are_those_of_nccl(run):
     run("""
+    dist.init_process_group("nccl")
+    dist.all_reduce(half := numbers(60000).half(), dist.ReduceOp.AVG)
+    dist.all_reduce(whole := numbers(-RANK, 3 * RANK).long(), dist.ReduceOp.AVG)
+    assert (half.item(), whole.tolist()) == (60000, [0, 1])
+    x = numbers(1, 2, 3, 4)
+    assert "with boolean inputs" in error_of(dist.all_reduce, x.bool(), dist.ReduceOp.AVG)
+    assert "not supported for NCCL" in error_of(dist.broadcast, x.short(), 0)
+    assert "must be contiguous" in error_of(dist.all_reduce, x.view(2, 2).t())
+    assert "same type" in error_of(dist.reduce_scatter_tensor, numbers(0, 0).half(), x)
+    dist.destroy_process_group()
+    """)
+
+
+def test_with_a_device_id_a_send_queues_behind_the_collectives(run):
+    run("""
+    dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
+    transfer = lambda: (dist.irecv if RANK else dist.isend)(numbers(1), 1 - RANK)
+    transfer().wait()
+    dist.all_reduce(x := numbers(1))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kernel(0.5)
+        collective = dist.all_reduce(x, async_op=True)
+    transfer().wait()
+    torch.cuda.current_stream().synchronize()
+    assert collective.is_completed()
+    dist.destroy_process_group()
+    """)
+
+
+def test_a_wait_that_times_out_aborts_the_communicator(run):
+    run("""
+    dist.init_process_group("nccl")
+    on_cpu = dist.new_group(backend="gloo")
+    dist.all_reduce(x := numbers(1))
+    if RANK == 0:
+        assert "timeout" in error_of(dist.all_reduce(x, async_op=True).wait, timedelta(seconds=0.2))
+        torch.cuda.synchronize()
+        assert "communicator was aborted" in error_of(dist.all_reduce, x)
+    dist.barrier(on_cpu)
+    """)
+
+
+@pytest.mark.parametrize("close", ["shutdown", "abort"])
+def test_a_graph_replays_its_collectives_and_keeps_their_group_from_closing(run, close):
+    run(f"""
     dist.init_process_group("nccl")
     dist.all_reduce(x := numbers(1))
     graph = torch.cuda.CUDAGraph()
@@ -113,6 +158,12 @@ def test_a_collective_can_be_captured_and_replayed(run):
     graph.replay()
     graph.replay()
     assert x.item() == 32
+    closing = threading.Thread(target=dist.group.WORLD.{close})
+    closing.start()
+    closing.join(0.3)
+    assert closing.is_alive()
+    graph.reset()
+    closing.join()
     """)
 
 
@@ -148,7 +199,8 @@ def test_ddp_and_fsdp2_train_the_weights_of_one_process_on_the_cpu(run, wrap, ba
 def test_two_ranks_cannot_share_a_gpu(run):
     source = """
     dist.init_process_group("nccl")
-    assert "Duplicate GPU detected" in error_of(dist.all_reduce, numbers(1))
+    said = error_of(dist.all_reduce, numbers(1))
+    assert f"Duplicate GPU detected : rank {RANK} and rank {1 - RANK}" in said
     """
     run(source, gpus=1)
 
@@ -171,4 +223,5 @@ def test_the_watchdog_ends_a_rank_that_waits_too_long_and_tells_the_others_throu
     )
     assert job.code == -signal.SIGABRT
     assert "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, OpType=ALLREDUCE" in job.out(0)
+    assert "timeout from this local rank" in job.out(0) and "from another rank" not in job.out(0)
     assert "Observed flight recorder dump signal from another rank" in job.out(1)

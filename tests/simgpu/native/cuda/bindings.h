@@ -127,18 +127,24 @@ inline void bind_graphs(py::module_& module) {
              [] { return has_context[current_device] && current_stream().is_capturing(); });
 }
 
+// Only the bytes of all pools together are counted. The rest is there for `memory_summary`, and stays 0.
 inline py::dict memory_stats(int device) {
   auto stats = device_memory.getDeviceStats(device);
-  auto figures = [](const c10::CachingAllocator::StatArray& pools) {
-    auto& all = pools[0];
-    return py::dict("all"_a = py::dict("current"_a = all.current, "peak"_a = all.peak,
-                                       "allocated"_a = all.allocated, "freed"_a = all.freed));
+  auto figures = [](const c10::CachingAllocator::Stat& stat) {
+    return py::dict("current"_a = stat.current, "peak"_a = stat.peak, "allocated"_a = stat.allocated,
+                    "freed"_a = stat.freed);
   };
-  return py::dict("allocated_bytes"_a = figures(stats.allocated_bytes),
-                  "active_bytes"_a = figures(stats.active_bytes),
-                  "requested_bytes"_a = figures(stats.requested_bytes),
-                  "reserved_bytes"_a = figures(stats.reserved_bytes), "num_alloc_retries"_a = 0,
-                  "num_ooms"_a = stats.num_ooms);
+  auto pools = [&](const c10::CachingAllocator::StatArray& each) {
+    return py::dict("all"_a = figures(each[0]), "small_pool"_a = figures({}), "large_pool"_a = figures({}));
+  };
+  py::dict all(
+      "allocated_bytes"_a = pools(stats.allocated_bytes), "active_bytes"_a = pools(stats.active_bytes),
+      "requested_bytes"_a = pools(stats.requested_bytes), "reserved_bytes"_a = pools(stats.reserved_bytes),
+      "num_alloc_retries"_a = 0, "num_ooms"_a = stats.num_ooms);
+  for (auto* name : {"allocation", "active", "segment", "inactive_split", "inactive_split_bytes"})
+    all[name] = pools({});
+  for (auto* name : {"oversize_allocations", "oversize_segments"}) all[name] = figures({});
+  return all;
 }
 
 inline void bind_memory(py::module_& module) {
@@ -147,6 +153,12 @@ inline void bind_memory(py::module_& module) {
   module.def("_cuda_resetPeakMemoryStats", [](int device) { device_memory.resetPeakStats(device); });
   module.def("_cuda_resetAccumulatedMemoryStats",
              [](int device) { device_memory.resetAccumulatedStats(device); });
+  module.def("_cuda_getMemoryFraction", [](int device) { return device_memory.fraction(device); });
+  module.def("_cuda_setMemoryFraction",
+             [](double part, int device) { device_memory.fraction(device) = part; });
+  // `torch._inductor.cudagraph_trees` imports these two, and Dynamo imports that.
+  module.attr("_cuda_CUDAAllocator_AllocatorState") = builtin("object");
+  module.def("_set_cached_tensors_enabled", [](bool) {});
   module.def("_cuda_getAllocatorBackend", [] { return "native"; });
   module.def_submodule("_cudart").def("cudaMemGetInfo",
                                       [](int device) { return device_memory.getMemoryInfo(device); });

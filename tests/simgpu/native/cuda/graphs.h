@@ -43,6 +43,7 @@ class Graph {
     auto capture = origin_->capture;
     open_captures.erase(capture);
     auto streams = std::exchange(capture->streams, {});
+    auto jobs = std::exchange(capture->jobs, {});
     bool is_joined = true;
     for (auto& [stream, known] : streams) {
       stream->capture = nullptr;
@@ -50,7 +51,7 @@ class Graph {
     }
     if (capture->is_invalid) fail(kCaptureInvalidated);
     if (!is_joined) fail(kCaptureUnjoined);
-    jobs_ = std::make_shared<std::vector<Job>>(std::move(capture->jobs));
+    jobs_ = std::make_shared<std::vector<Job>>(std::move(jobs));
   }
 
   void replay() {

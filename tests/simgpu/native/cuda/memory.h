@@ -117,8 +117,14 @@ class DeviceMemory final : public c10::DeviceAllocator {
     return {free_bytes(device), total_bytes(visible_gpus()[device])};
   }
 
+  // torch.cuda.set_per_process_memory_fraction
+  double& fraction(int device) { return fractions_[checked_device(device)]; }
+
  private:
   c10::CachingDeviceAllocator::DeviceStats stats_[kMaxGpus];
+  std::vector<double> fractions_ = std::vector(kMaxGpus, 1.0);
+
+  int64_t allowed_bytes(int device) const { return fractions_[device] * total_bytes(visible_gpus()[device]); }
 
   static int64_t free_bytes(int device) {
     int gpu = visible_gpus()[device];
@@ -137,7 +143,8 @@ class DeviceMemory final : public c10::DeviceAllocator {
     Lock lock;
     auto &allocated = stats_[device].allocated_bytes[0], &reserved = stats_[device].reserved_bytes[0];
     if (int64_t more = round_up(allocated.current + size, kSegmentBytes) - reserved.current; more > 0) {
-      if (more > free_bytes(device)) run_out(device, round_up(size, kSegmentBytes));
+      if (more > free_bytes(device) || reserved.current + more > allowed_bytes(device))
+        run_out(device, round_up(size, kSegmentBytes));
       reserved.increase(more);
       in_use += more;
     }
@@ -149,17 +156,17 @@ class DeviceMemory final : public c10::DeviceAllocator {
     auto& stats = stats_[device];
     stats.num_ooms++;
     int64_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
+    auto limit = fractions_[device] < 1 ? format_size(allowed_bytes(device)) + " allowed; " : "";
     TORCH_CHECK_WITH(
         OutOfMemoryError, false, is_amd() ? "HIP" : "CUDA", " out of memory. Tried to allocate ",
         format_size(size), ". GPU ", device, " has a total capacity of ",
         format_size(total_bytes(visible_gpus()[device])), " of which ", format_size(free_bytes(device)),
         " is free. Including non-PyTorch memory, this process has ", format_size(usage(device).bytes),
-        " memory in use. Of the allocated memory ", format_size(allocated), " is allocated by PyTorch, and ",
-        format_size(reserved - allocated),
+        " memory in use. ", limit, "Of the allocated memory ", format_size(allocated),
+        " is allocated by PyTorch, and ", format_size(reserved - allocated),
         " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting ",
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for "
-        "Memory ",
-        "Management  (https://pytorch.org/docs/stable/notes/cuda.html#environment-variables)");
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for ",
+        "Memory Management  (https://pytorch.org/docs/stable/notes/cuda.html#environment-variables)");
   }
 };
 inline auto& device_memory = *new DeviceMemory;

@@ -36,10 +36,9 @@ class NcclBackend : public c10d::Backend {
 
   ~NcclBackend() override {
     if (!watchdog_->is_stopped() && rank_ % device_count() == 0)
-      watchdog_->log(
-          'W',
-          "Warning: WARNING: destroy_process_group() was not called before program exit, which can "
-          "leak resources.");
+      TORCH_WARN_ONCE("WARNING: destroy_process_group() was not called before program exit, which can leak ",
+                      "resources. For more info, please see ",
+                      "https://pytorch.org/docs/stable/distributed.html#shutdown");
     NcclBackend::abort();
   }
 
@@ -51,17 +50,22 @@ class NcclBackend : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
   bool supportsSplitting() const override { return true; }
   bool supportsCoalescing() const override { return true; }
-  void eagerConnectSingleDevice(at::Device device) override { communicator(device.index()); }
   void waitForPendingWorks() override { watchdog_->await_all(); }
 
+  void eagerConnectSingleDevice(at::Device device) override {
+    communicator(device.index());
+    is_eager_ = true;
+  }
+
   void shutdown() override {
-    waitForPendingWorks();
+    for (auto& [name, each] : communicators_) each->finalize();
     watchdog_->stop();
   }
 
   void abort() override {
     watchdog_->stop();
-    for (auto& [key, each] : communicators_) each->abort();
+    for (auto& [name, each] : communicators_) each->set_abort_flag();
+    for (auto& [name, each] : communicators_) each->finalize();
   }
 
   void startCoalescing() override { coalesced_.emplace(); }
@@ -93,12 +97,12 @@ class NcclBackend : public c10d::Backend {
       return {};
     }
     std::lock_guard in_order(launch_mutex_);
-    TORCH_CHECK_WITH(DistBackendError, !watchdog_->is_stopped(), "NCCL communicator was aborted on rank ",
-                     rank_, ". ");
     int device = (batch.inputs.empty() ? batch.outputs : batch.inputs).at(0).get_device();
     auto type = batch.operations.size() > 1 ? c10d::OpType::COALESCED : batch.operations[0].type;
     uint64_t number = c10d::isP2POp(batch.operations[0].type) ? ++sends_and_receives_ : ++collectives_;
-    auto connection = communicator(device, batch.peer);
+    auto connection = communicator(device, is_eager_ ? std::nullopt : batch.peer);
+    TORCH_CHECK_WITH(DistBackendError, !watchdog_->is_stopped() && !connection->is_aborted(),
+                     "NCCL communicator was aborted on rank ", rank_, ". ");
 
     // From torch 2.8, a call without async_op runs on the current stream and returns no Work.
     bool is_async = batch.is_async || setting("SIM_TORCH_2_7", 0);
@@ -111,7 +115,7 @@ class NcclBackend : public c10d::Backend {
     if (!end->capture)
       watchdog_->add(pending, pg_desc_.empty() ? pg_uid_ : c10::str(pg_uid_, "(", pg_desc_, ")"));
     if (!is_async) return {};
-    return c10::make_intrusive<Work>(rank_, pending, stream, batch.outputs);
+    return c10::make_intrusive<Work>(rank_, pending, connection, stream, batch.outputs);
   }
 
  private:
@@ -121,6 +125,8 @@ class NcclBackend : public c10d::Backend {
   std::optional<Batch> coalesced_;
   std::atomic<uint64_t> collectives_ = 0, sends_and_receives_ = 0;
   int group_communicators_ = 0;
+  // Set by a `device_id` for `init_process_group`. Sends and receives then use the group's communicator.
+  bool is_eager_ = false;
 
   static int64_t numel(const Tensors& tensors) {
     int64_t total = 0;
@@ -135,6 +141,8 @@ class NcclBackend : public c10d::Backend {
     if (peer) ranks = {std::min(rank_, *peer), std::max(rank_, *peer)};
     auto name = peer ? c10::str(ranks[0], ":", ranks[1]) : c10::str(device);
     if (!communicators_.contains(name)) {
+      TORCH_CHECK_WITH(DistBackendError, !bound_device_id_ || bound_device_id_->index() == device,
+                       "Attempt to perform collective on tensor not on device passed to init_process_group");
       auto& stream = stream_from_pool(device, options->is_high_priority_stream);
       auto key = peer ? name : c10::str(group_communicators_++);
       communicators_[name] = std::make_shared<Communicator>(*store_, key, rank_, ranks, stream);

@@ -45,7 +45,7 @@ inline void bind_process_group(py::module_ module) {
 
 // `torch.distributed` makes its native module by calling `_c10d_init`.
 inline void bind_nccl(py::module_ module) {
-  module.def("_nccl_version", [] { return (2L << 32) | (28 << 16) | 9; });
+  module.def("_nccl_version", [] { return (kNcclMajor << 32) | (kNcclMinor << 16) | kNcclPatch; });
   module.def("_nccl_version_suffix", [] { return py::bytes(""); });
   py::handle original = py::object(module.attr("_c10d_init")).release();
   module.attr("_c10d_init") = py::cpp_function([original] {

@@ -11,11 +11,21 @@
 
 namespace sim {
 
+constexpr long kNcclMajor = 2, kNcclMinor = 28, kNcclPatch = 9;
+
+// As torch's C10D_NCCL_CHECK words it.
+[[noreturn]] inline void fail_in_nccl(const char* error, const std::string& details) {
+  C10_THROW_ERROR(DistBackendError,
+                  c10::str("NCCL error in: ", __FILE__, ":", __LINE__, ", ", error, ", NCCL version ",
+                           kNcclMajor, ".", kNcclMinor, ".", kNcclPatch, "\n", details));
+}
+
 class Communicator {
  public:
   Stream& stream;
 
-  // As ncclCommInitRank, it blocks the host until all of `ranks` have come.
+  // Blocks the host until all of `ranks` have come. The wait for the first of them, which sends the unique
+  // id, has the store's timeout. The wait for the others is in ncclCommInitRank, and has none.
   Communicator(c10d::Store& store, const std::string& key, int rank, const std::vector<int>& ranks,
                Stream& stream)
       : stream(stream), rank_(rank) {
@@ -25,16 +35,12 @@ class Communicator {
     listen(listener, SOMAXCONN);
     store.set(c10::str(key, "/", rank), gpu + "," + name);
 
-    std::map<std::string, int> rank_on_gpu;
     std::map<int, std::string> names;
     for (int peer : ranks) {
-      auto fields = split(store.get_to_str(c10::str(key, "/", peer)));
-      auto [first, is_alone] = rank_on_gpu.try_emplace(fields[0], peer);
-      TORCH_CHECK_WITH(
-          DistBackendError, is_alone, "NCCL error, invalid usage (run with NCCL_DEBUG=WARN for details)\n",
-          "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n",
-          "Duplicate GPU detected : rank ", first->second, " and rank ", peer, " both on CUDA device ",
-          format("%x000", pci_bus(visible_gpus()[stream.device])));
+      auto peer_key = c10::str(key, "/", peer);
+      while (peer != ranks[0] && !store.check({peer_key})) sleep_for(kHostPollS);
+      auto fields = split(store.get_to_str(peer_key));
+      if (peer != rank && fields[0] == gpu) refuse_shared_gpu(peer);
       names[peer] = fields[1];
     }
     for (int peer : ranks) {
@@ -54,18 +60,28 @@ class Communicator {
                         std::vector<Operation> operations) {
     bool is_captured = stream.is_capturing();
     if (!is_captured && self->last_) stream.wait(self->last_);
-    stream.launch([self, operations](Stream& stream) { self->run(stream, operations); });
+    auto reference = is_captured ? self->graph_reference_ : nullptr;
+    stream.launch([self, operations, reference](Stream& stream) { self->run(stream, operations); });
     auto end = stream.record();
     if (!is_captured) self->last_ = end;
     return end;
   }
 
-  // Its kernels return, with whatever their outputs hold.
-  void abort() { is_aborted_ = true; }
+  // ncclCommFinalize waits for the communicator's kernels, and until every graph that holds one is destroyed.
+  void finalize() {
+    if (last_) await(last_);
+    while (graph_reference_.use_count() > 1) sleep_for(kHostPollS);
+  }
+
+  // The kernels return, with whatever their outputs hold. ncclCommAbort does this and then `finalize`.
+  void set_abort_flag() { is_aborted_ = true; }
+  bool is_aborted() const { return is_aborted_; }
 
  private:
   // How soon a waiting kernel notices an abort.
   static constexpr int kPollMs = 100;
+  // How soon the host notices that a peer has come, or that a graph has gone.
+  static constexpr double kHostPollS = 0.005;
 
   struct Header {
     c10d::OpType type;
@@ -96,6 +112,8 @@ class Communicator {
   const int rank_;
   std::map<int, int> sockets_;
   MarkPtr last_;
+  // Each kernel in a graph has a copy.
+  const std::shared_ptr<char> graph_reference_ = std::make_shared<char>();
   std::atomic<bool> is_aborted_ = false;
 
   static int open_socket(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
@@ -108,10 +126,17 @@ class Communicator {
   }
 
   static void check_system(bool has_worked) {
-    TORCH_CHECK_WITH(
-        DistBackendError, has_worked, "NCCL error, remote process exited or there was a network error\n",
-        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting ",
-        "prematurely.");
+    if (has_worked) return;
+    fail_in_nccl("remote process exited or there was a network error",
+                 "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting "
+                 "prematurely.");
+  }
+
+  [[noreturn]] void refuse_shared_gpu(int peer) const {
+    fail_in_nccl("invalid usage (run with NCCL_DEBUG=WARN for details)",
+                 c10::str("ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n",
+                          "Last error:\nDuplicate GPU detected : rank ", rank_, " and rank ", peer,
+                          " both on CUDA device ", format("%x000", pci_bus(visible_gpus()[stream.device]))));
   }
 
   void accept_peer(int listener) {
@@ -144,7 +169,7 @@ class Communicator {
     });
   }
 
-  // False if a peer is gone, or is in another operation. NCCL then waits for ever.
+  // False if a peer is gone, or is in another operation. The kernel then waits until it is aborted.
   bool exchange(Transfers& transfers, double& clock) {
     while (!transfers.empty() && !is_aborted_) {
       std::vector<pollfd> waits;

@@ -25,10 +25,14 @@ struct Reduction {
   // What PREMUL_SUM multiplies by.
   at::Tensor factor;
 
-  explicit Reduction(const c10d::ReduceOp& given) : op(given.op_) {
+  Reduction(const c10d::ReduceOp& given, const at::Tensor& input) : op(given.op_) {
     using enum c10d::ReduceOp::RedOpType;
-    TORCH_CHECK_VALUE(op != BAND && op != BOR && op != BXOR, "Cannot use a bitwise ReduceOp with NCCL");
+    for (auto [bitwise, name] : {std::pair(BAND, "BAND"), {BOR, "BOR"}, {BXOR, "BXOR"}})
+      TORCH_CHECK_VALUE(op != bitwise, "Cannot use ReduceOp.", name, " with NCCL");
+    TORCH_CHECK_TYPE(op != AVG || input.dtype() != at::kBool, "Cannot use ReduceOp.AVG with boolean inputs");
     if (op != PREMUL_SUM) return;
+    TORCH_CHECK_TYPE(input.is_floating_point(),
+                     "PreMulSum Data type must be half, float, bfloat16 or double");
     auto& premul = static_cast<c10d::PreMulSumSupplement&>(*given.supplement_);
     factor = premul.tensor_factor.defined() ? host_view(premul.tensor_factor)
                                             : at::scalar_tensor(premul.double_factor, at::kDouble);
@@ -37,9 +41,12 @@ struct Reduction {
   // In rank order, so that all ranks get the same bits.
   at::Tensor of(const std::vector<Message>& parts) const {
     using enum c10d::ReduceOp::RedOpType;
+    // NCCL averages integers by dividing their sum, and all else by scaling each part, which cannot overflow.
+    bool divides_sum = op == AVG && at::isIntegralType(parts[0].buffer.scalar_type(), false);
     at::Tensor total;
     for (const auto& message : parts) {
       auto part = op == PREMUL_SUM ? message.buffer * factor : message.buffer;
+      if (op == AVG && !divides_sum) part = part * (1.0 / parts.size());
       if (!total.defined())
         total = part;
       else if (op == PRODUCT)
@@ -51,7 +58,7 @@ struct Reduction {
       else
         total = total + part;
     }
-    return op == AVG ? total / int64_t(parts.size()) : total;
+    return divides_sum ? total.div(int64_t(parts.size()), "trunc") : total;
   }
 };
 

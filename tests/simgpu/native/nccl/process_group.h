@@ -12,23 +12,28 @@ class ProcessGroupNCCL final : public NcclBackend {
   using NcclBackend::NcclBackend;
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& given) override {
-    Batch batch{{}, tensors, tensors, given.asyncOp};
-    for (const auto& tensor : tensors)
-      batch.operations.push_back({ALLREDUCE, with_all(tensor), with_all(tensor), Reduction(given.reduceOp)});
-    return launch(batch);
+    check_single(tensors);
+    return allreduce_coalesced(tensors, {given});
   }
 
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& given) override {
-    return allreduce(tensors, given);
+    Batch batch{{}, tensors, tensors, given.asyncOp};
+    for (const auto& tensor : tensors)
+      batch.operations.push_back(
+          {ALLREDUCE, with_all(tensor), with_all(tensor), Reduction(given.reduceOp, tensor)});
+    return launch(batch);
   }
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& given) override {
+    check_single(tensors);
     auto receives = with_all(rank_ == given.rootRank ? tensors[0] : at::Tensor());
-    Operation operation{REDUCE, with_one(given.rootRank, tensors[0]), receives, Reduction(given.reduceOp)};
+    Operation operation{REDUCE, with_one(given.rootRank, tensors[0]), receives,
+                        Reduction(given.reduceOp, tensors[0])};
     return launch({{operation}, tensors, tensors, given.asyncOp});
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& given) override {
+    check_single(tensors);
     auto sends = with_all(rank_ == given.rootRank ? tensors[0] : at::Tensor());
     return launch(
         {{{BROADCAST, sends, with_one(given.rootRank, tensors[0])}}, tensors, tensors, given.asyncOp});
@@ -36,6 +41,7 @@ class ProcessGroupNCCL final : public NcclBackend {
 
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& given) override {
+    check_single(inputs);
     return launch(
         {{{ALLGATHER, with_all(inputs[0]), with_each(outputs[0])}}, inputs, outputs[0], given.asyncOp});
   }
@@ -44,6 +50,8 @@ class ProcessGroupNCCL final : public NcclBackend {
                                           const c10d::AllgatherOptions& given) override {
     Batch batch{{}, inputs, outputs, given.asyncOp};
     for (size_t i = 0; i < inputs.size(); i++) {
+      TORCH_CHECK_TYPE(inputs[i].dtype() == outputs[i].dtype(),
+                       "output tensor must have the same type as input tensor");
       TORCH_CHECK_VALUE(inputs[i].numel() * size_ == outputs[i].numel(),
                         "output tensor size must be equal to world_size times input tensor size");
       batch.operations.push_back({_ALLGATHER_BASE, with_all(inputs[i]), in_parts(outputs[i])});
@@ -60,7 +68,7 @@ class ProcessGroupNCCL final : public NcclBackend {
   WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                          const c10d::ReduceScatterOptions& given) override {
     Operation operation{REDUCE_SCATTER, with_each(inputs[0]), with_all(outputs[0]),
-                        Reduction(given.reduceOp)};
+                        Reduction(given.reduceOp, outputs[0])};
     return launch({{operation}, inputs[0], outputs, given.asyncOp});
   }
 
@@ -68,10 +76,12 @@ class ProcessGroupNCCL final : public NcclBackend {
                                           const c10d::ReduceScatterOptions& given) override {
     Batch batch{{}, inputs, outputs, given.asyncOp};
     for (size_t i = 0; i < inputs.size(); i++) {
+      TORCH_CHECK_TYPE(inputs[i].dtype() == outputs[i].dtype(),
+                       "input tensor must be the same type as the output tensor.");
       TORCH_CHECK_VALUE(inputs[i].numel() == outputs[i].numel() * size_,
                         "input tensor must be the same size as output size times world size");
-      batch.operations.push_back(
-          {_REDUCE_SCATTER_BASE, in_parts(inputs[i]), with_all(outputs[i]), Reduction(given.reduceOp)});
+      batch.operations.push_back({_REDUCE_SCATTER_BASE, in_parts(inputs[i]), with_all(outputs[i]),
+                                  Reduction(given.reduceOp, inputs[i])});
     }
     return launch(batch);
   }
@@ -141,10 +151,19 @@ class ProcessGroupNCCL final : public NcclBackend {
  private:
   using Messages = std::vector<Message>;
 
+  static void check_single(const Tensors& tensors) {
+    TORCH_CHECK(tensors.size() == 1, "Expecting one tensor only but got multiple.");
+    TORCH_CHECK_VALUE(tensors[0].is_contiguous(tensors[0].suggest_memory_format()),
+                      "Tensors must be contiguous");
+  }
+
   static at::Tensor checked_view(const at::Tensor& tensor) {
     if (!tensor.defined()) return tensor;
     TORCH_CHECK_VALUE(tensor.is_cuda() && !tensor.is_sparse(), "Tensors must be CUDA and dense");
-    TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be contiguous");
+    TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be non-overlapping and dense");
+    auto type = tensor.scalar_type();
+    TORCH_CHECK_TYPE(type != at::kShort && !at::isBarebonesUnsignedType(type),
+                     "Input tensor data type is not supported for NCCL process group: ", type);
     return host_view(tensor);
   }
 

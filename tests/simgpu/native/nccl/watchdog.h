@@ -64,6 +64,23 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     for (const auto& work : pending) await(work.end);
   }
 
+ private:
+  static constexpr const char* kDumpKey = "exception_dump";
+  // torch's kWatchdogThreadSleepMillis.
+  static constexpr double kPollS = 0.1;
+  // torch's default is 15 s, and it waits four times that before it aborts. No test could afford the minute.
+  static constexpr double kDumpWaitMs = 100;
+
+  static inline std::atomic<int> groups_made_;
+  // A group of this process has timed out.
+  static inline std::atomic<bool> has_timed_out_;
+  const int rank_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::atomic<bool> is_stopped_ = false;
+  std::deque<PendingWork> pending_;
+  std::string group_;
+  int64_t last_enqueued_ = -1, last_completed_ = -1;
+
   void log(char level, const std::string& message) const {
     time_t seconds = time(nullptr);
     tm parts;
@@ -73,29 +90,16 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
             message.c_str());
   }
 
- private:
-  static constexpr const char* kDumpKey = "exception_dump";
-  // torch's kWatchdogThreadSleepMillis.
-  static constexpr double kPollS = 0.1;
-  // torch's default is 15 s, and it waits four times that before it aborts. No test could afford the minute.
-  static constexpr double kDumpWaitMs = 100;
-
-  static inline std::atomic<int> groups_made_;
-  const int rank_;
-  c10::intrusive_ptr<c10d::Store> store_;
-  std::atomic<bool> is_stopped_ = false;
-  std::deque<PendingWork> pending_;
-  std::string group_;
-  int64_t last_enqueued_ = -1, last_completed_ = -1;
-
   std::string prefix() const {
     Lock lock;
     return c10::str("[PG ID ", id, " PG GUID ", group_, " Rank ", rank_, "] ");
   }
 
-  std::string status() const {
+  // torch's two messages have their own words for a collective.
+  std::string status(const char* work) const {
     Lock lock;
-    return c10::str("last enqueued work: ", last_enqueued_, ", last completed work: ", last_completed_);
+    return c10::str("enqueued ", work, ": ", last_enqueued_, ", last completed ", work, ": ",
+                    last_completed_);
   }
 
   std::optional<PendingWork> overdue_work() {
@@ -120,16 +124,21 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     auto message = work.timeout_message(rank_);
     log('E', message);
     log('E', c10::str(prefix(), " failure detected by watchdog at work sequence id: ", work.number,
-                      " PG status: ", status()));
+                      " PG status: last ", status("work")));
+    has_timed_out_ = true;
     try {
       auto* bytes = reinterpret_cast<uint8_t*>(&global_rank);
       store_->set(kDumpKey, std::vector(bytes, bytes + sizeof global_rank));
     } catch (const std::exception&) {
       log('E', prefix() + "Failed to broadcast signal exception_dump through TCPStore.");
     }
+    log('E', prefix() + "First PG on this rank to signal dumping.");
     sleep_for(4 * setting("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", kDumpWaitMs) / 1000);
-    log('E',
-        c10::str("[Rank ", rank_, "] To avoid data inconsistency, we are taking the entire process down."));
+    auto work_prefix = c10::str("[Rank ", rank_, "] ");
+    log('E', work_prefix +
+                 "Some NCCL operations have failed or timed out. Due to the asynchronous nature of CUDA "
+                 "kernels, subsequent GPU operations might run on corrupted/incomplete data.");
+    log('E', work_prefix + "To avoid data inconsistency, we are taking the entire process down.");
     message = prefix() + "Process group watchdog thread terminated with exception: " + message;
     log('E', message);
     dprintf(2, "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  %s\n",
@@ -137,15 +146,17 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
     std::abort();
   }
 
-  // The rank that has set the key. Empty if the group was shut down, or the store has gone.
-  std::optional<int> await_dump_signal() try {
+  // Who has timed out. Empty if the group was shut down, or the store has gone.
+  std::optional<std::string> await_dump_signal() try {
     do sleep_for(setting("TORCH_NCCL_COORD_CHECK_MILSEC", 1000) / 1000);
-    while (!is_stopped_ && !store_->check({kDumpKey}));
+    while (!is_stopped_ && !has_timed_out_ && !store_->check({kDumpKey}));
     if (is_stopped_) return {};
+    if (has_timed_out_) return "this local rank";
+    log('E', prefix() + "Observed flight recorder dump signal from another rank via TCPStore.");
     auto bytes = store_->get(kDumpKey);
     int rank = -1;
     if (bytes.size() == sizeof rank) memcpy(&rank, bytes.data(), sizeof rank);
-    return rank;
+    return c10::str(" rank ", rank);
   } catch (const std::exception&) {
     return {};
   }
@@ -153,11 +164,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void watch_store() {
     auto sender = await_dump_signal();
     if (!sender) return;
-    log('E', prefix() + "Observed flight recorder dump signal from another rank via TCPStore.");
-    log('E', c10::str(prefix(), "Received a dump signal due to a collective timeout from  rank ", *sender,
-                      " and we will try our best to dump the debug info."));
+    log('E', c10::str(prefix(), "Received a dump signal due to a collective timeout from ", *sender,
+                      " and we will try our best to dump the debug info. Last ", status("NCCL work"), "."));
     sleep_for(setting("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480));
-    if (is_stopped_) return;
+    if (is_stopped_ || !setting("TORCH_NCCL_ENABLE_MONITORING", 1)) return;
     log('F', prefix() +
                  "Terminating the process after attempting to dump debug info, due to collective timeout or "
                  "exception.");

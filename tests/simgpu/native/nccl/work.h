@@ -5,6 +5,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include "../cuda/synchronization.h"
+#include "communicator.h"
 #include "watchdog.h"
 
 namespace sim {
@@ -14,9 +15,11 @@ class Work final : public c10d::Work {
   // Only the wait for a barrier blocks the host.
   bool is_barrier = false;
 
-  Work(int rank, PendingWork pending, Stream& stream, std::vector<at::Tensor> outputs)
+  Work(int rank, PendingWork pending, std::shared_ptr<Communicator> communicator, Stream& stream,
+       std::vector<at::Tensor> outputs)
       : c10d::Work(rank, pending.type),
         pending_(std::move(pending)),
+        communicator_(std::move(communicator)),
         device_(stream.device),
         outputs_(outputs) {
     // The future is complete from the start. It carries an event, for the streams that use its value.
@@ -50,14 +53,19 @@ class Work final : public c10d::Work {
   static constexpr double kPollS = 0.001;
 
   PendingWork pending_;
+  std::shared_ptr<Communicator> communicator_;
   int device_;
   std::vector<at::Tensor> outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 
+  // A timeout aborts the communicator, so the streams that wait for it go on.
   void poll_until(double timeout_s) {
-    for (; !isCompleted(); sleep_for(kPollS))
-      TORCH_CHECK_WITH(DistBackendError, now() - pending_.launched < timeout_s,
-                       pending_.timeout_message(rank_));
+    for (; !isCompleted(); sleep_for(kPollS)) {
+      if (now() - pending_.launched < timeout_s) continue;
+      communicator_->set_abort_flag();
+      communicator_->finalize();
+      C10_THROW_ERROR(DistBackendError, pending_.timeout_message(rank_));
+    }
   }
 };
 
