@@ -114,8 +114,10 @@ class Call {
     if (unsized_outs_.contains(i)) return at::empty({0}, value.toTensor().scalar_type());
     return map_tensors(value, [](const at::Tensor& tensor) {
       if (tensor.is_cuda()) return host_view(tensor);
-      // The host may change its tensor before the kernel runs.
-      return tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
+      // The host may change its tensor before the kernel runs, and a stream must hold no Python object.
+      auto copy = tensor.clone();
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+      return copy;
     });
   }
 
