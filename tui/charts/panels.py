@@ -124,7 +124,9 @@ def memory_panel(run: Snapshot, traces: Sequence[Trace], is_vram: bool) -> Panel
 
 
 def seconds_panel(traces: Sequence[Trace]) -> Panel:
-    return Panel(traces, numbers.seconds, from_zero=True)
+    """Its y axis is in the unit that its title uses."""
+    is_short = all(trace.curve.mean[-1] < 1 for trace in traces if len(trace.curve))
+    return Panel(traces, numbers.seconds, 0.001 if is_short else 1, from_zero=True)
 
 
 def is_flat(memory: Curve) -> bool:
