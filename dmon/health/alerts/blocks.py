@@ -73,5 +73,6 @@ def change_point(holds: NDArray[np.bool_]) -> int:
 
 
 def on_steps(curve: Curve, steps: Floats) -> Curve:
-    """The curve's entries for these steps, or the next ones where it lacks some."""
-    return curve[np.minimum(curve.step.searchsorted(steps), len(curve) - 1)]
+    """The curve's entries for these steps, and NaN for those that it lacks."""
+    nearest = curve[np.minimum(curve.step.searchsorted(steps), len(curve) - 1)]
+    return Curve(*(np.where(nearest.step == steps, column, np.nan) for column in nearest.columns))

@@ -58,7 +58,7 @@ def _lags(attempt: Attempt, steps: Curve) -> tuple[Floats, Floats, Floats, Float
     data_lag, data_rank = _gap(blocks.on_steps(data, steps.step), high=True) if len(data) else nothing
     # Without waits, only a job whose ranks do not wait for each other shows a slow one.
     lag, rank = _gap(blocks.on_steps(wait, steps.step), high=False) if len(wait) else _gap(steps, high=True)
-    # A collective in the forward pass, as in BatchNorm or FSDP, hides slow data from the waits.
+    # A collective that is not timed, as one in a compiled graph, hides slow data from the waits.
     hidden = data_lag > lag
     return np.where(hidden, data_lag, lag), np.where(hidden, data_rank, rank), data_lag, data_rank
 

@@ -144,3 +144,13 @@ def test_a_live_watch_raises_the_alerts_that_a_replay_shows(tmp_path):
 def test_a_loss_that_climbs_steadily_is_no_spike(tmp_path):
     write_run(tmp_path, 1, 60, change=lambda rank, step: {"loss": step + 0.5})
     assert alerts(tmp_path) == []
+
+
+def test_the_waits_of_a_few_warm_up_steps_say_nothing_of_the_steps_that_log_none(tmp_path):
+    """As with a CUDA graph, whose replays have no `wait_s`."""
+
+    def change(rank, step):
+        return {"wait_s": 0.5 * rank if step <= 3 else None}
+
+    write_run(tmp_path, 2, 200, change=change)
+    assert alerts(tmp_path) == []
