@@ -30,7 +30,7 @@ def judge_text(at: RunAt, finished: bool) -> Verdict | None:
     return Verdict(_state(found), found, {} if found.rank is None else {found.rank: "failed"})
 
 
-def judge_harness(at: RunAt) -> Verdict | None:
+def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
     """None for a run under the harness that is alive, or that ended well."""
     states = _ended_ranks(at)
     # A job that is killed whole writes nothing more, and only Slurm's message shows it.
@@ -44,7 +44,7 @@ def judge_harness(at: RunAt) -> Verdict | None:
     if found and found.cause == "interrupted" and job_id:
         advice = f"sacct -j {job_id} says whether it was cancelled, preempted or out of time."
         found = replace(found, advice=advice)
-    if found and found.cause in STOPPED_BY and (hung := _hung_when_stopped(at)):
+    if found and found.cause in STOPPED_BY and (hung := _hung_when_stopped(at, hang_after)):
         return Verdict("stopped", replace(hung, message=f"{hung.message} {found.message}"), states)
     state = _state(found) if found else "failed" if "failed" in states.values() else "stopped"
     if found and found.rank is not None:
@@ -61,7 +61,7 @@ def cause_of_end(at: RunAt) -> Diagnosis | None:
     found = _refused(at) or _hang_at(at, timed_out) or diagnose(evidence_from_harness(at), _last_step(at))
     if found is None or found.cause in ("peer_lost", "collective_timeout", "node_failure"):
         found = _vanished(at, found) or found
-    if found and found.cause == "collective_timeout" and found.rank is None:
+    if found and found.cause in ("collective_timeout", "collective_mismatch") and found.rank is None:
         hung = _hang_at(at, at.first_failure_time)
         if hung and hung.rank is not None:
             return replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
@@ -110,11 +110,11 @@ def _refused(at: RunAt) -> Diagnosis | None:
     return None
 
 
-def _hung_when_stopped(at: RunAt) -> Diagnosis | None:
+def _hung_when_stopped(at: RunAt, hang_after: float | None) -> Diagnosis | None:
     """A job that hangs is often ended by its time limit or by a user, and neither is the cause."""
     ends = [proc.ended for proc in at.procs.values() if proc.end]
     first = min([*ends, *(time for _, _, time in at.launcher_notes(Signal))], default=at.run.last_time)
-    return judge_alive(before, None).diagnosis if (before := _just_before(at, first)).alive else None
+    return judge_alive(before, hang_after).diagnosis if (before := _just_before(at, first)).alive else None
 
 
 def _hang_at(at: RunAt, time: float) -> Diagnosis | None:

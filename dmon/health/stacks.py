@@ -24,6 +24,10 @@ def waits_in_collective(stack: str | None) -> bool:
     return any(_COLLECTIVE.search(frame[0]) for frame in _innermost_first(stack)[:1])
 
 
+def is_in_torch(stack: str | None) -> bool:
+    return any("torch" in PurePath(frame["file"]).parts for frame in _innermost_first(stack)[:1])
+
+
 def is_in_barrier(stack: str | None) -> bool:
     return any(frame["function"].endswith("barrier") for frame in _innermost_first(stack)[:1])
 

@@ -35,7 +35,7 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
 def _judge_harness(at: RunAt, hang_after: float | None) -> Verdict:
     if _is_relaunched(at):
         return Verdict("starting", remark="A new launcher has begun, and its ranks are starting.")
-    if dead := endings.judge_harness(at):
+    if dead := endings.judge_harness(at, hang_after):
         return dead
     if not at.alive:
         return Verdict("finished")

@@ -18,7 +18,7 @@ from harness.observe.clock import Duration
 from harness.observe.recorder import Progress
 from harness.patching import Function, around, probe, uncompiled
 
-COLLECTIVE = re.compile(r"_?(all_?|monitored_)?(reduce|gather|scatter|to_?all|broadcast|barrier|send|recv)")
+COLLECTIVE = re.compile(r"_?(all|reduce|gather|scatter|broadcast|(monitored_)?barrier|send|recv|end_coal)")
 
 
 class WaitProbe:

@@ -43,7 +43,7 @@ if MODE == "fsdp2":
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (model[1], model[2], model):
         fully_shard(module, mesh=mesh)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer = getattr(torch.optim, setting("OPTIMIZER", "SGD"))(model.parameters(), 0.1)
 loader = DataLoader(TEXT.repeat(300, 1), 4, collate_fn=collate, pin_memory=device.type == "cuda")
 step = -1
 for step, text in enumerate(loader):

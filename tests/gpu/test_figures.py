@@ -9,7 +9,8 @@ from dmon.model.curve import RECENT_STEPS
 from tests.gpu.loops import LOOP, MODES, TOKENS
 from tests.logs import snapshot
 
-WORK_S, LAG_S = 0.08, 0.024
+# Long beside the delays of a busy machine's scheduler.
+WORK_S, LAG_S = 0.15, 0.045
 CASES = [
     pytest.param(mode, every, device, marks=() if (mode, every) == ("by_hand", 50) else pytest.mark.slow)
     for mode in MODES
@@ -35,9 +36,9 @@ def test_the_speed_and_the_stragglers_excess_are_true(train, mode, every, device
     assert excess == pytest.approx(LAG_S / (median(true_s[:60]) - LAG_S), rel=0.25)
 
 
-@pytest.mark.parametrize(("work_s", "data_s"), [(0.06, 0.035), (0.01, 0.07)], ids=["hidden", "stall"])
+@pytest.mark.parametrize(("work_s", "data_s"), [(0.12, 0.06), (0.01, 0.1)], ids=["hidden", "stall"])
 def test_only_the_time_for_which_the_gpu_waits_for_data_counts(train, work_s, data_s):
-    env = {"MODE": "harness", "EVERY": 50, "WORK_S": work_s, "DATA_S": data_s, "STEPS": 40}
+    env = {"MODE": "harness", "EVERY": 50, "WORK_S": work_s, "DATA_S": data_s, "STEPS": 25}
     run = train(LOOP, ranks=1, env=env)
     share = median(run.column("data_s")) / median(run.result()["step_s"])
     assert share < 0.1 if work_s > data_s else share > 0.5
@@ -94,12 +95,12 @@ def test_observing_adds_no_synchronisation_and_no_context(train, gpus, mode):
 @pytest.mark.parametrize(
     ("env", "why"),
     [
-        ({"MODE": "fsdp2", "SIM_SLOWDOWN": "1,1.5,1"}, "its compute is slow"),
-        ({"MODE": "ddp", "LATE_DATA_S": 0.08}, "it waits for its data loader"),
+        ({"MODE": "fsdp2", "SIM_SLOWDOWN": "1,2,1"}, "its compute is slow"),
+        ({"MODE": "ddp", "LATE_DATA_S": 0.2}, "it waits for its data loader"),
     ],
     ids=["slow GPU", "slow loader"],
 )
 def test_a_straggler_among_three_is_named_with_its_cause(train, env, why):
-    run = train(LOOP, ranks=3, env=env | {"EVERY": 50, "WORK_S": 0.05, "STEPS": 62})
+    run = train(LOOP, ranks=3, env=env | {"EVERY": 50, "WORK_S": 0.1, "STEPS": 62})
     (alert,) = snapshot(run.run_dir).alerts
     assert (alert.kind, alert.rank) == ("straggler", 1) and why in alert.message

@@ -112,3 +112,12 @@ for step in range(1000):
     with train.started(QUICK_BEATS + source.replace("FAULT_STEP", str(FAULT_STEP))) as run:
         found = hung(run).diagnosis
     assert found.rank == 1 and FAULTS["kernel"] in found.message, found
+
+
+@pytest.mark.slow
+def test_ranks_that_fill_their_launch_queues_in_dtensors_operators_are_not_blamed(train, gpus, tmp_path):
+    env = gpus.env(2) | {"MODE": "fsdp2", "FAULT": "data", "EVERY": "50", "OPTIMIZER": "AdamW"}
+    script = train.script(tmp_path, LOOP)
+    job = jobs.run(tmp_path, "--nproc", 2, "--hang-timeout", 10, script, env=env, check=False)
+    found = observe(job.run_dir).snapshot(time.time()).diagnosis
+    assert found.rank == 1 and FAULTS["data"] in found.message, found

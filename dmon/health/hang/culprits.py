@@ -10,7 +10,7 @@ def find_culprits(ranks: list[RankStatus]) -> list[RankStatus]:
     if len(ranks) == 1:
         return ranks
     if stale := [rank for rank in ranks if rank.stale]:
-        return stale
+        return _despite_stale(stale, [rank for rank in ranks if not rank.stale])
     outside = [rank for rank in ranks if not rank.in_collective]
     # A busy GPU may be in a collective that the observer cannot see, but an idle one waits for its own host.
     on_host = [rank for rank in outside if not rank.is_ahead_of_gpu]
@@ -25,6 +25,17 @@ def find_culprits(ranks: list[RankStatus]) -> list[RankStatus]:
         if 0 < len(suspects) < len(ranks):
             return suspects
     return []
+
+
+def _despite_stale(stale: list[RankStatus], alive: list[RankStatus]) -> list[RankStatus]:
+    """Ranks without heartbeats are at fault, unless they may only be waiting for one that shows its fault."""
+    on_host = [rank for rank in alive if rank.gpu_state == "idle" and not rank.in_collective]
+    if on_host and all(rank.state != "stopped" for rank in stale):
+        return on_host
+    if frozen := [rank for rank in stale if not rank.may_wait_for_launch]:
+        return frozen
+    busy = [rank for rank in alive if rank.gpu_state == "busy"]
+    return busy or [rank for rank in alive if stacks.is_in_barrier(rank.place)] or (stale if alive else [])
 
 
 def _in_rarest_place(ranks: list[RankStatus]) -> list[RankStatus]:

@@ -49,6 +49,9 @@ def _fault(at: RunAt, culprits: list[RankStatus], one: bool, host: str | None) -
     dump = f"py-spy dump --native --pid {pid}"
     if one and first.state == "stopped":
         return "is stopped, as by SIGSTOP or a debugger", f"Resume it with kill -CONT {pid} on that host."
+    if first.may_wait_for_launch:
+        advice = f"A kernel may not end, so that CUDA's launch queue is full. See where with {dump}."
+        return f"{are} {first.activity}, in a torch call that lets no other thread run", advice
     if one and first.stale and (location := stacks.code_location(first.stack)):
         return f"is {location}, in native code that lets no other thread run", f"See where with {dump}."
     if first.stale:

@@ -46,6 +46,12 @@ class RankStatus:
         return self.gpu_state in ("busy", "waiting")
 
     @property
+    def may_wait_for_launch(self) -> bool:
+        """Some operators, such as DTensor's, hold the GIL while CUDA's launch queue is full."""
+        is_on_gpu = self.proc.info.gpu_uuid is not None
+        return self.stale and is_on_gpu and self.state != "stopped" and stacks.is_in_torch(self.stack)
+
+    @property
     def place(self) -> str | None:
         """The stack that says where the rank is stuck."""
         return self.wait_stack if self.is_ahead_of_gpu else self.stack

@@ -33,7 +33,9 @@ def names() -> list[str]:
     count = _count()
     for variable, text in settings().items():
         if variable != "ROCR_VISIBLE_DEVICES":
-            return [name.strip() for name in text.split(",")][:count]
+            listed = [name.strip() for name in text.split(",")]
+            # Most drivers show a process only the first MIG instance of the list, whichever that is.
+            return listed if count and all(name.startswith("MIG-") for name in listed) else listed[:count]
     return [str(index) for index in range(count)]
 
 

@@ -151,3 +151,37 @@ def test_on_gpus_a_rank_is_judged_by_where_its_gpu_stands(tmp_path, odd, others,
     stuck(tmp_path, 90, lambda rank, second: odd if rank == 1 else others, ranks=ranks)
     found = snapshot(tmp_path).diagnosis
     assert (found.cause, found.rank) == ("hang", culprit)
+
+
+IN_ADAM = AT_ITEM + '  File "/x/site-packages/torch/optim/adam.py", line 1, in _multi_tensor_adam\n'
+
+
+@pytest.mark.parametrize(
+    ("stall", "other", "culprit"),
+    [
+        ({"stack": IN_ADAM}, {"gpu_state": "idle", "stack": LOADING}, 1),
+        ({"stack": IN_ADAM}, GPU_BUSY, 1),
+        ({"stack": IN_ADAM}, GPU_WAITS | {"wait_stack": BARRIER}, 1),
+        ({"stack": IN_ADAM}, GPU_WAITS, 0),
+        ({"stack": LOADING}, GPU_BUSY, 0),
+        ({"stack": IN_ADAM, "state": "stopped"}, {"gpu_state": "idle", "stack": LOADING}, 0),
+    ],
+)
+def test_a_rank_that_holds_the_gil_at_a_full_launch_queue_may_only_be_waiting(
+    tmp_path, stall, other, culprit
+):
+    stuck(tmp_path, 90, lambda rank, second: other if rank else None, ranks=2)
+    append(tmp_path / "rank0.jsonl", record("info", T0, gpu_uuid="GPU-0"))
+    append(
+        tmp_path / "node-node01.jsonl",
+        record("launch", T0, v=1, host="node01", pid=1),
+        record("stall", T0 + 30, attempt=0, rank=0, **{"state": "sleeping"} | stall),
+    )
+    assert snapshot(tmp_path).diagnosis.rank == culprit
+
+
+def test_a_job_that_was_stopped_under_a_low_threshold_keeps_its_hang(tmp_path):
+    stuck(tmp_path, 20, rank_5_loads)
+    for rank in range(8):
+        append(tmp_path / f"rank{rank}.jsonl", record("end", T0 + 41, status="stopped", signal="SIGTERM"))
+    assert snapshot(tmp_path, hang_after=10).diagnosis.rank == 5
