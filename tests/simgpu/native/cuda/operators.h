@@ -116,7 +116,8 @@ class Call {
       if (tensor.is_cuda()) return host_view(tensor);
       // The host may change its tensor before the kernel runs, and a stream must hold no Python object.
       auto copy = tensor.clone();
-      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+        copy.unsafeGetTensorImpl()->set_wrapped_number(true);
       return copy;
     });
   }
