@@ -11,13 +11,10 @@ from tests.logs import snapshot
 
 # Long beside the delays of a busy machine's scheduler.
 WORK_S, LAG_S = 0.15, 0.045
-CASES = [
-    pytest.param(mode, every, device, marks=() if (mode, every) == ("by_hand", 50) else pytest.mark.slow)
-    for mode in MODES
-    for every, device in ((1, "cuda"), (50, "cuda"), (1, "cpu"))
-]
+CASES = [(mode, every, device) for mode in MODES for every, device in ((1, "cuda"), (50, "cuda"), (1, "cpu"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "every", "device"), CASES)
 def test_the_speed_and_the_stragglers_excess_are_true(train, mode, every, device):
     env = {"MODE": mode, "EVERY": every, "DEVICE": device, "WORK_S": WORK_S, "LAG_S": LAG_S, "STEPS": 62}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.harness.probes import BREAK, guarded_functions
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 harness.attach(name="run")
 model, x = mlp().cuda(), X.cuda()

@@ -10,6 +10,8 @@ from tests.harness.jobs import environment
 from tests.logs import GIB, observe, report, snapshot
 from tui.commands.status import status_lines
 
+pytestmark = pytest.mark.slow
+
 # Rank r holds r + 1 GiB, trains for three steps, and stays until the test has its readings.
 SCRIPT = """
     import os, pathlib, time

@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(train):

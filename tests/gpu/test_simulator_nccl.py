@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 START = """
 import torch.distributed as dist
 from datetime import timedelta
