@@ -68,10 +68,7 @@ class HeartbeatProbe:
 
     def _has_moved(self, phase: str) -> bool:
         progress, now = self._recorder.progress, time.monotonic()
-        work, written = (
-            (progress.steps_this_attempt, progress.work),
-            _bytes_written(),
-        )
+        work, written = (progress.steps_this_attempt, progress.work), _bytes_written()
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
             self._step_ended_at = now
@@ -84,7 +81,6 @@ class HeartbeatProbe:
 
     def _beat(self, phase: str, moving: bool) -> None:
         is_overdue = time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
-        stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in frames.main_stack()]
         out, progress = self._recorder.path.with_suffix(".out"), self._recorder.progress
         position = {} if phase == "compile" else progress.clock.position(is_overdue)
         self._recorder.log.write_now(
@@ -92,7 +88,7 @@ class HeartbeatProbe:
             **{"step": progress.step, "phase": phase} | position,
             moving=moving,
             collectives=_collectives(self._recorder),
-            stack=frames.format_stack(stack[:MAX_FRAMES]) if is_overdue else None,
+            stack=_stack() if is_overdue else None,
             out_bytes=lambda: out.stat().st_size if out.exists() else None,
         )
 
@@ -105,6 +101,11 @@ def _ram_bytes() -> int | None:
 @probe("collective count")
 def _collectives(recorder: Recorder) -> int | None:
     return collectives.count([*collectives.process_groups(), *recorder.private_groups])
+
+
+def _stack() -> str:
+    innermost = frames.main_stack()[:MAX_FRAMES]
+    return frames.format_stack((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in innermost)
 
 
 def _bytes_written() -> tuple[int, int]:

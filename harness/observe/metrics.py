@@ -32,11 +32,11 @@ def log(*, step: int | None = None, **metrics: Any) -> None:
 def _snapshot(name: str, value: Any) -> Any:
     """The value as it is now, since the script may change a tensor in place before the writer reads it."""
     try:
-        if not hasattr(value, "is_cpu"):
-            return float(value)
+        if getattr(value, "is_cpu", True):
+            return float(value.item() if hasattr(value, "is_cpu") else value)
         from harness.observe import tensors
 
-        return float(value.item()) if value.is_cpu else tensors.for_log(tensors.snapshot(value))
+        return tensors.for_log(tensors.snapshot(value))
     except Exception:
         if value is not None and name not in _warned_of:
             _warned_of.add(name)
