@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness.errors import notify
 from harness.observe.loop import TrainingLoop
 from harness.observe.recorder import Recorder
 from harness.rank_config import RankConfig
@@ -23,6 +24,16 @@ class RankContext:
     signals: StopSignals
     # What `harness.resume` saves for each rank, by key. Each has state_dict() and load_state_dict().
     resumable: dict[str, Any] = field(default_factory=dict)
+    # Another rank's script has ended before rank 0's, which goes on as the only rank.
+    is_alone: bool = False
+    _notes: set[str] = field(default_factory=set)
+
+    def note(self, message: str) -> None:
+        """Tell the user, once, how the job differs from one process: on the console and in the log."""
+        if self.config.rank.rank == 0 and message not in self._notes:
+            self._notes.add(message)
+            notify(message)
+            self.recorder.log.write("note", step=self.recorder.progress.step, message=message)
 
     @cached_property
     def store(self) -> "dist.Store":

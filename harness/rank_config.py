@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -47,6 +48,11 @@ class RankConfig:
     is_module: bool = False
     observe: bool = False
     split_batch: bool = False
+    # These four override the guesses of parallel/guesses.py. The lists hold `FILE:LINE`.
+    script_kind: str | None = None
+    shard: Sequence[str] = ()
+    no_shard: Sequence[str] = ()
+    allow_same_batches: bool = False
     ranks_per_batch: int | None = None
     seed: int | None = None
     total_steps: int | None = None

@@ -34,6 +34,10 @@ class Options:
     name: str | None = None
     observe: bool = False
     split_batch: bool = False
+    script_kind: str | None = None
+    shard: Sequence[str] = ()
+    no_shard: Sequence[str] = ()
+    allow_same_batches: bool = False
     ranks_per_batch: int | None = None
     seed: int | None = None
     total_steps: int | None = None
@@ -58,8 +62,12 @@ def parse(argv: Sequence[str]) -> Options:
         parser.error("name the script to run, as in: python -m harness --nproc 2 train.py")
     if module is None and not Path(command[0]).exists():
         parser.error(f"cannot open {command[0]}: no such file")
-    if given["observe"] and given["split_batch"]:
-        parser.error("--observe changes nothing in the script, so it cannot go with --split-batch")
+    for name in ("split_batch", "script_kind", "shard", "no_shard", "allow_same_batches"):
+        if given["observe"] and given[name]:
+            flag = "--" + name.replace("_", "-")
+            parser.error(f"--observe changes nothing in the script, so it cannot go with {flag}")
+    if both := set(given["shard"]) & set(given["no_shard"]):
+        parser.error(f"{min(both)} is given to both --shard and --no-shard")
     # The deepspeed launcher puts this flag first, and a script written for that launcher expects it.
     passed_on = [] if local_rank is None else [f"--local_rank={local_rank}"]
     return Options(script=command[0], args=(*passed_on, *command[1:]), is_module=module is not None, **given)
@@ -100,6 +108,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--ranks-per-batch", type=_count, metavar="N", help="each N neighbouring ranks share one batch")
     add("--seed", type=_index, metavar="N", help="the seed that all ranks start from")
 
+    add = parser.add_argument_group("where the harness guesses wrongly").add_argument
+    add("--script-kind", choices=("single", "ranked", "distributed"),
+        help="it knows nothing of ranks; it uses its rank; it also opens its own process group")  # fmt: skip
+    add("--shard", type=_line, metavar="FILE:LINE", action="append", default=[],
+        help="the loader that this line reads or measures trains: give each rank a shard")  # fmt: skip
+    add("--no-shard", type=_line, metavar="FILE:LINE", action="append", default=[],
+        help="leave the loader that this line reads or measures as it is")  # fmt: skip
+    add("--allow-same-batches", action="store_true", help="go on when all ranks train on the same data")
+
     add = parser.add_argument_group("failures and signals").add_argument
     add("--max-restarts", type=_index, metavar="K", default=0, help="restart a failed job up to K times")
     add("--hang-timeout", type=_seconds, metavar="S", help="end an attempt after S s without progress")
@@ -126,6 +143,13 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"needs a number of seconds above 0, not {text!r}")
+
+
+def _line(text: str) -> str:
+    file, _, number = text.rpartition(":")
+    if not (file and number.isdecimal()):
+        raise argparse.ArgumentTypeError(f"needs a line of the script, such as train.py:12, not {text!r}")
+    return f"{Path(file).name}:{int(number)}"
 
 
 def _folder(text: str) -> Path:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from harness.context import RankContext
 from harness.errors import notify
 from harness.observe.hooks import Backward, BatchSize, Plugin
+from harness.parallel import guesses
 from harness.parallel.data.loaders import Sharding
 from harness.parallel.data.same_batches import SameBatchCheck
 from harness.parallel.default_group import DefaultGroup
@@ -34,11 +35,12 @@ class DataParallel(Plugin):
     def __init__(self, context: RankContext, command: list[str]) -> None:
         self._context, self._config, self._loop = context, context.config, context.loop
         self._mode = mode = Mode(context.config.rank.world_size, context.loop.plugins)
-        self._devices = Devices(context, mode, command)
+        self._source = guesses.Source(context.config, command)
+        self._devices = Devices(context, mode, self._source)
         backends = BackendChoice(context, self._devices)
         self._peers, self._group, self._models = Peers(context), PrivateGroup(context, backends), Models()
         self.default_group = DefaultGroup(context, mode, self._devices, backends)
-        self.rank_zero = RankZero(mode, self._peers)
+        self.rank_zero = RankZero(context, mode, self._peers, self._source)
         self._seeds = Seeds(context, mode, self._peers, self.default_group)
         self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds)
         checks = DeferredChecks(self._group)

@@ -12,6 +12,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from harness import frames
+from harness.rank_config import RankConfig
 
 TRAINING_WORDS = re.compile(r"backward|step|train|fit|optim|learn|^grad$|^replay$", re.IGNORECASE)
 EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|loader|dl)", re.IGNORECASE)
@@ -22,35 +23,48 @@ FIRST_GPU = "cuda:0"
 # Names that a script uses if it, or a framework for it, picks a GPU by rank. Strings and imports count too.
 RANK_NAMES = re.compile(
     r"(\w+_)?RANK(ID)?|SLURM_(LOCALID|PROCID)|(--)?local[-_]rank|distributed|DistributedDataParallel"
-    rf"|\w*Trainer|mpi4py|horovod|{'|'.join(FRAMEWORKS)}"
+    f"|mpi4py|horovod|{'|'.join(FRAMEWORKS)}"
 )
 
 
-def is_for_one_gpu(words: set[str]) -> bool:
-    """Whether source with these words trains or names a GPU itself, and shows no sign of ranks."""
-    is_own_loop = "backward" in words or any(word.startswith("cuda") for word in words)
-    return is_own_loop and not any(map(RANK_NAMES.fullmatch, words))
+class Source:
+    """The user's source: the script, what it imports from its folder, and the user's other loaded modules."""
 
+    def __init__(self, config: RankConfig, command: list[str]) -> None:
+        self._config, self._loaded_before = config, set(sys.modules)
+        # Absolute, because the script may change its working directory.
+        script = Path(command[0]).absolute()
+        self._root = Path.cwd() if config.is_module else script.resolve().parent
+        self._files = _files_of(self._root, f"{command[0]}.__main__") if config.is_module else [script]
+        self._words: set[str] = set()
+        self._modules = 0
 
-def source_words(script: str, is_module: bool, loaded_before: set[str]) -> set[str]:
-    """The names and strings in the user's source, with FIRST_GPU for any way of writing that.
+    def knows_ranks(self) -> bool:
+        kind = self._config.script_kind
+        return kind != "single" if kind else any(map(RANK_NAMES.fullmatch, self.words()))
 
-    That is the script, what it imports from its folder, and the user's modules that are not `loaded_before`.
-    """
-    root = Path.cwd() if is_module else Path(script).resolve().parent
-    files = _files_of(root, f"{script}.__main__") if is_module else [Path(script)]
-    for name in sys.modules.keys() - loaded_before:
-        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and frames.is_script(file):
-            files.append(Path(file).absolute())
-    words: set[str] = set()
-    for file in files:
-        own, imports = _words_and_imports(file)
-        words |= own
-        for level, name in imports:
-            folder = file.parents[level - 1] if 0 < level <= len(file.parents) else root
-            files += [found for found in _files_of(folder, name) if found not in files]
-    return words
+    def is_for_one_gpu(self) -> bool:
+        """Whether it trains or names a GPU itself. A Trainer from a package may pick its GPU by rank."""
+        words = self.words()
+        is_own_loop = "backward" in words or any(word.startswith("cuda") for word in words)
+        is_own_loop &= not any(word.endswith("Trainer") and word.isidentifier() for word in words)
+        return (is_own_loop or bool(self._config.script_kind)) and not self.knows_ranks()
+
+    def words(self) -> set[str]:
+        """Its names and strings, with FIRST_GPU for any way of writing that."""
+        if self._modules != len(sys.modules):
+            self._modules, files = len(sys.modules), list(self._files)
+            for name in sys.modules.keys() - self._loaded_before:
+                file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+                if isinstance(file, str) and file.endswith(".py") and frames.is_script(file):
+                    files.append(Path(file).absolute())
+            for file in files:
+                own, imports = _words_and_imports(file)
+                self._words |= own
+                for level, name in imports:
+                    folder = file.parents[level - 1] if 0 < level <= len(file.parents) else self._root
+                    files += [found for found in _files_of(folder, name) if found not in files]
+        return self._words
 
 
 def script_callers() -> Iterator[FrameType]:

@@ -14,7 +14,8 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from harness import frames
-from harness.parallel import trackers
+from harness.context import RankContext
+from harness.parallel import guesses, trackers
 from harness.parallel.mode import Mode
 from harness.parallel.peers import Peers
 from harness.patching import Function, around, unless_forked
@@ -26,8 +27,8 @@ START_SKEW_S = 60
 class RankZero:
     """Patches the functions that would race if every rank called them."""
 
-    def __init__(self, mode: Mode, peers: Peers) -> None:
-        self._mode, self._peers = mode, peers
+    def __init__(self, context: RankContext, mode: Mode, peers: Peers, source: guesses.Source) -> None:
+        self._context, self._mode, self._peers, self._source = context, mode, peers, source
         # The folder and suffix of each checkpoint, by which earlier runs' checkpoints are known too.
         self._checkpoint_kinds: set[tuple[Path, str]] = set()
         # The call sites of renames and removals that not all ranks reach.

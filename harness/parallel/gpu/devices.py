@@ -7,8 +7,6 @@ by its rank, so it sees them in their order, and `redirect` maps its GPU 0.
 Wraps torch's private `_C._cuda_getDeviceCount` and `_C._cuda_init`, either of which starts the driver.
 """
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,11 +25,8 @@ STARTS_DRIVER = ("_cuda_getDeviceCount", "_cuda_init")
 class Devices:
     """Rotates the GPUs just before the driver reads their list, which the script may set until then."""
 
-    def __init__(self, context: RankContext, mode: Mode, command: list[str]) -> None:
-        self._config, self._rank, self._mode = context.config, context.config.rank, mode
-        # Absolute, because the script may change its working directory.
-        self._script = command[0] if context.config.is_module else str(Path(command[0]).absolute())
-        self._loaded_before = set(sys.modules)
+    def __init__(self, context: RankContext, mode: Mode, source: guesses.Source) -> None:
+        self._rank, self._mode, self._source = context.config.rank, mode, source
         # The GPUs that the launcher gave this process, and the variables that said so.
         self.given: list[str] = []
         self._settings: dict[str, str] = {}
@@ -46,7 +41,7 @@ class Devices:
         around(torch.nn.DataParallel, "__init__")(self._data_parallel_init)
         if self._rank.local_world_size == 1:
             return
-        if not guesses.is_for_one_gpu(self._words()):
+        if not self._source.is_for_one_gpu():
             self._redirect()
             return
         self._originals = {name: getattr(torch._C, name) for name in STARTS_DRIVER}
@@ -64,7 +59,7 @@ class Devices:
 
     def after_first_step(self, used: list[torch.device]) -> None:
         """`used` hold the trained weights."""
-        if self._redirection and guesses.FIRST_GPU not in self._words():
+        if self._redirection and guesses.FIRST_GPU not in self._source.words():
             self._redirection.leave_calls_if_unused()
         if used and self._rank.rank == 0 and self._rank.local_world_size > 1:
             spare = set(range(torch.cuda.device_count())) - {gpu.index for gpu in used}
@@ -73,9 +68,6 @@ class Devices:
                     f"warning: the script trains on {used[0]} and also keeps tensors on {', '.join(held)}, "
                     "where another rank may train. To give it those GPUs alone, run it with --nproc 1."
                 )
-
-    def _words(self) -> set[str]:
-        return guesses.source_words(self._script, self._config.is_module, self._loaded_before)
 
     def _unwrap(self) -> bool:
         originals, self._originals = self._originals, {}
@@ -86,7 +78,7 @@ class Devices:
     def _start_driver(self, original: Function) -> Any:
         if self._unwrap() and self._mode.is_active:
             # The script's imports have run by now, and may show what its source did not.
-            if guesses.is_for_one_gpu(self._words()) and not visible.is_driver_started():
+            if self._source.is_for_one_gpu() and not visible.is_driver_started():
                 self._rotate()
             else:
                 self._redirect()
