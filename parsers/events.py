@@ -152,6 +152,13 @@ class Checkpoint(Record, tag="checkpoint", kw_only=True):
     path: str
 
 
+class Note(Record, tag="note", kw_only=True):
+    """One line on how the job differs from one process."""
+
+    step: int
+    message: str
+
+
 class Error(Struct, frozen=True):
     """The exception that ended a rank."""
 
@@ -218,7 +225,7 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
     """The launcher is about to begin `attempt`."""
 
 
-RECORDS = (Start, Info, Gpu, Beat, Checkpoint, End, Launch, Exit, Stall, Hang, Signal, Restart)
+RECORDS = (Start, Info, Gpu, Beat, Checkpoint, Note, End, Launch, Exit, Stall, Hang, Signal, Restart)
 Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 
 

@@ -58,6 +58,7 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "tokens_per_s_per_device": tokens.per_device if tokens else None,
         "ranks": [_rank(rank, at, snapshot) for rank in snapshot.ranks],
         "alerts": [alert_report(alert) for alert in snapshot.alerts],
+        "notes": [{"step": note.step, "message": note.text} for note in snapshot.notes],
         "diagnosis": asdict(snapshot.diagnosis) if snapshot.diagnosis else None,
         "bad_lines": snapshot.bad_lines,
         "notices": snapshot.notices,
@@ -78,6 +79,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         "job_id": job.id,
         "ranks": [],
         "alerts": [],
+        "notes": [],
         "notices": [job.summary],
     }
 

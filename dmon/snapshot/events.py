@@ -1,4 +1,4 @@
-"""The events of a run, to which a replay can jump: starts, checkpoints, alerts and its end."""
+"""The events of a run, to which a replay can jump: starts, checkpoints, notes, alerts and its end."""
 
 from collections.abc import Iterator
 
@@ -28,6 +28,7 @@ def run_events(at: RunAt, timeline: Timeline, verdict: Verdict, alerts: list[Ale
         for saved, clock_offset in by_step.values():
             if (time := saved.time + clock_offset) <= position:
                 yield RunEvent("checkpoint", saved.step, time, f"Saved {saved.path}.")
+    yield from _notes(at, position)
     for alert in alerts:
         text = alert.message + ("" if alert.end_step is None else f" Ended at step {alert.end_step:,}.")
         yield RunEvent("alert", alert.step, timeline.position_of(alert.seen_step, alert.attempt), text)
@@ -35,3 +36,13 @@ def run_events(at: RunAt, timeline: Timeline, verdict: Verdict, alerts: list[Ale
         yield RunEvent("failure", at.step, position, verdict.diagnosis.message)
     elif verdict.state in ENDED:
         yield RunEvent("end", at.step, position, f"{words.sentence(verdict.state)}.")
+
+
+def _notes(at: RunAt, position: float) -> Iterator[RunEvent]:
+    """Each message once, though every attempt repeats it."""
+    seen: set[str] = set()
+    for proc in (proc for attempt in at.attempts for proc in attempt.procs.values()):
+        for note in proc.notes:
+            if (time := note.time + proc.clock_offset) <= position and note.message not in seen:
+                seen.add(note.message)
+                yield RunEvent("note", note.step, time, note.message)

@@ -57,7 +57,7 @@ class RankView(NamedTuple):
 class RunEvent:
     """Something that happened, to which a replay can jump."""
 
-    # start, restart, checkpoint, alert, failure or end.
+    # start, restart, checkpoint, note, alert, failure or end.
     kind: str
     step: int | None
     # Its place on the run's timeline.
@@ -125,3 +125,8 @@ class Snapshot:
     @property
     def open_alerts(self) -> list[Alert]:
         return [alert for alert in self.alerts if alert.end_step is None]
+
+    @property
+    def notes(self) -> list[RunEvent]:
+        """How the job differs from one process. They say nothing of its health."""
+        return [event for event in self.events if event.kind == "note"]

@@ -20,7 +20,7 @@ EXAMPLES = """
   dmon status slurm-48211.out --json
   dmon status logs/ --run gpt --at 1200
 """
-MAX_RANK_ROWS, MAX_ALERTS = 16, 10
+MAX_RANK_ROWS, MAX_ALERTS, MAX_NOTES = 16, 10, 10
 MAX_EVIDENCE, MAX_EVIDENCE_LINES = 4, 24
 
 
@@ -90,6 +90,7 @@ def _sections(run: Snapshot) -> Iterator[list[str]]:
     yield list(_alerts(run))
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         yield evidence_lines(evidence, MAX_EVIDENCE_LINES)
+    yield list(_notes(run))
     yield summary.notices(run)
 
 
@@ -108,3 +109,9 @@ def _alerts(run: Snapshot) -> Iterator[str]:
     for alert in run.alerts[-MAX_ALERTS:]:
         ended = "" if alert.end_step is None else f" Ended at step {alert.end_step:,}."
         yield f"  {alert.kind}: {alert.message}{ended}"
+
+
+def _notes(run: Snapshot) -> Iterator[str]:
+    if count := len(notes := run.notes):
+        yield "Notes:" if count <= MAX_NOTES else f"The first {MAX_NOTES} of {count:,} notes:"
+        yield from (f"  step {note.step:,}: {note.text}" for note in notes[:MAX_NOTES])

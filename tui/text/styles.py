@@ -26,6 +26,7 @@ SEVERITY_SYMBOLS = {
 }
 # Where events fall on one cell, the later kind in this list covers the earlier.
 EVENT_SYMBOLS = {
+    "note": ("i", "bold cyan"),
     "checkpoint": ("◆", "blue"),
     "restart": ("↻", "bold magenta"),
     "alert": SEVERITY_SYMBOLS["warning"],

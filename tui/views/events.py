@@ -16,7 +16,7 @@ MAX_EVIDENCE_LINES = 200
 
 
 class EventsTab(View):
-    """Starts, checkpoints, alerts, restarts and failures, with the highlighted one in full."""
+    """Starts, checkpoints, notes, alerts, restarts and failures, with the highlighted one in full."""
 
     def __init__(self, state: ScreenState) -> None:
         super().__init__(state)

@@ -4,9 +4,9 @@ from dmon import words
 from dmon.live import ViewRequest
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, overlaid
-from tui.draw.lines import Line, block, box, horizontal
+from tui.draw.lines import Line, block, box, horizontal, justify
 from tui.text import numbers
-from tui.text.styles import DIM
+from tui.text.styles import DIM, EVENT_SYMBOLS
 from tui.text.tables import gpu_rows, notable_rows
 from tui.text.tracebacks import evidence_lines, shorten_frame
 from tui.views import gpu_panel
@@ -22,6 +22,8 @@ MAIN_SHARE = 0.58
 ONE_LINE_ROWS = 2
 # A header, one rank, and the line that counts the rest.
 MIN_TABLE_ROWS = 3
+# Below this, a note's line would cost the chart or the table its place.
+MIN_HEIGHT_FOR_NOTE = MIN_CHART_ROWS + MIN_TABLE_ROWS
 
 
 class OverviewTab(View):
@@ -32,6 +34,10 @@ class OverviewTab(View):
     _gpus: GpuPanel | None = None
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line]:
+        hint = _latest_note(run, width) if height >= MIN_HEIGHT_FOR_NOTE else []
+        return [*hint, *self._readings(run, width, height - len(hint))]
+
+    def _readings(self, run: Snapshot, width: int, height: int) -> list[Line]:
         others = self.state.update.overlay
         panels = _overlaid_panels([run, *others]) if others else _panels(run)
         panels = [panel for panel in panels if any(len(trace.curve) for trace in panel.traces)]
@@ -71,6 +77,14 @@ class OverviewTab(View):
         group = PanelGroup(self.state.chart_view, run, panels)
         stacked = group.render_grid([[panel] for panel in side], width - self._main_width, height)
         return horizontal(group.render(main, self._main_width, height), stacked)
+
+
+def _latest_note(run: Snapshot, width: int) -> list[Line]:
+    if not (notes := run.notes):
+        return []
+    symbol, style = EVENT_SYMBOLS["note"]
+    more: Line = [(f"  {words.counted(len(notes), 'note')}: press 5 ", DIM)]
+    return [justify([(f" {symbol} ", style), (notes[-1].text, "")], more, width)]
 
 
 def _panels(run: Snapshot) -> list[Panel]:
