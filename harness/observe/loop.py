@@ -60,6 +60,10 @@ class TrainingLoop:
 
         self._gpu = GpuObserver(self._recorder, self._steps, self.loaders)
 
+    def model(self) -> torch.nn.Module | None:
+        """The outermost module with trained parameters that was last seen in a forward pass."""
+        return self._tokens.model()
+
     def is_between_steps(self) -> bool:
         """No backward pass has run since an optimizer last stepped."""
         return not self._steps.totals.backwards

@@ -22,13 +22,12 @@ class StepTotals:
     """What the backward passes of the current step add up to."""
 
     def __init__(self) -> None:
-        self.backwards = 0
+        self.backwards = self._samples_called = self._tokens_called = 0
         self.losses: list[LossPart] = []
         self.grad_norm: Any = None
         # Of the first backward pass only, so that accumulation keeps no batches alive.
         self.first_inputs: list[Tensor] = []
         self.batches: list[BatchSize] = []
-        self._samples_called = self._tokens_called = 0
 
     def add(self, loss: LossPart | None, calls: list[ModelCall], batches: list[BatchSize]) -> None:
         self.backwards += 1
@@ -39,9 +38,8 @@ class StepTotals:
             self.first_inputs = [call.input for call in calls]
         elif calls and not batches and calls[0].input is self.first_inputs[0]:
             return  # LBFGS and sharpness-aware training pass one batch through the model several times.
-        for call in calls:
-            self._samples_called += call.samples or 0
-            self._tokens_called += call.tokens or 0
+        self._samples_called += sum(call.samples or 0 for call in calls)
+        self._tokens_called += sum(call.tokens or 0 for call in calls)
 
     def samples(self) -> int | None:
         return sum(batch.samples or 0 for batch in self.batches) or self._samples_called or None

@@ -17,14 +17,10 @@ def find(batch: Any) -> list[Tensor]:
     """The tensors in any nest of lists and mappings, with `input_ids` first."""
     if isinstance(batch, Tensor):
         return [] if batch.is_nested else [batch]
-    found: list[Tensor] = []
     if isinstance(batch, (tuple, list)):
-        for part in batch[:SAMPLED_ENTRIES]:
-            found += find(part)
-    elif isinstance(batch, Mapping):
-        for part in (batch.get("input_ids"), *batch.values()):
-            found += find(part)
-    return found
+        return [found for part in batch[:SAMPLED_ENTRIES] for found in find(part)]
+    parts = (batch.get("input_ids"), *batch.values()) if isinstance(batch, Mapping) else ()
+    return [found for part in parts for found in find(part)]
 
 
 def holds_tokens(tensor: Tensor) -> bool:
