@@ -152,6 +152,14 @@ class Checkpoint(Record, tag="checkpoint", kw_only=True):
     path: str
 
 
+class CheckpointFailed(Record, tag="checkpoint_failed", kw_only=True):
+    """A checkpoint was due, and was not saved."""
+
+    step: int
+    path: str
+    error: str | None = None
+
+
 class Note(Record, tag="note", kw_only=True):
     """One line on how the job differs from one process."""
 
@@ -225,7 +233,8 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
     """The launcher is about to begin `attempt`."""
 
 
-RECORDS = (Start, Info, Gpu, Beat, Checkpoint, Note, End, Launch, Exit, Stall, Hang, Signal, Restart)
+_OF_RANKS = (Start, Info, Gpu, Beat, Checkpoint, CheckpointFailed, Note, End)
+RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Hang, Signal, Restart)
 Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 
 

@@ -25,7 +25,7 @@ def notifications(run: Snapshot) -> dict[object, dict[str, Any]]:
     """The run's alerts and its failure, each under a key that stays the same while it lasts."""
     found: dict[object, dict[str, Any]] = {alert.key: alert_report(alert) for alert in run.alerts}
     ending = {"kind": run.state, "rank": None, "step": run.step, "end_step": None}
-    if (cause := run.diagnosis) and cause.cause != "nan_loss":
+    if (cause := run.diagnosis) and cause.cause != "nan_loss" and not cause.planned:
         message = f"{cause.message} {cause.advice}"
         found[run.attempts] = ending | {"kind": cause.cause, "rank": cause.rank, "message": message}
     elif cause is None and run.state in ("failed", "stopped", "silent"):

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from dmon import words
+from dmon.health import stops
 from dmon.health.failure.causes import ADVICE
 from dmon.health.failure.from_harness import evidence_from_harness, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
@@ -38,6 +39,8 @@ def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
     if not killed_whole and not {"failed", "stopped"} & set(states.values()):
         return None
     found = cause_of_end(at)
+    if found and found.planned:
+        return Verdict("stopped", found)
     if found and found.cause == "node_failure":
         states |= {proc.rank: "silent" for proc in at.alive if proc.host == found.host}
     job_id = next((proc.start.job_id for proc in at.procs.values()), None)
@@ -59,6 +62,9 @@ def cause_of_end(at: RunAt) -> Diagnosis | None:
     # Where --hang-timeout ended the attempt, the hang is the cause.
     timed_out = min((time for _, _, time in at.launcher_notes(Hang)), default=math.inf)
     found = _refused(at) or _hang_at(at, timed_out) or diagnose(evidence_from_harness(at), _last_step(at))
+    cause = found.cause if found else "interrupted"
+    if cause in STOPPED_BY and (planned := stops.as_planned(at, cause)):
+        return planned
     if found is None or found.cause in ("peer_lost", "collective_timeout", "node_failure"):
         found = _vanished(at, found) or found
     if found and found.cause in ("collective_timeout", "collective_mismatch") and found.rank is None:

@@ -29,6 +29,8 @@ class Diagnosis:
     message: str
     advice: str
     evidence: tuple[Evidence, ...] = ()
+    # The job saved its last step and asked to be started again, which is no failure.
+    planned: bool = False
 
 
 @dataclass(frozen=True)

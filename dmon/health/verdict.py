@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dmon import words
-from dmon.health import endings
+from dmon.health import endings, stops
 from dmon.health.failure.causes import ADVICE
 from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS, judge_alive
 from dmon.health.hang.status import last_record_time
@@ -29,6 +29,8 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     if verdict.diagnosis is None and (diverged := _diverged(at, alerts, verdict.state in (*ENDED, "silent"))):
         state = "failed" if verdict.state == "finished" else verdict.state
         return replace(verdict, state=state, diagnosis=diverged)
+    if verdict.diagnosis and verdict.diagnosis.cause in endings.STOPPED_BY:
+        return replace(verdict, diagnosis=stops.with_failed_save(verdict.diagnosis, at, alerts))
     return verdict
 
 

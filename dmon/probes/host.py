@@ -1,4 +1,7 @@
-"""Processes of this host, through psutil."""
+"""Processes of this host, through psutil and /proc."""
+
+import threading
+from pathlib import Path
 
 try:
     import psutil
@@ -9,6 +12,16 @@ except ImportError:  # A training container may hold only torch.
 def ram_bytes() -> int | None:
     """This process's resident memory."""
     return None if psutil is None else psutil.Process().memory_info().rss
+
+
+def bytes_written() -> tuple[int, int]:
+    """By this process's main thread to anything, and by all its threads to files, as Linux counts them."""
+    try:
+        main = Path(f"/proc/self/task/{threading.main_thread().native_id}/io").read_text().split()
+        whole = Path("/proc/self/io").read_text().split()
+        return int(main[main.index("wchar:") + 1]), int(whole[whole.index("write_bytes:") + 1])
+    except (OSError, ValueError):
+        return 0, 0
 
 
 def started_at(pid: int) -> float | None:

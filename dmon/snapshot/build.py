@@ -16,7 +16,7 @@ from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Moment, Timeline
-from dmon.snapshot.events import run_events
+from dmon.snapshot.events import diagnosed_end, run_events
 from dmon.snapshot.ranks import rank_views
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
 from parsers import names
@@ -102,8 +102,9 @@ class OpenRun:
             if attempt not in self._failures and attempt.procs and following.procs:
                 then = RunAt(self.run, Moment(attempt.number, time=following.began), 0.0)
                 found, ended = cause_of_end(then), min(then.first_failure_time, following.began - 1e-3)
-                event = RunEvent("failure", then.step, ended, found.message) if found else None
-                self._failures[attempt] = event
+                if found and found.planned:
+                    ended = min(ended, max(then.procs[rank].ended for rank in then.ends))
+                self._failures[attempt] = found and diagnosed_end(found, then.step, ended)
         return [event for attempt in at.attempts[:-1] if (event := self._failures.get(attempt))]
 
 

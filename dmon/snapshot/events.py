@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dmon import words
-from dmon.health.results import ENDED, Alert, Verdict
+from dmon.health.results import ENDED, Alert, Diagnosis, Verdict
 from dmon.model import pace
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Timeline
@@ -33,9 +33,13 @@ def run_events(at: RunAt, timeline: Timeline, verdict: Verdict, alerts: list[Ale
         text = alert.message + ("" if alert.end_step is None else f" Ended at step {alert.end_step:,}.")
         yield RunEvent("alert", alert.step, timeline.position_of(alert.seen_step, alert.attempt), text)
     if verdict.diagnosis:
-        yield RunEvent("failure", at.step, position, verdict.diagnosis.message)
+        yield diagnosed_end(verdict.diagnosis, at.step, position)
     elif verdict.state in ENDED:
         yield RunEvent("end", at.step, position, f"{words.sentence(verdict.state)}.")
+
+
+def diagnosed_end(found: Diagnosis, step: int | None, position: float) -> RunEvent:
+    return RunEvent("planned" if found.planned else "failure", step, position, found.message)
 
 
 def _notes(at: RunAt, position: float) -> Iterator[RunEvent]:

@@ -57,7 +57,7 @@ class RankView(NamedTuple):
 class RunEvent:
     """Something that happened, to which a replay can jump."""
 
-    # start, restart, checkpoint, note, alert, failure or end.
+    # start, restart, checkpoint, note, alert, failure, planned (a stop) or end.
     kind: str
     step: int | None
     # Its place on the run's timeline.

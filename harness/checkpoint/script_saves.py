@@ -117,14 +117,19 @@ class AtomicSaves:
         file.flush_publishes, target = False, file.target
         try:
             save(file)
-        except BaseException:
+        except BaseException as error:
+            log_checkpoint(self._recorder, target, error)
             file.discard()
             raise
         file.publish_with, file.flush_publishes = lambda publish: self._once(target, publish), True
 
     def _once(self, target: Path, write: Function) -> None:
         def write_and_log() -> None:
-            write()
+            try:
+                write()
+            except Exception as error:
+                log_checkpoint(self._recorder, target, error)
+                raise
             log_checkpoint(self._recorder, target)
 
         self._writer.run_once(target, write_and_log)

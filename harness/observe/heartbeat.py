@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from traceback import walk_stack
 
 from dmon.probes import host
@@ -30,6 +29,8 @@ COMPILERS = (
 SAVERS = ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/shutil.py")
 # Written to files in one tick, this much is a save of some kind, and no loop that merely logs.
 SAVING_BYTES = 1 << 18
+# A save may pause for this long, as in fsync, and for as long again as a disk this slow needs for its bytes.
+SAVE_PAUSE_S, SLOW_DISK_BYTES_PER_S = 300.0, 5e6
 
 
 class HeartbeatProbe:
@@ -37,7 +38,8 @@ class HeartbeatProbe:
 
     def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
         self._recorder, self._on_tick, self._stopped = recorder, on_tick, threading.Event()
-        self._work, self._written = (0, 0), _bytes_written()
+        self._work, self._written = (0, 0), host.bytes_written()
+        self._written_by_step, self._pause_ends = self._written[0], 0.0
         self._step_ended_at, self._step_s = time.monotonic(), 0.0
         recorder.ram_bytes = _ram_bytes()
         recorder.before_end.append(self._stop)
@@ -68,14 +70,18 @@ class HeartbeatProbe:
 
     def _has_moved(self, phase: str) -> bool:
         progress, now = self._recorder.progress, time.monotonic()
-        work, written = (progress.steps_this_attempt, progress.work), _bytes_written()
+        work, written = (progress.steps_this_attempt, progress.work), host.bytes_written()
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
-            self._step_ended_at = now
+            self._step_ended_at, self._written_by_step = now, self._written[0]
         is_saving = any(saver in f.f_code.co_filename for f in frames.main_stack() for saver in SAVERS)
-        wrote = written[0] > self._written[0] and (is_saving or phase == "checkpoint")
+        if not (is_saving or phase == "checkpoint"):
+            self._pause_ends = 0.0
+        elif written[0] > self._written[0] or (phase == "checkpoint" and not self._pause_ends):
+            unsynced = written[0] - self._written_by_step
+            self._pause_ends = now + SAVE_PAUSE_S + unsynced / SLOW_DISK_BYTES_PER_S
         wrote_much = written[1] - self._written[1] >= SAVING_BYTES
-        moved = work != self._work or phase == "compile" or wrote or wrote_much
+        moved = work != self._work or phase == "compile" or now < self._pause_ends or wrote_much
         self._work, self._written = work, written
         return moved
 
@@ -106,13 +112,3 @@ def _collectives(recorder: Recorder) -> int | None:
 def _stack() -> str:
     innermost = frames.main_stack()[:MAX_FRAMES]
     return frames.format_stack((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in innermost)
-
-
-def _bytes_written() -> tuple[int, int]:
-    """By the main thread to anything, and by the whole process to files, as Linux counts them."""
-    try:
-        main = Path(f"/proc/self/task/{threading.main_thread().native_id}/io").read_text().split()
-        whole = Path("/proc/self/io").read_text().split()
-        return int(main[main.index("wchar:") + 1]), int(whole[whole.index("write_bytes:") + 1])
-    except (OSError, ValueError):
-        return 0, 0

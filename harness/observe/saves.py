@@ -1,4 +1,4 @@
-"""Logs a `checkpoint` record for each `torch.save`, which stays as it is, as does the file that it writes.
+"""Logs each `torch.save`, and whether it failed. It stays as it is, as does the file that it writes.
 
 Uses torch's private `serialization._open_zipfile_writer`, the context manager around a save's work.
 """
@@ -17,24 +17,27 @@ from harness.patching import Function, around, probe
 @probe("checkpoint")
 def install(recorder: Recorder) -> None:
     @around(torch.serialization, "_open_zipfile_writer")
-    def open_writer(original: Function, file: Any) -> Any:
+    @contextmanager
+    def open_writer(original: Function, file: Any) -> Iterator[Any]:
+        phase, recorder.progress.phase = recorder.progress.phase, "checkpoint"
         # In that phase a plug-in is saving, to a temporary file, and logs the real name itself.
-        is_logged = recorder.progress.phase == "checkpoint"
-        return original(file) if is_logged else _observed(recorder, original(file), file)
+        logged = None if phase == "checkpoint" else file
+        try:
+            with original(file) as opened:
+                yield opened
+        except Exception as error:
+            log_checkpoint(recorder, logged, error)
+            raise
+        finally:
+            recorder.progress.phase = phase
+        log_checkpoint(recorder, logged)
 
 
 @probe("checkpoint")
-def log_checkpoint(recorder: Recorder, file: Any) -> None:
+def log_checkpoint(recorder: Recorder, file: Any, error: BaseException | str | None = None) -> None:
+    """With an error, the save has failed. torch hides a full disk behind an error of its own."""
+    cause = error if isinstance(error, OSError) else getattr(error, "__context__", None)
+    reason = error and (getattr(cause, "strerror", None) or str(error).partition("\n")[0])
     if isinstance(name := getattr(file, "name", None) if hasattr(file, "write") else file, str | Path):
-        recorder.log.write("checkpoint", step=recorder.progress.step, path=str(Path(name).absolute()))
-
-
-@contextmanager
-def _observed(recorder: Recorder, writer: Any, file: Any) -> Iterator[Any]:
-    phase, recorder.progress.phase = recorder.progress.phase, "checkpoint"
-    try:
-        with writer as opened:
-            yield opened
-    finally:
-        recorder.progress.phase = phase
-    log_checkpoint(recorder, file)
+        event, path = "checkpoint_failed" if error else "checkpoint", str(Path(name).absolute())
+        recorder.log.write(event, step=recorder.progress.step, path=path, error=reason)

@@ -9,6 +9,7 @@ from harness.launch import torch_check
 def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     # The launcher of a one-rank job has not imported torch, and the parts cannot be imported without this.
     torch_check.require_distributed()
+    from harness.checkpoint import syncs
     from harness.checkpoint.script_saves import AtomicSaves
     from harness.parallel.data_parallel import DataParallel
 
@@ -16,6 +17,7 @@ def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     saves = AtomicSaves(context, parallel.rank_zero, parallel.default_group.is_scripts)
     parallel.install()
     saves.install()
+    syncs.install(context.recorder.progress)
 
     def finish(succeeded: bool) -> None:
         saves.finish()

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
             _warn(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
         report(ended)
-        if ended.state == "finished":
+        if ended.state == "finished" or (ended.diagnosis and ended.diagnosis.planned):
             _print(f"{ended.name}: {headline(ended)[1]}", sys.stdout)
         return {"finished": FINISHED, "hung": HUNG, "silent": HUNG}.get(ended.state, FAILED)
     except EndedWithoutRun as ending:

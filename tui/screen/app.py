@@ -161,7 +161,8 @@ class DmonApp(App[None]):
         if run is None or update.loading is not None or update.playback:
             return
         current: set[object] = {alert.key for alert in run.alerts}
-        current |= {(run.diagnosis.cause, run.attempts)} if run.diagnosis else set()
+        if run.diagnosis and not run.diagnosis.planned:
+            current.add((run.diagnosis.cause, run.attempts))
         if self._announced is not None and current - self._announced:
             self.bell()
         self._announced = current | (self._announced or set())

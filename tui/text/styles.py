@@ -28,6 +28,7 @@ SEVERITY_SYMBOLS = {
 EVENT_SYMBOLS = {
     "note": ("i", "bold cyan"),
     "checkpoint": ("◆", "blue"),
+    "planned": ("‖", "blue"),
     "restart": ("↻", "bold magenta"),
     "alert": SEVERITY_SYMBOLS["warning"],
     "failure": SEVERITY_SYMBOLS["error"],

@@ -11,6 +11,7 @@ Severity: TypeAlias = Literal["success", "information", "warning", "error"]
 # Of several open alerts, the headline shows the one whose kind comes first here. Other kinds come last.
 _ALERT_PRIORITY = (
     "nan_loss",
+    "checkpoint_failed",
     "straggler",
     "data_stall",
     "vram_growth",
@@ -24,13 +25,16 @@ _ALERT_PRIORITY = (
 def headline(run: Snapshot) -> tuple[Severity, str]:
     """Whether the job is healthy, and if not, which rank is at fault and why."""
     if diagnosis := run.diagnosis:
-        return "warning" if run.state == "stopped" else "error", f"{diagnosis.message} {diagnosis.advice}"
+        severity: Severity = "warning" if run.state == "stopped" else "error"
+        return "information" if diagnosis.planned else severity, f"{diagnosis.message} {diagnosis.advice}"
     if run.state == "silent":
         return "warning", run.remark or "Silent."
     if run.state in ENDED:
         at = "" if logged_step(run) is None else f" at {run.step_unit} {run.step:,}"
-        text = f"{words.sentence(run.state)}{at}.{_history(run)}"
-        return "success" if run.state == "finished" else "error", text
+        text = f"{words.sentence(run.state)}{at}."
+        if unsaved := [alert for alert in run.open_alerts if alert.kind == "checkpoint_failed"]:
+            return "warning" if run.state == "finished" else "error", f"{text} {unsaved[0].message}"
+        return "success" if run.state == "finished" else "error", text + _history(run)
     if alerts := sorted(run.open_alerts, key=lambda alert: (*_ALERT_PRIORITY, alert.kind).index(alert.kind)):
         more = f" (and {words.counted(len(alerts) - 1, 'more alert')})" if len(alerts) > 1 else ""
         return "error" if alerts[0].kind == "nan_loss" else "warning", alerts[0].message + more

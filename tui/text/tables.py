@@ -129,7 +129,8 @@ def run_row(run: Snapshot) -> RunRow:
     best = float(np.fmin.reduce(run.eval_loss.mean)) if len(run.eval_loss) else None
     cause = None
     if diagnosis := run.diagnosis:
-        cause = diagnosis.cause + ("" if diagnosis.rank is None else f" (rank {diagnosis.rank})")
+        cause = "planned" if diagnosis.planned else diagnosis.cause
+        cause += "" if diagnosis.rank is None else f" (rank {diagnosis.rank})"
     step, rate = logged_step(run), run.tokens.job if run.tokens else None
     arguments = _join_flags(run.argv or ())
     return RunRow(run.name, run.path, run.state, step, run.loss.last, best, rate, arguments, cause)

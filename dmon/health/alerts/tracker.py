@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from dmon.health.alerts import gpus, loss, speed, straggler
+from dmon.health.alerts import checkpoints, gpus, loss, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
@@ -23,6 +23,7 @@ RULES: tuple[Rule, ...] = (
     gpus.vram_growth,
     gpus.vram_high,
     gpus.gpu_throttle,
+    checkpoints.checkpoint_failed,
 )
 # A slowdown that one of these explains is not reported as an alert of its own.
 _CAUSES_OF_SLOWDOWN = ("straggler", "data_stall")

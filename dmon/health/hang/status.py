@@ -69,6 +69,8 @@ class RankStatus:
     def activity(self) -> str:
         if self.gpu_state == "busy":
             return "busy on the GPU"
+        if self.phase == "checkpoint" and not self.is_ahead_of_gpu:
+            return f"saving a checkpoint {stacks.code_location(self.stack) or ''}".rstrip()
         in_phase = f"in its {self.phase} phase" if self.phase else "making no progress"
         return stacks.code_location(self.place) or in_phase
 

@@ -90,6 +90,8 @@ class ParsedLog:
                 self.procs[-1].info = msgspec.structs.replace(self.procs[-1].info, **stated(event))
             case events.Checkpoint() if self.procs:
                 self.procs[-1].checkpoints.append(event)
+            case events.CheckpointFailed() if self.procs:
+                self.procs[-1].failed_checkpoints.append(event)
             case events.Note() if self.procs:
                 self.procs[-1].notes.append(event)
             case events.End() if self.procs:

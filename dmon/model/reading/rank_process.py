@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dmon.model.reading.columns import Columns
-from parsers.events import Beat, Checkpoint, End, Floats, Info, Note, Start
+from parsers.events import Beat, Checkpoint, CheckpointFailed, End, Floats, Info, Note, Start
 
 # A heartbeat's first columns. Then come `moving`, and an index into `RankProcess.stacks`, which seldom grows.
 BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES = range(4)
@@ -41,6 +41,7 @@ class RankProcess:
     beats: Columns = field(default_factory=lambda: Columns(6))
     stacks: list[tuple[str | None, str | None, str | None, str | None, int]] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    failed_checkpoints: list[CheckpointFailed] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     end: End | None = None
     # False once the rank has started again.

@@ -40,6 +40,7 @@ def random_record(chance, rank, step, when):
         },
         "info": {"total_steps": pick([0, 3, -1, 10**30]), "dp_rank": pick([0, 7])},
         "checkpoint": {"path": "c"},
+        "checkpoint_failed": {"path": pick(["c", ""]), "error": pick([None, "full"])},
         "end": {
             "status": pick(["finished", "failed", "stopped"]),
             "error": pick(ERRORS),

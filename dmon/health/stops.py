@@ -1,0 +1,42 @@
+"""What became of the work of a job that was stopped: it saved as planned, or its save failed."""
+
+from dataclasses import replace
+
+from dmon.health.results import Alert, Diagnosis
+from dmon.model.run_at import RunAt
+from parsers.events import Checkpoint, Signal
+
+# With this exit code a job asks to be started again.
+EXIT_REQUEUE = 75
+
+
+def as_planned(at: RunAt, cause: str) -> Diagnosis | None:
+    """For a job that saved its last step, and then asked to be started again."""
+    leaving = [end for end in at.ends.values() if end.exit_code == EXIT_REQUEUE]
+    saved = _last_checkpoint(at)
+    if not leaving or saved is None or saved.step < (at.step or 0):
+        return None
+    if any(failed.step >= saved.step for proc in at.procs.values() for failed in proc.failed_checkpoints):
+        return None
+    signals = [*(end.signal for end in leaving), *(note.signal for note, _, _ in at.launcher_notes(Signal))]
+    after = next((f" after {name}" for name in signals if isinstance(name, str)), "")
+    message = f"Saved step {saved.step:,}{after}, and stopped as planned."
+    return Diagnosis(cause, None, None, message, "Start it again to go on from there.", planned=True)
+
+
+def with_failed_save(found: Diagnosis, at: RunAt, alerts: list[Alert]) -> Diagnosis:
+    """The usual advice for a stopped job is to resume it, which takes a checkpoint."""
+    failed = next((a for a in alerts if a.kind == "checkpoint_failed" and a.end_step is None), None)
+    if failed is None or found.planned:
+        return found
+    saved = _last_checkpoint(at)
+    last = f"The last one saved is of step {saved.step:,}." if saved else "The run has saved no checkpoint."
+    message = f"{found.message} {failed.message} {last}"
+    return replace(found, message=message, advice="Fix that before the job is started again.")
+
+
+def _last_checkpoint(at: RunAt) -> Checkpoint | None:
+    procs = (proc for attempt in at.attempts for proc in attempt.procs.values())
+    saves = [(each.time + proc.clock_offset, each) for proc in procs for each in proc.checkpoints]
+    by_now = (save for save in saves if save[0] <= at.moment.time)
+    return max(by_now, key=lambda save: save[0], default=(0, None))[1]
