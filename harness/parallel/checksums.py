@@ -14,8 +14,10 @@ from harness.errors import Refusal
 from harness.parallel.deferred import DeferredChecks
 from harness.parallel.private_group import PrivateGroup
 
+AVERAGED = ("running_mean", "running_var")
 # Of a tensor's norm. It lets through the last bits in which different processors round, and no real drift.
 TOLERANCE = 1e-4
+TOLERANCE_IN_FLOAT64 = 1e-10
 
 
 class Checksums:
@@ -36,12 +38,14 @@ class Checksums:
         for index, tensor in enumerate(tensors):
             by_device[tensor.device].append(index)
         order = [index for indices in by_device.values() for index in indices]
+        tolerances = [TOLERANCE_IN_FLOAT64 if tensors[i].dtype == torch.float64 else TOLERANCE for i in order]
 
         def judge(figures: list[Tensor]) -> None:
             table = self._group.all_gather(torch.cat(figures).tolist()).nan_to_num(0, 0, 0)
             table = table.view(self._group.size, -1, 2)
             gaps = (table - table[0]).abs().amax(dim=(0, 2))
-            then(sorted(order[i] for i in (gaps > TOLERANCE * table[0, :, 1]).nonzero().flatten().tolist()))
+            allowed = table[0, :, 1] * table.new_tensor(tolerances)
+            then(sorted(order[i] for i in (gaps > allowed).nonzero().flatten().tolist()))
 
         if tensors:
             rows = ([f for i in indices for f in _sum_and_norm(tensors[i])] for indices in by_device.values())
@@ -51,9 +55,10 @@ class Checksums:
 def _sum_and_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
     values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     # A GPU reduces half precision in float32 without making a copy.
-    if values.dtype not in (torch.float16, torch.bfloat16):
+    if values.dtype not in (torch.float16, torch.bfloat16, torch.float64):
         values = values.float()
-    return values.sum(dtype=torch.float32), torch.linalg.vector_norm(values, dtype=torch.float32)
+    kind = torch.promote_types(values.dtype, torch.float32)
+    return values.sum(dtype=kind), torch.linalg.vector_norm(values, dtype=kind)
 
 
 def require_same_shapes(tensors: list[Tensor], group: PrivateGroup) -> None:
@@ -86,7 +91,7 @@ class BufferSync:
             (i, name)
             for i, module in enumerate(self._owners)
             for name, _ in module.named_buffers(recurse=False)
-            if name in ("running_mean", "running_var")
+            if name in AVERAGED
         }
 
     def find_changing(self, checksums: Checksums, may_wait: bool) -> None:
@@ -105,11 +110,16 @@ class BufferSync:
                 list(buffers.values()), lambda found: self._changing.update(keys[i] for i in found), may_wait
             )
 
+    def copied(self) -> list[str]:
+        """The buffers that follow rank 0, for a message."""
+        names = ((type(self._owners[i]).__name__, name) for i, name in sorted(self._changing))
+        return [f"{owner}.{name}" for owner, name in names if name not in AVERAGED]
+
     def sync(self) -> None:
         averaged, copied = defaultdict(list), []
         for i, name in sorted(self._changing):
             buffer = getattr(self._owners[i], name).data
-            if name in ("running_mean", "running_var"):
+            if name in AVERAGED:
                 averaged[buffer.device, buffer.dtype].append(buffer)
             else:
                 copied.append(buffer)

@@ -1,5 +1,6 @@
 """The plug-in that makes a one-process script data-parallel, at each backward pass and optimizer step."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from harness.context import RankContext
-from harness.errors import notify
+from harness.errors import Refusal, notify
 from harness.observe.hooks import Backward, BatchSize, Plugin
-from harness.parallel import guesses
+from harness.parallel import caller, differences, guesses
 from harness.parallel.data.loaders import Sharding
 from harness.parallel.data.same_batches import SameBatchCheck
-from harness.parallel.default_group import DefaultGroup
+from harness.parallel.data.same_data import SameDataCheck
+from harness.parallel.default_group import DefaultGroup, GroupState
 from harness.parallel.deferred import DeferredChecks
 from harness.parallel.gpu import graphs
 from harness.parallel.gpu.backend import BackendChoice
 from harness.parallel.gpu.devices import Devices
 from harness.parallel.mode import Mode
-from harness.parallel.models import Models
+from harness.parallel.models import Models, parameters_of
 from harness.parallel.peers import Peers
 from harness.parallel.private_group import PrivateGroup
 from harness.parallel.rank_zero import RankZero
@@ -28,29 +30,41 @@ from harness.parallel.seeds import Seeds
 from harness.parallel.weights import WeightSync
 from harness.patching import Function, around
 
+# What an optimizer step adds to a rank's position, where a batch adds 1.
+STEP_WEIGHT = 1009
+# In a model's first steps, the script's generators are also looked for inside its objects.
+SEARCHED_STEPS = 4
+
 
 class DataParallel(Plugin):
     """Owns the other parts of parallel/. On one rank it only seeds, and opens the default group on demand."""
 
     def __init__(self, context: RankContext, command: list[str]) -> None:
         self._context, self._config, self._loop = context, context.config, context.loop
-        self._mode = mode = Mode(context.config.rank.world_size, context.loop.plugins)
+        self._mode = mode = Mode(context.config, context.loop.plugins)
         self._source = guesses.Source(context.config, command)
         self._devices = Devices(context, mode, self._source)
         backends = BackendChoice(context, self._devices)
         self._peers, self._group, self._models = Peers(context), PrivateGroup(context, backends), Models()
-        self.default_group = DefaultGroup(context, mode, self._devices, backends)
+        self.default_group = DefaultGroup(context, mode, self._devices, backends, self._source)
         self.rank_zero = RankZero(context, mode, self._peers, self._source)
-        self._seeds = Seeds(context, mode, self._peers, self.default_group)
-        self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds)
+        self._seeds = Seeds(context, mode, self._peers, self._source)
+        self._same_data = SameDataCheck(context, self._peers, self._seeds, self._source)
+        self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds, self._same_data)
         checks = DeferredChecks(self._group)
-        self._weights = WeightSync(mode, self._peers, self._models, self._group, checks)
-        self._same_batches = SameBatchCheck(context, self._group, self._seeds, checks)
+        self._weights = WeightSync(context, mode, self._peers, self._models, self._group, checks)
+        self._same_batches = SameBatchCheck(context, self._group, checks, self._source)
         self._graphs = graphs.AveragingGraphs(self._replay)
         self._backwards = 0
         # For each optimizer, the count of backward passes at its last step.
         self._stepped_at: dict[int, int] = {}
         self._has_announced = False
+        # The step whose batch was last compared, and the batches fetched by then.
+        self._checked = -1, 0
+        # By call site, the steps of each optimizer made there, and where the job stood at its last new model.
+        self._made_at: dict[int, str] = {}
+        self._steps: Counter[str] = Counter()
+        self._last_new_model: dict[str, tuple[int, int]] = {}
 
     def install(self) -> None:
         self.default_group.install()
@@ -73,6 +87,9 @@ class DataParallel(Plugin):
             if succeeded and self._mode.averages:
                 self._weights.finish()
                 self._same_batches.finish()
+            if succeeded and self._mode.is_active:
+                self._sharding.finish()
+                self._require_a_step()
         finally:
             self._graphs.release()
             self._group.close(is_orderly=succeeded and self._mode.averages)
@@ -81,18 +98,29 @@ class DataParallel(Plugin):
         return self._mode.averages
 
     def after_optimizer_init(self, optimizer: Optimizer) -> None:
+        known = set(map(id, self._weights.all))
+        is_new_model = known.isdisjoint(map(id, parameters_of(optimizer)))
         self._models.add(optimizer)
+        self._made_at[id(optimizer)] = line = caller.line()
         if self._mode.averages:
             self._weights.broadcast_initial(optimizer)
+        if self._mode.averages and is_new_model:
+            self._refuse_model_per_batch(line)
+            self._same_data.check_new_model(optimizer)
+            self._same_batches.restart()
+        if is_new_model and not self._sharding.is_in_pass:
+            self._seeds.make_common()
 
     def run_backward(self, backward: Backward, run: Callable[..., None], keeps_graph: bool) -> bool:
         # A GPU's generator cannot be seeded during a capture.
         if not (is_captured := graphs.is_capturing()):
-            self._seeds.before_backward()
+            self._before_round()
         if not self._mode.averages:
             return False
         loss, weight = backward.loss, backward.weight
-        has_parameters = self._weights.before_backward(backward.outputs)
+        has_parameters = self._weights.before_backward(backward)
+        if self._models.is_searching and not is_captured:
+            self._note_differences(backward)
         if loss is None or weight == 1:
             run()
         else:
@@ -108,8 +136,8 @@ class DataParallel(Plugin):
         if is_captured:
             self._graphs.note_captured_round()
             self._same_batches.note_capture(backward)
-        else:
-            self._same_batches.check(backward)
+        elif self._mode.averages:
+            self._check_batch(backward)
         return True
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -118,7 +146,7 @@ class DataParallel(Plugin):
         # One that was unpickled or copied has never passed through __init__.
         if not self._models.knows(optimizer):
             self._models.add(optimizer)
-            self._weights.average_assigned()
+            self._average_assigned()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             if self._stepped_at.get(id(optimizer), 0) == self._backwards:
@@ -132,9 +160,11 @@ class DataParallel(Plugin):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._stepped_at[id(optimizer)] = self._backwards
+        self._steps[self._made_at.get(id(optimizer), "")] += 1
 
     def after_step_record(self, samples: int | None, batches: list[BatchSize]) -> None:
         """After the first step, tell the user what was changed."""
+        self._models.after_step()
         if self._has_announced:
             return
         self._has_announced, ranks = True, self._group.size
@@ -150,18 +180,81 @@ class DataParallel(Plugin):
             batch = f"Global batch size {whole}, as in the script."
         else:
             batch = f"Global batch size {samples * ranks} ({ranks} x {samples})."
-        notify(f"data-parallel on {ranks} ranks: {', '.join([*changes, 'torch.save by rank 0'])}. {batch}")
+        notify(
+            f"data-parallel on {ranks} ranks: {', '.join([*changes, 'files written by rank 0'])}. {batch} "
+            'See "What differs from one process" in docs/scripts.md.'
+        )
         self._devices.after_first_step(self._group.gpus)
 
     def _average_assigned(self) -> None:
         if graphs.is_capturing():
             self._graphs.note_captured_round()
         else:
-            self._seeds.before_backward()
+            self._before_round()
         self._weights.average_assigned()
+
+    def _before_round(self) -> None:
+        self._weights.position = self._sharding.position() + STEP_WEIGHT * self._steps.total()
+        if self._sharding.is_in_pass:
+            self._seeds.make_own()
+        # With --split-batch, a batch that is not split must be the same on all ranks.
+        is_equal = self._same_batches.began_equal
+        if (is_equal or not self._sharding.current()) and not self._config.split_batch:
+            self._seeds.make_drawn_own(self._same_batches.steps < SEARCHED_STEPS, is_equal)
+
+    def _note_differences(self, backward: Backward) -> None:
+        if (self._config.ranks_per_batch or 1) > 1:
+            raise Refusal(
+                "--ranks-per-batch cannot apply, since the harness gives each rank of this script its own "
+                "batches. Leave that option out, or pass --observe if the script splits its model itself."
+            )
+        roots = self._models.roots()
+        if self._sharding.is_in_pass:
+            differences.refuse_optimized_batch(backward, self._models.optimized(), roots)
+        for message in differences.find(backward, roots, self._group.size):
+            self._context.note(message)
+
+    def _check_batch(self, backward: Backward) -> None:
+        step, sharding = self._peers.progress.steps_this_attempt, self._sharding
+        if step == self._checked[0]:
+            return
+        if self._config.split_batch and not (
+            step or self._loop.loaders.current or graphs.is_on_side_stream()
+        ):
+            raise Refusal(
+                f"--split-batch cuts a DataLoader's batches, and {caller.line()} reads from "
+                "none. Leave that option out, and divide the script's batch size by the number of ranks."
+            )
+        this, has_fetched = sharding.current(), sharding.fetched > self._checked[1]
+        is_known = bool(this and has_fetched and (this.is_late or not this.shard.is_active))
+        self._checked, began_equal = (step, sharding.fetched), self._same_batches.began_equal
+        self._same_batches.check(backward, self._weights.all, bool(this and has_fetched), is_known)
+        if self._same_batches.began_equal and not began_equal:
+            self._before_round()
+
+    def _refuse_model_per_batch(self, line: str) -> None:
+        """As the inner loop of meta-learning or of an attack has."""
+        now = self._steps.total() - self._steps[line], self._sharding.fetched
+        before, self._last_new_model[line] = self._last_new_model.get(line, now), now
+        if now[0] == before[0] + 1 or (now[1] == before[1] + 1 and self._sharding.is_in_pass):
+            raise differences.per_batch_refusal(f"the optimizer at {line} tunes new tensors for each batch")
+
+    def _require_a_step(self) -> None:
+        has_worked = self._sharding.fetched or self._loop.model() is not None
+        if has_worked and not self._peers.progress.step and self.default_group.state is GroupState.UNOPENED:
+            why = (
+                "If it skips batches of another size than its own, leave out --split-batch. "
+                * self._config.split_batch
+            )
+            raise Refusal(
+                "the script has ended, and has drawn batches or run its model, but the harness saw no "
+                f"training step. {why}If it only evaluates, or updates weights with neither backward() nor "
+                "an optimizer, run it on one rank."
+            )
 
     def _replay(self, run: Callable[[], None]) -> None:
         self._backwards += 1
+        self._weights.position = self._sharding.position()
         self._weights.replay(run)
         self._same_batches.check_replay()
 
@@ -170,6 +263,8 @@ class DataParallel(Plugin):
         original(*args, **kwargs)
 
     def _mean(self, loss: Any) -> Any:
+        if not self._mode.averages:
+            return loss
         is_tensor = isinstance(loss, Tensor)
         mean = self._group.all_gather([float(loss.detach() if is_tensor else loss)]).mean().item()
         return torch.full_like(loss, mean) if is_tensor else mean

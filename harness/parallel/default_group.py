@@ -33,9 +33,16 @@ class GroupState(Enum):
 class DefaultGroup:
     """Opens the default process group at its first use, and notices when the script opens its own."""
 
-    def __init__(self, context: RankContext, mode: Mode, devices: Devices, backends: BackendChoice) -> None:
+    def __init__(
+        self,
+        context: RankContext,
+        mode: Mode,
+        devices: Devices,
+        backends: BackendChoice,
+        source: guesses.Source,
+    ) -> None:
         self._context, self._mode, self._devices, self._backends = context, mode, devices, backends
-        self.state = GroupState.UNOPENED
+        self._source, self.state = source, GroupState.UNOPENED
         self._has_nccl = self._has_succeeded = False
 
     def install(self) -> None:
@@ -55,7 +62,9 @@ class DefaultGroup:
         if self.state is GroupState.UNOPENED and not original():
             caller = next(frames.callers()).f_code
             if caller.co_name == "_get_default_group" or (
-                self._mode.is_active and frames.is_script(caller.co_filename) and not guesses.opens_a_group()
+                self._mode.is_active
+                and frames.is_script(caller.co_filename)
+                and not self._source.opens_a_group()
             ):
                 self._open()
         return bool(original())

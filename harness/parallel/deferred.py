@@ -10,8 +10,14 @@ from torch import Tensor
 
 from harness.parallel.private_group import PrivateGroup
 
+# A check reads every weight or the whole graph. Most faults show at once, so early checks come often.
+CHECK_EVERY = 128
 # Takes the figures, on the CPU. It may use collectives, since all ranks call it in the same round.
 Judge = Callable[[list[Tensor]], None]
+
+
+def is_due(count: int) -> bool:
+    return count % CHECK_EVERY == 0 or count.bit_count() == 1
 
 
 class Pending(NamedTuple):

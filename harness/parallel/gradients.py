@@ -17,27 +17,31 @@ from harness.parallel import buckets
 from harness.parallel.private_group import PrivateGroup
 
 # The indices of the flags. One for each parameter follows, which counts the ranks that used it.
-EXITED, AGAIN, CHANGED, FIRST_USE = 0, 1, 2, 3
+EXITED, AGAIN, CHANGED, POSITION, FIRST_USE = range(5)
+# Positions are sent modulo this prime, so that the sum of 4,096 ranks' is exact in float32.
+POSITIONS = 4093
 
 
 @dataclass(frozen=True)
 class ReduceOutcome:
     """What a rank learns from the flags of one round."""
 
-    # Some rank's script has ended.
-    exited: bool
+    # The number of ranks whose scripts have ended.
+    exited: int = 0
     # Some rank now trains other parameters than these buckets hold.
-    changed: bool
+    changed: bool = False
+    # Some rank has drawn more batches, or taken more steps, than this one.
+    out_of_step: bool = False
 
 
 class GradientReducer:
     """The buckets and hooks for one set of parameters. The ranks' mean loss is reduced with them."""
 
-    def __init__(self, parameters: list[Tensor], group: PrivateGroup) -> None:
-        self.parameters, self._group = parameters, group
+    def __init__(self, parameters: list[Tensor], group: PrivateGroup, loss_type: torch.dtype) -> None:
+        self.parameters, self._group, self.position = parameters, group, 0
         self.layout = layout(parameters)
         count = len(parameters)
-        self.mean_loss = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
+        self.mean_loss = torch.zeros((), dtype=loss_type, device=parameters[0].device)
         flags = torch.zeros(FIRST_USE + count, dtype=torch.float32, device="cpu")
         members = [*parameters, self.mean_loss, flags]
         self._loss_number, self._flags_number = count, count + 1
@@ -79,9 +83,9 @@ class GradientReducer:
     def announce_round(self, reason: int | None = None) -> ReduceOutcome:
         """Before each round or replay: whether all ranks take part, if a replay may come."""
         if not self._flags_come_first:
-            return ReduceOutcome(exited=False, changed=False)
-        flags = self._group.all_gather([flag == reason for flag in range(FIRST_USE)]).sum(dim=0).tolist()
-        return self._outcome(flags, reason)
+            return ReduceOutcome()
+        own = [*(flag == reason for flag in range(POSITION)), self.position % POSITIONS]
+        return self._outcome(self._group.all_gather(own).sum(dim=0).tolist(), reason)
 
     def begin(self) -> None:
         self._reset([0] * len(self.parameters))
@@ -126,7 +130,8 @@ class GradientReducer:
 
     def _outcome(self, flags: list[float], own_reason: int | None) -> ReduceOutcome:
         changed = bool(flags[CHANGED]) if own_reason is None else flags[own_reason] != self._group.size
-        return ReduceOutcome(exited=bool(flags[EXITED]), changed=changed)
+        is_elsewhere = own_reason is None and flags[POSITION] != self.position % POSITIONS * self._group.size
+        return ReduceOutcome(int(flags[EXITED]), changed, is_elsewhere)
 
     def _reset(self, uses: list[int]) -> None:
         self._uses, self._sent, self._set_aside = uses, [], {}
@@ -171,7 +176,9 @@ class GradientReducer:
         mean.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
         gradients = zip(self._uses, (parameter.grad for parameter in self.parameters), strict=True)
         uses = [self._sparse_use if g is not None and g.is_sparse else use for use, g in gradients]
-        told.copy_(torch.tensor([0, again, 0, *uses], dtype=torch.float32, device="cpu"))
+        told.copy_(
+            torch.tensor([0, again, 0, self.position % POSITIONS, *uses], dtype=torch.float32, device="cpu")
+        )
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)
         # A finished all-reduce still holds its bucket.

@@ -1,22 +1,32 @@
-"""Every guess from the script's source or variables, for what is needed before it can be observed."""
+"""Every guess from the script's source or names, for what is needed before it can be observed.
+
+An option overrides each: --script-kind, --shard, --no-shard or --allow-same-batches.
+"""
 
 import ast
 import inspect
-import linecache
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from harness import frames
+from harness.parallel import caller
 from harness.rank_config import RankConfig
 
-TRAINING_WORDS = re.compile(r"backward|step|train|fit|optim|learn|^grad$|^replay$", re.IGNORECASE)
-EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|loader|dl)", re.IGNORECASE)
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+EVALUATION_NAMES = re.compile(r"(^|_)(val|valid|validation|test|eval|dev)(_|$|s?(data)?loader|dl)", re.I)
+# In reinforcement learning, ranks rightly start from equal states and then collect data of their own.
+REWARD_NAMES = re.compile(r"(\w+_)?(reward|advantage)s?(_\w+)?")
+# A length that is given to one of these, or that stands in one, is only shown or tested.
+SHOWS = re.compile(r"\w*print\w*|info|debug|log|write|tqdm|format|JoinedStr|Compare")
+LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp)
+# How many calls below a loop its optimizer step is looked for.
+MAX_CALL_DEPTH = 4
 # These open the default group themselves, and only if they find it closed.
 FRAMEWORKS = ("accelerate", "composer", "deepspeed", "lightning", "pytorch_lightning", "ignite", "mmengine")
 FIRST_GPU = "cuda:0"
@@ -50,6 +60,19 @@ class Source:
         is_own_loop &= not any(word.endswith("Trainer") and word.isidentifier() for word in words)
         return (is_own_loop or bool(self._config.script_kind)) and not self.knows_ranks()
 
+    def opens_a_group(self) -> bool:
+        """Whether it may run `if not is_initialized(): init_process_group()`."""
+        if kind := self._config.script_kind:
+            return kind == "distributed"
+        opens = {"init_process_group", "init_device_mesh"} & self.words()
+        return bool(opens) or any(name in sys.modules for name in FRAMEWORKS)
+
+    def may_name_first_gpu(self) -> bool:
+        return bool(self._config.script_kind) or FIRST_GPU in self.words()
+
+    def learns_from_rewards(self) -> bool:
+        return any(map(REWARD_NAMES.fullmatch, self.words()))
+
     def words(self) -> set[str]:
         """Its names and strings, with FIRST_GPU for any way of writing that."""
         if self._modules != len(sys.modules):
@@ -67,70 +90,100 @@ class Source:
         return self._words
 
 
-def script_callers() -> Iterator[FrameType]:
-    return (frame for frame in frames.callers() if frames.is_script(frame.f_code.co_filename))
-
-
-def script_function() -> object:
-    return next((frame.f_code for frame in script_callers()), None)
-
-
-def script_line() -> str:
-    """`train.py:12`, for a message."""
-    frame = next(script_callers(), None) or next(frames.callers())
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-
-
-def loop_trains() -> bool | None:
-    """Whether the loop that is starting over a loader trains. None where its text does not tell."""
-    frame = next(script_callers(), None)
-    loop = frame and _loop_at(frame.f_code.co_filename, frame.f_lineno)
-    if frame is None or loop is None or _called_from_trainer(frame):
-        return None
-    body = loop.body if isinstance(loop, ast.For) else [loop]
-    if any(isinstance(node, ast.Yield | ast.YieldFrom) for part in body for node in ast.walk(part)):
-        return None
-    names = _names(body)
-    always = _names([part for part in body if not any(isinstance(n, ast.If) for n in ast.walk(part))])
-    # A backward pass alone also serves attacks and saliency maps.
-    if "backward" in always and names & {"step", "no_grad", "add_", "sub_"}:
-        return True
-    called = _names([node.func for part in body for node in ast.walk(part) if isinstance(node, ast.Call)])
-    scope = frame.f_globals | dict(frame.f_locals)
-    for name in list(called):
-        if isinstance(function := scope.get(name), FunctionType):
-            called.update(getattr(inspect.unwrap(function), "__code__", function.__code__).co_names)
-    return None if any(TRAINING_WORDS.search(name) for name in called) else False
-
-
-def named_for_evaluation(loader: object) -> bool:
-    """Whether the script holds this loader under a name such as `val_loader`, or a key such as "test"."""
-    for frame in script_callers():
-        for name, value in [*frame.f_locals.items(), *frame.f_globals.items()]:
-            entries = list(value.items())[:16] if type(value) is dict else [(name, value)]
-            if any(entry is loader and EVALUATION_NAMES.search(str(key)) for key, entry in entries):
-                return True
+def loop_trains(has_optimizer: bool, is_in_training_mode: bool) -> bool:
+    """Whether the batch that is being asked for goes to a loop that steps an optimizer. False in doubt."""
+    is_drawn = False
+    for frame in frames.callers():
+        code, line = frame.f_code, frame.f_lineno
+        nodes = _nodes_at(code.co_filename, code.co_firstlineno, line)
+        loop: Any = next((node for node in reversed(nodes) if isinstance(node, LOOPS)), None)
+        is_header = isinstance(loop, ast.For) and line <= (loop.iter.end_lineno or 0)
+        passes_on = bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__iter__", "__next__")
+        # `list(loader)` and `iter(loader)` do not tell what the batches are for.
+        is_drawn = is_drawn or is_header or bool({"next", "__next__"} & _names(nodes[-1:]))
+        if loop and (is_drawn or passes_on):
+            variables = caller.variables_of(frame)
+            # What the loop assigns has no value yet, or that of its last pass.
+            stored = (n.id for n in ast.walk(loop) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
+            calls = dict(sorted(_calls([loop], variables, set(stored), True, MAX_CALL_DEPTH)))
+            if "backward" in calls and "grad" not in _names([loop]):  # One step may follow the whole loop.
+                later = [n for n in getattr(nodes[nodes.index(loop) - 1], "body", []) if n.lineno > line]
+                calls |= dict.fromkeys(_names(later[:3]) & {"step"} - calls.keys(), False)
+            steps = "step" in calls and not calls.keys().isdisjoint({"backward", "grad"})
+            if steps or "replay" in calls or ("backward" in calls and not has_optimizer):
+                return is_in_training_mode or (is_header and calls.get("step", False))
+        if not passes_on and (loop or not is_drawn):
+            break
+        is_drawn &= not passes_on
     return False
 
 
+def named_for_evaluation(loader: object) -> bool:
+    """Whether the script holds this loader as `val_loader`, `self.dev_dl` or `loaders["test"]`."""
+    return any(value is loader and EVALUATION_NAMES.search(name) for name, value in caller.variables(depth=2))
+
+
+def computes_with_length() -> bool:
+    """Whether the script's own line is calling `len()`, and for more than a message."""
+    frame = next(frames.callers())
+    code = frame.f_code
+    nodes = _nodes_at(code.co_filename, code.co_firstlineno, frame.f_lineno)
+    if not (nodes and frames.is_script(code.co_filename)):
+        return False
+    parts = [part for part in ast.iter_child_nodes(nodes[-1]) if not isinstance(part, ast.stmt)]
+    for part in parts:
+        name = _name(part.func) if isinstance(part, ast.Call) else type(part).__name__
+        if name == "len":
+            return True
+        parts += [] if SHOWS.fullmatch(name) else ast.iter_child_nodes(part)
+    return False
+
+
+def _calls(
+    nodes: list[Any], scope: dict[str, Any], unknown: set[str], always: bool, depth: int
+) -> Iterator[tuple[str, bool]]:
+    """The name of each call that this code can reach, and whether it stands under no undecided `if`."""
+    for node in nodes:
+        parts, is_sure = list(ast.iter_child_nodes(node)), always
+        if isinstance(node, ast.If):
+            is_sure = False
+            with suppress(Exception):  # `if training:` and `if phase == "train":` are decided already.
+                if not _names([node.test]) & unknown:
+                    parts, is_sure = [*(node.body if _value(node.test, scope) else node.orelse)], always
+        elif isinstance(node, ast.Call):
+            yield _name(node.func), always
+            with suppress(Exception):
+                target = _value(node.func, scope)
+                function = inspect.unwrap(getattr(target, "func", target))
+                function = getattr(function, "__func__", function)
+                if depth and isinstance(function, FunctionType):
+                    closure = inspect.getclosurevars(function).nonlocals
+                    inner = scope | function.__globals__ | dict(closure)
+                    inner["self"] = getattr(target, "__self__", None)
+                    code = function.__code__
+                    yield from _calls(_body(code), inner, {*code.co_varnames}, always, depth - 1)
+        yield from _calls(parts, scope, unknown, is_sure, depth)
+
+
+def _value(source: ast.expr, scope: dict[str, Any]) -> Any:
+    """Of names, attributes and comparisons. It raises for anything else, and never runs a call."""
+    if any(isinstance(node, ast.Call | ast.Subscript | ast.NamedExpr) for node in ast.walk(source)):
+        raise ValueError
+    return eval(compile(ast.Expression(source), "<guess>", "eval"), scope)
+
+
 @cache
-def opens_a_group() -> bool:
-    """Whether the script may run `if not is_initialized(): init_process_group()`."""
-    if any(name in sys.modules for name in FRAMEWORKS):
-        return True
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return any(
-        "init_process_group" in line or "init_device_mesh" in line
-        for file in files
-        if isinstance(file, str) and file.endswith(".py") and frames.is_script(file)
-        for line in linecache.getlines(file)
-    )
+def _body(code: CodeType) -> list[ast.stmt]:
+    is_torchs = code.co_filename.startswith(sys.modules["torch"].__path__[0] + "/")
+    return [] if is_torchs else ast.parse(textwrap.dedent(inspect.getsource(code))).body
 
 
-def script_variables() -> list[Any]:
-    """Each object that a variable of the script's calling frames holds, once."""
-    scopes = (scope for frame in script_callers() for scope in (frame.f_locals, frame.f_globals))
-    return list({id(value): value for scope in scopes for value in list(scope.values())}.values())
+@cache
+def _nodes_at(filename: str, first_line: int, line: int) -> list[Any]:
+    """In the function at `first_line`, the statements and loops around `line`, outermost first."""
+    tree = frames.syntax_tree(filename)
+    nodes = (node for node in ast.walk(tree) if isinstance(node, (ast.stmt, *LOOPS)))
+    return [tree, *(n for n in nodes if first_line <= n.lineno <= line <= (n.end_lineno or 0))]
 
 
 def _files_of(folder: Path, module: str) -> list[Path]:
@@ -151,7 +204,7 @@ def _words_and_imports(file: Path) -> tuple[set[str], list[tuple[int, str]]]:
         elif isinstance(node, ast.ImportFrom):
             imports += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
         elif isinstance(node, ast.Name | ast.Attribute):
-            words.add(node.id if isinstance(node, ast.Name) else node.attr)
+            words.add(_name(node))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.add(node.value)
         elif isinstance(node, ast.Call) and _names_first_gpu(node):
@@ -167,26 +220,9 @@ def _names_first_gpu(call: ast.Call) -> bool:
     return any(isinstance(value, ast.Constant) and value.value == 0 for value in given)
 
 
-def _called_from_trainer(frame: FrameType) -> bool:
-    """`for epoch in trainer.run(loader)` is no loop over batches, though the loader starts on its line."""
-    for inner in frames.callers():
-        if inner is frame:
-            break
-        if inner.f_code.co_name not in ("__iter__", "__next__", "track"):
-            return True
-    return False
-
-
-@cache
-def _loop_at(filename: str, line: int) -> Any:
-    for node in ast.walk(frames.syntax_tree(filename)):
-        if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
-            return node
-        if isinstance(node, COMPREHENSIONS) and node.lineno <= line <= (node.end_lineno or 0):
-            return node
-    return None
+def _name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
 
 
 def _names(nodes: list[Any]) -> set[str]:
-    found = (node for part in nodes for node in ast.walk(part) if isinstance(node, ast.Name | ast.Attribute))
-    return {node.id if isinstance(node, ast.Name) else node.attr for node in found}
+    return {_name(node) for part in nodes for node in ast.walk(part)} - {""}

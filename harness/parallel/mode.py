@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from harness.errors import notify
+from harness.errors import Refusal, notify
 from harness.observe.hooks import Plugin
+from harness.rank_config import RankConfig
 
 
 class Level(Enum):
@@ -12,7 +13,7 @@ class Level(Enum):
 
     # The harness shards the data, seeds the ranks, writes files once, and averages the gradients.
     FULL = auto()
-    # As above, but the script's DDP or FSDP averages the gradients.
+    # As above, but the script's DDP or FSDP averages the gradients, or rank 0 is the last rank left.
     NO_AVERAGING = auto()
     # There is one rank, or the script has opened a process group of its own.
     OBSERVE = auto()
@@ -21,9 +22,9 @@ class Level(Enum):
 class Mode:
     """The current level, which every patch consults, since a script may show late that it is distributed."""
 
-    def __init__(self, world_size: int, plugins: list[Plugin]) -> None:
-        self._plugins = plugins
-        self._level = Level.FULL if world_size > 1 else Level.OBSERVE
+    def __init__(self, config: RankConfig, plugins: list[Plugin]) -> None:
+        self._config, self._plugins = config, plugins
+        self._level = Level.FULL if config.rank.world_size > 1 else Level.OBSERVE
         # These undo what was prepared for data parallelism.
         self.on_switch_to_observe: list[Callable[[], None]] = []
 
@@ -45,6 +46,11 @@ class Mode:
 
     def switch_to_observe(self) -> None:
         if self.is_active:
+            if self._config.split_batch or self._config.shard:
+                raise Refusal(
+                    f"{'--split-batch' if self._config.split_batch else '--shard'} cannot apply, since the "
+                    "script opens its own process group and shards its own data. Leave that option out."
+                )
             self._level = Level.OBSERVE
             for undo in self.on_switch_to_observe:
                 undo()

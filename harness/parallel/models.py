@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from harness.parallel.deferred import is_due
+
 
 class Models:
     """The script's live optimizers, and the modules that hold their parameters."""
@@ -16,12 +18,46 @@ class Models:
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._searched: set[int] = set()
-        self.has_had_optimizer = self._has_new_optimizer = False
+        self.has_had_optimizer = self._has_new_optimizer = self._awaits_pass = False
+        # What backward passes reach outside the optimizers, and the script may update by hand.
+        self.manual: list[Tensor] = []
+        # Tensors that need gradients and are older than this step. A batch's own, as in an attack, are not.
+        self._lasting: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._reached: list[weakref.ref[Tensor]] = []
+        # The steps since the last new optimizer, and whether the graph of this one is searched.
+        self._steps, self.is_searching = 0, True
 
     def add(self, optimizer: Optimizer) -> None:
         self._optimizers[id(optimizer)] = optimizer
-        self._searched = set()
-        self.has_had_optimizer = self._has_new_optimizer = True
+        self._searched, self.manual, self._steps, self.is_searching = set(), [], 0, True
+        self.has_had_optimizer = self._has_new_optimizer = self._awaits_pass = True
+        self._note_lasting()
+
+    def before_pass(self) -> None:
+        """A new epoch may begin to train something."""
+        self.is_searching = True
+        if self._awaits_pass or not (self.has_had_optimizer or self.manual):
+            self._awaits_pass = False
+            self._note_lasting()
+
+    def after_step(self) -> None:
+        self._lasting.update((id(tensor), tensor) for ref in self._reached if (tensor := ref()) is not None)
+        self._steps, self._reached = self._steps + 1, []
+        self.is_searching = is_due(self._steps + 1)
+
+    def find_manual(self, outputs: list[Tensor], inputs: list[Tensor], known: list[Tensor]) -> None:
+        ids, shapes = set(map(id, known)), {tensor.shape for tensor in inputs}
+        reached = [leaf for leaf in leaves(outputs) if id(leaf) not in ids]
+        reached = [leaf for leaf in reached if isinstance(leaf, nn.Parameter) or leaf.shape not in shapes]
+        self._reached += map(weakref.ref, reached)
+        is_bare = not (self.has_had_optimizer or self.manual)
+        self.manual += [
+            t for t in reached if id(t) in self._lasting or (is_bare and isinstance(t, nn.Parameter))
+        ]
+
+    def _note_lasting(self) -> None:
+        tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
+        self._lasting.update((id(each), each) for each in tensors if each.requires_grad and each.is_leaf)
 
     def knows(self, optimizer: Optimizer) -> bool:
         return id(optimizer) in self._optimizers
@@ -35,16 +71,19 @@ class Models:
     def optimized(self) -> list[Tensor]:
         return [p for optimizer in self._optimizers.values() for p in parameters_of(optimizer)]
 
+    def trained(self) -> list[Tensor]:
+        return self.optimized() + self.manual
+
     def roots(self) -> list[nn.Module]:
         """The outermost modules around the trained parameters, in an order that all ranks share."""
-        self.search(self.optimized())
+        self._search(self.trained())
         return [root for ref in self._roots if (root := ref()) is not None]
 
     def training(self) -> bool:
         roots = self.roots()
         return not roots or any(root.training for root in roots)
 
-    def search(self, parameters: Sequence[Tensor]) -> None:
+    def _search(self, parameters: Sequence[Tensor]) -> None:
         """A parameter does not know its module, so this walks the heap, once for each new parameter."""
         order = {id(p): i for i, p in enumerate(parameters)}
         if self._searched.issuperset(order):

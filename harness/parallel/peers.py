@@ -34,7 +34,7 @@ class Peers:
 
     def __init__(self, context: RankContext) -> None:
         self.rank, self.size = context.config.rank.rank, context.config.rank.world_size
-        self._store, self.progress = context.store, context.recorder.progress
+        self._context, self._store, self.progress = context, context.store, context.recorder.progress
         self._group = StoreGroup(self._store, self.rank, self.size, pickle.dumps, pickle.loads)
         # Rounds of averaging or broadcasting that this rank has entered in the harness's private group.
         self.rounds = 0
@@ -63,12 +63,14 @@ class Peers:
         self._visits[key] += 1
         return f"{key}/{self._visits[key]}"
 
-    def broadcast(self, key: str, value: T) -> T:
+    def broadcast(self, key: str, value: T, timeout_s: float = BROADCAST_TIMEOUT_S) -> T:
         """Rank 0's value, or this rank's own if rank 0 does not make this call. Rank 0 never waits."""
-        return self._group.broadcast(key, value, lambda keys: self._wait_for(keys, BROADCAST_TIMEOUT_S, True))
+        return self._group.broadcast(key, value, lambda keys: self._wait_for(keys, timeout_s, True))
 
     def all_gather(self, key: str, value: T) -> list[T] | None:
         """Every rank's value. If one takes too long, None on all ranks, the late one included."""
+        if self._context.is_alone:
+            return None
         self._is_gathering = True
         values = self._group.all_gather(key, value, lambda keys: self._wait_for(keys, ALL_GATHER_TIMEOUT_S))
         self._is_gathering = False

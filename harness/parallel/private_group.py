@@ -3,7 +3,7 @@
 Uses the private `_timeout` of NCCL's options.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -62,7 +62,7 @@ class PrivateGroup:
             self._group(dense).broadcast([dense.view(-1).view(torch.uint8)]).wait()
             tensor.data.copy_(dense)
 
-    def all_gather(self, values: list[float]) -> Tensor:
+    def all_gather(self, values: Sequence[float]) -> Tensor:
         """A row for each rank."""
         table = torch.zeros(self.size, len(values), dtype=torch.float64, device="cpu")
         table[self.rank] = torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -1,125 +1,138 @@
-"""Makes sure that a script with no DataLoader gives each rank batches of its own."""
+"""Checks, again and again, that the ranks train on different batches."""
 
-from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from harness.context import RankContext
-from harness.errors import Refusal, notify
+from harness.errors import Refusal
 from harness.observe.hooks import Backward
-from harness.parallel import guesses
+from harness.parallel import caller, guesses
 from harness.parallel.data import batches
-from harness.parallel.deferred import DeferredChecks
+from harness.parallel.deferred import DeferredChecks, is_due
 from harness.parallel.gpu import graphs
 from harness.parallel.private_group import PrivateGroup
-from harness.parallel.seeds import Seeds
 
-# Counted in steps whose batches were equal on all ranks. The first is drawn before the ranks are reseeded,
-# and a script that prefetches has drawn the second too.
-RESEED_OWN_GENERATORS_AT = 3
+# Steps in a row with equal batches. The first two or three are drawn before the ranks are reseeded.
 REFUSE_AT = 6
 # The warm-up for a CUDA graph repeats a placeholder batch on a side stream. PyTorch advises up to 11 steps.
 REFUSE_ON_SIDE_STREAM_AT = 32
+# Of the model's inputs, and of the script's variables.
+MAX_TENSORS = 16
 
 
 class SameBatchCheck:
-    """Compares the ranks' batches once a step until they differ. It reseeds them, and at last refuses."""
+    """A comparison begins at steps 1, 2, 4 and so on, and goes on for as long as the batches may be equal."""
 
     def __init__(
-        self, context: RankContext, group: PrivateGroup, seeds: Seeds, checks: DeferredChecks
+        self, context: RankContext, group: PrivateGroup, checks: DeferredChecks, source: guesses.Source
     ) -> None:
-        self._context, self._group, self._seeds, self._checks = context, group, seeds, checks
-        self._steps = self._equal_steps = 0
-        self._checked_step: int | None = None
-        # The batches have differed or come from a loader, or the user has been warned that they are equal.
-        self._is_settled = False
-        # Of the script's own generators at the first step, if its batches were equal.
-        self._generator_states: dict[int, bytes] | None = None
-        # What the last captured CUDA graph reads its batch from. None before any capture.
-        self._static_inputs: list[Tensor] | None = None
+        self._context, self._group, self._checks, self._source = context, group, checks, source
+        self.steps = self._equal_steps = 0
+        self.began_equal = self._has_differed = self._is_allowed = self._has_moved = False
+        # The step at which the comparison began, the last marks that all ranks had, and rank 0's inputs.
+        self._began: int | None = None
+        self._shared: set[float] = set()
+        self._inputs: list[float] | None = None
+        # What the last captured CUDA graph reads its batch from.
+        self._static_inputs: list[Tensor] = []
 
-    def check(self, backward: Backward) -> None:
-        step = self._context.recorder.progress.steps_this_attempt
-        if self._context.loop.loaders.current:
-            # Any steps before the loader's were a warm-up.
-            self._is_settled |= self._steps > 0
+    def restart(self) -> None:
+        """For a new model."""
+        self.steps, self._began = 0, None
+
+    def check(self, backward: Backward, weights: list[Tensor], has_loader: bool, is_known: bool) -> None:
+        """Once a step. `is_known` if the user has asked for, or been told of, this batch being equal."""
+        if not self._is_due():
             return
-        if step == self._checked_step:
-            return
-        self._checked_step = step
-        self._steps += 1
-        if not self._is_settled:
-            is_warm_up = graphs.is_on_side_stream()
-            if self._context.config.split_batch and not is_warm_up:
-                raise Refusal(
-                    f"--split-batch cuts a DataLoader's batches, and {guesses.script_line()} reads from "
-                    "none. Leave that option out, and divide the script's batch size by the number of ranks."
-                )
-            limit = REFUSE_ON_SIDE_STREAM_AT if is_warm_up else REFUSE_AT
-            self._compare(backward.inputs, backward.logged_loss, lambda: self._refuse_at(limit))
-        self._reseed()
+        inputs, variables = backward.inputs[:MAX_TENSORS], []
+        if inputs and inputs[0].ndim and not has_loader:
+            # Noise makes the inputs differ, but the clean batch is still in one of the script's variables.
+            shapes, rows = {weight.shape for weight in weights}, inputs[0].shape[:1]
+            plain = (v for _, v in caller.variables() if type(v) is Tensor and not v.requires_grad)
+            variables = [v for v in plain if v.shape[:1] == rows and v.shape not in shapes][:MAX_TENSORS]
+        limit = REFUSE_ON_SIDE_STREAM_AT if graphs.is_on_side_stream() else REFUSE_AT
+        self._submit(inputs, variables, backward.logged_loss, [is_known, has_loader], limit)
 
     def note_capture(self, backward: Backward) -> None:
         """The steps so far were a warm-up, so the comparison starts again with the replays."""
-        self._static_inputs = [tensor.detach() for tensor in backward.inputs]
-        self._equal_steps, self._is_settled = 0, not self._static_inputs
+        self._static_inputs = [tensor.detach() for tensor in backward.inputs[:MAX_TENSORS]]
+        self.steps, self._began = 1, None
 
     def check_replay(self) -> None:
-        if self._static_inputs and not (self._context.loop.loaders.current or self._is_settled):
-            self._compare(self._static_inputs, None, self._warn_of_replays)
+        if self._is_due():
+            self._submit(self._static_inputs, [], None, [False, True], REFUSE_AT)
 
     def finish(self) -> None:
-        if not self._is_settled:
-            self._refuse_at(RESEED_OWN_GENERATORS_AT)
+        if self._began is not None and self._equal_steps > REFUSE_AT // 2:
+            self._report(has_loader=False)
 
-    def _compare(
-        self, inputs: list[Tensor], loss: Tensor | float | None, if_equal: Callable[[], None]
+    def _is_due(self) -> bool:
+        self.steps += 1
+        if self._began is None and is_due(self.steps):
+            self._began, self._equal_steps, self._has_moved = self.steps, 0, False
+            self._shared, self._inputs = set(), None
+        return self._began is not None and not self._is_allowed
+
+    def _submit(
+        self,
+        inputs: list[Tensor],
+        variables: list[Tensor],
+        loss: Tensor | float | None,
+        flags: list[bool],
+        limit: int,
     ) -> None:
-        """Either can show equal batches: dropout varies the loss of equal inputs, which may be unseen."""
-        samples = [
-            part for each in inputs[: batches.SAMPLED_ENTRIES] if (part := batches.sampled(each)) is not None
+        groups = [
+            [p for t in group if (p := batches.sampled(t)) is not None] for group in (inputs, variables)
         ]
-        count, was_captured = len(samples), self._static_inputs is not None
-        number, has_loss = None if isinstance(loss, Tensor) else loss, loss is not None
+        losses = [] if loss is None else [loss if isinstance(loss, Tensor) else Tensor([loss])]
+        judge = partial(self._judge, self._began, len(groups[0]), len(groups[1]), flags, limit)
+        self._checks.submit(
+            [*groups[0], *groups[1], *losses],
+            judge,
+            may_wait=self._context.recorder.progress.steps_this_attempt == 0,
+        )
 
-        def judge(copies: list[Tensor]) -> None:
-            if self._is_settled or was_captured != (self._static_inputs is not None):
-                return
-            marks = [batches.fingerprint(copies[:count]), batches.fingerprint(copies[count:] or number)]
-            table = self._group.all_gather([*marks, bool(count), has_loss])
-            equal, known = (table == table[0]).all(dim=0)[:2], table[:, 2:].all(dim=0)
-            self._is_settled = not (equal & known).any()
-            if not self._is_settled:
-                self._equal_steps += 1
-                if_equal()
+    def _judge(
+        self, began: int | None, inputs: int, others: int, flags: list[bool], limit: int, copies: list[Tensor]
+    ) -> None:
+        if began != self._began:
+            return
+        # A tensor of one value, such as a batch of the step's number, is no data.
+        marks = [batches.fingerprint(c) if (c != c[:1]).any() else 0 for c in copies[: inputs + others]]
+        own = [*flags, inputs and batches.fingerprint(copies[:inputs]), sum(copies[inputs + others :], 0.0)]
+        table = self._group.all_gather([*map(float, own), *marks, *[0] * (2 * MAX_TENSORS - len(marks))])
+        is_known, has_loader = table[:, :2].any(dim=0).tolist()
+        same_inputs, same_loss = ((table[:, 2:4] == table[0, 2:4]) & (table[:, 2:4] != 0)).all(dim=0).tolist()
+        shared = set.intersection(*map(set, table[:, 4:].tolist())) - {0}
+        is_first, now = self._inputs is None, table[0, 2:3].tolist()
+        # What is equal on all ranks and new in this step is data. What stays, such as a mask, is not.
+        moves = bool(shared - self._shared) and now != self._inputs
+        self._shared, self._inputs = shared, now
+        if is_known or not (moves or same_inputs or (same_loss and not now[0])):
+            self._began, self._has_differed = None, self._has_differed or not is_known
+            return
+        self.began_equal |= self.steps == 1 and (same_inputs or same_loss)
+        self._equal_steps += 1
+        self._has_moved |= moves and not is_first
+        if self._equal_steps >= limit:
+            self._report(has_loader or not (same_loss or self._has_moved))
 
-        figures = [*samples, loss] if isinstance(loss, Tensor) else samples
-        self._checks.submit(figures, judge, may_wait=self._steps == 1 and not was_captured)
-
-    def _reseed(self) -> None:
-        """A GPU's later batches are judged at no fixed step, so they must not decide what is reseeded.
-
-        There, the script's generators are reseeded if the first batches were equal and it draws from them.
-        """
-        if self._steps == 1 and self._equal_steps:
-            self._seeds.reseed_per_rank()
-            self._generator_states = self._seeds.script_generator_states() if self._group.gpus else {}
-        is_due = self._steps == RESEED_OWN_GENERATORS_AT and (self._group.gpus or not self._is_settled)
-        if is_due and self._generator_states is not None:
-            self._seeds.reseed_script_generators(unless_still_at=self._generator_states)
-
-    def _warn_of_replays(self) -> None:
-        self._is_settled = self._equal_steps == REFUSE_AT
-        if self._is_settled and self._group.rank == 0:
-            notify(
-                f"warning: all {self._group.size} ranks replay their CUDA graph on the same batch, so the "
-                "extra ranks gain nothing. Copy a batch from a DataLoader into its input before each replay."
-            )
-
-    def _refuse_at(self, limit: int) -> None:
-        if self._equal_steps >= limit and self._static_inputs is None:
+    def _report(self, has_loader: bool) -> None:
+        config = self._context.config
+        fact = f"all {self._group.size} ranks trained on the same batches for {self._equal_steps} steps"
+        # One fixed batch, as in a last fit after the real training, gives the model of one process.
+        is_harmless = not self._has_moved and (has_loader or self._has_differed)
+        if not (
+            is_harmless
+            or config.allow_same_batches
+            or config.split_batch
+            or self._source.learns_from_rewards()
+        ):
             raise Refusal(
-                f"all {self._group.size} ranks trained on the same batches for {self._equal_steps} steps, so "
-                "the extra ranks gain nothing. Read the data through a torch DataLoader, draw each batch at "
-                "random in its own step (all ranks shuffle the first epoch equally), or run with --nproc 1."
+                f"{fact}, so the extra ranks gain nothing. Read the data through a torch DataLoader, draw "
+                "each batch at random in its own step (all ranks shuffle the first epoch equally), or run "
+                "with --nproc 1. To go on as it is, pass --allow-same-batches."
             )
+        self._is_allowed, self._began = True, None
+        self._context.note(f"{fact}. While that lasts, the global batch is no larger than one rank's.")

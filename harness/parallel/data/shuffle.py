@@ -9,13 +9,17 @@ from harness.context import RankContext
 from harness.observe.hooks import Loader
 from harness.parallel.data.samplers import shuffles
 from harness.parallel.peers import Peers
+from harness.parallel.seeds import Seeds
+
+# DistributedSampler adds the epoch to the seed, so a restart's seed lies further on than any epoch.
+EPOCHS_APART = 1_000_003
 
 
 class ShuffleSeeds:
     """The order depends on rank 0's seeds and the number of earlier shuffles, never on the script's text."""
 
-    def __init__(self, context: RankContext, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, context: RankContext, peers: Peers, seeds: Seeds) -> None:
+        self._peers, self._seeds = peers, seeds
         context.resumable["shuffles"] = self
         # The number of shuffled epochs so far, for each source of a seed.
         self._epochs: Counter[str] = Counter()
@@ -31,7 +35,7 @@ class ShuffleSeeds:
         generator = getattr(loader.sampler, "generator", None)
         seed = torch.initial_seed() if generator is None else generator.initial_seed()
         source = "global" if generator is None else f"generator {seed} {self._number(generator)}"
-        order = [seed % rng.SEEDS, self._epochs[source]]
+        order = [seed % rng.SEEDS + self._seeds.restart * EPOCHS_APART, self._epochs[source]]
         self._epochs[source] += 1
         self._calls[call_sites] += 1
         return self._peers.broadcast(f"order/{call_sites}/{self._calls[call_sites]}", order)

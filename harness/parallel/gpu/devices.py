@@ -13,7 +13,7 @@ import torch
 
 from harness.context import RankContext
 from harness.errors import Refusal, notify
-from harness.parallel import guesses
+from harness.parallel import caller, guesses
 from harness.parallel.gpu import visible
 from harness.parallel.gpu.redirect import Redirect
 from harness.parallel.mode import Mode
@@ -53,13 +53,14 @@ class Devices:
         self._unwrap()
         if self._is_rotated:
             raise Refusal(
-                f"the script opens a process group at {guesses.script_line()}, but nothing in its source "
-                "showed that, so the harness has reordered the GPUs as for a one-GPU script. Pass --observe."
+                f"the script opens a process group at {caller.line()}, but nothing in its source "
+                "showed that, so the harness has reordered the GPUs as for a one-GPU script. Pass "
+                "--script-kind distributed."
             )
 
     def after_first_step(self, used: list[torch.device]) -> None:
         """`used` hold the trained weights."""
-        if self._redirection and guesses.FIRST_GPU not in self._source.words():
+        if self._redirection and not self._source.may_name_first_gpu():
             self._redirection.leave_calls_if_unused()
         if used and self._rank.rank == 0 and self._rank.local_world_size > 1:
             spare = set(range(torch.cuda.device_count())) - {gpu.index for gpu in used}
