@@ -34,7 +34,7 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
         original = getattr(owner, name)
         patched = functools.wraps(original)(unless_forked(functools.partial(replacement, original), original))
         # A built-in function does not become a method in `class Reader: opener = open`, so nor may this.
-        is_built_in = inspect.ismodule(owner) and inspect.isbuiltin(original)
+        is_built_in = inspect.ismodule(owner) and inspect.isbuiltin(inspect.unwrap(original))
         for each in (owner, *aliases):
             setattr(each, name, staticmethod(patched) if is_built_in else patched)
 

@@ -9,23 +9,16 @@ import zlib
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from harness import frames
 from harness.checkpoint import atomic
 from harness.context import RankContext
+from harness.files.copies import is_copy
 from harness.observe.saves import log_checkpoint
 from harness.patching import Function, around
-
-
-class OneWriter(Protocol):
-    """Decides which rank writes a checkpoint."""
-
-    def note_checkpoint(self, path: Path) -> None: ...
-
-    def run_once(self, path: Path, action: Function) -> Any: ...
 
 
 class AtomicFile(io.BufferedWriter):
@@ -51,7 +44,7 @@ class AtomicFile(io.BufferedWriter):
         super().flush()
         # A script that flushes expects others to see the file, and may go on writing.
         if self.flush_publishes and self.is_pending and self._pid == os.getpid():
-            self._publish()
+            self.publish_with(self._publish)
 
     def close(self) -> None:
         self.flush_publishes = False
@@ -80,9 +73,9 @@ class AtomicFile(io.BufferedWriter):
 class AtomicSaves:
     """Patches the two functions. A script that has a process group of its own keeps the plain `open`."""
 
-    def __init__(self, context: RankContext, writer: OneWriter, has_own_group: Callable[[], bool]) -> None:
+    def __init__(self, context: RankContext, has_own_group: Callable[[], bool]) -> None:
         self._config, self._recorder = context.config, context.recorder
-        self._writer, self._has_own_group = writer, has_own_group
+        self._has_own_group = has_own_group
         self._files: weakref.WeakSet[AtomicFile] = weakref.WeakSet()
 
     def install(self) -> None:
@@ -100,16 +93,17 @@ class AtomicSaves:
             original(obj, file, *args, **kwargs)
 
         target = f.target if isinstance(f, AtomicFile) else _regular(f)
-        if target is None:
+        if target is None and not is_copy(f):
             return save(f)
-        self._writer.note_checkpoint(target)
         progress = self._recorder.progress
         phase, progress.phase = progress.phase, "checkpoint"
         try:
+            if target is None:
+                return save(f)
             if isinstance(f, AtomicFile):
                 return self._save_to_open_file(f, save)
             # Through a file object, since torch would name the archive's folder after the temporary file.
-            return self._once(target, lambda: atomic.write(target, self._temporary(target), save))
+            return self._logged(target, lambda: atomic.write(target, self._temporary(target), save))
         finally:
             progress.phase = phase
 
@@ -121,18 +115,15 @@ class AtomicSaves:
             log_checkpoint(self._recorder, target, error)
             file.discard()
             raise
-        file.publish_with, file.flush_publishes = lambda publish: self._once(target, publish), True
+        file.publish_with, file.flush_publishes = lambda publish: self._logged(target, publish), True
 
-    def _once(self, target: Path, write: Function) -> None:
-        def write_and_log() -> None:
-            try:
-                write()
-            except Exception as error:
-                log_checkpoint(self._recorder, target, error)
-                raise
-            log_checkpoint(self._recorder, target)
-
-        self._writer.run_once(target, write_and_log)
+    def _logged(self, target: Path, write: Function) -> None:
+        try:
+            write()
+        except Exception as error:
+            log_checkpoint(self._recorder, target, error)
+            raise
+        log_checkpoint(self._recorder, target)
 
     def _open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_plain = mode == "wb" and args[:1] in ((), (-1,)) and not kwargs and not self._has_own_group()
@@ -152,8 +143,8 @@ class AtomicSaves:
 
 
 def _regular(file: Any) -> Path | None:
-    """The real path, unless it is a pipe or a device, or in a folder that takes no new file."""
-    if not isinstance(file, str | os.PathLike):
+    """The real path, unless it is a pipe, a device, a rank's copy, or in a folder that takes no new file."""
+    if not isinstance(file, str | os.PathLike) or is_copy(file):
         return None
     path = Path(os.path.realpath(os.fsdecode(file)))
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):

@@ -30,6 +30,10 @@ MAX_CALL_DEPTH = 4
 # These open the default group themselves, and only if they find it closed.
 FRAMEWORKS = ("accelerate", "composer", "deepspeed", "lightning", "pytorch_lightning", "ignite", "mmengine")
 FIRST_GPU = "cuda:0"
+MPI_MODULES = ("mpi4py.MPI", "horovod")
+# The parameter by which a data set fetches its files, and a package's functions that write for their caller.
+DOWNLOAD = "download"
+SAVERS = re.compile(r"^loguru\.|[._](im)?(save|write|dump|export)\w*$|\.(to|print)_\w+$", re.IGNORECASE)
 # Names that a script uses if it, or a framework for it, picks a GPU by rank. Strings and imports count too.
 RANK_NAMES = re.compile(
     r"(\w+_)?RANK(ID)?|SLURM_(LOCALID|PROCID)|(--)?local[-_]rank|distributed|DistributedDataParallel"

@@ -19,7 +19,7 @@ from harness.store.group import StoreGroup
 
 T = TypeVar("T")
 
-# Rank 0 publishes its position once it has stayed there this long, so a job at full speed sends nothing.
+# A rank publishes its position once it has stayed there this long, so a job at full speed sends nothing.
 PUBLISH_AFTER_S = 0.1
 # Rank 0 may be waiting, in a way that the harness cannot see, for the rank that waits for it.
 BROADCAST_TIMEOUT_S = 300.0
@@ -45,9 +45,9 @@ class Peers:
         self._publisher = threading.Thread(target=self._publish, name="harness-position", daemon=True)
 
     def start(self) -> None:
-        if self.rank == 0:
-            self._store.set(POSITION_KEY, "0")
-            self._publisher.start()
+        for name in (POSITION_KEY, "answer"):
+            self._store.set(f"{name}/{self.rank}", "0")
+        self._publisher.start()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -94,12 +94,27 @@ class Peers:
             results = self._group.broadcast(f"result/{key}", [], lambda keys: self._wait_for(keys, math.inf))
         return results[0] if results else action()
 
+    def wait_for_others(self) -> bool:
+        """On rank 0: True once all others wait for it. False if one has gone on, or takes too long."""
+        call, began, position = self._store.add("call", 1), time.monotonic(), self._position()
+        keys = [f"{name}/{rank}" for rank in range(1, self.size) for name in ("answer", POSITION_KEY)]
+        while (waited := time.monotonic() - began) < ALL_GATHER_TIMEOUT_S:
+            values = [float(value) for value in self._store.multi_get(keys)]
+            absent = [at for answer, at in zip(values[::2], values[1::2], strict=True) if answer != call]
+            if all(at >= position + 1 for at in absent):
+                return not absent
+            time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
+        return False
+
     def _wait_for(self, keys: list[str], timeout_s: float, only_from_rank0: bool = False) -> bool:
         began, position = time.monotonic(), self._position()
         phase, self.progress.phase = self.progress.phase, "sync"
         while not self._store.check(keys) and (waited := time.monotonic() - began) < timeout_s:
-            if only_from_rank0 and float(self._store.get(POSITION_KEY)) > position:
+            if only_from_rank0 and float(self._store.get(f"{POSITION_KEY}/0")) > position:
                 break
+            # The keys are checked again, since rank 0 may have set them just before its call.
+            if (call := self._store.add("call", 0)) and not self._store.check(keys):
+                self._store.set(f"answer/{self.rank}", str(call))
             time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
         self.progress.phase = phase
         return self._store.check(keys)
@@ -113,7 +128,7 @@ class Peers:
         while not self._stopped.wait(PUBLISH_AFTER_S):
             now = self._position() + self._is_gathering / 2
             if now == before != published:
-                self._store.set(POSITION_KEY, str(now))
+                self._store.set(f"{POSITION_KEY}/{self.rank}", str(now))
                 published = now
             before = now
-        self._store.set(POSITION_KEY, str(math.inf))
+        self._store.set(f"{POSITION_KEY}/{self.rank}", str(math.inf))

@@ -1,70 +1,137 @@
-"""Has rank 0 alone do what a one-process script does to files: save, download, unpack, rename and remove."""
+"""One writer: the ranks meet where the script changes a file, and rank 0 makes the change for all."""
 
 import inspect
 import os
-import socket
-import tarfile
-import time
-import urllib.request
-import zipfile
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch.utils.data import Dataset
 
 from harness import frames
 from harness.context import RankContext
+from harness.files.calls import Action, Change, FileCalls, Read, is_by_harness, is_within
+from harness.files.copies import Copies, disk_of
 from harness.parallel import guesses, trackers
 from harness.parallel.mode import Mode
 from harness.parallel.peers import Peers
 from harness.patching import Function, around, unless_forked
 
-# Ranks start within this long of each other, and a folder younger than that may be another rank's work.
-START_SKEW_S = 60
-
 
 class RankZero:
-    """Patches the functions that would race if every rank called them."""
+    """A rank that comes alone, or with another name, changes a private copy, unless it knows its rank."""
 
     def __init__(self, context: RankContext, mode: Mode, peers: Peers, source: guesses.Source) -> None:
         self._context, self._mode, self._peers, self._source = context, mode, peers, source
-        # The folder and suffix of each checkpoint, by which earlier runs' checkpoints are known too.
-        self._checkpoint_kinds: set[tuple[Path, str]] = set()
-        # The call sites of renames and removals that not all ranks reach.
-        self._partial_sites: set[int] = set()
-        self._is_acting = False
-        self._started_at = time.time()
-        self._folders: set[object] = set()
+        self._calls, self._copies = FileCalls(self, guesses.SAVERS), Copies(context.config)
+        self._is_ranked = context.config.script_kind not in (None, "single")
+        # The step of each path's last change. None for text and folders, at which the ranks meet only once.
+        self._changed: dict[str, int | None] = {}
+        # Paths that rank 0 does not have, and call sites at which waiting for other ranks was in vain.
+        self._own: set[str] = set()
+        self._lone_sites: set[int] = set()
 
     def install(self) -> None:
+        self._calls.install()
+        around(type(os.environ), "__getitem__")(self._read_variable)
+        around(dist.distributed_c10d, "init_process_group", dist)(self._open_group)
         self._watch_data_sets()
-        around(urllib.request, "urlretrieve")(self._urlretrieve)
-        around(tarfile.TarFile, "extractall")(self._extractall)
-        around(zipfile.ZipFile, "extractall")(self._extractall)
-        around(os, "mkdir")(self._mkdir)
-        for name in ("replace", "rename", "remove", "unlink"):
-            around(os, name)(self._rename_or_remove)
         if self._peers.rank > 0:
             trackers.disable(self._mode)
 
-    def note_checkpoint(self, path: Path) -> None:
-        self._checkpoint_kinds.add((path.parent, path.suffix))
-
-    def run_once(self, path: Path, action: Function) -> Any:
-        """Rank 0 acts on this path for all ranks that see its disk."""
-        if not self._mode.is_active or self._is_acting:
+    def change(self, kind: Change, paths: list[str], action: Action) -> Any:
+        path, is_ranked, is_first = paths[-1], self._knows_rank(), self._peers.rank == 0
+        if not self._mode.is_active or (is_ranked and kind is Change.OPEN_TEXT):
             return action()
+        step = None if kind in (Change.OPEN_TEXT, Change.FOLDER) else self._context.recorder.progress.step
+        is_repeat = step is None and self._changed.get(path, 0) is None
+        self._changed |= dict.fromkeys(paths, step) | {f"{Path(path).parent}{os.sep}": 0}
+        if kind is Change.OPEN_TEXT and not (is_first or is_repeat):
+            self._copies.take(path)
+        meets = not is_repeat and self._calls.may_wait()
+        if is_first:
+            return self._lead(kind, paths, action) if meets else action()
+        if meets and (result := self._follow(kind, paths)):
+            return self._copies.stand_in(kind, paths, action, *result)
+        mine = [each if is_ranked or is_within(each, self._own) else self._copies.of(each) for each in paths]
+        return self._copies.change(kind, paths, action, mine)
 
-        def act() -> tuple[Any, str, int]:
-            self._is_acting = True
+    def path_to_read(self, kind: Read, path: str) -> str:
+        """A checkpoint is rank 0's, under whatever name. Any other read finds what the rank has written."""
+        key, peers = path + os.sep * (kind is Read.LISTING), self._peers
+        if not (self._mode.is_active and (key in self._changed or kind is Read.CHECKPOINT)):
+            return path
+        is_single, step = not self._knows_rank(), self._changed.get(key, 0)
+        if step is not None and (is_single or path in self._changed) and self._calls.may_wait():
+            offer = None
+            if peers.rank == 0 and is_single and step and os.access(path, os.R_OK):
+                is_sent = kind is not Read.STATUS and self._context.store.check(["other disk"])
+                offer = path, Path(path).read_bytes() if is_sent else None
+            if (offer := peers.broadcast(f"read/{peers.call_key()}", offer)) and peers.rank > 0:
+                return self._copies.replace(path, *offer)
+        has_copy = peers.rank > 0 and is_single and not is_within(path, self._own)
+        return self._copies.to_read(kind, path) if has_copy else path
+
+    def _lead(self, kind: Change, paths: list[str], action: Action) -> Any:
+        """Not before the others have come, since they may still read what was there."""
+        site, context, results = frames.call_site(), self._context, []
+        waits = not (site in self._lone_sites or context.is_alone or context.signals.received)
+        waits &= kind is Change.MOVE_OR_REMOVE or not self._knows_rank()
+        if waits and not self._peers.wait_for_others():
+            self._lone_sites.add(site)
+
+        def act() -> Any:
             try:
-                return action(), socket.gethostname(), _inode(path.parent)
-            finally:
-                self._is_acting = False
+                results.append(shared := action())
+            except (OSError, RuntimeError) as error:
+                shared = error
+            return paths, disk_of(paths[-1]), None if kind.opens and results else shared
 
-        result, host, folder = self._peers.run_on_rank0(str(path), act)
-        return result if host == socket.gethostname() or folder == _inode(path.parent) else act()[0]
+        *_, error = self._peers.run_on_rank0("change", act)
+        if not results:
+            raise error
+        return results[0]
+
+    def _follow(self, kind: Change, paths: list[str]) -> list[Any]:
+        """Rank 0's result, if it has made this very change on this rank's disk."""
+        is_lone = (site := frames.call_site()) in self._lone_sites and not self._knows_rank()
+        if is_lone or not (done := self._peers.run_on_rank0("change", lambda: None)):
+            self._lone_sites.add(site)
+            return []
+        theirs, disk, result = done
+        if not disk & disk_of(theirs[-1]):
+            self._context.store.set("other disk", "1")
+            self._own.update(paths)
+        elif theirs == paths:
+            return [result]
+        elif theirs[-1] != (path := paths[-1]) and not os.access(path, os.F_OK):
+            # Code that the harness cannot see may use a run's folder, or a file named for this process.
+            is_run_folder = kind is Change.FOLDER and not self._context.recorder.progress.steps_this_attempt
+            self._own.update([path] if is_run_folder or str(os.getpid()) in Path(path).name else [])
+        return []
+
+    def _knows_rank(self) -> bool:
+        """Ranks may be mentioned in a branch that is not taken, so the script must also have asked."""
+        if not self._is_ranked and any(map(sys.modules.__contains__, guesses.MPI_MODULES)):
+            self._note_rank_asked()
+        return self._is_ranked
+
+    def _note_rank_asked(self) -> None:
+        if not self._is_ranked and self._source.knows_ranks():
+            self._is_ranked = True
+            self._copies.give_up()
+
+    def _read_variable(self, original: Function, environment: Any, name: Any) -> Any:
+        if isinstance(name, str) and guesses.RANK_NAMES.fullmatch(name) and not is_by_harness():
+            self._note_rank_asked()
+        return original(environment, name)
+
+    def _open_group(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._peers.rounds += 1  # It waits for all ranks, as a collective does.
+        self._note_rank_asked()
+        return original(*args, **kwargs)
 
     def _watch_data_sets(self) -> None:
         inherited = Dataset.__init_subclass__.__func__  # type: ignore[attr-defined]
@@ -72,7 +139,10 @@ class RankZero:
         def init_subclass(kind: Any, /, **kwargs: Any) -> None:
             inherited(kind, **kwargs)
             constructor = vars(kind).get("__init__")
-            if inspect.isfunction(constructor) and "download" in inspect.signature(constructor).parameters:
+            if (
+                inspect.isfunction(constructor)
+                and guesses.DOWNLOAD in inspect.signature(constructor).parameters
+            ):
                 around(kind, "__init__")(self._data_set_init)
 
         Dataset.__init_subclass__ = classmethod(unless_forked(init_subclass, inherited))  # type: ignore[assignment,method-assign]
@@ -82,57 +152,7 @@ class RankZero:
         given = inspect.signature(original).bind_partial(data, *args, **kwargs)
         given.apply_defaults()
         build, is_first = partial(original, data, *args, **kwargs), self._peers.rank == 0
-        if downloads := self._mode.is_active and given.arguments["download"]:
+        if downloads := self._mode.is_active and given.arguments[guesses.DOWNLOAD] and self._calls.may_wait():
             self._peers.run_on_rank0("download", build if is_first else lambda: None)
         if not (downloads and is_first):
             build()
-
-    def _urlretrieve(self, original: Function, url: str, filename: Any = None, *args: Any, **kw: Any) -> Any:
-        if filename is None:
-            return original(url, filename, *args, **kw)
-        return self.run_once(Path(filename).absolute(), lambda: original(url, filename, *args, **kw))
-
-    def _extractall(self, original: Function, archive: Any, path: Any = ".", *args: Any, **kw: Any) -> None:
-        self.run_once(Path(path or ".").absolute(), lambda: original(archive, path, *args, **kw))
-
-    def _mkdir(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
-        """`if not exists(folder): makedirs(folder)` is a race among ranks."""
-        is_first_try = path not in self._folders
-        self._folders.add(path)
-        try:
-            original(path, *args, **kwargs)
-        except FileExistsError:
-            caller = next(f.f_code for f in frames.callers() if f.f_code.co_name not in ("makedirs", "mkdir"))
-            if not (self._mode.is_active and is_first_try and frames.is_script(caller.co_filename)) or kwargs:
-                raise
-            folder = Path(os.fsdecode(path))
-            if not (folder.is_dir() and folder.stat().st_ctime > self._started_at - START_SKEW_S):
-                raise
-
-    def _rename_or_remove(self, original: Function, *paths: Any, **kwargs: Any) -> Any:
-        """For a checkpoint this must happen once, and after every rank has read it."""
-        are_paths = paths and not kwargs and all(isinstance(path, str | os.PathLike) for path in paths)
-        if not (are_paths and self._mode.is_active) or self._is_acting:
-            return original(*paths, **kwargs)
-        source = Path(os.path.realpath(paths[0]))
-        if (source.parent, source.suffix) not in self._checkpoint_kinds:
-            return original(*paths)
-        self.note_checkpoint(Path(paths[-1]).absolute())
-        site, peers = frames.call_site(), self._peers
-        if site not in self._partial_sites and peers.all_gather(f"barrier/{peers.call_key()}", 0) is None:
-            self._partial_sites.add(site)
-
-        def act() -> None:
-            try:
-                original(*paths)
-            except FileNotFoundError:
-                # Another rank may have been first, if the ranks took different paths through the script.
-                if peers.rank == 0 and site not in self._partial_sites:
-                    raise
-
-        return self.run_once(source, act)
-
-
-def _inode(folder: Path) -> int:
-    """Hosts that mount one file system see one number."""
-    return folder.stat().st_ino if folder.exists() else 0

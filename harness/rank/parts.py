@@ -14,10 +14,11 @@ def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     from harness.parallel.data_parallel import DataParallel
 
     parallel = DataParallel(context, command)
-    saves = AtomicSaves(context, parallel.rank_zero, parallel.default_group.is_scripts)
-    parallel.install()
+    saves = AtomicSaves(context, parallel.default_group.is_scripts)
+    # In this order, the rank that is to write a file is chosen before a temporary one is made.
     saves.install()
     syncs.install(context.recorder.progress)
+    parallel.install()
 
     def finish(succeeded: bool) -> None:
         saves.finish()

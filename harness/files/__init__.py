@@ -1,0 +1,1 @@
+"""The files of a script: the calls that touch them, and private copies. It knows nothing of training."""
