@@ -207,7 +207,7 @@ def test_checks_that_are_judged_later_still_stop_the_job(train):
 def test_a_scripts_own_generator_is_reseeded_at_the_same_step_as_on_the_cpu(train):
     run = train(AHEAD.format(steps=5, start="own.randrange(44)", line=""))
     first, second = (result["seen"] for result in run.results())
-    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, True, False, False]
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True, True, False, False, False]
 
 
 WARM_UP = """
@@ -253,14 +253,14 @@ def test_replays_train_the_model_that_eager_steps_do(train, name):
     assert "harness: warning" not in run.output
 
 
-def test_a_rank_that_ends_early_stops_the_others_before_their_next_replay(train):
-    run = train(script(REPLAY + "\nif RANK and i == 2: break", WHOLE))
-    assert "another rank's script has ended" in run.out(0)
+def test_a_rank_that_ends_early_stops_the_job_before_the_next_replay(train):
+    run = train(script(REPLAY + "\nif RANK and i == 2: break", WHOLE), check=False)
+    assert run.code == 2 and "a CUDA graph needs all ranks" in run.out(0)
 
 
 def test_replays_of_one_batch_on_all_ranks_get_a_warning(train):
     run = train(SETUP + WHOLE + "\nfor _ in range(10): graph.replay(), loss.item()")
-    assert run.output.count("replay their CUDA graph on the same batch") == 1
+    assert run.output.count("trained on the same batches") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Each rank has a GPU of its own, however the script names it."""
 
 import json
-import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -183,7 +183,7 @@ def test_a_package_that_opens_a_group_after_the_gpus_were_reordered_is_stopped(t
     first, second = told(train(source + "engine.start(); tell(gpu=uuid('cuda:0'))"))
     assert first == second
     run = train(source + "torch.cuda.is_available(); engine.start()", check=False)
-    assert run.code == 2 and "Pass --observe" in run.output
+    assert run.code == 2 and "Pass --script-kind distributed" in run.output
 
 
 @pytest.mark.parametrize(
@@ -206,8 +206,8 @@ def test_which_scripts_are_taken_for_one_gpu_scripts(tmp_path, source, expected)
     write_script(tmp_path, "from . import ranks", "tools/setup.py")
     write_script(tmp_path, "import torch.distributed as dist", "tools/ranks.py")
     script = str(write_script(tmp_path, source))
-    words = guesses.source_words(script, is_module=False, loaded_before=set(sys.modules))
-    assert guesses.is_for_one_gpu(words) == expected
+    config = SimpleNamespace(is_module=False, script_kind=None)
+    assert guesses.Source(config, [script]).is_for_one_gpu() == expected
 
 
 def test_a_model_on_two_gpus_is_stopped(train):

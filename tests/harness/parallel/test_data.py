@@ -179,16 +179,15 @@ def test_statistics_taken_before_training_cover_all_the_data(compare):
 
 
 @pytest.mark.parametrize("loader", ["DataLoader(DATA, 5)", "DataLoader(Stream(), 5)"])
-def test_an_epoch_wrongly_taken_for_training_still_sees_every_sample_once(train, loader):
+def test_a_pass_whose_use_is_in_doubt_stays_whole_and_in_order(train, loader):
     run = train(f"""
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         fit(model, DataLoader(DATA, B), 1, optimizer)
         batches = list({loader})
-        report(seen=sorted(torch.cat([x[:, 0] for x, _ in batches]).tolist()), all=sorted(X[:, 0].tolist()))
+        report(seen=torch.cat([x[:, 0] for x, _ in batches]).tolist(), all=X[:, 0].tolist())
     """)
     assert all(result["seen"] == result["all"] for result in run.results())
-    assert "looked like training but is not" in run.out()
 
 
 def test_an_epoch_wrongly_taken_for_evaluation_is_corrected_with_a_message(train):
@@ -205,7 +204,7 @@ def test_an_epoch_wrongly_taken_for_evaluation_is_corrected_with_a_message(train
     """)
     first, second = (result["seen"] for result in run.results())
     assert first[0] == second[0] and first[1] != second[1] and len(first) == 7 + 6
-    assert "looked like evaluation but trains" in run.out()
+    assert "proved to train only at its first step" in run.out()
 
 
 @pytest.mark.parametrize(
@@ -265,10 +264,10 @@ report(model, seen=seen)
     ("draw", "repeated"),
     [
         ("torch.randint(48, (4,))", 2),
-        ("np.random.randint(48, size=4)", 1),
-        ("random.sample(range(48), 4)", 1),
-        ("torch.randint(48, (4,), generator=own)", 3),
-        ("own_numpy.integers(48, size=4)", 3),
+        ("np.random.randint(48, size=4)", 4),
+        ("random.sample(range(48), 4)", 4),
+        ("torch.randint(48, (4,), generator=own)", 2),
+        ("own_numpy.integers(48, size=4)", 2),
     ],
 )
 def test_a_seeded_script_with_no_loader_draws_other_batches_on_each_rank(train, draw, repeated):

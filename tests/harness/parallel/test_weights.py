@@ -37,13 +37,13 @@ def test_plateau_schedules_on_a_ranks_own_score_do_not_drift(train):
     run.assert_weights()
 
 
-@pytest.mark.parametrize("leaver", [0, 1])
-def test_when_one_rank_stops_early_the_other_stops_cleanly_and_the_model_is_saved(train, leaver):
+@pytest.mark.parametrize(("leaver", "steps"), [(0, 3), (1, 6)])
+def test_when_one_rank_stops_early_rank_0_runs_its_script_to_the_end_and_saves(train, leaver, steps):
     run = train(loop(f"if RANK == {leaver} and step == 2: break"))
-    assert run.column("step", 0) == run.column("step", 1) == [1, 2, 3]
+    assert run.column("step", 0) == list(range(1, steps + 1)) and run.column("step", 1) == [1, 2, 3]
     assert "another rank's script has ended" in run.out(1 - leaver)
     saved = list(torch.load(run.folder / "final.pt").values())
-    torch.testing.assert_close(saved, run.result(leaver)["weights"])
+    torch.testing.assert_close(saved, run.result(0)["weights"])
 
 
 @pytest.mark.parametrize("step", [2, 5])
@@ -102,4 +102,4 @@ def test_on_one_rank_they_log_a_step_for_each_backward(train):
 
 def test_an_optimizer_over_one_ranks_inputs_is_refused(train):
     run = train(loop("torch.optim.SGD([x.clone().requires_grad_()])"), check=False)
-    assert run.code == 2 and "plain tensors" in run.output
+    assert run.code == 2 and "gradients of different samples" in run.output
