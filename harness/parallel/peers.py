@@ -36,7 +36,7 @@ class Peers:
         self.rank, self.size = context.config.rank.rank, context.config.rank.world_size
         self._context, self._store, self.progress = context, context.store, context.recorder.progress
         self._group = StoreGroup(self._store, self.rank, self.size, pickle.dumps, pickle.loads)
-        # Rounds of averaging or broadcasting that this rank has entered in the harness's private group.
+        # The waits for all ranks that this rank has entered outside any process group.
         self.rounds = 0
         self._is_gathering = False
         self._visits: Counter[str] = Counter()
@@ -120,8 +120,8 @@ class Peers:
         return self._store.check(keys)
 
     def _position(self) -> int:
-        group = dist.group.WORLD
-        return self.rounds + (0 if group is None else collectives.count([group]) or 0)
+        groups = [*self._context.recorder.private_groups, dist.group.WORLD]
+        return self.rounds + (collectives.count(group for group in groups if group is not None) or 0)
 
     def _publish(self) -> None:
         before = published = 0.0

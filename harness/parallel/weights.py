@@ -72,7 +72,6 @@ class WeightSync:
             return
         tensors = [*self._current_weights(), *(b for root in self._models.roots() for b in root.buffers())]
         tensors = [t for t in tensors if not (nn.parameter.is_lazy(t) or t.is_meta or t.is_sparse)]
-        self._peers.rounds += 1
         checksums.require_same_shapes(tensors, self._group)
         self._equalize(tensors, may_wait=not self._rounds)
 
@@ -98,7 +97,6 @@ class WeightSync:
         """Average the gradients, and give the ranks' mean loss."""
         reducer = self._reducer
         assert reducer is not None
-        self._peers.rounds += 1
         outcome = reducer.finish(loss)
         self._act_on(outcome)
         if outcome.exited:  # Those ranks have sent zeros.
@@ -117,7 +115,6 @@ class WeightSync:
     def replay(self, run: Callable[[], None]) -> None:
         """A captured round. The graph averages the gradients, and all else happens outside it."""
         self._announce_round(self._reducer or self._prepare())
-        self._peers.rounds += 1
         run()
         self._end_round()
 
@@ -193,7 +190,6 @@ class WeightSync:
         if old and (old.layout != gradients.layout(trained) or old.mean_loss.dtype != self._loss_type):
             self._drop_reducer()
         if self._reducer is None and trained and self._mode.averages:
-            self._peers.rounds += 1
             checksums.require_same_shapes(trained, self._group)
             self._group.prepare_for(self.all)
             self._reducer = gradients.GradientReducer(trained, self._group, self._loss_type)
@@ -205,7 +201,6 @@ class WeightSync:
     def _drop_reducer(self) -> None:
         """All ranks drop the old buckets together, or they would send each other unequal messages."""
         if reducer := self._reducer:
-            self._peers.rounds += 1
             self._act_on(reducer.join_empty(gradients.CHANGED))
             self._reducer = None
             reducer.close()

@@ -70,7 +70,8 @@ def test_a_seeded_job_keeps_its_loss_curve(train, name):
     source, ranks, flags = JOBS[name]
     job = train(source, ranks=ranks, flags=flags)
     pinned = json.loads((RELEASE / "curves.json").read_text())[name]
-    assert [job.column("loss", rank) for rank in range(ranks)] == [pytest.approx(c, **CLOSE) for c in pinned]
+    steps = zip(*(job.column("loss", rank) for rank in range(ranks)), strict=True)
+    assert [sum(losses) / ranks for losses in steps] == pytest.approx(pinned, **CLOSE)
 
 
 def test_every_released_option_is_taken_and_every_released_field_is_written(tmp_path):

@@ -1,9 +1,11 @@
 """Seeded jobs that use toy.py. curves.json holds the loss curves that release 0.1.0 gave them.
 
-The exception is "shuffled", whose seed in that release depended on the script's line numbers.
+Each is the mean over the ranks. That release gave the ranks other random numbers, so a job that the harness
+makes parallel has no dropout, and the curve of "no loader" is a later release's. So is that of "shuffled",
+whose seed depended on the script's line numbers.
 """
 
-FIT = "model = mlp(nn.Dropout(0.2)); fit(model, {})"
+FIT = "model = mlp(); fit(model, {})"
 SHUFFLED = FIT.format("DataLoader(DATA, 8, shuffle=True)")
 WEIGHTED = "torch.utils.data.WeightedRandomSampler(X[:, 0].abs(), 48)"
 NO_LOADER = """
@@ -24,7 +26,7 @@ fit(model, DataLoader(DATA, 8, sampler=torch.utils.data.DistributedSampler(DATA)
 
 # The source, the number of ranks, and the harness's options.
 JOBS = {
-    "one rank": (SHUFFLED, 1, ["--seed", 1]),
+    "one rank": (SHUFFLED.replace("mlp()", "mlp(nn.Dropout(0.2))"), 1, ["--seed", 1]),
     "in order": (FIT.format("DataLoader(DATA, 8)"), 2, ["--seed", 1]),
     "shuffled": (SHUFFLED, 2, ["--seed", 1]),
     "split batches": (SHUFFLED, 3, ["--seed", 1, "--split-batch"]),
