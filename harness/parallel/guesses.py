@@ -100,8 +100,10 @@ def loop_trains(has_optimizer: bool, is_in_training_mode: bool) -> bool:
     for frame in frames.callers():
         code, line = frame.f_code, frame.f_lineno
         nodes = _nodes_at(code.co_filename, code.co_firstlineno, line)
-        loop: Any = next((node for node in reversed(nodes) if isinstance(node, LOOPS)), None)
-        is_header = isinstance(loop, ast.For) and line <= (loop.iter.end_lineno or 0)
+        loops: list[Any] = [node for node in nodes if isinstance(node, LOOPS)]
+        headers = [n for n in loops if isinstance(n, ast.For) and line <= (n.iter.end_lineno or 0)]
+        loop = (headers or loops or [None])[-1]
+        is_header = bool(headers) or hasattr(loop, "generators")
         passes_on = bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__iter__", "__next__")
         # `list(loader)` and `iter(loader)` do not tell what the batches are for.
         is_drawn = is_drawn or is_header or bool({"next", "__next__"} & _names(nodes[-1:]))
