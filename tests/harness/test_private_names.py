@@ -10,6 +10,7 @@ import torch
 
 from harness import collectives
 from harness.observe.loss import LossProbe
+from harness.parallel.differences import SUM
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,7 @@ from harness.observe.loss import LossProbe
         "torch.distributed.distributed_c10d:_world.pg_map",
         "torch._dynamo.utils:counters",
         "torch._dynamo:OptimizedModule._opt_mod_attributes",
+        "torch.nn.modules.batchnorm:_BatchNorm",
         "torch.nn.modules.module:_global_forward_pre_hooks",
         "torch.nn.parallel:DistributedDataParallel._sync_buffers",
         "torch.overrides:_get_current_function_mode",
@@ -84,6 +86,12 @@ def test_a_constant_factor_can_be_read_from_the_graph():
         0.25,
         0.5,
     ]
+
+
+def test_a_sum_can_be_read_from_the_graph():
+    values = torch.ones(3, requires_grad=True)
+    assert values.sum().grad_fn._saved_self_sym_sizes == (3,)
+    assert torch.nn.functional.mse_loss(values, values, reduction="sum").grad_fn._saved_reduction == SUM
 
 
 def test_a_group_counts_its_collectives():

@@ -122,7 +122,7 @@ for step in range({steps}):
 torch.save(model.state_dict(), "model.pt")
 report(model, seen=seen)
 """
-IN_ORDER = "(torch.arange(8) + step) % 48"
+IN_ORDER = "(torch.arange(5) + step) % 48"
 
 
 def steps(rows, before="", inputs="x", count=24):
