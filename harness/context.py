@@ -1,5 +1,6 @@
 """What parallel/ and checkpoint/ are given of the rank that they run in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from harness.signals import StopSignals
 from harness.store import server
 
 
-@dataclass
+@dataclass(eq=False)
 class RankContext:
     """The observer of a rank that `python -m harness` started, and what its launcher provides."""
 
@@ -26,6 +27,10 @@ class RankContext:
     resumable: dict[str, Any] = field(default_factory=dict)
     # Another rank's script has ended before rank 0's, which goes on as the only rank.
     is_alone: bool = False
+    # Whether the harness gives the ranks their data and their seeds, as opposed to the script.
+    is_parallel: Callable[[], bool] = lambda: False
+    # The rounds in which `harness.resume` has waited for all ranks.
+    votes_entered: int = 0
     _notes: set[str] = field(default_factory=set)
 
     def note(self, message: str) -> None:
@@ -38,5 +43,9 @@ class RankContext:
     @cached_property
     def store(self) -> "dist.Store":
         """Shared by all ranks, and empty at the start of each attempt. For the training thread."""
+        return self.connect_to_store()
+
+    def connect_to_store(self) -> "dist.Store":
+        """A connection of its own. While a read waits for its key, no other thread can use one."""
         address = self.config.store_address
         return dist.HashStore() if address is None else dist.TCPStore(*address, timeout=server.RANK_TIMEOUT)

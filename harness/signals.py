@@ -25,7 +25,8 @@ class StopSignals:
         self.received: signal.Signals | None = None
         # Set while the log's last lines are written, which a second signal must not cut short.
         self.is_held = False
-        self.is_deferred = False
+        # `harness.resume` takes signals over, and obeys one that has reached any rank.
+        self.is_deferred = self.is_obeyed = False
         self._send, self._before_dying = send, before_dying
         self._duplicate_until: dict[int, float] = {}
         self._handlers: dict[int, Any] = dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL)

@@ -104,7 +104,7 @@ class OpenRun:
                 found, ended = cause_of_end(then), min(then.first_failure_time, following.began - 1e-3)
                 if found and found.planned:
                     ended = min(ended, max(then.procs[rank].ended for rank in then.ends))
-                self._failures[attempt] = found and diagnosed_end(found, then.step, ended)
+                self._failures[attempt] = diagnosed_end(found, then.step, ended) if found else None
         return [event for attempt in at.attempts[:-1] if (event := self._failures.get(attempt))]
 
 

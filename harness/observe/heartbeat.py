@@ -42,13 +42,9 @@ class HeartbeatProbe:
         self._written_by_step, self._pause_ends = self._written[0], 0.0
         self._step_ended_at, self._step_s = time.monotonic(), 0.0
         recorder.ram_bytes = _ram_bytes()
-        recorder.before_end.append(self._stop)
         self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)
         self._thread.start()
-
-    def _stop(self) -> None:
-        self._stopped.set()
-        self._thread.join(BEAT_S)
+        recorder.before_end += [self._stopped.set, lambda: self._thread.join(BEAT_S)]
 
     @probe("heartbeat")
     def _run(self) -> None:

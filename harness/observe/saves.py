@@ -35,9 +35,12 @@ def install(recorder: Recorder) -> None:
 
 @probe("checkpoint")
 def log_checkpoint(recorder: Recorder, file: Any, error: BaseException | str | None = None) -> None:
-    """With an error, the save has failed. torch hides a full disk behind an error of its own."""
-    cause = error if isinstance(error, OSError) else getattr(error, "__context__", None)
-    reason = error and (getattr(cause, "strerror", None) or str(error).partition("\n")[0])
     if isinstance(name := getattr(file, "name", None) if hasattr(file, "write") else file, str | Path):
         event, path = "checkpoint_failed" if error else "checkpoint", str(Path(name).absolute())
-        recorder.log.write(event, step=recorder.progress.step, path=path, error=reason)
+        recorder.log.write(event, step=recorder.progress.step, path=path, error=error and reason_of(error))
+
+
+def reason_of(error: BaseException | str) -> str:
+    """torch hides a full disk behind an error of its own."""
+    cause = error if isinstance(error, OSError) else getattr(error, "__context__", None)
+    return getattr(cause, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__

@@ -121,7 +121,8 @@ class Peers:
 
     def _position(self) -> int:
         groups = [*self._context.recorder.private_groups, dist.group.WORLD]
-        return self.rounds + (collectives.count(group for group in groups if group is not None) or 0)
+        entered = collectives.count(group for group in groups if group is not None) or 0
+        return self.rounds + self._context.votes_entered + entered
 
     def _publish(self) -> None:
         before = published = 0.0

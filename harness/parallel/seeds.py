@@ -162,12 +162,20 @@ class Seeds:
         return partial(_seed_worker, scripts_own, by) if any(by) else scripts_own
 
     def state_dict(self) -> dict[str, Any]:
-        return {"own": sorted(self.own), "seed_before_own": self._seed_before_own}
+        watched = {key: state for key, state in self._states.items() if isinstance(key, str)}
+        own = {"own": sorted(self.own), "seed_before_own": self._seed_before_own}
+        return own | {"watched": watched, "seeded_at": self._seeded_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 saved neither key, and all of a rank's generators were its own."""
+        """Release 0.1.0 saved none of the keys, and all of a rank's generators were its own."""
         self.own, self.has_begun = set(state.get("own", rng.GENERATORS)), True
         self._seed_before_own = state.get("seed_before_own", self._seed_before_own)
+        self._states, self._seeded_at = dict(state.get("watched", {})), dict(state.get("seeded_at", {}))
+
+    def make_own_again(self) -> None:
+        """A changed number of ranks has given each of them rank 0's state."""
+        self.own.clear()
+        self.make_own()
 
     def begin_training(self) -> None:
         """A restart has drawn the first start's split, and now must not draw its batches."""

@@ -37,6 +37,7 @@ class RankRunner:
 
     def __init__(self, config: RankConfig, command: list[str]) -> None:
         self._config, self._command, self._has_ended = config, command, False
+        self.finish: Callable[[bool], None] = lambda succeeded: None  # Called when the script has ended.
         log = LogWriter()
         if config.log_every > 1:
             from harness.jsonl.thinning import ThinningWriter
@@ -94,8 +95,8 @@ class RankRunner:
         return code
 
     def _run_script(self) -> None:
-        finish = unless_forked(self._install_parts())
-        succeeded = False
+        self._install_parts()
+        finish, succeeded = unless_forked(lambda succeeded: self.finish(succeeded)), False
         try:
             script.run(self._command, self._config.is_module)
             succeeded = True
@@ -105,8 +106,8 @@ class RankRunner:
         finally:
             finish(succeeded)
 
-    def _install_parts(self) -> Callable[[bool], None]:
-        """Imports torch. Returns what to call when the script has ended, with whether it succeeded."""
+    def _install_parts(self) -> None:
+        """Imports torch."""
         from harness.observe.loop import TrainingLoop
         from harness.rank import rendezvous
 
@@ -117,12 +118,11 @@ class RankRunner:
         if not config.observe:
             from harness.rank import parts
 
-            return parts.install(self.context, self._command)
-        if config.seed is not None:
+            self.finish = parts.install(self.context, self._command)
+        elif config.seed is not None:
             from harness import rng
 
             rng.seed_all(config.seed)
-        return lambda succeeded: None
 
     def _write_end(self, code: int | None, error: BaseException | None = None) -> None:
         """With no code, the process is about to die of a signal."""
@@ -134,7 +134,7 @@ class RankRunner:
             self._config.send(RankMessage.ENDED, code)
         # A script may well handle SIGUSR1 and train on, so that signal alone does not make it a stop.
         is_stopped = code in (None, EXIT_REQUEUE) or received in (signal.SIGTERM, signal.SIGINT)
-        is_stopped &= not isinstance(error, Refusal)
+        is_stopped = (is_stopped or self._signals.is_obeyed) and not isinstance(error, Refusal)
         status = "stopped" if is_stopped else "failed" if code else "finished"
         self._recorder.end(status, code, received.name if received else None, error)
         self._signals.is_held = False

@@ -11,6 +11,7 @@ def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     torch_check.require_distributed()
     from harness.checkpoint import syncs
     from harness.checkpoint.script_saves import AtomicSaves
+    from harness.checkpoint.votes import votes_of
     from harness.parallel.data_parallel import DataParallel
 
     parallel = DataParallel(context, command)
@@ -19,8 +20,12 @@ def install(context: RankContext, command: list[str]) -> Callable[[bool], None]:
     saves.install()
     syncs.install(context.recorder.progress)
     parallel.install()
+    context.is_parallel = lambda: (
+        context.config.rank.world_size > 1 and not parallel.default_group.is_scripts()
+    )
 
     def finish(succeeded: bool) -> None:
+        votes_of(context).leave(succeeded)
         saves.finish()
         parallel.finish(succeeded)
 

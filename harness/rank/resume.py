@@ -35,8 +35,12 @@ def resume(
         return state
 
     from harness.checkpoint.checkpointer import Checkpointer  # Loads torch.
+    from harness.checkpoint.votes import votes_of
 
-    run_dir = Path(main.current.context.config.run_dir)
+    context = main.current.context
+    if context.config.observe:
+        main.current.finish = votes_of(context).leave
+    run_dir = Path(context.config.run_dir)
     home = run_dir / "checkpoints" if folder is None else Path(folder).expanduser().absolute() / run_dir.name
-    Checkpointer(main.current.context, state, parts, Policy(home, every, keep)).install()
+    Checkpointer(context, state, parts, Policy(home, every, keep)).install()
     return state

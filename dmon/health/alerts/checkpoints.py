@@ -18,7 +18,8 @@ def checkpoint_failed(run: Run, attempt: Attempt, from_step: float) -> Iterator[
         return
     folders: defaultdict[PurePath, list[Save]] = defaultdict(list)
     for rank, proc in attempt.procs.items():
-        for record in (*proc.failed_checkpoints, *proc.checkpoints):
+        records: list[Checkpoint | CheckpointFailed] = [*proc.failed_checkpoints, *proc.checkpoints]
+        for record in records:
             folders[PurePath(record.path).parent].append((rank, record))
     for saves in folders.values():
         saves.sort(key=lambda save: (save[1].step, save[1].time + attempt.procs[save[0]].clock_offset))

@@ -98,6 +98,13 @@ class Sharding(Plugin):
         around(DataLoader, "__init__")(self._loader_init)
         around(DataLoader, "__len__")(self._length)
         iterators.install()
+        self._context.resumable["sharding"] = self
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"proven": self._proven}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._proven |= state["proven"]
 
     @property
     def fetched(self) -> int:

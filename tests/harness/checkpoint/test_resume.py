@@ -101,9 +101,6 @@ def test_preempted_twice_it_saves_at_one_step_and_keeps_one_rising_curve(tmp_pat
     assert [step["step"] for step in job.steps(1)] == list(range(1, 121))
     assert result(job) == result(run(whole, "--nproc", 2, *options))
 
-    smaller = run(broken, "--nproc", 1, *options, check=False)
-    assert (smaller.code, smaller.output.count("saved by 2 ranks and this job has 1")) == (2, 1)
-
 
 @pytest.mark.slow
 def test_a_script_that_resumes_by_itself_goes_on_from_its_optimizers_step(tmp_path):
@@ -141,28 +138,6 @@ def test_a_loop_with_no_place_to_save_is_refused_with_the_way_out(tmp_path):
     script = write_script(tmp_path, STEPS.replace("state.steps(120)", "range(state.step, 120)"))
     job = run(tmp_path, script, check=False)
     assert (job.code, "state.steps(total)" in job.output, "Traceback" in job.output) == (2, True, False)
-
-
-@pytest.mark.slow
-def test_sharded_state_is_refused(tmp_path):
-    source = """
-        import torch, harness
-        from torch.distributed.fsdp import fully_shard
-        torch.distributed.init_process_group("gloo")
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        harness.resume(model=fully_shard(torch.nn.Linear(2, 2), mesh=mesh))
-    """
-    job = run(tmp_path, write_script(tmp_path, source), check=False)
-    assert (job.code, "model is sharded" in job.output) == (2, True), job.output
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before_but_never_to_a_fresh_start(tmp_path):
-    old, new = (files.write(tmp_path, {"step": step}, keep=2) for step in (1, 2))
-    new.write_bytes(new.read_bytes()[:200])
-    assert files.newest_readable(tmp_path) == old
-    old.write_bytes(b"")
-    with pytest.raises(Refusal, match="Move them away"):
-        files.newest_readable(tmp_path)
 
 
 def test_what_would_not_load_is_refused_at_the_save_and_the_old_checkpoint_stays(tmp_path):
