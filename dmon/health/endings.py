@@ -14,7 +14,7 @@ from dmon.health.hang.status import STALE_S, last_record_time
 from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Moment
-from parsers.events import Hang, Restart, Signal
+from parsers.events import Hang, Restart
 
 STOPPED_BY = ("interrupted", "time_limit", "preempted")
 # A launcher that has restarts left begins the next attempt within this time, or is gone itself.
@@ -119,7 +119,7 @@ def _refused(at: RunAt) -> Diagnosis | None:
 def _hung_when_stopped(at: RunAt, hang_after: float | None) -> Diagnosis | None:
     """A job that hangs is often ended by its time limit or by a user, and neither is the cause."""
     ends = [proc.ended for proc in at.procs.values() if proc.end]
-    first = min([*ends, *(time for _, _, time in at.launcher_notes(Signal))], default=at.run.last_time)
+    first = min([*ends, *(time for _, _, time in at.stop_signals())], default=at.run.last_time)
     return judge_alive(before, hang_after).diagnosis if (before := _just_before(at, first)).alive else None
 
 

@@ -14,9 +14,11 @@ from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
 from parsers import names
-from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, End, Exit, LauncherNote
+from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, End, Exit, LauncherNote, Signal
 
 Note = TypeVar("Note", bound=LauncherNote)
+# A job that ends this long after a signal other than SIGTERM or SIGINT has not ended of that signal.
+SIGNAL_EFFECT_S = 60.0
 
 
 class RunAt:
@@ -70,6 +72,13 @@ class RunAt:
     def launcher_notes(self, kind: type[Note]) -> list[tuple[Note, str, float]]:
         """Those of the current attempt, each with its file and its time on the run's clock."""
         return [(note, path, time) for note, path, time in self._notes if isinstance(note, kind)]
+
+    def stop_signals(self) -> list[tuple[Signal, str, float]]:
+        """The launchers' signals, without those that the script handled and trained on past."""
+        notes = self.launcher_notes(Signal)
+        stops = [time for note, _, time in notes if note.signal in ("SIGTERM", "SIGINT")]
+        end = min([self.first_failure_time, *stops])
+        return [each for each in notes if end == math.inf or each[2] >= end - SIGNAL_EFFECT_S]
 
     @cached_property
     def _notes(self) -> list[tuple[LauncherNote, str, float]]:

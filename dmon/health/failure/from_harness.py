@@ -13,7 +13,7 @@ from dmon.health.failure.from_text import since_last_restart
 from dmon.health.failure.rank_map import RankMap
 from dmon.model.reading.rank_process import OUT_BYTES, RankProcess
 from dmon.model.run_at import RunAt
-from parsers.events import Error, Exit, Signal
+from parsers.events import Error, Exit
 from parsers.failures.finding import Finding
 from parsers.failures.matching import signal_number
 from parsers.failures.scan import scan_failures
@@ -31,7 +31,7 @@ _ERRORS: tuple[FindingRole, ...] = ("own", "victim", "waiting")
 def evidence_from_harness(at: RunAt) -> FailureEvidence:
     findings = [
         _signal_finding(f"The launcher got {note.signal}.", note.signal or "SIGTERM", note.line, path, time)
-        for note, path, time in at.launcher_notes(Signal)
+        for note, path, time in at.stop_signals()
     ]
     for rank in sorted(at.procs.keys() | at.exits.keys()):
         findings += _of_rank(at, rank)
