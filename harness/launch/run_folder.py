@@ -29,6 +29,8 @@ def claim(options: Options, job_name: str | None) -> Path:
         "v": 1,
         "command": hashlib.sha256(json.dumps(mask([options.script, *options.args])).encode()).hexdigest(),
         "requeues": os.environ.get("SLURM_RESTART_COUNT"),
+        "task": os.environ.get("SLURM_ARRAY_TASK_ID"),
+        "seed": options.seed,
     }
     with suppress(OSError):
         options.log_dir.mkdir(parents=True, exist_ok=True)
@@ -54,18 +56,28 @@ def _numbered(folder: Path) -> Iterator[Path]:
 
 def _same_job(folder: Path, owner: dict[str, Any]) -> list[Path]:
     """A job may run a script many times, as in a sweep. Only the same command continues a run."""
-    owners = {path: _owner(path) for path in takewhile(Path.exists, _numbered(folder))}
+    owners = {path: owner_of(path) for path in takewhile(Path.exists, _numbered(folder))}
     same = [path for path, other in owners.items() if other.get("command") == owner["command"]]
     # After a requeue the command may have grown, by --resume for one.
     is_requeued = len(owners) == 1 and owners[folder].get("requeues") != owner["requeues"]
     return same or ([folder] if is_requeued and owners[folder] else [])
 
 
-def _owner(folder: Path) -> dict[str, Any]:
+def owner_of(folder: Path) -> dict[str, Any]:
+    """What the last job to write the run has left in its lock."""
     try:
         return dict(json.loads((folder / LOCK_NAME).read_bytes()))
-    except (OSError, ValueError):
+    except (OSError, ValueError, TypeError):
         return {}
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / LOCK_NAME).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _lock(folder: Path, owner: dict[str, Any]) -> bool:

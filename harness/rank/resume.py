@@ -36,11 +36,16 @@ def resume(
 
     from harness.checkpoint.checkpointer import Checkpointer  # Loads torch.
     from harness.checkpoint.votes import votes_of
+    from harness.rank import unfinished
+
+    def home(run: Path) -> Path:
+        return run / "checkpoints" if folder is None else Path(folder).expanduser().absolute() / run.name
 
     context = main.current.context
     if context.config.observe:
         main.current.finish = votes_of(context).leave
     run_dir = Path(context.config.run_dir)
-    home = run_dir / "checkpoints" if folder is None else Path(folder).expanduser().absolute() / run_dir.name
-    Checkpointer(context, state, parts, Policy(home, every, keep)).install()
+    Checkpointer(context, state, parts, Policy(home(run_dir), every, keep)).install()
+    if context.config.rank.rank == 0 and not state.step and (notice := unfinished.notice(run_dir, home)):
+        context.note(notice)
     return state
