@@ -22,6 +22,9 @@ srun --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m harness --grace 240 --max-
 code=$?
 
 if [ "$code" = 75 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the array's own number, which by itself would requeue all of them.
+    job=$SLURM_JOB_ID
+    [ "$job" = "$SLURM_ARRAY_JOB_ID" ] && job=${job}_$SLURM_ARRAY_TASK_ID
+    scontrol requeue "$job"
 fi
 exit "$code"

@@ -14,9 +14,8 @@ EXIT_REFUSED = 2
 # sysexits' "try again later": the job saved a checkpoint after a signal and can be requeued.
 EXIT_REQUEUE = 75
 CONFIG_VARIABLE = "DMON_HARNESS_RANK"
-# Asks a rank for its stack. Schedulers and frameworks have taken SIGUSR1 and SIGUSR2, and this one
-# is harmless to a process that does not expect it yet.
-STACK_SIGNAL = signal.SIGURG
+# Asks a rank for its stack. Schedulers and scripts have uses for all the named signals.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 
 
 class RankMessage(Enum):

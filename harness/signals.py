@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -12,8 +11,6 @@ from harness.patching import Function, around
 from harness.rank_config import RankMessage
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-# Slurm signals every process of a step, so a rank gets each signal once more through its launcher.
-DUPLICATE_S = 2.0
 
 set_handler = signal.signal
 
@@ -28,8 +25,7 @@ class StopSignals:
         # `harness.resume` takes signals over, and obeys one that has reached any rank.
         self.is_deferred = self.is_obeyed = False
         self._send, self._before_dying = send, before_dying
-        self._duplicate_until: dict[int, float] = {}
-        self._handlers: dict[int, Any] = dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL)
+        self._handlers: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
 
     def install(self) -> None:
         """Patches `signal.signal`, or a script's handler would replace the harness's."""
@@ -53,13 +49,8 @@ class StopSignals:
         return previous
 
     def _dispatch(self, number: int, frame: FrameType | None) -> None:
-        now = time.monotonic()
         handler = self._handlers[number]
-        is_repeat = "SLURM_JOB_ID" in os.environ and now < self._duplicate_until.get(number, 0.0)
-        if not is_repeat:
-            self._duplicate_until[number] = now + DUPLICATE_S
-        is_ignored = handler == signal.SIG_IGN and not self.is_deferred
-        if self.is_held or is_ignored or (is_repeat and handler != signal.SIG_DFL):
+        if self.is_held or (handler == signal.SIG_IGN and not self.is_deferred):
             return
         self.received = signal.Signals(number)
         if callable(handler):

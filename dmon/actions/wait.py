@@ -22,7 +22,7 @@ SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
 # A traceback that nothing confirms may have been caught. The next step has this many of the log's longest
 # pauses to prove it.
 SETTLE_PAUSES = 3
-# A plain log can be quiet because Python buffers it, and `dmon wait || scancel` must not end a healthy job.
+# A plain log can be quiet because Python buffers it, and `dmon wait || exit` must not end a healthy job.
 # By this time, NCCL's own timeout would have fired.
 PLAIN_SILENCE_S = 1800.0
 # A batch script that requeues its job does so within this time of the training's end.

@@ -17,7 +17,9 @@ JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "SUSPENDED")
 _RUNNING = ("RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "STOPPED")
-_IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<task>\d+) )?")
+_IDS = re.compile(
+    r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?:(?P<task>\d+) |(?P<tasks>\S+)))?"
+)
 _LENGTH = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 
@@ -43,6 +45,8 @@ class SlurmJob:
     nodes: str | None
     work_dir: Path | None
     outputs: tuple[Path, ...]
+    # It is an array's tasks that have not started, and `id` means the whole array.
+    is_array: bool = False
 
     @property
     def queued(self) -> bool:
@@ -123,6 +127,7 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
         nodes=field("NodeList"),
         work_dir=Path(work_dir) if work_dir else None,
         outputs=tuple(Path(path) for path in paths if path),
+        is_array=bool(ids["tasks"]),
     )
 
 

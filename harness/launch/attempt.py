@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import socket
 import time
 from dataclasses import asdict, dataclass, replace
@@ -12,11 +13,13 @@ from harness.errors import notify
 from harness.jsonl.writer import LogWriter
 from harness.launch.clock import Clock
 from harness.launch.group import LauncherGroup, store_errors
+from harness.launch.keeper import Keeper
 from harness.launch.liveness import SILENT_S, Liveness
 from harness.launch.options import Options
 from harness.launch.output import write_all
 from harness.launch.rank_process import RankChild
 from harness.launch.shutdown import Shutdown
+from harness.launch.signal_queue import name_of
 from harness.launch.stack_dumps import StackDumps
 from harness.rank_config import EXIT_REQUEUE, RankMessage
 
@@ -62,6 +65,7 @@ class AttemptSupervisor:
         self._group, self._options = group, options
         self._log, self._clock = partial(log.write_now, attempt=number), Clock()
         self._ranks, self._running = ranks, list(ranks)
+        self._keeper = Keeper(ranks)
         self._state = AttemptState.RUNNING
         self._end: AttemptEnd | None = None
         self._store, self._shown_key = group.prefixed(f"attempt/{number}"), f"shown/{number}"
@@ -73,9 +77,8 @@ class AttemptSupervisor:
     def poll(self) -> AttemptEnd | None:
         """How the attempt ended, once every launcher's ranks are gone."""
         self._clock.tick()
-        while self._group.signals:
-            if self.shutdown.forward(number := self._group.signals.pop(0)):
-                self._log("signal", signal=number.name)
+        for number in self._group.signals.take():
+            self._pass_on(number)
         self._reap()
         self._stacks.poll(self._running, self._state is not AttemptState.RUNNING)
         self.shutdown.enforce(may_terminate=not self._stacks.awaited)
@@ -90,6 +93,30 @@ class AttemptSupervisor:
             return None
         self._close()
         return AttemptEnd((self._end or AttemptEnd(1)).code)
+
+    def _pass_on(self, number: int) -> None:
+        have_it = self._keeper.has_had(number)
+        # A scheduler may warn of its time limit with SIGURG, and a script that handles it may then exit.
+        is_heard = number == signal.SIGURG and any(rank.survives(number) for rank in self._running)
+        if number not in self._group.signals.harmless or is_heard:
+            if self.shutdown.forward(number, have_it):
+                self._log("signal", signal=name_of(number))
+            return
+        for rank in () if have_it else self._running:
+            rank.process.send_signal(number)
+        if number == signal.SIGTSTP:
+            self._suspend()
+
+    def _suspend(self) -> None:
+        """The kernel drops a SIGTSTP that would stop a session's leader, which each rank is."""
+        if ranks := [rank for rank in self._running if not rank.survives(signal.SIGTSTP)]:
+            for rank in ranks:
+                rank.signal_group(signal.SIGSTOP)
+            self._group.signals.suspend()
+            if signal.SIGCONT in self._group.signals:
+                self._group.signals.remove(signal.SIGCONT)
+            for rank in ranks:
+                rank.signal_group(signal.SIGCONT)
 
     def _reap(self) -> None:
         for rank in [rank for rank in self._running if rank.process.poll() is not None]:
@@ -169,6 +196,8 @@ class AttemptSupervisor:
     def _close(self) -> None:
         if self._state is not AttemptState.CLOSED:
             self._state = AttemptState.CLOSED
+            # A script that has finished or saved may have detached a process on purpose, such as an upload.
+            self._keeper.close(kill=any(rank.code not in (0, EXIT_REQUEUE) for rank in self._ranks))
             is_clean = not (any(rank.code for rank in self._ranks) or self.shutdown.was_requested)
             for rank in self._ranks:
                 rank.close(with_children=not is_clean)

@@ -11,10 +11,18 @@ from pathlib import Path
 
 from harness import rank_env
 from harness.errors import Refusal
-from harness.launch import torch_check
+from harness.launch import kubeflow, torch_check
 from harness.launch.options import Options
 from harness.rank_env import Variables
 from harness.store import LOOPBACK
+
+# Where an outer launcher gives the number of hosts.
+NODES_VARIABLES = {
+    "torchrun": "GROUP_WORLD_SIZE",
+    "deepspeed": "CROSS_SIZE",
+    "mpirun": "OMPI_MCA_orte_num_nodes",
+    "srun": "SLURM_STEP_NUM_NODES",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class LauncherEnv:
     local_size: int = 1
     # What started it, as `RankInfo.launcher` names it.
     outer: str | None = None
+    # The number of hosts, where what started it tells.
+    nodes: int | None = None
+    # What started it numbers hosts, and leaves their ranks to the launchers.
+    is_pod: bool = False
     # Where launcher 0 is. Without a port, one is derived from the key.
     host: str | None = None
     port: int | None = None
@@ -45,23 +57,25 @@ class LauncherEnv:
 
 def find(options: Options, env: Variables) -> LauncherEnv:
     try:
-        own = _from_outer(env)
+        own = _from_outer(options, env)
     except (KeyError, ValueError) as error:
         raise Refusal(f"the launcher's variables are incomplete or malformed: {error}") from None
     if own is None or (own.size == 1 and (options.nnodes or 1) > 1):
         own = _from_options(options, env)
     if not 0 <= own.index < own.size:
         raise Refusal(f"this process is number {own.index} of {own.size}, but they count from 0")
-    if options.nnodes not in (None, own.size) and own.local_size == 1:
-        raise Refusal(f"--nnodes says {options.nnodes}, but {own.outer} started {own.size}. Leave it out.")
     own = replace(own, nproc=_ranks_here(options, own, env), job_name=rank_env.slurm_job(env) or own.job_name)
     return _with_address(own, options, env)
 
 
-def _from_outer(env: Variables) -> LauncherEnv | None:
-    if (rank := rank_env.detect(env)) is None:
-        return None
+def _from_outer(options: Options, env: Variables) -> LauncherEnv | None:
+    rank = rank_env.detect(env)
+    if rank is None or (rank.launcher == "env" and "LOCAL_RANK" not in env and rank.local_world_size == 1):
+        pod = kubeflow.pod(options, env)
+        return pod and LauncherEnv(*pod, outer="env", nodes=pod[1], is_pod=True)
     own = LauncherEnv(rank.rank, rank.world_size, rank.local_rank, rank.local_world_size, rank.launcher)
+    nodes = env.get(NODES_VARIABLES.get(own.outer or "", ""), "")
+    own = replace(own, nodes=1 if own.local_size == own.size else int(nodes) if nodes.isdecimal() else None)
     identify = {"torchrun": _under_torchrun, "mpirun": _under_mpi, "srun": _under_srun}.get(own.outer or "")
     return identify(own, env) if identify else own
 
@@ -100,7 +114,11 @@ def _mpich_proxy(env: Variables) -> int:
 
 def _from_options(options: Options, env: Variables) -> LauncherEnv:
     if (options.nnodes or 1) == 1:
-        return LauncherEnv(index=options.node_rank or 0)
+        if options.node_rank:
+            raise Refusal(
+                f"--node-rank {options.node_rank} needs --nnodes, of {options.node_rank + 1} or more"
+            )
+        return LauncherEnv()
     if options.node_rank is None:
         way_out = "put srun in front of the command, or give" if "SLURM_JOB_ID" in env else "give"
         raise Refusal(f"--nnodes needs this command on each host: {way_out} each its --node-rank, from 0")
@@ -108,17 +126,17 @@ def _from_options(options: Options, env: Variables) -> LauncherEnv:
 
 
 def _ranks_here(options: Options, own: LauncherEnv, env: Variables) -> int:
-    if own.outer == "env" and "LOCAL_RANK" not in env and own.local_size == 1:
-        return options.nproc or 1  # Kubernetes operators number the nodes with RANK.
-    gives_ranks = own.outer not in (None, "srun", "mpirun") or own.local_size > 1
+    if "PET_NPROC_PER_NODE" in env and (own.is_pod or own.outer is None):
+        return options.nproc or kubeflow.nproc(env) or _default_nproc(env)
+    if own.is_pod:
+        return options.nproc or 1
+    starts_tasks = own.outer in (None, "srun", "mpirun")
+    # With more tasks than nodes each task is a rank, also on a node that has got only one.
+    gives_ranks = not starts_tasks or own.local_size > 1 or own.size > (own.nodes or own.size)
     if gives_ranks and (options.nproc or 1) > 1:
         starter = "RANK is set, so a launcher" if own.outer == "env" else own.outer
-        raise Refusal(
-            f"{starter} already starts a process for each rank. Leave out --nproc, or start one on each node."
-        )
-    # With more tasks than nodes each task is a rank, also on a node that has got only one.
-    nodes = env.get("SLURM_STEP_NUM_NODES" if own.outer == "srun" else "OMPI_MCA_orte_num_nodes", "")
-    gives_ranks |= nodes.isdecimal() and own.size > int(nodes)
+        other_way = ", or start one task on each node" if starts_tasks else ""
+        raise Refusal(f"{starter} already starts a process for each rank. Leave out --nproc{other_way}.")
     return options.nproc or (1 if gives_ranks else _default_nproc(env))
 
 
@@ -148,12 +166,15 @@ def hides_gpus(own: LauncherEnv, env: Variables) -> bool:
 
 
 def _with_address(own: LauncherEnv, options: Options, env: Variables) -> LauncherEnv:
-    named = options.master_addr or env.get("MASTER_ADDR") or own.host
+    named = options.master_addr or env.get("MASTER_ADDR") or own.host or env.get("PET_MASTER_ADDR")
+    if named == "localhost" and own.is_pod and "KUBERNETES_SERVICE_HOST" in env:
+        # Older operators give the master that name, and the other pods must reach it.
+        named = socket.gethostname()
     host = LOOPBACK if own.local_size == own.size or named == "localhost" else named
     if host is None:
         raise Refusal("ranks on several hosts need the first one's name: give --master-addr or MASTER_ADDR")
     # With a key, an exported MASTER_PORT is passed over: it is often the same for all of a user's jobs.
-    exported = env.get("MASTER_PORT", "")
+    exported = env.get("MASTER_PORT") or env.get("PET_MASTER_PORT", "")
     port = options.master_port or (int(exported) if own.key is None and exported.isdecimal() else None)
     if own.size > 1 and port is None and own.key is None:
         raise Refusal(f"ranks on several hosts need a free port on {host}: give --master-port or MASTER_PORT")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import sys
 import time
@@ -14,6 +13,7 @@ from typing import Any
 from harness.errors import Refusal, notify
 from harness.launch import ports
 from harness.launch.environment import LauncherEnv
+from harness.launch.signal_queue import SignalQueue, name_of
 from harness.store.group import StoreGroup
 from harness.store.local import LocalStore
 
@@ -30,7 +30,7 @@ MAX_NAMED = 16
 class Interrupted(Exception):
     """A signal came while no rank was running."""
 
-    def __init__(self, number: signal.Signals) -> None:
+    def __init__(self, number: int) -> None:
         self.number = number
 
 
@@ -42,13 +42,13 @@ def store_errors() -> tuple[type[Exception], ...]:
 class LauncherGroup:
     """A wait ends at a signal in `signals`, at any launcher's `abort`, or at the timeout."""
 
-    def __init__(self, env: LauncherEnv, timeout_s: float, signals: list[signal.Signals]) -> None:
+    def __init__(self, env: LauncherEnv, timeout_s: float, signals: SignalQueue) -> None:
         self.env, self.signals, self._timeout_s = env, signals, timeout_s
         self.host, self.is_first = env.host or "", env.index == 0
         self._store: Any = LocalStore()
         self._ranks_store: Any = None
         self._has_joined = False
-        self._noun = "node" if env.outer is None or env.nproc > 1 else "rank"
+        self._noun = "node" if env.outer is None or env.is_pod or env.nproc > 1 else "rank"
         self._address = f"{self.host}:{ports.candidates(env)[0]}"
 
     def join(self) -> None:
@@ -151,7 +151,7 @@ class LauncherGroup:
         while not is_done():
             waited = time.monotonic() - began
             if self.signals:
-                notify(f"{self.signals[0].name} came while waiting {what()}")
+                notify(f"{name_of(self.signals[0])} came while waiting {what()}")
                 raise Interrupted(self.signals[0])
             if self._store.check(["aborted"]):
                 raise Refusal(self._store.get("aborted").decode())

@@ -15,7 +15,7 @@ from dmon.probes import host
 from harness.errors import notify
 from harness.jsonl import last_record
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
-from harness.launch import environment, run_folder
+from harness.launch import environment, option_checks, run_folder
 from harness.launch.attempt import AttemptEnd, AttemptSupervisor
 from harness.launch.group import POLL_S, Interrupted, LauncherGroup
 from harness.launch.options import Options
@@ -43,6 +43,7 @@ class Launcher:
         """Run the job to its end, and give its exit code."""
         self._open_log()
         self._warn_of_hidden_gpus()
+        self._warn_of_options()
         try:
             restarts, limit = 0, self._options.max_restarts
             while (end := self._run_attempt(restarts)).may_restart and restarts < limit:
@@ -90,9 +91,10 @@ class Launcher:
             ranks.append(RankChild(config, command, variables, self._on_disk_error))
         attempt = AttemptSupervisor(number, ranks, group, self._options, self._log)
         try:
-            while (end := attempt.poll()) is None:
-                self._warn_of_disk()
-                time.sleep(POLL_S)
+            with group.signals.all_caught():
+                while (end := attempt.poll()) is None:
+                    self._warn_of_disk()
+                    time.sleep(POLL_S)
         finally:
             attempt.shutdown.kill()
         return end
@@ -144,6 +146,13 @@ class Launcher:
         if self._options.max_restarts or rank.launcher != "torchrun":
             fixed["TORCHELASTIC_RESTART_COUNT"] = restarts
         return {name: str(value) for name, value in {**defaults, **os.environ, **fixed}.items()}
+
+    def _warn_of_options(self) -> None:
+        if self._group.is_first:
+            for remark in option_checks.remarks(self._options, self._env, sum(self._rank_counts)):
+                notify(remark)
+        elif self._options.name not in (None, self._run_dir.name) and self._group.is_among_first("name"):
+            notify(f"--name {self._options.name} is not used: a job has one run, which its first rank names")
 
     def _warn_of_hidden_gpus(self) -> None:
         if environment.hides_gpus(self._env, os.environ) and self._group.is_among_first("hidden GPUs"):

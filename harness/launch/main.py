@@ -1,28 +1,22 @@
 """Reads the command line, joins the job's other launchers, and turns their errors into messages."""
 
 import os
-import signal
 import socket
 import sys
 import warnings
 from dataclasses import replace
 
 from harness.errors import Refusal, notify
-from harness.launch import environment, options, report_once, torch_check
+from harness.launch import environment, option_checks, options, report_once, torch_check
 from harness.launch.group import Interrupted, LauncherGroup, store_errors
 from harness.launch.launcher import Launcher
+from harness.launch.signal_queue import SignalQueue, name_of
 from harness.rank_config import EXIT_REFUSED
-
-FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
 
 def main() -> int:
     given = options.parse(sys.argv[1:])
-    # Queued, never raised: an exception could come between starting a rank and remembering it.
-    signals: list[signal.Signals] = []
-    for number in FORWARDED:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda received, _: signals.append(signal.Signals(received)))
+    signals = SignalQueue()
     try:
         torch_check.require_version()
         # The ranks show torch's warnings. Here they would only add C++ stacks to the launcher's messages.
@@ -30,6 +24,7 @@ def main() -> int:
         is_set = "TORCH_CPP_LOG_LEVEL" in os.environ
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Read once, when torch is imported.
         env = environment.find(given, os.environ)
+        option_checks.refuse_contradictions(given, env)
         if not env.is_lone:
             torch_check.require_distributed()
         if not is_set:
@@ -56,7 +51,7 @@ def _launch(given: options.Options, group: LauncherGroup) -> int:
         group.join()
         return Launcher(given, group).run()
     except Interrupted as interrupted:
-        group.abort(f"the launcher on {socket.gethostname()} got {interrupted.number.name}")
+        group.abort(f"the launcher on {socket.gethostname()} got {name_of(interrupted.number)}")
         return 128 + interrupted.number
     except store_errors() as error:
         raise Refusal(f"lost the first launcher, on {group.host}: {str(error).splitlines()[0]}") from None

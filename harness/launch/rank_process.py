@@ -14,7 +14,9 @@ from pathlib import Path
 
 from harness import frames
 from harness.jsonl.appender import OnError
+from harness.launch.lifeline import Lifeline
 from harness.launch.output import INHERITED_FDS, Pipe, RankOutput
+from harness.launch.signal_queue import name_of
 from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
 
 DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -38,16 +40,18 @@ class RankChild:
         self._pipes = Pipe(self._receive), Pipe(self._receive_stack)
         messages_fd, stack_fd = (pipe.writer for pipe in self._pipes)
         config = replace(config, launcher_pid=os.getpid(), messages_fd=messages_fd, stack_fd=stack_fd)
+        self.lifeline = Lifeline()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self.process = subprocess.Popen(
             [sys.executable, *flags, "-u", "-m", "harness", *command],
             env=env | {CONFIG_VARIABLE: json.dumps(asdict(config))},
             stdout=self.output.stdout,
             stderr=self.output.stderr,
-            pass_fds=[messages_fd, stack_fd, *INHERITED_FDS],
+            pass_fds=[messages_fd, stack_fd, self.lifeline.theirs.fileno(), *INHERITED_FDS],
             # Its own group: Ctrl-C reaches it once, through the launcher, and its children end with it.
             start_new_session=True,
         )
+        self.lifeline.arm(self.process.pid)
 
     @property
     def code(self) -> int | None:
@@ -60,9 +64,19 @@ class RankChild:
     @property
     def signal_name(self) -> str | None:
         code = self.process.returncode or 0
-        if code >= 0:
-            return None
-        return next((each.name for each in signal.Signals if each == -code), f"SIG{-code}")
+        return name_of(-code) if code < 0 else None
+
+    def survives(self, number: int, if_unknown: bool = False) -> bool:
+        """Whether it has a handler for the signal, in Python or in C, or ignores it. Only Linux tells."""
+        with suppress(OSError):
+            status = Path(f"/proc/{self.process.pid}/status").read_bytes()
+            if masks := re.findall(rb"^Sig(?:Cgt|Ign):\s*(\w+)", status, re.MULTILINE):
+                return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        return if_unknown
+
+    def signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
 
     def end(self, number: int) -> None:
         """For a signal that the launcher decides on, as opposed to one that it forwards."""
@@ -73,7 +87,8 @@ class RankChild:
     def request_stack(self) -> None:
         """It works while the GIL is held, since faulthandler answers from C."""
         self._dump = b""
-        if self.heard_at < math.inf:
+        # A script that has called `exec` would die of the signal.
+        if self.heard_at < math.inf and self.survives(STACK_SIGNAL, if_unknown=True):
             self.process.send_signal(STACK_SIGNAL)
 
     def stack(self) -> str | None:
@@ -89,9 +104,8 @@ class RankChild:
 
     def close(self, with_children: bool) -> None:
         if with_children:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-        for each in (*self._pipes, self.output):
+            self.signal_group(signal.SIGKILL)
+        for each in (self.lifeline, *self._pipes, self.output):
             each.close()
 
     def _receive(self, data: bytes) -> None:

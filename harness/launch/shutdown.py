@@ -12,8 +12,11 @@ from harness.rank_config import RankMessage
 KILL_AFTER_S = 8.0
 # After SIGKILL. A process stuck in a driver cannot be killed, and must not hold the launcher too.
 ABANDON_AFTER_S = 30.0
-# One signal can come from the terminal, and again from the outer launcher.
+# A signal to stop can come from the terminal, and again from the outer launcher.
 DUPLICATE_S = 0.5
+# For a rank that would only die of them, these count as SIGTERM, after which it can save.
+LIKE_SIGTERM = (signal.SIGHUP, signal.SIGQUIT)
+STOPS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Shutdown:
@@ -21,25 +24,27 @@ class Shutdown:
 
     def __init__(self, running: list[RankChild], clock: Clock, grace_s: float, is_lone: bool) -> None:
         self._running, self._clock, self._grace_s, self._is_lone = running, clock, grace_s, is_lone
-        self._signalled_at: dict[signal.Signals, float] = {}
+        self._signalled_at: dict[int, float] = {}
         self._terminate_at = self.kill_at = math.inf
 
     @property
     def was_requested(self) -> bool:
-        """Whether a signal has told the job to stop. A SIGUSR1 that it trained on past does not count."""
+        """Whether a signal has told the job to stop. Another that it trained on past does not count."""
         return any(
-            number != signal.SIGUSR1 or self._clock.now - at <= self._grace_s + KILL_AFTER_S
+            number in STOPS or self._clock.now - at <= self._grace_s + KILL_AFTER_S
             for number, at in self._signalled_at.items()
         )
 
-    def forward(self, number: signal.Signals) -> bool:
-        """False for a duplicate, which is dropped."""
-        if self._clock.now - self._signalled_at.get(number, -math.inf) < DUPLICATE_S:
+    def forward(self, number: int, have_it: bool = False) -> bool:
+        """Sends it on, unless the ranks `have_it` already. False for a duplicate, which is dropped."""
+        if number in LIKE_SIGTERM and not any(rank.survives(number) for rank in self._running):
+            number = signal.SIGTERM
+        if number in STOPS and self._clock.now - self._signalled_at.get(number, -math.inf) < DUPLICATE_S:
             return False
-        self.kill_at = min(self.kill_at, self._clock.now + self._time_allowed(number))
+        self.kill_at = min(self.kill_at, self._clock.now + self._time_allowed(number, have_it))
         self._signalled_at[number] = self._clock.now
-        for rank in self._running:
-            rank.process.send_signal(signal.SIGTERM if number in (signal.SIGHUP, signal.SIGQUIT) else number)
+        for rank in () if have_it else self._running:
+            rank.process.send_signal(number)
         return True
 
     def begin(self, terminate: bool, with_grace: bool) -> float:
@@ -67,13 +72,14 @@ class Shutdown:
         for rank in self._running:
             rank.end(signal.SIGKILL)
 
-    def _time_allowed(self, number: signal.Signals) -> float:
+    def _time_allowed(self, number: int, is_schedulers: bool) -> float:
         received = {message for rank in self._running for message in list(rank.received)}
         if number == signal.SIGINT:
-            is_second = number in self._signalled_at
-            return 0.0 if is_second else self._grace_s if self._is_lone else KILL_AFTER_S
-        if RankMessage.SAVES_ON_SIGNAL in received:
+            # Someone who presses Ctrl-C does not want to wait long for ranks that are in a collective.
+            allowed_s = self._grace_s if self._is_lone or is_schedulers else KILL_AFTER_S
+            return 0.0 if number in self._signalled_at else allowed_s
+        if RankMessage.SAVES_ON_SIGNAL in received and number in (signal.SIGTERM, signal.SIGUSR1):
             return self._grace_s
-        if number == signal.SIGUSR1:
+        if number != signal.SIGTERM:
             return math.inf  # A script's own handler may save and train on.
         return self._grace_s if RankMessage.HANDLES_SIGTERM in received else min(KILL_AFTER_S, self._grace_s)

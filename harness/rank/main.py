@@ -1,6 +1,5 @@
 """One rank that a launcher has started: runs the script, and records how it ended."""
 
-import ctypes
 import faulthandler
 import json
 import os
@@ -28,8 +27,6 @@ from harness.rank_config import (
 )
 from harness.rank_info import RankInfo
 from harness.signals import StopSignals, die_of, set_handler
-
-PR_SET_PDEATHSIG = 1
 
 
 class RankRunner:
@@ -84,7 +81,7 @@ class RankRunner:
             self._config.send(RankMessage.REFUSED)
         except KeyboardInterrupt as interrupt:
             code, self._signals.received = 128 + signal.SIGINT, signal.SIGINT
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Under Slurm it comes twice.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second must not cut the log short.
             _print(interrupt)
         except BaseException as uncaught:
             code, error = 1, uncaught
@@ -164,10 +161,7 @@ def main() -> int:
     for fd in (config.messages_fd, config.stack_fd):
         os.set_inheritable(fd, False)
         os.set_blocking(fd, False)
-    # Not even a SIGKILL to the launcher leaves a rank behind, holding its GPU.
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != config.launcher_pid:
+    if os.getppid() != config.launcher_pid:  # It was killed before it could start its keeper.
         die_of(signal.SIGTERM)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, config.stack_fd, all_threads=False)

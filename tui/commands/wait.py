@@ -17,7 +17,7 @@ from tui.text.escapes import plain
 from tui.text.summary import headline
 
 EXAMPLES = """
-  dmon wait logs/ || scancel $SLURM_JOB_ID
+  dmon wait logs/ || exit 1    # in a batch script, this ends the job
   dmon wait logs/ --run gpt --timeout 3600
   dmon wait logs/ --on-alert 'echo "$DMON_ALERT_TEXT" | mail -s dmon "$USER"'
 """

@@ -53,7 +53,9 @@ def deaf_rank(tmp_path, monkeypatch):
 def test_a_signalled_rank_is_killed_when_its_time_is_up(deaf_rank, number, message, allowed_s):
     clock, deaf_rank.received[message] = SetClock(), ""
     shutdown = Shutdown([deaf_rank], clock, GRACE_S, is_lone=False)
-    assert shutdown.forward(number) and not shutdown.forward(number)
+    assert shutdown.forward(number)
+    # A repeat of any other signal is the script's to handle, and gives no more time.
+    assert shutdown.forward(number) == (number == signal.SIGUSR1)
     clock.advance(allowed_s - 1)
     shutdown.enforce()
     assert not deaf_rank.by_launcher

@@ -1,11 +1,14 @@
 """Crashes, signals and hangs: every rank ends, nothing is left behind, and the log says how."""
 
 import signal
+import sys
 
 import psutil
 import pytest
 
-from tests.harness.jobs import run, started, wait_until, write_script
+from harness.launch.shutdown import KILL_AFTER_S
+from tests.harness.jobs import HARNESS, PRIVATE, run, started, wait_until, write_script
+from tests.slurm import need_namespaces
 
 # Argument N lists the faults that ranks 1, 2, ... run into in attempt N, after three steps.
 FAULTY = """
@@ -238,3 +241,22 @@ def test_a_duplicate_signal_during_pythons_exit_does_not_change_the_exit_code(tm
         signal.raise_signal(signal.SIGUSR1)
     """
     assert run(tmp_path, write_script(tmp_path, source), check=False).code == 75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launchers", [1, 2])
+def test_rank_0_goes_on_alone_after_the_others_have_exited_with_0(tmp_path, launchers):
+    source = f"""
+        import glob, os, time
+        if os.environ["RANK"] == "0":
+            while not any('"exit"' in open(path).read() for path in glob.glob("logs/*/node-*")):
+                time.sleep(0.1)
+            time.sleep({KILL_AFTER_S + 1})
+            print("the last line")
+    """
+    need_namespaces()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29500"]
+    command = [*HARNESS, "--nproc", 2] if launchers == 1 else [*PRIVATE, *torchrun, "-m", "harness"]
+    job = run(tmp_path, write_script(tmp_path, source), command=command)
+    assert "the last line" in job.output
+    assert [(r["exit_code"], r["by_launcher"]) for r in job.node_records("exit")] == [(0, False)] * 2
