@@ -1,60 +1,13 @@
 """Where parallel/ and checkpoint/ plug into the observer. What a plug-in raises does reach the script."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from harness.observe.clock import Duration
+from harness.observe.passes import Backward, BatchSize, Epoch, Loader, StartIterator
 
-Loader = DataLoader[Any]
-StartIterator = Callable[[], Iterator[Any]]
-# More batches than any script fetches ahead of their backward passes.
-MAX_PREFETCHED = 1024
-
-
-@dataclass(slots=True)
-class BatchSize:
-    """One batch from a loader. `weight` is what its loss counts for in the mean over the ranks."""
-
-    samples: int | None
-    tokens: int | None
-    weight: float
-
-
-@dataclass(eq=False)
-class Epoch:
-    """One `iter(loader)`. It outlives the iterator, which `next(iter(loader))` drops before the step."""
-
-    call_site: int
-    # The rank by which the script's own sampler shards the data.
-    sampler_rank: int | None
-    prefetched: deque[BatchSize] = field(default_factory=lambda: deque(maxlen=MAX_PREFETCHED))
-    waited: Duration = field(default_factory=Duration)
-    # A backward pass has followed one of its batches, and then an optimizer step.
-    has_backward: bool = False
-    trains: bool = False
-    # Its iterator is neither used up nor dropped.
-    is_open: bool = True
-    # Set by a plug-in that shards it: the latest batch's weight, and its DistributedSampler's seed and epoch.
-    weight: float = 1.0
-    order: list[int] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Backward:
-    """One call of `backward()`."""
-
-    outputs: list[Tensor]
-    loss: Tensor | None
-    # The loss as it is logged, the first inputs of the model in this step, and the batch's weight.
-    logged_loss: Tensor | float | None
-    inputs: list[Tensor]
-    weight: float
+__all__ = ["Backward", "BatchSize", "Epoch", "Loader", "Plugin", "StartIterator"]
 
 
 class Plugin:

@@ -1,9 +1,10 @@
 """Times each epoch of a DataLoader, and matches its batches to the backward passes that follow."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,9 +12,12 @@ from torch.utils.data import DataLoader
 from harness import frames
 from harness.observe import tensors
 from harness.observe.clock import Duration
-from harness.observe.hooks import BatchSize, Epoch, Loader, Plugin, StartIterator
+from harness.observe.passes import BatchSize, Epoch, Loader, ModelCall, StartIterator, new_rows
 from harness.observe.recorder import Progress
 from harness.patching import Function, around, probe
+
+if TYPE_CHECKING:
+    from harness.observe.hooks import Plugin
 
 
 class _ThreadState(threading.local):
@@ -28,30 +32,42 @@ this_thread = _ThreadState()
 class LoaderProbe:
     """Knows which epochs the step reads from. `on_untrained` hears of one that ends with no step taken."""
 
-    def __init__(self, progress: Progress, plugins: list[Plugin], on_batch: Function, on_untrained: Function):
-        self.progress, self.plugins = progress, plugins
-        self._on_batch, self.on_untrained = on_batch, on_untrained
+    def __init__(self, progress: Progress, on_batch: Function, on_untrained: Function) -> None:
+        self.progress, self._on_batch, self.on_untrained = progress, on_batch, on_untrained
+        self.plugins: list[Plugin] = []
         # The epoch last fetched from, after any that are zipped with it.
         self.current: list[Epoch] = []
+        # What `current` has been since the last backward pass, latest first, as far back as may matter.
+        self._earlier: deque[list[Epoch]] = deque(maxlen=8)
 
     def install(self) -> None:
         around(DataLoader, "__iter__")(self._iter)
 
     @probe("step")
-    def add_batch(self, epoch: Epoch, size: tuple[int | None, int | None] | None) -> None:
-        epoch.prefetched.append(BatchSize(*(size or (None, None)), epoch.weight))
+    def add_batch(self, epoch: Epoch, batch: Any, loader: Loader) -> None:
+        epoch.prefetched.append(BatchSize(*(_batch_size(batch, loader) or (None, None)), epoch.weight))
         if not self.current or self.current[-1] is not epoch:
             others = (each for each in self.current if each is not epoch and each.is_open)
+            self._earlier.appendleft(self.current)
             self.current = [*(each for each in others if each.call_site == epoch.call_site), epoch]
         self._on_batch()
 
-    def take_batches(self, count: int) -> list[BatchSize]:
-        """The batches behind one backward pass."""
-        taken: list[BatchSize] = []
+    def take_batches(self, calls: list[ModelCall]) -> list[BatchSize]:
+        """The batches behind one backward pass. Their rows tell them from skipped and evaluated ones."""
+        rows, taken = {call.samples for call in calls}, list[BatchSize]()
+
+        def merit(epochs: list[Epoch]) -> list[tuple[bool, ...]]:
+            return [(any(b.samples in rows for b in e.prefetched), e.trains, e.is_open) for e in epochs[-1:]]
+
+        while self._earlier:
+            if any(e.prefetched and (e.is_open or not e.trains) for e in self._earlier[0]):
+                self.current = max(self.current, self._earlier[0], key=merit)
+            self._earlier.popleft()
         for epoch in self.current:
-            epoch.has_backward, taken = True, []
-            while epoch.prefetched and len(taken) < count:
-                taken.append(epoch.prefetched.popleft())
+            for _ in range(next((i for i, each in enumerate(epoch.prefetched) if each.samples in rows), 0)):
+                epoch.prefetched.popleft()
+            count = min(len(epoch.prefetched), max(1, len(new_rows(calls))))
+            epoch.has_backward, taken = True, [epoch.prefetched.popleft() for _ in range(count)]
         return taken
 
     def end_step(self, trained: bool) -> list[Duration]:
@@ -120,7 +136,7 @@ class TimedIterator:
             if waits and training:
                 owner.progress.clock.mark(began, epoch.waited)
         if training:
-            owner.add_batch(epoch, _batch_size(batch, self._loader))
+            owner.add_batch(epoch, batch, self._loader)
         return batch
 
 

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from harness import frames
 from harness.errors import Refusal
 from harness.observe import saves, steps, total_steps
-from harness.observe.hooks import Backward, Epoch, Plugin
 from harness.observe.loader import LoaderProbe
-from harness.observe.loss import LossProbe
+from harness.observe.loss import LossPart, LossProbe
+from harness.observe.passes import Backward, BatchSize, Epoch, ModelCall
 from harness.observe.recorder import Recorder
 from harness.observe.tokens import TokenProbe
 from harness.observe.topology import TopologyProbe
@@ -30,10 +30,10 @@ class TrainingLoop:
 
     def __init__(self, recorder: Recorder, ranks_per_batch: int | None, find_total: bool) -> None:
         self._recorder, self._progress, self._find_total = recorder, recorder.progress, find_total
-        self.plugins: list[Plugin] = []
         self._topology, self.waits = TopologyProbe(recorder, ranks_per_batch), WaitProbe(self._progress)
         self._losses, self._tokens = LossProbe(), TokenProbe(self._progress, self._topology.before_forward)
-        self.loaders = LoaderProbe(self._progress, self.plugins, self._tokens.arm, self._drop_epoch)
+        self.loaders = LoaderProbe(self._progress, self._tokens.note_batch, self._drop_epoch)
+        self.plugins = self.loaders.plugins
         self._steps = steps.StepWriter(recorder, self._losses, self.waits)
         self.has_optimizer = self._has_backward = self._has_read_step = False
         self._in_backward = self._in_step = False
@@ -48,6 +48,8 @@ class TrainingLoop:
         register_optimizer_step_pre_hook(unless_forked(uncompiled(self._before_step)))
         register_optimizer_step_post_hook(unless_forked(uncompiled(self._after_step)))
         around(torch.amp.GradScaler, "step")(self._scaled_step)
+        for owner in (Optimizer, torch.nn.Module):
+            around(owner, "zero_grad")(uncompiled(self._zero_grad))
         for each in (self.loaders, self.waits, self._losses, self._steps):
             each.install()
         saves.install(self._recorder)
@@ -84,9 +86,9 @@ class TrainingLoop:
             # Any backward passes so far were a trial, not weights updated by hand.
             self._progress.step -= self._progress.steps_this_attempt
             self._progress.steps_this_attempt, self.has_optimizer = 0, True
+        self._steps.primary = None  # The new one may replace it.
         if not (self._progress.steps_this_attempt or self._steps.totals.backwards):
-            self._tokens.take()
-            self._tokens.arm()
+            self._tokens.calls.clear()
             self._steps.start_clock()
 
     def _backward(
@@ -126,10 +128,8 @@ class TrainingLoop:
         loss, totals = outputs[0] if is_loss else None, self._steps.totals
         self._tokens.disarm()
         self._has_backward, self._progress.thread = True, threading.get_ident()
-        calls = self._tokens.take()
-        batches = self.loaders.take_batches(max(1, len(calls)))
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
-        totals.add(part, calls, batches)
+        batches = self._add_pass(part, self._tokens.take(outputs) or [])
         if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()
             self._recorder.log.write("info", device=str(outputs[0].device))
@@ -138,6 +138,18 @@ class TrainingLoop:
             self._gpu.before_backward(outputs)
         weight = batches[-1].weight if batches else 1.0
         return Backward(outputs, loss, None if part is None else part.value, totals.first_inputs, weight)
+
+    def _add_pass(self, loss: LossPart | None, calls: list[ModelCall]) -> list[BatchSize]:
+        batches, trained = self.loaders.take_batches(calls), {call.samples for call in calls}
+        for batch in batches if any(trained) else ():
+            batch.is_evaluated = batch.samples in self._tokens.seen_rows and batch.samples not in trained
+        self._steps.totals.add(loss, calls, batches)
+        return batches
+
+    def _zero_grad(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._steps.totals.backwards and (model := self.model()) is not None:
+            self._steps.totals.is_cleared |= id(steps.first_parameter(owner)) in map(id, model.parameters())
+        return original(owner, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._gpu:
@@ -175,12 +187,11 @@ class TrainingLoop:
             self._steps.write_other_loss(optimizer)
         elif is_outermost and not self._has_backward and self._steps.ends_step(optimizer):
             # The script assigns gradients from torch.autograd.grad, so there is no loss to see.
-            calls = self._tokens.take()
-            self._tokens.arm()
+            calls = self._tokens.take([]) or []
             # DeepSpeed and DCP step once before any batch or forward pass, to create the optimizer's state.
             caller = next(f for f in frames.callers() if "/torch/optim/" not in f.f_code.co_filename)
             if calls or self.loaders.current or frames.is_script(caller.f_code.co_filename):
-                self._steps.totals.add(None, calls, self.loaders.take_batches(max(1, len(calls))))
+                self._add_pass(None, calls)
                 return True
         return False
 
@@ -200,7 +211,8 @@ class TrainingLoop:
             is_data_parallel = any(plugin.is_data_parallel() for plugin in self.plugins)
             self._topology.log(self._tokens.model(), optimizer, self.loaders.current, is_data_parallel)
             if self._find_total:
-                total_steps.log(self._recorder, self.plugins)
+                total_steps.log(self._recorder, lambda state: any(p.resumes(state) for p in self.plugins))
+        self._tokens.calls.clear()
         return self._steps.write(optimizer, waited)
 
     @probe("step")
@@ -209,7 +221,8 @@ class TrainingLoop:
         if epoch.has_backward and self._tokens.model_is_training():
             return  # One step for the whole epoch.
         self.loaders.current.remove(epoch)
-        self._tokens.take()
+        if not self._has_backward:  # Then no graph tells which calls are trained on.
+            self._tokens.calls.clear()
         if epoch.has_backward:
             self._steps.totals = steps.StepTotals()
 

@@ -1,16 +1,16 @@
 """Recovers the loss that a script means from the tensors that it calls backward() on.
 
-Uses torch's private `grad_fn._saved_other` of a multiplication or division, and `GradScaler._scale`.
+Uses torch's private `_saved_other` and `_saved_reduction` of a graph's nodes, and `GradScaler._scale`.
 """
 
 import math
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
 
 from harness import frames
 from harness.observe import tensors
@@ -18,6 +18,7 @@ from harness.patching import Function, around, probe
 
 # Multiplications that can lie between a loss and backward(): accumulation, scaling, a framework's own.
 MAX_FACTORS = 4
+SUM = 2  # What a loss function's node holds for `reduction="sum"`.
 # The power to which each kind of graph node raises its constant.
 POWERS = {"MulBackward0": 1, "MulBackward1": 1, "DivBackward0": -1, "DivBackward1": -1, "ToCopyBackward0": 0}
 
@@ -27,8 +28,9 @@ class LossPart:
     """One backward pass's loss, with any loss scale taken out."""
 
     value: Tensor | float
-    # The constant by which the script last multiplied it, as in `loss / 4`.
+    # The constant by which the script last multiplied it, as in `loss / 4`. 0 for a part of unknown size.
     factor: float
+    call_site: int | None
 
 
 class LossProbe:
@@ -37,7 +39,7 @@ class LossProbe:
     def __init__(self) -> None:
         self._scale: Tensor | None = None
         # A factor that has been seen to be one over the number of backward passes in a step.
-        self._accumulation = 0.0
+        self._accumulation: float | None = None
         # Reading the graph takes time, which a script that never accumulates is spared after its first step.
         self._accumulates, self._steps = True, 0
         self._trainer_sums: bool | None = None
@@ -59,30 +61,27 @@ class LossProbe:
             value = value / tensors.snapshot(scale)
         elif "deepspeed" in sys.modules:
             value = value / _deepspeed_scale(loss.grad_fn)
-        return LossPart(value, factor)
+        return LossPart(value, factor, frames.call_site() if self._accumulates else None)
 
     @probe("loss")
-    def of_step(self, parts: list[LossPart], optimizer: Optimizer | None) -> Any:
-        # LBFGS returns the loss at which it started; the later ones belong to its line search.
-        parts = parts[:1] if isinstance(optimizer, LBFGS) else parts
-        return tensors.for_log(self._combine(parts)) if parts else None
-
-    def _combine(self, parts: list[LossPart]) -> Tensor | float:
+    def of_step(self, parts: list[LossPart], batches: int) -> Tensor | float:
+        """The parts add up. Only micro-batches that the script has not divided are averaged."""
         self._steps += 1
         if len(parts) == 1 and not self._accumulation:
             self._accumulates &= self._steps > 1
             return parts[0].value
         total, factors = sum(part.value for part in parts), [part.factor for part in parts]
-        if factors[0] == 1:  # Perhaps it was not read.
-            factors[0] = factors[-1]
         # Hugging Face's Trainer divides each part by the tokens of the whole step.
         if self._trainer_sums or (len(parts) > 1 and math.isclose(math.fsum(factors), 1, rel_tol=1e-5)):
-            self._accumulation = 0.0 if self._trainer_sums else factors[0]
+            self._accumulation = None if self._trainer_sums else factors[0] or None
             return total
         # An epoch's last step may have fewer passes than the script divides by.
         if all(factor == self._accumulation for factor in factors):
-            return total / math.fsum(factors)
-        return total / len(parts)
+            return total / min(1, math.fsum(factors))
+        # Each micro-batch goes through all the lines, unless the last has one of its own, as under `no_sync`.
+        rounds, *others = set(Counter(part.call_site for part in parts).values())
+        is_divided = all(part.factor < 1 for part in parts if part.call_site is not None)
+        return total if is_divided else total / min(batches, len(parts) if others else rounds)
 
     def _note_scale(self, original: Function, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -94,13 +93,13 @@ def _factor(node: Any, skip_scale: bool) -> float:
     for _ in range(MAX_FACTORS):
         power = POWERS.get(type(node).__name__)
         if power is None:
-            break
+            return float(getattr(node, "_saved_reduction", None) != SUM and "Sum" not in type(node).__name__)
         if power:
             other = node._saved_other
             if skip_scale and power > 0 and isinstance(other, Tensor):
                 skip_scale = False
             elif not _is_constant(other):
-                break
+                return float(power > 0)
             elif (constant := float(other)) > 0 and constant**power < 1:
                 return constant**power
         node = node.next_functions[0][0]

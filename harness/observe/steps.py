@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from harness.observe import tensors
 from harness.observe.clock import Duration
-from harness.observe.hooks import BatchSize
 from harness.observe.loss import LossPart, LossProbe
+from harness.observe.passes import BatchSize, ModelCall, new_rows
 from harness.observe.recorder import Recorder
-from harness.observe.tokens import ModelCall
 from harness.observe.waits import WaitProbe
 from harness.patching import Function, around, failed_probes, probe
 
@@ -28,21 +27,27 @@ class StepTotals:
         # Of the first backward pass only, so that accumulation keeps no batches alive.
         self.first_inputs: list[Tensor] = []
         self.batches: list[BatchSize] = []
+        # Passes with samples of their own, and those that `zero_grad` has undone, as it does an attack's.
+        self.micro_batches, self.undone, self.is_cleared = 0, 0, False
 
     def add(self, loss: LossPart | None, calls: list[ModelCall], batches: list[BatchSize]) -> None:
-        self.backwards += 1
-        if loss is not None:
-            self.losses.append(loss)
+        if self.is_cleared:
+            self._samples_called = self._tokens_called = self.micro_batches = 0
+            self.undone, self.batches = len(self.losses), [] if batches else self.batches
+        self.backwards, self.is_cleared = self.backwards + 1, False
+        self.losses += [loss] if loss else []
         self.batches += batches
         if not self.first_inputs:
-            self.first_inputs = [call.input for call in calls]
-        elif calls and not batches and calls[0].input is self.first_inputs[0]:
-            return  # LBFGS and sharpness-aware training pass one batch through the model several times.
-        self._samples_called += sum(call.samples or 0 for call in calls)
+            self.first_inputs = [call.input for call in calls if call.input is not None]
+        elif self.micro_batches and not batches and (not calls or calls[0].input is self.first_inputs[0]):
+            return  # A further term of the loss, or a line search, has no samples of its own.
+        self._samples_called += (rows := sum(new_rows(calls)))
         self._tokens_called += sum(call.tokens or 0 for call in calls)
+        is_term = self.micro_batches and not batches and self.batches and self.batches[-1].samples == rows
+        self.micro_batches += not is_term
 
     def samples(self) -> int | None:
-        return sum(batch.samples or 0 for batch in self.batches) or self._samples_called or None
+        return sum(b.samples or 0 for b in self.batches if not b.is_evaluated) or self._samples_called or None
 
     def tokens(self) -> int | None:
         # A compiled function shows no module call, which leaves the loader's batch.
@@ -59,9 +64,10 @@ class StepWriter:
         # Replaced once the rank trains on a GPU.
         self.gpu_fields: Callable[[], dict[str, object]] = dict
         self.start_clock()
-        self._primary: weakref.ref[Optimizer] | None = None
-        # The ids of the optimizers that have stepped since the primary one last did.
+        self.primary: weakref.ref[Optimizer] | None = None
+        # The ids of the optimizers that have stepped since the primary one last did, and of all that have.
         self._others: list[int] = []
+        self._known: set[int] = set()
 
     @probe("gradient norm")
     def install(self) -> None:
@@ -74,12 +80,15 @@ class StepWriter:
 
     def ends_step(self, optimizer: Optimizer) -> bool:
         """Steps are counted on one optimizer. Another takes over when the first has fallen out of use."""
-        primary = self._primary and self._primary()
-        if optimizer is not primary:
-            if not (primary is None or self.totals.batches or id(optimizer) in self._others):
+        if optimizer is not (primary := self.primary and self.primary()):
+            # One that first steps late, and with the same parameters, is the next stage's.
+            is_late = id(optimizer) not in self._known and self._recorder.progress.steps_this_attempt > 1
+            replaces = primary is None or (is_late and first_parameter(optimizer) is first_parameter(primary))
+            self._known.add(id(optimizer))
+            if not (replaces or self.totals.batches or id(optimizer) in self._others):
                 self._others.append(id(optimizer))
                 return False
-            self._primary = weakref.ref(optimizer)
+            self.primary = weakref.ref(optimizer)
         self._others = []
         return True
 
@@ -88,7 +97,7 @@ class StepWriter:
         progress, duration = self._recorder.progress, Duration()
         self._began, progress.phase = progress.clock.mark(self._began, duration), "data"
         self._recorder.write_step(
-            loss=self._losses.of_step(totals.losses, optimizer),
+            loss=self._loss(totals, optimizer),
             lr=None if optimizer is None else _learning_rate(optimizer),
             grad_norm=tensors.for_log(totals.grad_norm),
             tokens=totals.tokens(),
@@ -104,15 +113,25 @@ class StepWriter:
     def write_other_loss(self, optimizer: Optimizer) -> None:
         """For a second optimizer with a loss of its own, as a GAN's generator has."""
         totals, self.totals = self.totals, StepTotals()
-        if (loss := self._losses.of_step(totals.losses, optimizer)) is not None:
+        if (loss := self._loss(totals, optimizer)) is not None:
             metrics = {f"loss_{len(self._others) + 1}": loss}
             self._recorder.log.write("metrics", step=self._recorder.progress.step, metrics=metrics)
+
+    def _loss(self, totals: StepTotals, optimizer: Optimizer | None) -> Any:
+        # LBFGS returns the loss at which it started; the later ones belong to its line search.
+        parts = totals.losses[:1] if isinstance(optimizer, LBFGS) else totals.losses[totals.undone :]
+        return tensors.for_log(self._losses.of_step(parts, totals.micro_batches)) if parts else None
 
     def _clip_grad_norm(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
         if not torch.compiler.is_compiling() and self.totals.backwards:
             self.totals.grad_norm = _gradient_norm(norm)
         return norm
+
+
+def first_parameter(owner: Any) -> Any:
+    groups = getattr(owner, "param_groups", None) or [{"params": getattr(owner, "parameters", list)()}]
+    return next((parameter for group in groups for parameter in group["params"]), None)
 
 
 @probe("gradient norm")

@@ -1,33 +1,36 @@
-"""Counts the tokens and samples that enter the model.
+"""Counts the tokens and samples of the model's calls that a loss was computed from.
 
 A permanent module hook would slow every layer, make torch.compile recompile and be pickled with the model.
-So one global hook is registered before a forward pass, and is removed from the model's first call until
-that call returns.
+So one global hook waits for an outermost call, and is removed until that call returns.
 
-Uses torch's private `_global_forward_pre_hooks`, where a fixed key keeps compiled code valid, the local
-`kwargs` of `Module._call_impl`, `torch._C._is_tracing`, and `_opt_mod_attributes` of a compiled module.
+Uses torch's private tables of hooks, where a fixed key keeps compiled code valid, the local `kwargs` of
+`Module._call_impl`, `_is_tracing`, `_opt_mod_attributes`, and autograd's sequence numbers.
 """
 
 import sys
 import warnings
 import weakref
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.utils.hooks import RemovableHandle
 
 from harness.observe import tensors
 from harness.observe.loader import this_thread
+from harness.observe.passes import ModelCall
 from harness.observe.recorder import Progress
 from harness.patching import failed_probes, probe
 
 HOOK_KEY = -1
 TRIAL_PASSES = 8
+# An evaluation with gradients on is followed by no backward pass, and must not fill the memory.
+MAX_CALLS, KEPT_INPUTS = 1 << 14, 4
 _hooks: dict[int, Any] = torch_module._global_forward_pre_hooks
 
 
@@ -35,52 +38,52 @@ _hooks: dict[int, Any] = torch_module._global_forward_pre_hooks
 class ModelInfo:
     """What a module is made of, as far as counting its inputs goes."""
 
-    trained: bool
     embeds: bool
-    compiled: bool
     time_first: bool
 
 
-@dataclass(slots=True)
-class ModelCall:
-    """One forward pass of the model."""
-
-    input: Tensor
-    samples: int | None
-    tokens: int | None
-
-
 class TokenProbe:
-    """Collects the calls of the model since the last backward pass."""
+    """Collects the calls of the model that no backward pass has reached yet."""
 
     def __init__(self, progress: Progress, on_model_call: Callable[[], None]) -> None:
         self._progress, self._on_model_call = progress, on_model_call
         # By id, since a module that is a dataclass has no hash.
         self._infos: dict[int, ModelInfo] = {}
-        self._calls: list[ModelCall] = []
+        self.calls: list[ModelCall] = []
+        # The rows of each input that a module has got since the last batch, trained on or not.
+        self.seen_rows: set[int | None] = set()
         self.model: Callable[[], nn.Module | None] = lambda: None
-        # The model has been called, and its first embedding may yet give a truer count.
-        self._refining = self._counted = False
-        # The model has returned, and may be called again before the backward pass.
-        self._returned = False
-        self._on_return: RemovableHandle | None = None
-        self._hook = self._before_forward
-        # Watching past the model's first call costs time, so it goes on only where it has found something.
-        self._trials_left = TRIAL_PASSES
-        self._embedding_differs = self._called_again = False
+        self._hook, self._batches = self._before_forward, 0
+        # The outermost call's module, and whether its first embedding may yet give a truer count.
+        self._running: nn.Module | None = None
+        self._refining = False
+        # Watching inside the model costs time, so it goes on only where it has found something.
+        self._trials_left, self._embedding_differs = TRIAL_PASSES, False
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
     def arm(self) -> None:
-        self._refining = self._counted = self._returned = False
+        self.disarm()
         _hooks[HOOK_KEY] = self._hook
 
     def disarm(self) -> None:
         _hooks.pop(HOOK_KEY, None)
+        module, self._running, self._refining = self._running, None, False
+        for hooks in () if module is None else (module._forward_hooks, module._forward_hooks_always_called):
+            hooks.pop(HOOK_KEY, None)
 
-    def take(self) -> list[ModelCall]:
-        self._stop_awaiting_return()
-        calls, self._calls = self._calls, []
-        self._trials_left -= 1
+    def note_batch(self) -> None:
+        if get_ident() == self._progress.thread:
+            self._batches, self.seen_rows = self._batches + 1, set()
+
+    @probe("token")
+    def take(self, outputs: list[Tensor]) -> list[ModelCall]:
+        """The calls that lead to these, of the first module that has any. With no outputs, all of those."""
+        calls, self.calls, self._trials_left = self.calls, [], self._trials_left - 1
+        if len(calls) > 1:
+            reached = _reached(calls, outputs) if outputs else set(calls)
+            self.calls, calls = [c for c in calls if c not in reached], [c for c in calls if c in reached]
+            calls = [call for call in calls if call.module() is calls[0].module()]
+        self.model = calls[0].module if calls else self.model
         return calls
 
     def model_is_training(self) -> bool:
@@ -92,92 +95,86 @@ class TokenProbe:
         self._progress.work += 1
         if self._refining:
             self._refine(module, args)
-        elif this_thread.is_fetching or torch._C._is_tracing():
-            return
-        elif not torch.is_grad_enabled():
-            self._progress.phase = "eval"
-            return
-        else:
+        elif not (this_thread.is_fetching or torch._C._is_tracing()):
             self._count(module, args, sys._getframe(1))
         if "token" in failed_probes:
             self.disarm()
 
     @probe("token")
     def _count(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
-        # A model in eval mode may be training or not, so it is counted once and the hook stays.
-        if (self._counted and not module.training) or not (info := self._info(module)).trained:
+        if not torch.is_grad_enabled():
+            self._progress.phase = "eval"
+            self.seen_rows.update(*(first.shape[:1] for first in tensors.find(args[:1])))
             return
-        if self._returned and module is not self.model():
-            self.disarm()
-            return
-        self._progress.phase = "forward"
         given = tensors.find(args) or tensors.find(caller.f_locals.get("kwargs"))
-        if self._counted:
-            self._calls = self._calls[:-1]
-        if given:
-            self._calls.append(_measure(given, info))
-        self.model, self._counted = weakref.ref(module), bool(given)
-        if not self._progress.steps_this_attempt:
-            self._on_model_call()
-        trial = self._trials_left > 0
-        self._called_again |= self._returned
-        if (trial or self._called_again) and given and self._calls[-1].tokens and module.training:
-            self._stop_awaiting_return()
-            if not isinstance(module, torch.jit.ScriptModule):
-                self._on_return = module.register_forward_hook(self._after_forward)
-        if (trial or self._embedding_differs) and info.embeds and given and not info.compiled:
-            self._refining = module.training
-            if isinstance(module, nn.Embedding):
-                self._refine(module, args)
-        elif module.training:
+        is_chained = bool(self.calls) and any(tensor.grad_fn for tensor in given)
+        # One that goes on from a call, as a loss function does, is not looked into.
+        info = None if is_chained and module is not self.model() else self._info(module)
+        if info:
+            self._progress.phase, self.model = "forward", weakref.ref(module)
+            if not (self._progress.steps_this_attempt or self.calls):
+                self._on_model_call()
+        if (self.calls or info) and not isinstance(module, torch.jit.ScriptModule):
             self.disarm()
+            self._running, module._forward_hooks_always_called[HOOK_KEY] = module, True
+            module._forward_hooks[HOOK_KEY] = lambda *_: self._after_forward()  # deepcopy copies a method.
+        if not (info and given):
+            return
+        self.calls.append(call := ModelCall(self.model, self._batches, is_chained, *_measure(given, info)))
+        self.seen_rows.add(call.samples)
+        if len(self.calls) > KEPT_INPUTS:
+            self.calls[-KEPT_INPUTS].input = None
+        del self.calls[:-MAX_CALLS]
+        if (self._trials_left > 0 or self._embedding_differs) and info.embeds:
+            _hooks[HOOK_KEY], self._refining = self._hook, True
+            self._refine(module, args)
 
-    def _after_forward(self, *_: Any) -> None:
+    def _after_forward(self) -> None:
         if not torch.compiler.is_compiling():
-            self._stop_awaiting_return()
+            for call in self.calls[-1:]:
+                call.end = min(call.end, torch._C._autograd._get_sequence_nr())
             self.arm()
-            self._returned = True
-
-    def _stop_awaiting_return(self) -> None:
-        if self._on_return is not None:
-            self._on_return.remove()
-            self._on_return = None
 
     @probe("token")
     def _refine(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """Frameworks hand the model a whole batch, from which it may cut inputs and targets."""
         if hasattr(type(module), "_opt_mod_attributes"):
-            self.disarm()
-        elif isinstance(module, nn.Embedding) and args and self._calls and tensors.holds_tokens(args[0]):
-            call, count = self._calls[-1], args[0].numel()
+            _hooks.pop(HOOK_KEY, None)
+        elif isinstance(module, nn.Embedding) and args and self.calls and tensors.holds_tokens(args[0]):
+            call, count = self.calls[-1], args[0].numel()
             # Positions are embedded too, but for one row only.
             if call.tokens is None or call.tokens // 2 < count <= call.tokens:
                 self._embedding_differs |= call.tokens != count
                 call.tokens = count
-                self.disarm()
+                _hooks.pop(HOOK_KEY, None)
 
-    def _info(self, module: nn.Module) -> ModelInfo:
-        info = self._infos.get(id(module)) or _examine(module)
-        if info.trained and id(module) not in self._infos:
-            self._infos[id(module)] = info
+    def _info(self, module: nn.Module) -> ModelInfo | None:
+        """None for a module with nothing to train."""
+        if id(module) not in self._infos and any(each.requires_grad for each in module.parameters()):
+            parts = list(module.modules())
+            attention = (part for part in parts if isinstance(part, nn.RNNBase | nn.MultiheadAttention))
+            embeds = any(isinstance(part, nn.Embedding) for part in parts)
+            self._infos[id(module)] = ModelInfo(embeds, any(not part.batch_first for part in attention))
             weakref.finalize(module, self._infos.pop, id(module))
-        return info
+        return self._infos.get(id(module))
 
 
-def _examine(module: nn.Module) -> ModelInfo:
-    parts = list(module.modules())
-    attention = (part for part in parts if isinstance(part, nn.RNNBase | nn.MultiheadAttention))
-    return ModelInfo(
-        trained=any(parameter.requires_grad for parameter in module.parameters()),
-        embeds=any(isinstance(part, nn.Embedding) for part in parts),
-        compiled=hasattr(type(module), "_opt_mod_attributes"),
-        time_first=any(not part.batch_first for part in attention),
-    )
-
-
-def _measure(given: list[Tensor], info: ModelInfo) -> ModelCall:
+def _measure(given: list[Tensor], info: ModelInfo) -> tuple[Tensor, int | None, int | None]:
     first = given[0]
     # Integers after the first input may be a mask or a graph's edges, unless the model embeds something.
     tokens = next((t.numel() for t in (given if info.embeds else given[:1]) if tensors.holds_tokens(t)), None)
     # Where time may come first, the shape cannot say how many samples there are.
-    return ModelCall(first, first.shape[0] if first.ndim and not info.time_first else None, tokens)
+    return first, first.shape[0] if first.ndim and not info.time_first else None, tokens
+
+
+def _reached(calls: list[ModelCall], outputs: list[Tensor]) -> set[ModelCall]:
+    """Breadth first, so that the search ends at the model's output if every call is trained on."""
+    nodes, found, seen = [output.grad_fn for output in outputs], set[ModelCall](), set()
+    for node in nodes:
+        if node is not None and node not in seen and len(found) < len(calls):
+            seen.add(node)
+            place = bisect(calls, number := node._sequence_nr(), key=lambda call: call.begin)
+            if place and number < calls[place - 1].end:
+                found.add(calls[place - 1])
+            nodes += (each for each, _ in node.next_functions)
+    return found

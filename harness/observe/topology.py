@@ -4,12 +4,10 @@ import os
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from harness import collectives, frames
-from harness.observe.hooks import Epoch
+from harness.observe.passes import Epoch
 from harness.observe.recorder import Recorder
 from harness.patching import probe
 
@@ -52,38 +50,6 @@ class TopologyProbe:
             return own.rank
         if ranks := [epoch.sampler_rank for epoch in epochs if isinstance(epoch.sampler_rank, int)]:
             return ranks[0]
-        return _from_model(model, optimizer, self._computes_alone) if dist.is_initialized() else None
+        from harness.observe import model_groups
 
-
-def _from_model(root: nn.Module | None, optimizer: Optimizer | None, computes_alone: bool) -> int | None:
-    whole = all(group.size() == dist.get_world_size() for group in collectives.process_groups())
-    parameters = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
-    modules = [] if root is None else list(root.modules())
-    parameters += (p for module in modules for p in module.parameters(recurse=False))
-    if isinstance(root, DistributedDataParallel):
-        return int(dist.get_rank(root.process_group))
-    if type(root).__name__ == "DeepSpeedEngine":
-        return int(dist.get_rank(getattr(root, "data_parallel_group", None)))
-    kinds = {base.__name__ for module in modules for base in type(module).__mro__}
-    if meshed := [p for p in parameters if hasattr(p, "device_mesh")]:
-        return _from_mesh(max((p.device_mesh for p in meshed), key=lambda m: m.ndim), "FSDPModule" in kinds)
-    if whole and (computes_alone or kinds & {"FullyShardedDataParallel", "DistributedDataParallel"}):
-        return dist.get_rank()
-    return None
-
-
-def _from_mesh(mesh: Any, under_fsdp: bool) -> int | None:
-    names = mesh.mesh_dim_names or ()
-    shared = [name.lower().startswith(("tp", "tensor", "model", "mp", "pp", "cp", "sp")) for name in names]
-    if mesh.size() != dist.get_world_size():
-        return None
-    if not under_fsdp:
-        return 0 if mesh.ndim == 1 and all(shared) else None
-    # An unnamed second dimension may be replicas or tensor parallelism, and a flattened one may hide either.
-    if (not names and mesh.ndim > 1) or any("cp" in name.lower().split("_")[1:] for name in names):
-        return None
-    rank = 0
-    for dim, place in enumerate(mesh.get_coordinate()):
-        if not (names and shared[dim]):
-            rank = rank * mesh.size(dim) + place
-    return rank
+        return model_groups.dp_rank(model, optimizer, self._computes_alone) if dist.is_initialized() else None

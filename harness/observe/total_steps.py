@@ -9,9 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from harness import frames
-from harness.observe.hooks import Plugin
 from harness.observe.recorder import Recorder
-from harness.patching import probe
+from harness.patching import Function, probe
 
 # These pass on what they wrap, one for one.
 TRANSPARENT = ("enumerate", "tqdm", "iter")
@@ -23,14 +22,14 @@ class Uncertain(Exception):
 
 
 @probe("total steps")
-def log(recorder: Recorder, plugins: list[Plugin]) -> None:
+def log(recorder: Recorder, resumes: Function) -> None:
     """Called inside the first step."""
     with suppress(Uncertain):
-        if total := _total(recorder.progress.step, plugins):
+        if total := _total(recorder.progress.step, resumes):
             recorder.log.write("info", total_steps=total)
 
 
-def _total(steps_before: int, plugins: list[Plugin]) -> int | None:
+def _total(steps_before: int, resumes: Function) -> int | None:
     for frame in frames.callers_in("transformers.trainer"):
         if "self" in frame.f_locals:
             return getattr(getattr(frame.f_locals["self"], "state", None), "max_steps", None)
@@ -39,8 +38,8 @@ def _total(steps_before: int, plugins: list[Plugin]) -> int | None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if frames.is_script(frame.f_code.co_filename):
             for loop in _loops_around(frame):
-                total, found = total * _iterations(loop.iter, frame, plugins), True
-                is_resumable = _is_resumable(loop.iter, frame, plugins)
+                total, found = total * _iterations(loop.iter, frame, resumes), True
+                is_resumable = _is_resumable(loop.iter, frame, resumes)
         elif frames.is_package(frame.f_code.co_filename) and package != "torch" and not found:
             return None  # A framework decides when to step.
     # A continued run may have gone back to a checkpoint, or be skipping what it has done.
@@ -66,21 +65,21 @@ def _statement_at(node: ast.AST, line: int) -> ast.stmt | None:
     return next((child for child in children if child.lineno <= line <= (child.end_lineno or 0)), None)
 
 
-def _is_resumable(source: ast.expr, frame: FrameType, plugins: list[Plugin]) -> bool:
+def _is_resumable(source: ast.expr, frame: FrameType, resumes: Function) -> bool:
     return (
         isinstance(source, ast.Call)
         and isinstance(source.func, ast.Attribute)
         and source.func.attr in ("steps", "epochs")
-        and any(plugin.resumes(_value(source.func.value, frame)) for plugin in plugins)
+        and resumes(_value(source.func.value, frame))
     )
 
 
-def _iterations(source: ast.expr, frame: FrameType, plugins: list[Plugin]) -> int:
+def _iterations(source: ast.expr, frame: FrameType, resumes: Function) -> int:
     if isinstance(source, ast.Call) and source.args:
         name = ast.unparse(source.func).rpartition(".")[2]
         if name in TRANSPARENT:
-            return _iterations(source.args[0], frame, plugins)
-        if name in ("range", "trange") or _is_resumable(source, frame, plugins):
+            return _iterations(source.args[0], frame, resumes)
+        if name in ("range", "trange") or _is_resumable(source, frame, resumes):
             bounds = [_value(argument, frame) for argument in source.args]
             if all(type(bound) is int for bound in bounds):
                 return len(range(*bounds))

@@ -45,3 +45,26 @@ def test_between_checks_of_the_weights_no_step_waits_for_the_gpu(train, ranks):
     """
     steps = train(source, ranks=ranks).records(0, "step")
     assert sum("loss" in step and "grad_norm" in step for step in steps) == 120
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_adding_up_a_steps_passes_and_finding_its_batch_waits_for_no_gpu(train, ranks):
+    source = """
+    model, x, y, losses = mlp().cuda(), X.cuda(), Y.cuda(), []
+    optimizer, count = torch.optim.SGD(model.parameters(), 0.01), torch.tensor(9.0).cuda()
+    for step in range(40):
+        torch.cuda.set_sync_debug_mode("error" if step > 33 else "default")
+        action = model(x[:1]).argmax()
+        model(torch.randn_like(x)).mean().backward()
+        optimizer.zero_grad()
+        halves = torch.randn_like(x[:16]).split(8)
+        parts = [F.mse_loss(model(rows), y[:8], reduction="sum") / count for rows in halves]
+        losses.append(sum(parts).detach())
+        for part in parts:
+            part.backward()
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    report(losses=torch.stack(losses).tolist())
+    """
+    run = train(source, ranks=ranks)
+    assert run.column("loss") == pytest.approx(run.result()["losses"]) and run.column("samples") == [16] * 40

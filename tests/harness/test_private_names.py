@@ -23,6 +23,8 @@ from harness.parallel.differences import SUM
         "torch:_foreach_copy_",
         "torch:_foreach_mul_",
         "torch.autograd:Variable._execution_engine.queue_callback",
+        "torch:_C._autograd._get_sequence_nr",
+        "torch.autograd.graph:Node._sequence_nr",
         "torch.cuda:_device_count_amdsmi",
         "torch.cuda:_device_count_nvml",
         "torch.cuda:_is_compiled",
@@ -59,6 +61,7 @@ def test_the_name_exists(name):
         ("torch.distributed.fsdp._flat_param", "_is_flat_param"),
         ("torch.distributed.fsdp._common_utils", "_fsdp_flattened"),
         ("torch.nn:Module._call_impl", "**kwargs"),
+        ("torch.nn:Module._call_impl", "hook_id in self._forward_hooks_always_called"),
         ("torch.nn:Module.register_buffer", "_non_persistent_buffers_set"),
         ("torch.serialization:save", "with _open_zipfile_writer(f)"),
         ("torch:Tensor.backward", "torch.autograd.backward("),
@@ -80,7 +83,7 @@ def test_nccls_options_take_a_timeout():
 
 
 def test_a_constant_factor_can_be_read_from_the_graph():
-    loss = torch.ones(3, requires_grad=True).sum()
+    loss = torch.ones(3, requires_grad=True).mean()
     assert [LossProbe().capture(each, 0).factor for each in (loss, loss / 4, loss * 0.5)] == [
         1,
         0.25,

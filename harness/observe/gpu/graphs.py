@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.observe.hooks import BatchSize
 from harness.observe.loader import LoaderProbe
 from harness.observe.loss import LossPart
+from harness.observe.passes import BatchSize, ModelCall
 from harness.observe.steps import StepTotals, StepWriter
-from harness.observe.tokens import ModelCall
 from harness.patching import Function, around, probe, uncompiled
 
 
@@ -114,8 +113,8 @@ class GraphProbe:
             # The next replay overwrites the loss, and reads other samples from the same input tensor.
             if loss is not None and isinstance(loss.value, Tensor):
                 loss = replace(loss, value=loss.value.clone())
-            calls = [replace(call, input=call.input.detach()) for call in calls]
-            totals.add(loss, calls, self._loaders.take_batches(max(1, len(calls))))
+            calls = [c if c.input is None else replace(c, input=c.input.detach()) for c in calls]
+            totals.add(loss, calls, self._loaders.take_batches(calls))
             # No event can time a collective inside a graph.
             self._steps.waits.total.seconds = math.nan
         if step.grad_norm is not None:
