@@ -68,6 +68,7 @@ def test_a_waiting_ranks_stack_ends_in_the_script_or_in_torch(train, stuck, last
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         loss = model(X).sum()
         loss.backward()
+        optimizer.step()
     """
     job = train(source.replace(stuck, f"delay(); {stuck}"))
     stacks = [beat["stack"] for beat in job.records(0, "beat") if "stack" in beat]
