@@ -180,6 +180,26 @@ os.fsync = fsync
     assert [record["step"] for record in job.records(0, "checkpoint")] == [2]
 
 
+@pytest.mark.slow
+def test_a_scripts_own_fsync_is_saving_until_it_has_been_stuck_for_too_long(train):
+    source = """
+import harness.observe.heartbeat
+harness.observe.heartbeat.SAVE_PAUSE_S = 5
+class Stuck:
+    def fileno(self):
+        time.sleep(600)
+fit(mlp(), DataLoader(DATA, 8))
+os.fsync(Stuck())
+"""
+    with train.started(source, ranks=1) as job:
+
+        def moving():
+            return [beat["moving"] for beat in job.records(0, "beat") if beat["phase"] == "checkpoint"]
+
+        job.until(lambda: False in moving())
+        assert moving()[:2] == [True, True]
+
+
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("leave", ["break", "sys.exit()"])
 def test_rank_0_saves_as_one_rank_once_another_has_ended(train, leave, ranks):

@@ -117,3 +117,43 @@ def test_ranks_that_hold_other_weights_each_get_their_own_back_and_their_number_
 
     fewer = train(STAGES, ranks=1, folder=with_checkpoints(whole, 2), check=False)
     assert (fewer.code, "Run on 2 ranks" in fewer.output, saved_steps(fewer)) == (2, True, [2])
+
+
+MIXED = """
+import harness, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+HOW = os.environ["HOW"]
+if HOW != "unopened":
+    dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 1))
+model[2].weight = model[0].weight
+model[3].requires_grad_(False)
+fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+scaler, ema = torch.amp.GradScaler("cpu", enabled=False), nn.Linear(2, 2).bfloat16()
+sampler = None if HOW == "unopened" else torch.utils.data.DistributedSampler(range(48))
+loader, seen = DataLoader(range(48), 4, shuffle=sampler is None, sampler=sampler), []
+state = harness.resume(model=model, optimizer=optimizer, scaler=scaler, ema=ema, every=3, keep=9)
+for epoch in state.epochs(2):
+    if sampler:
+        sampler.set_epoch(epoch)
+    for rows in loader:
+        fit(model, [(X[rows], Y[rows, :1])], 1, optimizer)
+        seen += rows.tolist()
+report(model)
+print("seen", *seen)
+"""
+
+
+@slow
+@pytest.mark.parametrize(("how", "flags"), [("own", []), ("own", ["--observe"]), ("unopened", [])])
+def test_tied_frozen_and_whole_tensors_resume_beside_shards_and_so_does_the_data(train, how, flags):
+    def seen(job, count):
+        return [row for rank in range(job.ranks) for row in job.out(rank).split("seen")[1].split()[:count]]
+
+    options = {"env": {"HOW": how}, "flags": flags}
+    whole = train(MIXED, **options)
+    assert_same_end(train(MIXED, folder=with_checkpoints(whole, 3), **options), whole, 3)
+    more = train(MIXED, ranks=3, folder=with_checkpoints(whole, 3), **options)
+    assert sorted(map(int, seen(whole, 12) + seen(more, 8))) == list(range(48))
