@@ -21,6 +21,7 @@ from tests.harness.jobs import (
     wait_until,
     write_script,
 )
+from tests.logs import snapshot
 from tests.slurm import need_namespaces, slurm  # noqa: F401
 
 BIN = Path(sys.executable).parent
@@ -170,6 +171,7 @@ def test_the_example_batch_file_saves_on_a_signal_and_requeues_into_the_same_run
             ("finished", 0),
         ]
         assert job.out(rank).count("heard") == 1
+    assert {event.kind for event in snapshot(job.run_dir).events} & {"planned", "failure"} == {"planned"}
 
 
 @pytest.mark.slow
