@@ -131,8 +131,14 @@ class DataParallel(Plugin):
             mean = self._loop.waits.timed(self._weights.after_backward, own)
             # The script then prints what one process would, and `if loss < x: break` goes the same way on
             # each rank. A graph that is kept may need the value as it was.
-            if loss is not None and not keeps_graph:
+            if loss is not None and not (keeps_graph or self._weights.is_uneven):
                 loss.data.copy_(mean)
+            # With no loader to count them out, as in a policy gradient, a step's passes are an episode's.
+            if (
+                self._backwards > max(self._stepped_at.values(), default=0) + 1
+                and not self._sharding.current()
+            ):
+                self._weights.allow_uneven_passes()
         if is_captured:
             self._graphs.note_captured_round()
             self._same_batches.note_capture(backward)
@@ -151,6 +157,7 @@ class DataParallel(Plugin):
         if not callable(closure):
             if self._stepped_at.get(id(optimizer), 0) == self._backwards:
                 self._average_assigned()
+            self._weights.join_backward_passes()
             if graphs.is_capturing():
                 self._weights.prepare_for_replays()
         elif isinstance(optimizer, torch.optim.LBFGS):

@@ -17,7 +17,7 @@ from harness.parallel import buckets
 from harness.parallel.private_group import PrivateGroup
 
 # The indices of the flags. One for each parameter follows, which counts the ranks that used it.
-EXITED, AGAIN, CHANGED, POSITION, FIRST_USE = range(5)
+EXITED, AGAIN, CHANGED, STEPPING, POSITION, FIRST_USE = range(6)
 # Positions are sent modulo this prime, so that the sum of 4,096 ranks' is exact in float32.
 POSITIONS = 4093
 
@@ -32,6 +32,8 @@ class ReduceOutcome:
     changed: bool = False
     # Some rank has drawn more batches, or taken more steps, than this one.
     out_of_step: bool = False
+    # The number of ranks that wait to take their optimizer step.
+    stepping: int = 0
 
 
 class GradientReducer:
@@ -62,7 +64,7 @@ class GradientReducer:
         # Larger than all ranks' dense uses together, so the sum tells whether any gradient was sparse.
         self._sparse_use = group.size + 1
         self._accumulates_once = True
-        self._in_backward = self._overlaps = self._flags_come_first = False
+        self._in_backward = self._overlaps = self.flags_come_first = False
         self._sent: list[Any] = []
         self._uses: list[int] = []
         # The members that each bucket still waits for. The loss and the flags come after the pass.
@@ -76,13 +78,13 @@ class GradientReducer:
 
     def prepare_for_replays(self) -> None:
         """A CUDA graph replays the buckets' all-reduces without the flags, so those go ahead from now on."""
-        self._flags_come_first = True
+        self.flags_come_first = True
         for bucket in self._buckets:
             bucket.keeps_addresses = True
 
     def announce_round(self, reason: int | None = None) -> ReduceOutcome:
-        """Before each round or replay: whether all ranks take part, if a replay may come."""
-        if not self._flags_come_first:
+        """Before each round or replay: whether all ranks take part, if that cannot wait for the buckets."""
+        if not self.flags_come_first:
             return ReduceOutcome()
         own = [*(flag == reason for flag in range(POSITION)), self.position % POSITIONS]
         return self._outcome(self._group.all_gather(own).sum(dim=0).tolist(), reason)
@@ -118,7 +120,7 @@ class GradientReducer:
     def join_empty(self, reason: int) -> ReduceOutcome:
         """Join the next round with zero gradients and one flag set, which tells the other ranks why."""
         self._in_backward = False
-        if self._flags_come_first:
+        if self.flags_come_first:
             return self.announce_round(reason)
         *others, last = self._buckets
         for bucket in others:
@@ -129,9 +131,10 @@ class GradientReducer:
         return self._outcome(told.tolist(), reason)
 
     def _outcome(self, flags: list[float], own_reason: int | None) -> ReduceOutcome:
-        changed = bool(flags[CHANGED]) if own_reason is None else flags[own_reason] != self._group.size
-        is_elsewhere = own_reason is None and flags[POSITION] != self.position % POSITIONS * self._group.size
-        return ReduceOutcome(int(flags[EXITED]), changed, is_elsewhere)
+        if own_reason in (EXITED, CHANGED):
+            return ReduceOutcome(int(flags[EXITED]), changed=flags[own_reason] != self._group.size)
+        is_elsewhere = flags[POSITION] != self.position % POSITIONS * self._group.size
+        return ReduceOutcome(int(flags[EXITED]), bool(flags[CHANGED]), is_elsewhere, int(flags[STEPPING]))
 
     def _reset(self, uses: list[int]) -> None:
         self._uses, self._sent, self._set_aside = uses, [], {}
@@ -176,9 +179,8 @@ class GradientReducer:
         mean.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
         gradients = zip(self._uses, (parameter.grad for parameter in self.parameters), strict=True)
         uses = [self._sparse_use if g is not None and g.is_sparse else use for use, g in gradients]
-        told.copy_(
-            torch.tensor([0, again, 0, self.position % POSITIONS, *uses], dtype=torch.float32, device="cpu")
-        )
+        own = [0, again, 0, 0, self.position % POSITIONS, *uses]
+        told.copy_(torch.tensor(own, dtype=torch.float32, device="cpu"))
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)
         # A finished all-reduce still holds its bucket.

@@ -55,6 +55,8 @@ class WeightSync:
         self._rounds = 0
         self._has_new_weights = True
         self._has_captured = self._has_grown = False
+        # Whether ranks may run different numbers of backward passes for a step, and whether they now do.
+        self._may_be_uneven = self.is_uneven = False
 
     def install(self) -> None:
         self._mode.on_switch_to_observe.append(self._restore_weights)
@@ -124,6 +126,28 @@ class WeightSync:
             reducer.use_existing()
             self.after_backward(None)
 
+    def allow_uneven_passes(self) -> None:
+        """After a round, when all ranks are known to be at the same place."""
+        self._may_be_uneven = True
+        if self._reducer:
+            self._reducer.flags_come_first = True
+
+    def join_backward_passes(self) -> None:
+        """Before an optimizer step: add zeros to the backward passes that other ranks still run."""
+        while self._may_be_uneven and (reducer := self._reducer):
+            was_uneven = self.is_uneven
+            self._announce_round(reducer, gradients.STEPPING)
+            # The last round makes the gradients equal again, in case a rank has clipped its own too soon.
+            if self._reducer and (self.is_uneven or was_uneven):
+                reducer.use_existing()
+                self.after_backward(None)
+                self._context.note(
+                    "ranks run different numbers of backward passes for a step. Each rank's gradients are "
+                    "added up, and the sums are averaged."
+                )
+            if not self.is_uneven:
+                return
+
     def finish(self) -> None:
         """The script has ended. Stop any rank that still trains; if none does, compare the last weights."""
         reducer, self._reducer = self._reducer, None
@@ -143,10 +167,11 @@ class WeightSync:
             self.prepare_for_replays()
         return self._reducer
 
-    def _announce_round(self, reducer: gradients.GradientReducer | None) -> None:
+    def _announce_round(self, reducer: gradients.GradientReducer | None, reason: int | None = None) -> None:
         if reducer:
             reducer.position = self.position
-            self._act_on(reducer.announce_round())
+            self._act_on(outcome := reducer.announce_round(reason))
+            self.is_uneven = 0 < outcome.stepping < self._group.size
 
     def _end_round(self) -> None:
         self._rounds += 1
@@ -193,6 +218,7 @@ class WeightSync:
             checksums.require_same_shapes(trained, self._group)
             self._group.prepare_for(self.all)
             self._reducer = gradients.GradientReducer(trained, self._group, self._loss_type)
+            self._reducer.flags_come_first = self._may_be_uneven
             if self._has_captured:
                 self._reducer.prepare_for_replays()
             self._overwritten = []

@@ -69,3 +69,27 @@ def test_a_run_in_which_no_step_was_seen_is_no_success(train, batches):
 def test_a_guard_that_skips_every_split_batch_is_no_success(train):
     run = train(loop(before="if len(x) != B: continue"), 8, flags=["--split-batch"], check=False)
     assert run.code == 2 and "leave out --split-batch" in run.output
+
+
+EPISODES = """
+model, start = mlp(), 0
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+for lengths in [(3, 2), (1, 4), (2, 2), (5, 1)]:
+    optimizer.zero_grad()
+    for who, length in enumerate(lengths):
+        for row in range(start, start + length) if B == 8 or who == WHO else ():
+            (F.mse_loss(model(X[[row]]), Y[[row]]) * 4 / B).backward()
+        start += length
+    {}
+    optimizer.step()
+report(model)
+"""
+
+
+def test_episodes_of_different_lengths_are_added_up_on_each_rank_and_averaged(compare):
+    (note,) = compare(EPISODES.format("")).records(0, "note")
+    assert "different numbers of backward passes" in note["message"]
+
+
+def test_clipping_after_episodes_of_different_lengths_keeps_the_ranks_equal(train):
+    train(EPISODES.format("nn.utils.clip_grad_norm_(model.parameters(), 0.1)")).assert_weights()
