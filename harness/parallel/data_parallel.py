@@ -1,5 +1,6 @@
 """The plug-in that makes a one-process script data-parallel, at each backward pass and optimizer step."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +91,8 @@ class DataParallel(Plugin):
             if succeeded and self._mode.is_active:
                 self._sharding.finish()
                 self._require_a_step()
+            elif isinstance(sys.exc_info()[1], RuntimeError | ValueError | AssertionError):
+                self._sharding.explain_failure()
         finally:
             self._graphs.release()
             self._group.close(is_orderly=succeeded and self._mode.averages)

@@ -23,6 +23,7 @@ class Models:
         self.manual: list[Tensor] = []
         # Tensors that need gradients and are older than this step. A batch's own, as in an attack, are not.
         self._lasting: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._reached: list[weakref.ref[Tensor]] = []
         # The steps since the last new optimizer, and whether the graph of this one is searched.
         self._steps, self.is_searching = 0, True
@@ -51,9 +52,20 @@ class Models:
         reached = [leaf for leaf in reached if isinstance(leaf, nn.Parameter) or leaf.shape not in shapes]
         self._reached += map(weakref.ref, reached)
         is_bare = not (self.has_had_optimizer or self.manual)
-        self.manual += [
-            t for t in reached if id(t) in self._lasting or (is_bare and isinstance(t, nn.Parameter))
-        ]
+        new = [t for t in reached if id(t) in self._lasting or (is_bare and isinstance(t, nn.Parameter))]
+        if new := [tensor for tensor in new if id(tensor) not in self._copies]:
+            self.manual += new
+            self._drop_copies()
+
+    def _drop_copies(self) -> None:
+        """A target network or a teacher is given gradients if it is not detached, and never uses them."""
+        optimized, roots = set(map(id, self.optimized())), self.roots()
+        outside = [root for root in roots if optimized.isdisjoint(map(id, root.parameters()))]
+        builds = [_build(root) for root in roots if root not in outside]
+        self._copies.update(
+            (id(p), p) for root in outside if _build(root) in builds for p in root.parameters()
+        )
+        self.manual, self._searched = [t for t in self.manual if id(t) not in self._copies], set()
 
     def _note_lasting(self) -> None:
         tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
@@ -98,6 +110,10 @@ class Models:
                 # Wrappers of one model, such as torch.compile's, count once.
                 found[min(places), -len(own)] = module
         self._roots = [weakref.ref(found[key]) for key in sorted(found)]
+
+
+def _build(module: nn.Module) -> list[object]:
+    return [type(module), *(parameter.shape for parameter in module.parameters())]
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:

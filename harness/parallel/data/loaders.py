@@ -17,11 +17,12 @@ from torch.utils.data import DataLoader
 
 from harness import frames, rng
 from harness.context import RankContext
-from harness.errors import Refusal
+from harness.errors import Refusal, notify
 from harness.observe.hooks import BatchSize, Epoch, Loader, Plugin, StartIterator
 from harness.observe.loader import own_sampler
 from harness.parallel import caller, guesses
 from harness.parallel.data import iterators
+from harness.parallel.data.batches import rows
 from harness.parallel.data.same_data import SameDataCheck
 from harness.parallel.data.samplers import Shard, has_plain_sampler
 from harness.parallel.data.shuffle import ShuffleSeeds
@@ -93,6 +94,8 @@ class Sharding(Plugin):
         self._unused = set(self._told)
         self._counts: Counter[str] = Counter()
         self._wrong_guess: str | None = None
+        # The batch size of the last loader that was read, and the rows of its batch if that was a shard.
+        self._sizes: tuple[int | None, int | None] = None, None
 
     def install(self) -> None:
         around(DataLoader, "__init__")(self._loader_init)
@@ -135,6 +138,15 @@ class Sharding(Plugin):
         if self._unused:
             raise Refusal(f"--shard or --no-shard names {min(self._unused)}, which has used no DataLoader.")
 
+    def explain_failure(self) -> None:
+        full, count = self._sizes
+        if full and count and count < full:
+            way_out = "leave out --split-batch" if self._split else "give the loader drop_last=True"
+            notify(
+                f"this rank's last batch had {count} samples, not {full}. If the script failed because it "
+                f"expects {full}, take the size from the batch, or {way_out}."
+            )
+
     def wrap_loader(self, loader: Loader, epoch: Epoch, start: StartIterator) -> Iterator[Any]:
         self._check_guesses()
         if (this := self._plan(loader, epoch)) is None:
@@ -168,6 +180,8 @@ class Sharding(Plugin):
                 )
             this.fetched += 1
             self._counts["fetched"] += 1
+            if is_training_thread:
+                self._sizes = loader.batch_size, rows(batch) if this.shard.is_active else None
             epoch.weight = this.shard.weights.popleft() if this.shard.weights else 1.0
             return batch
 

@@ -73,3 +73,10 @@ SAMPLER = "torch.utils.data.DistributedSampler(DATA, 2, WHO)"
 def test_an_option_that_cannot_apply_is_refused_by_name(train, flags, source):
     run = train(source, flags=flags.split(), check=False)
     assert run.code == 2 and f"harness: {flags.split()[0]} " in run.output and not run.column("step")
+
+
+@pytest.mark.parametrize(("flags", "way_out"), [([], "drop_last=True"), (["--split-batch"], "--split-batch")])
+def test_a_script_that_fails_on_a_batch_that_sharding_made_short_is_told_so(train, flags, way_out):
+    source = LOOP.format(layer="", loss="model(x.view(16, 6)).mean()")
+    run = train(source, 16, flags=flags, check=False)
+    assert run.code == 1 and "had 8 samples, not 16" in run.output and way_out in run.output

@@ -92,3 +92,17 @@ def test_an_optimizer_that_tunes_one_perturbation_for_each_sample_is_refused(tra
 
 def test_lazy_layers_start_as_one_processs_do(compare):
     compare("model = mlp(nn.LazyLinear(8)); fit(model, DataLoader(DATA, B)); report(model)")
+
+
+def test_a_target_network_that_each_rank_refreshes_in_its_own_time_is_not_refused(train):
+    train("""
+        model, target = mlp(), mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(10):
+            x = X[torch.randint(48, (4,))]
+            F.mse_loss(model(x), 1 + 0.9 * target(x)).backward()
+            optimizer.step()
+            if step % 3 == WHO:
+                target.load_state_dict(model.state_dict())
+        report(model)
+    """).assert_weights()
