@@ -1,7 +1,7 @@
 """Finds the calls by which a script changes or reads a file, and lets a plug-in choose the path.
 
-Uses the private `tempfile._mkstemp_inner`, which makes every named temporary file, and numpy's private
-`_datasource._file_openers`, which holds the `open` of `savetxt` and `loadtxt`.
+Uses the private `tempfile._mkstemp_inner`, which makes every named temporary file, numpy's private
+`_datasource._file_openers`, which holds the `open` of `savetxt` and `loadtxt`, and `torch.jit._script`.
 """
 
 import builtins
@@ -23,14 +23,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from importlib import import_module
 from itertools import dropwhile, takewhile
 from traceback import walk_stack
 from typing import Any, Protocol
 
 import torch
+from torch.jit._script import RecursiveScriptModule, ScriptModule
 
 from harness import frames
+from harness.files.imports import when_imported
 from harness.observe.loader import this_thread
 from harness.patching import Function, around
 
@@ -80,6 +81,7 @@ class FileCalls:
 
     def install(self) -> None:
         around(builtins, "open", io)(self._open)
+        around(os, "open")(self._open_descriptor)
         for name in ("rename", "replace"):
             self._changes(Change.MOVE_OR_REMOVE, os, name, "src", "dst")
         for owner, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
@@ -93,10 +95,12 @@ class FileCalls:
         for archive in (tarfile.TarFile, zipfile.ZipFile):
             self._changes(Change.SAVE, archive, "extractall", "path", default=".")
         self._changes(Change.SAVE, urllib.request, "urlretrieve", "filename")
-        self._changes(Change.SAVE, torch, "save", "f")
-        around(torch, "load")(partial(self._read, Read.CHECKPOINT))
+        for saver in (torch, torch.export, ScriptModule, RecursiveScriptModule):
+            self._changes(Change.SAVE, saver, "save", "f")
+        for owner in (torch, torch.export, torch.jit):
+            self._reads(Read.CHECKPOINT, owner, "load")
         for name, kind in (("stat", Read.STATUS), ("listdir", Read.LISTING), ("scandir", Read.LISTING)):
-            around(os, name)(partial(self._read, kind))
+            self._reads(kind, os, name)
         around(tempfile, "mkdtemp")(self._make_temporary)
         around(tempfile, "_mkstemp_inner")(self._make_temporary)
         self._reach_bound_names()
@@ -116,19 +120,29 @@ class FileCalls:
                 setattr(accessor, name, open if name == "open" else getattr(os, name))
 
     def _install_in_packages(self) -> None:
-        with suppress(ImportError, AttributeError):
-            import_module("numpy.lib._datasource")._file_openers._file_openers[None] = open
-        with suppress(ImportError):
-            self._changes(
-                Change.SAVE, safetensors := import_module("safetensors.torch"), "save_file", "filename"
-            )
-            around(safetensors, "load_file")(partial(self._read, Read.CHECKPOINT))
-            around(import_module("safetensors"), "safe_open")(partial(self._read, Read.CONTENT))
-        with suppress(ImportError):
-            around(import_module("filelock").BaseFileLock, "acquire")(self._acquire)
+        """These write from native code, or took `open` when they were imported."""
+
+        def patch(module: Any, saves: str, loads: str, kind: Read) -> None:
+            self._changes(Change.SAVE, module, saves, "filename")
+            self._reads(kind, module, loads)
+
+        when_imported({
+            "cv2": lambda module: patch(module, "imwrite", "imread", Read.CONTENT),
+            "filelock": lambda module: around(module.BaseFileLock, "acquire")(self._acquire),
+            "h5py": lambda module: around(module.File, "__init__")(self._open_hdf5),
+            "numpy": lambda module: module.lib._datasource._file_openers._file_openers.update({None: open}),
+            "safetensors": lambda module: self._reads(Read.CONTENT, module, "safe_open"),
+            "safetensors.torch": lambda module: patch(module, "save_file", "load_file", Read.CHECKPOINT),
+        })  # fmt: skip
+
+    def _reads(self, kind: Read, owner: Any, name: str) -> None:
+        around(owner, name)(partial(self._read, kind))
 
     def _changes(self, kind: Change, owner: Any, name: str, *parameters: str, default: Any = None) -> None:
-        signature = inspect.signature(getattr(owner, name))
+        try:
+            signature = inspect.signature(getattr(owner, name))
+        except ValueError:  # Native code may not say.
+            signature = inspect.signature(lambda filename, *args, **kwargs: None)
 
         @around(owner, name)
         def change(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -147,6 +161,14 @@ class FileCalls:
             return self._read(Read.CONTENT, original, file, mode, *args, **kwargs)
         kind = Change.OPEN_BINARY if "b" in mode and set(mode) & set("wx") else Change.OPEN_TEXT
         return self._change(kind, [file], lambda path=file: original(path, mode, *args, **kwargs))
+
+    def _open_descriptor(self, original: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        names = [path if flags & (os.O_WRONLY | os.O_RDWR) and kwargs.get("dir_fd") is None else None]
+        return self._change(Change.OPEN_TEXT, names, lambda path=path: original(path, flags, *args, **kwargs))
+
+    def _open_hdf5(self, original: Function, file: Any, name: Any, *args: Any, **kwargs: Any) -> None:
+        mode, *rest = args or [kwargs.pop("mode", "r")]
+        self._open(lambda path, _: original(file, path, mode, *rest, **kwargs), name, f"{mode}b")
 
     def _change(self, kind: Change, names: list[Any], action: Action) -> Any:
         paths = [path for name in names if (path := _absolute(name))]

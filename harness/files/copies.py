@@ -8,7 +8,7 @@ import shutil
 import socket
 import weakref
 from contextlib import nullcontext, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,12 @@ class Copies:
     def __init__(self, config: RankConfig) -> None:
         self._path = Path(config.run_dir, f"{FOLDER_PREFIX}{config.rank.rank}").absolute()
         self._open_files: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        # Registered before the script's own exit handlers, and so run after those, which may write.
+        atexit.register(unless_forked(lambda: shutil.rmtree(self._path, ignore_errors=True)))
 
     @cached_property
     def _folder(self) -> Path:
-        clear = partial(shutil.rmtree, self._path, ignore_errors=True)
-        clear()
-        atexit.register(unless_forked(lambda: clear()))
+        shutil.rmtree(self._path, ignore_errors=True)
         self._path.mkdir(parents=True, exist_ok=True)
         return self._path
 
@@ -62,7 +62,7 @@ class Copies:
         must_work = kind.opens or (kind is Change.SAVE and chosen == paths)
         with nullcontext() if must_work else suppress(OSError):
             result = action(*chosen)
-            if kind is Change.OPEN_TEXT and chosen != paths:
+            if kind is Change.OPEN_TEXT and chosen != paths and isinstance(result, io.IOBase):
                 self._open_files[result] = paths[-1]
             return result
 

@@ -41,6 +41,7 @@ def write(who):
         a.write(who.encode()), b.write(who), c.write(who)
     with zipfile.ZipFile("zip", "a") as archive, tarfile.open("tar", "a") as tar:
         archive.writestr(zipfile.ZipInfo(who), who), tar.addfile(tarfile.TarInfo(who))
+    Path(f"touched{who}").touch(), os.write(os.open("fd", os.O_WRONLY | os.O_CREAT), who.encode())
     os.makedirs(f"folder{who}/inner")
     shutil.copy("path", f"folder{who}/copy"), shutil.copytree(f"folder{who}", f"tree{who}")
     shutil.move(f"tree{who}", f"moved{who}"), os.symlink("path", f"link{who}")
@@ -123,6 +124,30 @@ PICKLE = {
     "save": "pickle.dump(model.state_dict(), open(best, 'wb'))",
     "load": "pickle.load(open(best, 'rb'))",
 }
+SCRIPTED = {"save": "torch.jit.script(model).save(best)", "load": "torch.jit.load(best).state_dict()"}
+TRACED = SCRIPTED | {"save": "torch.jit.save(torch.jit.trace(model, X), best)"}
+SAFETENSORS = {"save": "files.save_file(model.state_dict(), best)", "load": "files.load_file(best)"}
+HDF5 = {
+    "save": "with files.File(best, 'w') as f: f.update({k: v.numpy() for k, v in weights[-1].items()})",
+    "load": "{name: torch.tensor(each[:]) for name, each in files.File(best).items()}",
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "how"),
+    [("torch", SCRIPTED), ("torch", TRACED), ("safetensors.torch", SAFETENSORS), ("h5py", HDF5)],
+    ids=["scripted", "traced", "safetensors", "h5py"],
+)
+def test_a_best_checkpoint_that_native_code_writes_is_rank_0s(train, module, how):
+    pytest.importorskip(module)
+    source = BEST.format(improved=[[0, 1], [0, 2, 3]], name="'best'", **how)
+    assert names(train(f"{START}import {module} as files{source}", flags=SINGLE)) == ["best"]
+
+
+def test_opencv_writes_rank_0s_image(train):
+    pytest.importorskip("cv2")
+    source = "import cv2\nepoch()\nassert cv2.imwrite(f'{RANK}.png', np.ones((2, 2), np.uint8))"
+    assert names(train(START + source, flags=SINGLE)) == ["0.png"]
 
 
 @pytest.mark.parametrize("how", [TORCH, PICKLE], ids=["torch", "pickle"])
