@@ -89,6 +89,7 @@ class DataParallel(Plugin):
                 self._weights.finish()
                 self._same_batches.finish()
             if succeeded and self._mode.is_active:
+                self.rank_zero.finish()
                 self._sharding.finish()
                 self._require_a_step()
             elif isinstance(sys.exc_info()[1], RuntimeError | ValueError | AssertionError):

@@ -1,6 +1,7 @@
 """One writer: the ranks meet where the script changes a file, and rank 0 makes the change for all."""
 
 import inspect
+import json
 import os
 import sys
 from functools import partial
@@ -40,6 +41,11 @@ class RankZero:
         self._watch_data_sets()
         if self._peers.rank > 0:
             trackers.disable(self._mode)
+
+    def finish(self) -> None:
+        store = self._context.store
+        if store.check(["lone file"]) and (path := json.loads(store.get("lone file"))) not in self._changed:
+            self._context.note(f"a file that rank 0 does not write is not kept, such as {path}.")
 
     def change(self, kind: Change, paths: list[str], action: Action) -> Any:
         path, is_ranked, is_first = paths[-1], self._knows_rank(), self._peers.rank == 0
@@ -98,6 +104,9 @@ class RankZero:
         """Rank 0's result, if it has made this very change on this rank's disk."""
         is_lone = (site := frames.call_site()) in self._lone_sites and not self._knows_rank()
         if is_lone or not (done := self._peers.run_on_rank0("change", lambda: None)):
+            is_kept = self._knows_rank() or is_within(paths[-1], self._own)
+            if not (is_lone or is_kept or kind is Change.MOVE_OR_REMOVE):
+                self._context.store.set("lone file", json.dumps(paths[-1]))
             self._lone_sites.add(site)
             return []
         theirs, disk, result = done

@@ -68,3 +68,18 @@ def test_adding_up_a_steps_passes_and_finding_its_batch_waits_for_no_gpu(train, 
     """
     run = train(source, ranks=ranks)
     assert run.column("loss") == pytest.approx(run.result()["losses"]) and run.column("samples") == [16] * 40
+
+
+def test_all_ranks_load_rank_0s_best_checkpoint_onto_their_gpus(train):
+    source = """
+    model = mlp().cuda()
+    for epoch in range(4):
+        fit(model, DataLoader(TensorDataset(X.cuda(), Y.cuda()), 12), 1)
+        if epoch in ([0, 1], [0, 2, 3])[RANK]:
+            torch.save([epoch, model.state_dict()], "best.pt")
+    epoch, weights = torch.load("best.pt")
+    assert epoch == 1 and weights["0.weight"].device == model[0].weight.device
+    """
+    run = train(source, flags=["--script-kind", "single"])
+    assert [record["step"] for record in run.records(0, "checkpoint")] == [2, 4]
+    assert not run.records(1, "checkpoint")

@@ -157,6 +157,21 @@ def test_all_ranks_load_rank_0s_best_checkpoint(train, improved, name, how):
     assert len(names(train(START + BEST.format(improved=improved, name=name, **how), flags=SINGLE))) == 1
 
 
+@pytest.mark.parametrize("also_rank_0", [False, True])
+def test_a_file_that_only_another_rank_writes_gets_a_note(train, also_rank_0):
+    source = f"""{START}
+if RANK:
+    torch.save(RANK, "dump")
+    assert torch.load("dump") == RANK
+epoch()
+if {also_rank_0} and not RANK:
+    torch.save(RANK, "dump")
+"""
+    run = train(source, flags=SINGLE)
+    notes = [note["message"] for note in run.records(0, "note") if "out/dump" in note["message"]]
+    assert (names(run), len(notes)) == ((["dump"], 0) if also_rank_0 else ([], 1))
+
+
 def test_a_rank_that_leaves_early_neither_overwrites_nor_misses_a_file(train):
     source = f"""{START}
 for i, batch in enumerate(DataLoader(DATA, 4)):
