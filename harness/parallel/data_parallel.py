@@ -18,7 +18,7 @@ from harness.parallel.data.loaders import Sharding
 from harness.parallel.data.same_batches import SameBatchCheck
 from harness.parallel.data.same_data import SameDataCheck
 from harness.parallel.default_group import DefaultGroup, GroupState
-from harness.parallel.deferred import DeferredChecks
+from harness.parallel.deferred import DeferredChecks, is_due
 from harness.parallel.gpu import graphs
 from harness.parallel.gpu.backend import BackendChoice
 from harness.parallel.gpu.devices import Devices
@@ -240,6 +240,8 @@ class DataParallel(Plugin):
         is_known = bool(this and has_fetched and (this.is_late or not this.shard.is_active))
         self._checked, began_equal = (step, sharding.fetched), self._same_batches.began_equal
         self._same_batches.check(backward, self._weights.all, bool(this and has_fetched), is_known)
+        if sharding.is_in_pass and is_due(step + 1) and not self._source.knows_ranks():
+            self._same_data.check_permutations(next((len(t) for t in backward.inputs if t.ndim), 0))
         if self._same_batches.began_equal and not began_equal:
             self._before_round()
 

@@ -105,8 +105,9 @@ def loop_trains(has_optimizer: bool, is_in_training_mode: bool) -> bool:
         loop = (headers or loops or [None])[-1]
         is_header = bool(headers) or hasattr(loop, "generators")
         passes_on = bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__iter__", "__next__")
+        simple = [node for node in nodes if not hasattr(node, "body")] or nodes[-1:]
         # `list(loader)` and `iter(loader)` do not tell what the batches are for.
-        is_drawn = is_drawn or is_header or bool({"next", "__next__"} & _names(nodes[-1:]))
+        is_drawn = is_drawn or is_header or bool({"next", "__next__"} & _names(simple))
         if loop and (is_drawn or passes_on):
             variables = caller.variables_of(frame)
             # What the loop assigns has no value yet, or that of its last pass.

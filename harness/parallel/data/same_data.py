@@ -70,6 +70,15 @@ class SameDataCheck:
                 "which the ranks draw alike again. If data is meant to differ, pass --script-kind ranked."
             )
 
+    def check_permutations(self, rows: int) -> None:
+        """Inside a pass each rank draws its own. One of the batch's `rows` is meant to, as in mixup."""
+        found = {name: a for name, a in caller.variables() if _is_permutation(a) and len(a) != rows}
+        for name in self._differing(found, 0):
+            self._context.note(
+                f"the permutation `{name}` differs between ranks, since it was drawn during a pass over a "
+                "loader. If all ranks should use the same one, seed its generator just before."
+            )
+
     def _differing(self, values: dict[str, Any], site: int) -> list[str]:
         self._visits[site] += 1
         own = {name: fingerprint(value) for name, value in values.items()}
@@ -89,3 +98,11 @@ class SameDataCheck:
 def _is_array(value: Any) -> bool:
     is_array = type(value).__name__ in ("Tensor", "ndarray") and value.ndim > 0
     return type(value) is list or (is_array and not getattr(value, "requires_grad", False))
+
+
+def _is_permutation(value: Any) -> bool:
+    if not _is_array(value) or getattr(value, "ndim", 1) != 1 or getattr(value, "is_cuda", False):
+        return False
+    first = value[:SAMPLED_ENTRIES] if type(value) is list else value[:SAMPLED_ENTRIES].tolist()
+    are_indices = all(type(each) is int and 0 <= each < len(value) for each in first)
+    return are_indices and len(set(first)) == len(first) > 2

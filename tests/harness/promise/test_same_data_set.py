@@ -202,3 +202,32 @@ def test_an_unshuffled_loader_gives_each_rank_neighbouring_rows(train):
 def test_a_last_batch_of_one_row_for_each_rank_does_not_break_batch_norm(train):
     source = "model = mlp(nn.BatchNorm1d(8)); fit(model, DataLoader(TensorDataset(X[:42], Y[:42]), B, True))"
     assert train(source).column("samples")[:6] == [4, 4, 4, 4, 4, 2]
+
+
+ENDLESS = """
+def endless():
+    while True:
+        yield from DataLoader(DATA, B)
+model, batches = mlp(), endless()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for task in range(3):
+    {}
+    for step in range(4):
+        x, y = next(batches); mixed = torch.randperm(len(x))
+        F.mse_loss(model(x[:, order] + x[mixed]), y).backward()
+        optimizer.step()
+report(model, order=list(map(int, order)))
+"""
+
+
+@pytest.mark.parametrize(
+    "draw", ["torch.randperm(6)", "np.random.permutation(6)", "random.sample(range(6), 6)"]
+)
+def test_a_permutation_that_is_drawn_inside_a_pass_and_differs_gets_a_line(train, draw):
+    (note,) = train(ENDLESS.format(f"order = {draw}")).records(0, "note")
+    assert "`order` differs between ranks" in note["message"]
+
+
+def test_seeding_just_before_it_makes_the_ranks_agree(train):
+    run = train(ENDLESS.format("torch.manual_seed(task); order = torch.randperm(6)"))
+    assert run.result(0)["order"] == run.result(1)["order"] and not run.records(0, "note")
