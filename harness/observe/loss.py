@@ -73,7 +73,7 @@ class LossProbe:
         total, factors = sum(part.value for part in parts), [part.factor for part in parts]
         # Hugging Face's Trainer divides each part by the tokens of the whole step.
         if self._trainer_sums or (len(parts) > 1 and math.isclose(math.fsum(factors), 1, rel_tol=1e-5)):
-            self._accumulation = None if self._trainer_sums else factors[0] or None
+            self._accumulation = None if self._trainer_sums or batches < 2 else factors[0] or None
             return total
         # An epoch's last step may have fewer passes than the script divides by.
         if all(factor == self._accumulation for factor in factors):

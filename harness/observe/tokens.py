@@ -56,7 +56,7 @@ class TokenProbe:
         self._hook, self._batches = self._before_forward, 0
         # The outermost call's module, and whether its first embedding may yet give a truer count.
         self._running: nn.Module | None = None
-        self._refining = False
+        self._refining = self._has_unreached = False
         # Watching inside the model costs time, so it goes on only where it has found something.
         self._trials_left, self._embedding_differs = TRIAL_PASSES, False
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
@@ -79,11 +79,11 @@ class TokenProbe:
     def take(self, outputs: list[Tensor]) -> list[ModelCall]:
         """The calls that lead to these, of the first module that has any. With no outputs, all of those."""
         calls, self.calls, self._trials_left = self.calls, [], self._trials_left - 1
-        if len(calls) > 1:
+        if len(calls) > 1 or self._has_unreached:
             reached = _reached(calls, outputs) if outputs else set(calls)
             self.calls, calls = [c for c in calls if c not in reached], [c for c in calls if c in reached]
             calls = [call for call in calls if call.module() is calls[0].module()]
-        self.model = calls[0].module if calls else self.model
+        self.model, self._has_unreached = calls[0].module if calls else self.model, bool(self.calls)
         return calls
 
     def model_is_training(self) -> bool:

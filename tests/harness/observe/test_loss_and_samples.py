@@ -66,6 +66,11 @@ def test_terms_in_a_loop_over_one_batch_add_up(train):
     assert run.column("loss") == pytest.approx(run.result()["losses"])
 
 
+def test_halved_terms_are_not_taken_for_accumulation(train):
+    run = train(script("loss = back(mse(x, y) / 2)\nif i < 2: loss += back(mse(-x, y) / 2)"), ranks=1)
+    assert run.column("loss") == pytest.approx(run.result()["losses"])
+
+
 def test_the_terms_and_batches_of_two_loaders_add_up(train):
     run = train(script("loss = back(mse(x, y))\nloss += back(model(next(held_out)).mean())"), ranks=1)
     assert run.column("loss") == pytest.approx(run.result()["losses"])
@@ -137,6 +142,7 @@ def test_a_gan_logs_the_critics_whole_loss_and_the_generators_beside_it(train, r
 TRAINED = "loss = back(mse(x, y))"
 CALLS = {
     "acts first": f"scores = model(X[:1])\n{TRAINED}",
+    "acts, and has a penalty": f"model(X[:1])\n{TRAINED}\nback(model[0].weight.abs().mean())",
     "acts often": f"for row in X: model(row).argmax()\n{TRAINED}",
     "another model acts": f"action = other(X[:1])\n{TRAINED}",
     "evaluates first": f"score = mse(X, Y)\n{TRAINED}",
