@@ -73,6 +73,8 @@ class Peers:
             return None
         self._is_gathering = True
         values = self._group.all_gather(key, value, lambda keys: self._wait_for(keys, ALL_GATHER_TIMEOUT_S))
+        # Or a position that was published during the wait would look like one beyond this rank's.
+        self.rounds += values is not None
         self._is_gathering = False
         return values
 

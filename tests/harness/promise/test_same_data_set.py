@@ -231,3 +231,19 @@ def test_a_permutation_that_is_drawn_inside_a_pass_and_differs_gets_a_line(train
 def test_seeding_just_before_it_makes_the_ranks_agree(train):
     run = train(ENDLESS.format("torch.manual_seed(task); order = torch.randperm(6)"))
     assert run.result(0)["order"] == run.result(1)["order"] and not run.records(0, "note")
+
+
+def test_a_rank_that_comes_late_to_each_epoch_still_takes_rank_0s_shuffle(train):
+    run = train("""
+        model, seen = mlp(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in range(4):
+            time.sleep(0.4 * WHO)
+            generator = torch.Generator().manual_seed(os.getpid())
+            for rows in DataLoader(range(48), 24, shuffle=True, generator=generator):
+                seen.append(rows.tolist())
+                F.mse_loss(model(X[rows]), Y[rows]).backward(), optimizer.step()
+        report(seen=seen)
+    """)
+    first, second = (result["seen"] for result in run.results())
+    assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [list(range(48))] * 4
