@@ -40,6 +40,7 @@ class ModelInfo:
 
     embeds: bool
     time_first: bool
+    in_features: int | None  # A vector of this length is one sample, such as an agent's state.
 
 
 class TokenProbe:
@@ -154,7 +155,8 @@ class TokenProbe:
             parts = list(module.modules())
             attention = (part for part in parts if isinstance(part, nn.RNNBase | nn.MultiheadAttention))
             embeds = any(isinstance(part, nn.Embedding) for part in parts)
-            self._infos[id(module)] = ModelInfo(embeds, any(not part.batch_first for part in attention))
+            width = next((part.in_features for part in parts if isinstance(part, nn.Linear)), None)
+            self._infos[id(module)] = ModelInfo(embeds, any(not p.batch_first for p in attention), width)
             weakref.finalize(module, self._infos.pop, id(module))
         return self._infos.get(id(module))
 
@@ -164,7 +166,8 @@ def _measure(given: list[Tensor], info: ModelInfo) -> tuple[Tensor, int | None, 
     # Integers after the first input may be a mask or a graph's edges, unless the model embeds something.
     tokens = next((t.numel() for t in (given if info.embeds else given[:1]) if tensors.holds_tokens(t)), None)
     # Where time may come first, the shape cannot say how many samples there are.
-    return first, first.shape[0] if first.ndim and not info.time_first else None, tokens
+    rows = first.shape[0] if first.ndim and not info.time_first else None
+    return first, 1 if first.shape == (info.in_features,) and first.is_floating_point() else rows, tokens
 
 
 def _reached(calls: list[ModelCall], outputs: list[Tensor]) -> set[ModelCall]:

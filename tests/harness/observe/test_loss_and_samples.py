@@ -229,3 +229,14 @@ def test_a_replaced_optimizer_costs_no_record(train, setup, change, batches):
     body = f"if i == 2: old = optimizer; {change}\n{TRAINED}"
     run = train(script(body, batches, setup), ranks=1)
     assert run.column("step") == [1, 2, 3] and run.column("loss") == pytest.approx(run.result()["losses"])
+
+
+def test_an_input_with_no_batch_dimension_is_one_sample(train):
+    source = """
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for length in (3, 5):
+            sum(model(state).sum() for state in X[:length]).backward()
+            optimizer.step()
+    """
+    assert train(source, ranks=1).column("samples") == [3, 5]
