@@ -222,8 +222,10 @@ class DataParallel(Plugin):
         roots = self._models.roots()
         if self._sharding.is_in_pass:
             differences.refuse_optimized_batch(backward, self._models.optimized(), roots)
-        for message in differences.find(backward, roots, self._group.size):
-            self._context.note(message)
+        # A backward pass outside the training loader's may be for a saliency map.
+        if ((this := self._sharding.current()) and this.shard.is_active) or not self._sharding.fetched:
+            for message in differences.find(backward, roots, self._group.size, self._config.split_batch):
+                self._context.note(message)
 
     def _check_batch(self, backward: Backward) -> None:
         step, sharding = self._peers.progress.steps_this_attempt, self._sharding
@@ -240,6 +242,8 @@ class DataParallel(Plugin):
         is_known = bool(this and has_fetched and (this.is_late or not this.shard.is_active))
         self._checked, began_equal = (step, sharding.fetched), self._same_batches.began_equal
         self._same_batches.check(backward, self._weights.all, bool(this and has_fetched), is_known)
+        if self._same_batches.are_equal_and_moving and not self._config.split_batch:
+            self._seeds.make_undrawn_own()
         if sharding.is_in_pass and is_due(step + 1) and not self._source.knows_ranks():
             self._same_data.check_permutations(next((len(t) for t in backward.inputs if t.ndim), 0))
         if self._same_batches.began_equal and not began_equal:

@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -94,8 +94,11 @@ class Source:
         return self._words
 
 
-def loop_trains(has_optimizer: bool, is_in_training_mode: bool) -> bool:
-    """Whether the batch that is being asked for goes to a loop that steps an optimizer. False in doubt."""
+def loop_trains(has_optimizer: bool, is_in_training_mode: bool, is_doubtful: Callable[[], bool]) -> bool:
+    """Whether the batch that is being asked for goes to a loop that steps an optimizer. False in doubt.
+
+    A loop that trains may also take a batch to evaluate, with `next`. That counts unless `is_doubtful`.
+    """
     is_drawn = False
     for frame in frames.callers():
         code, line = frame.f_code, frame.f_lineno
@@ -118,7 +121,9 @@ def loop_trains(has_optimizer: bool, is_in_training_mode: bool) -> bool:
                 calls |= dict.fromkeys(_names(later[:3]) & {"step"} - calls.keys(), False)
             steps = "step" in calls and not calls.keys().isdisjoint({"backward", "grad"})
             if steps or "replay" in calls or ("backward" in calls and not has_optimizer):
-                return is_in_training_mode or (is_header and calls.get("step", False))
+                if not is_header:
+                    return is_in_training_mode and not is_doubtful()
+                return is_in_training_mode or calls.get("step", False)
         if not passes_on and (loop or not is_drawn):
             break
         is_drawn &= not passes_on

@@ -21,6 +21,7 @@ import torch.utils.data
 from harness import frames, rng
 from harness.context import RankContext
 from harness.parallel import caller, guesses
+from harness.parallel.data.batches import fingerprint
 from harness.parallel.mode import Mode
 from harness.parallel.peers import BROADCAST_TIMEOUT_S, Peers
 from harness.patching import Function, around
@@ -85,7 +86,9 @@ class Seeds:
         # What `default_rng()` has given out, equal on all ranks.
         self._made: deque[Any] = deque(maxlen=MAX_UNSEEDED)
         self._made_count = 0
-        self.has_begun = self._has_loaded = False
+        self.has_begun = self._has_loaded_optimizer = False
+        # A fingerprint of what the script has loaded before training.
+        self._loaded = 0
         # Above 0 if the script has loaded a checkpoint of its own, and must not repeat batches.
         self.restart = 0
 
@@ -106,8 +109,8 @@ class Seeds:
             around(torch.utils.data.dataset, "random_split", torch.utils.data)(self._random_split)
             around(torch, "manual_seed", torch.random)(partial(self._script_seeds, "torch"))
             around(random, "seed")(partial(self._script_seeds, "python"))
-            if config.attempt:
-                around(torch.nn.Module, "load_state_dict")(self._load_state_dict)
+            for owner in (torch.nn.Module, torch.optim.Optimizer):
+                around(owner, "load_state_dict")(self._load_state_dict)
             if numpy:
                 around(numpy.random, "seed")(partial(self._script_seeds, "numpy"))
                 around(numpy.random, "default_rng")(self._default_rng)
@@ -140,6 +143,11 @@ class Seeds:
                 self.make_own([key])
             elif state != self._states[key] and self._peers.rank + self.restart:
                 _reseed(key, self._peers.rank, self.restart)
+
+    def make_undrawn_own(self) -> None:
+        """The batches are equal and no generator was drawn from, so one may shuffle once in each epoch."""
+        if self.own <= {"torch"} and None not in self._states.values():
+            self.make_own()
 
     def make_common(self, timeout_s: float = BROADCAST_TIMEOUT_S) -> None:
         """Take rank 0's random state, if rank 0 makes this call too."""
@@ -181,14 +189,19 @@ class Seeds:
         """A restart has drawn the first start's split, and now must not draw its batches."""
         is_first, self.has_begun, config = not self.has_begun, True, self._context.config
         # harness.resume, which defers signals, restores the random state.
-        if is_first and config.attempt and not self._context.signals.is_deferred:
-            self.restart = config.attempt * (self._has_loaded and not config.split_batch)
+        # Under a new name, only a loaded optimizer tells a restart from fine-tuning.
+        is_restart = config.attempt or self._has_loaded_optimizer
+        if is_first and is_restart and not self._context.signals.is_deferred:
+            if self._loaded and not config.split_batch:
+                self.restart = 1 + _mix(self._loaded, config.attempt)
             for name in rng.GENERATORS if self.restart else self._unseeded:
-                rng.GENERATORS[name].seed(_mix(_state_of(name), "attempt", config.attempt))
+                rng.GENERATORS[name].seed(_mix(_state_of(name), "attempt", config.attempt, self.restart))
 
-    def _load_state_dict(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        self._has_loaded = True
-        return original(*args, **kwargs)
+    def _load_state_dict(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_begun:
+            self._has_loaded_optimizer |= isinstance(owner, torch.optim.Optimizer)
+            self._loaded = _mix(self._loaded, fingerprint(args[:1]))
+        return original(owner, *args, **kwargs)
 
     def _script_seeds(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)

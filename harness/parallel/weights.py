@@ -261,8 +261,8 @@ class WeightSync:
         self._mode.stop_averaging()
         self._context.is_alone = True
         self._context.note(
-            f"another rank's script has ended after step {step}, so rank 0 trains on alone, on one rank's "
-            f"share of each epoch. {OWN_FIGURES}"
+            f"another rank's script has ended after step {step}, so rank 0 trains on alone, with one rank's "
+            f"share of the data. {OWN_FIGURES}"
         )
 
     def _equalize(self, tensors: list[Tensor], may_wait: bool) -> None:

@@ -44,6 +44,7 @@ class LoaderInfo:
     made_at: int = 0
     # The script has sharded it itself, or each rank has collected its data.
     has_own_data: bool = False
+    was_sharded: bool = False
     trains: bool = False
     latest: "Pass | None" = None
     # For each guess of whether it trains, a line that computed with its length by that guess.
@@ -90,6 +91,7 @@ class Sharding(Plugin):
         self._open_passes: set[Pass] = set()
         # The situations in which a pass has trained, and whether it took a step to show that.
         self._proven: dict[object, bool] = {}
+        self._sharded: set[object] = set()
         self._told = dict.fromkeys(context.config.shard, True) | dict.fromkeys(context.config.no_shard, False)
         self._unused = set(self._told)
         self._counts: Counter[str] = Counter()
@@ -157,7 +159,12 @@ class Sharding(Plugin):
 
         def fetch() -> Any:
             nonlocal origin, source
-            if origin and site != frames.call_site() and self._guess() and self._begin(loader, epoch, this):
+            if (
+                origin
+                and site != frames.call_site()
+                and self._guess(loader, this)
+                and self._begin(loader, epoch, this)
+            ):
                 with origin.replayed(loader):
                     source = self._open(loader, epoch, this, start)
             origin = None
@@ -221,16 +228,23 @@ class Sharding(Plugin):
         self._unused -= {line}
         return None if line is None else self._told[line]
 
-    def _guess(self) -> bool:
+    def _guess(self, loader: Loader, this: Pass | None = None) -> bool:
         if (told := self._option()) is not None:
             return told
-        models = self._models
-        return torch.is_grad_enabled() and guesses.loop_trains(models.has_had_optimizer, models.training())
+
+        def is_doubtful() -> bool:
+            """A loop's training loaders are all read before its first backward pass."""
+            if this is None or this.info.was_sharded or this.situation in self._sharded:
+                return False
+            return any(each.counted for each in self._open_passes) or guesses.named_for_evaluation(loader)
+
+        state = self._models.has_had_optimizer, self._models.training()
+        return torch.is_grad_enabled() and guesses.loop_trains(*state, is_doubtful)
 
     def _plan(self, loader: Loader, epoch: Epoch) -> Pass | None:
         info, told = self._loaders.setdefault(loader, LoaderInfo()), self._option()
         if not self._may_shard(loader, info):
-            if self._split and self._mode.is_active and self._guess():
+            if self._split and self._mode.is_active and self._guess(loader):
                 raise Refusal(
                     f"--split-batch cannot apply, since the script shards the loader at {caller.line()} "
                     "itself. Leave that option out, and divide its batch size by the number of ranks."
@@ -241,7 +255,7 @@ class Sharding(Plugin):
         this = Pass(info, self._shard(loader, False), situation, is_certain=told is not None)
         info.latest = self._passes[epoch] = this
         # One that trains already has been resumed from a checkpoint.
-        if told is not False and (epoch.trains or self._proven.get(situation) or self._guess()):
+        if told is not False and (epoch.trains or self._proven.get(situation) or self._guess(loader, this)):
             self._begin(loader, epoch, this)
         return this
 
@@ -259,7 +273,8 @@ class Sharding(Plugin):
         if self._split and iterators.lacks_indices(loader, True) and not this.is_certain:
             self._require_batch_first(loader, this)
         self._models.before_pass()
-        this.shard.is_active = True
+        this.shard.is_active = this.info.was_sharded = True
+        self._sharded.add(this.situation)
         return True
 
     def _require_batch_first(self, loader: Loader, this: Pass) -> None:

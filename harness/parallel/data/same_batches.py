@@ -37,6 +37,10 @@ class SameBatchCheck:
         # What the last captured CUDA graph reads its batch from.
         self._static_inputs: list[Tensor] = []
 
+    @property
+    def are_equal_and_moving(self) -> bool:
+        return self._began is not None and self._has_moved
+
     def restart(self) -> None:
         """For a new model."""
         self.steps, self._began = 0, None

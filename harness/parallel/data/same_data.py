@@ -58,7 +58,9 @@ class SameDataCheck:
             f"the optimizer's {name}": [g[name] for g in groups if isinstance(g[name], float | tuple)]
             for name in optimizer.defaults
         }
-        arrays = {name: value for name, value in caller.variables() if _is_array(value)}
+        arrays = {
+            name: value for name, value in caller.variables(depth=2) if _is_array(value) and name[:1] != "_"
+        }
         if self._prepared is None:
             self._prepared = {name for name, a in arrays.items() if len(set(map(fingerprint, a[:8]))) > 1}
         elif self._seeds.own and not self._source.knows_ranks():
@@ -66,8 +68,9 @@ class SameDataCheck:
         if names := self._differing(values, frames.call_site()):
             raise Refusal(
                 f"{names[0]} differs between ranks when the optimizer at {caller.line()} is made. If it is "
-                "drawn at random, seed the generator just before that, or train from a DataLoader, after "
-                "which the ranks draw alike again. If data is meant to differ, pass --script-kind ranked."
+                "drawn at random, seed the generator just before that. Ranks draw alike by themselves only "
+                "after a pass over a DataLoader has ended, or its iterator is deleted. If data is meant to "
+                "differ, pass --script-kind ranked."
             )
 
     def check_permutations(self, rows: int) -> None:
@@ -97,12 +100,12 @@ class SameDataCheck:
 
 def _is_array(value: Any) -> bool:
     is_array = type(value).__name__ in ("Tensor", "ndarray") and value.ndim > 0
-    return type(value) is list or (is_array and not getattr(value, "requires_grad", False))
+    return type(value) in (list, tuple) or (is_array and not getattr(value, "requires_grad", False))
 
 
 def _is_permutation(value: Any) -> bool:
     if not _is_array(value) or getattr(value, "ndim", 1) != 1 or getattr(value, "is_cuda", False):
         return False
-    first = value[:SAMPLED_ENTRIES] if type(value) is list else value[:SAMPLED_ENTRIES].tolist()
+    first = value[:SAMPLED_ENTRIES] if type(value) in (list, tuple) else value[:SAMPLED_ENTRIES].tolist()
     are_indices = all(type(each) is int and 0 <= each < len(value) for each in first)
     return are_indices and len(set(first)) == len(first) > 2

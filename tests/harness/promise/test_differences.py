@@ -26,6 +26,7 @@ def notes(run):
         ("(model(x) - y).square().sum()", True),
         (f"{MEAN} - 0.5 * model(x).sum()", True),
         (MEAN, False),
+        (f"{MEAN} + model[1].weight.square().sum() * 0.5", False),
         ("F.mse_loss(model(x), y, reduction='sum') / len(x)", False),
         ("(model(x) - y).square().sum() / (y > 0).sum()", False),
         ("(model(x) - y).square().sum(dim=1).mean()", False),
@@ -33,7 +34,7 @@ def notes(run):
     ],
 )
 def test_a_summed_loss_gets_one_line_and_a_mean_gets_none(train, loss, is_sum):
-    found = notes(train(LOOP.format(layer="", loss=loss)))
+    found = notes(train(LOOP.format(layer="nn.Linear(8, 4), nn.Linear(4, 8)", loss=loss)))
     assert ["is a sum over the batch" in message for message in found] == [True] * is_sum
 
 
@@ -80,3 +81,14 @@ def test_a_script_that_fails_on_a_batch_that_sharding_made_short_is_told_so(trai
     source = LOOP.format(layer="", loss="model(x.view(16, 6)).mean()")
     run = train(source, 16, flags=flags, check=False)
     assert run.code == 1 and "had 8 samples, not 16" in run.output and way_out in run.output
+
+
+def test_a_sum_that_is_divided_by_the_whole_batch_size_gets_a_line_only_if_batches_are_split(train):
+    source = LOOP.format(layer="", loss="F.mse_loss(model(x), y, reduction='sum') / B")
+    assert not notes(train(source, 12))
+    (line,) = notes(train(source, 12, flags=["--split-batch"]))
+    assert "6 samples, divided by 12" in line
+
+
+def test_a_saliency_map_after_training_is_no_summed_loss(train):
+    assert not notes(train(LOOP.format(layer="", loss=MEAN) + "model(X).sum().backward()", 12))

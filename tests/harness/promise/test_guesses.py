@@ -90,3 +90,35 @@ def test_the_kind_of_script_can_be_given(train):
     source = "fit(mlp(), DataLoader(TensorDataset(X[WHO::2], Y[WHO::2]), B))"
     assert train(source, check=False).code == 2
     assert len(train(source, flags=["--script-kind", "ranked"]).column("step")) == 12
+
+
+CYCLE = "def cycle(loader):\n    while True: yield from loader\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "draw", "when"),
+    [
+        ("other", "next(iter(other))", "late"),
+        ("other", "next(endless)", "late"),
+        ("val_dl", "next(endless)", "early"),
+    ],
+)
+def test_a_batch_that_the_training_loop_takes_to_evaluate_is_whole(compare, name, draw, when):
+    score = f"if step % 2 == 0:\n        x, _ = {draw}\n        assert len(model(x)) == 48"
+    lines = [score, "update(*batch)"][:: 1 if when == "early" else -1]
+    loop = "for step, batch in enumerate(loader):\n    {}\n    {}".format(*lines)
+    compare(
+        f"{START}{CYCLE}{name} = DataLoader(DATA, 48); endless = cycle({name})\n{loop}\nreport(model)",
+        split=8,
+    )
+
+
+def test_two_endless_loaders_of_different_lengths_stay_sharded(compare):
+    compare(f"""{START}{CYCLE}
+first, second = cycle(DataLoader(TensorDataset(X[:16], Y[:16]), B)), cycle(loader)
+for step in range(9):
+    x, y = next(first)
+    other, _ = next(second)
+    update(x + other, y)
+report(model)
+""")

@@ -247,3 +247,41 @@ def test_a_rank_that_comes_late_to_each_epoch_still_takes_rank_0s_shuffle(train)
     """)
     first, second = (result["seen"] for result in run.results())
     assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [list(range(48))] * 4
+
+
+def test_with_no_loader_a_later_split_that_an_object_holds_stops_the_job(train):
+    source = """
+        class Fold:
+            def __init__(self, parts):
+                self.parts, model = parts, mlp()
+                optimizer = torch.optim.SGD(model.parameters(), 0.1)
+                for step in range(4):
+                    x, y = (each[np.random.choice(32, 4)] for each in parts["train"])
+                    F.mse_loss(model(x), y).backward(), optimizer.step()
+        def split(rows): return {"train": (X[rows], Y[rows])}
+        for _ in range(2):
+            Fold(split(np.random.permutation(48)[:32]))
+    """
+    run = train(source, check=False)
+    assert run.code == 2 and "`train` differs between ranks" in run.output
+
+
+def test_short_epochs_that_are_shuffled_by_hand_differ_after_the_first(train):
+    rows = "(order := order if step % 3 else np.random.permutation(48))[step % 3 :: 3]"
+    first, second = (result["seen"] for result in train(steps(rows)).results())
+    assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 3 + [False] * 21
+
+
+def test_a_script_that_loads_its_optimizer_does_not_repeat_its_first_epochs_under_a_new_name(train, tmp_path):
+    source = f"""
+        model, seen, path = mlp(), [], Path({str(tmp_path / "saved.pt")!r})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for part, state in zip((model, optimizer), torch.load(path) if path.exists() else ()):
+            part.load_state_dict(state)
+        for rows in DataLoader(range(48), 8, shuffle=True):
+            seen += rows.tolist()
+            F.mse_loss(model(X[rows]), Y[rows]).backward(), optimizer.step()
+        torch.save([model.state_dict(), optimizer.state_dict()], path)
+        report(seen=seen)
+    """
+    assert len({tuple(train(source).result()["seen"]) for _ in range(3)}) == 3
