@@ -113,8 +113,6 @@ class AttemptSupervisor:
             for rank in ranks:
                 rank.signal_group(signal.SIGSTOP)
             self._group.signals.suspend()
-            if signal.SIGCONT in self._group.signals:
-                self._group.signals.remove(signal.SIGCONT)
             for rank in ranks:
                 rank.signal_group(signal.SIGCONT)
 

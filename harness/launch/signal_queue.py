@@ -48,11 +48,17 @@ class SignalQueue(list[int]):
                     self.remove(number)
 
     def suspend(self) -> None:
-        """Stop this process, as Ctrl-Z does, until a SIGCONT."""
+        """Stop this process, as Ctrl-Z does, until a SIGCONT, which is then not passed on."""
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         if signal.SIGCONT not in self:
             signal.raise_signal(signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, self._put)
+        # Another thread may take the signal, and be the last to run again.
+        deadline = time.monotonic() + 1
+        while signal.SIGCONT not in self and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if signal.SIGCONT in self:
+            self.remove(signal.SIGCONT)
 
     def _put(self, number: int, _: object) -> None:
         self.append(number)
