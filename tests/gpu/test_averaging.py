@@ -292,3 +292,21 @@ def test_buckets_wait_for_the_end_of_a_backward_pass_that_may_use_the_scripts_gr
     report(model.cpu())
     """
     train(source).assert_weights()
+
+
+def test_ranks_may_run_different_numbers_of_backward_passes_for_a_step(train):
+    source = """
+    model, x, y = mlp().cuda(), X.cuda(), Y.cuda()
+    optimizer, start = torch.optim.SGD(model.parameters(), 0.05), 0
+    for step, lengths in enumerate([(3, 2), (1, 4), (2, 2), (5, 1)]):
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+        for rank, length in enumerate(lengths):
+            for row in range(start, start + length) if B == 8 or rank == RANK else ():
+                kernel(0.01)
+                (F.mse_loss(model(x[row : row + 1]), y[row : row + 1]) * (4 / B)).backward()
+            start += length
+        optimizer.step(), optimizer.zero_grad()
+    torch.cuda.set_sync_debug_mode("default")
+    report(model.cpu(), kept=[])
+    """
+    assert_as_one_process(train, source)
