@@ -198,9 +198,13 @@ class Seeds:
                 rng.GENERATORS[name].seed(_mix(_state_of(name), "attempt", config.attempt, self.restart))
 
     def _load_state_dict(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_begun:
+        if self._mode.is_active and not self.has_begun:
             self._has_loaded_optimizer |= isinstance(owner, torch.optim.Optimizer)
-            self._loaded = _mix(self._loaded, fingerprint(args[:1]))
+            # Reading a sharded tensor would be a collective.
+            state = args[0] if args and isinstance(args[0], dict) else {}
+            self._loaded = _mix(
+                self._loaded, fingerprint([t for t in state.values() if type(t) is torch.Tensor])
+            )
         return original(owner, *args, **kwargs)
 
     def _script_seeds(self, name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
