@@ -21,7 +21,7 @@ import torch.utils.data
 from harness import frames, rng
 from harness.context import RankContext
 from harness.parallel import caller, guesses
-from harness.parallel.data.batches import fingerprint
+from harness.parallel.fingerprints import fingerprint
 from harness.parallel.mode import Mode
 from harness.parallel.peers import BROADCAST_TIMEOUT_S, Peers
 from harness.patching import Function, around

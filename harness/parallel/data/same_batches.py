@@ -7,8 +7,7 @@ from torch import Tensor
 from harness.context import RankContext
 from harness.errors import Refusal
 from harness.observe.hooks import Backward
-from harness.parallel import caller, guesses
-from harness.parallel.data import batches
+from harness.parallel import caller, fingerprints, guesses
 from harness.parallel.deferred import DeferredChecks, is_due
 from harness.parallel.gpu import graphs
 from harness.parallel.private_group import PrivateGroup
@@ -87,7 +86,7 @@ class SameBatchCheck:
         limit: int,
     ) -> None:
         groups = [
-            [p for t in group if (p := batches.sampled(t)) is not None] for group in (inputs, variables)
+            [p for t in group if (p := fingerprints.sampled(t)) is not None] for group in (inputs, variables)
         ]
         losses = [] if loss is None else [loss if isinstance(loss, Tensor) else Tensor([loss])]
         judge = partial(self._judge, self._began, len(groups[0]), len(groups[1]), flags, limit)
@@ -103,8 +102,12 @@ class SameBatchCheck:
         if began != self._began:
             return
         # A tensor of one value, such as a batch of the step's number, is no data.
-        marks = [batches.fingerprint(c) if (c != c[:1]).any() else 0 for c in copies[: inputs + others]]
-        own = [*flags, inputs and batches.fingerprint(copies[:inputs]), sum(copies[inputs + others :], 0.0)]
+        marks = [fingerprints.fingerprint(c) if (c != c[:1]).any() else 0 for c in copies[: inputs + others]]
+        own = [
+            *flags,
+            inputs and fingerprints.fingerprint(copies[:inputs]),
+            sum(copies[inputs + others :], 0.0),
+        ]
         table = self._group.all_gather([*map(float, own), *marks, *[0] * (2 * MAX_TENSORS - len(marks))])
         is_known, has_loader = table[:, :2].any(dim=0).tolist()
         same_inputs, same_loss = ((table[:, 2:4] == table[0, 2:4]) & (table[:, 2:4] != 0)).all(dim=0).tolist()

@@ -12,7 +12,7 @@ from harness.context import RankContext
 from harness.errors import Refusal
 from harness.observe.hooks import Loader
 from harness.parallel import caller, guesses
-from harness.parallel.data.batches import SAMPLED_ENTRIES, fingerprint
+from harness.parallel.fingerprints import SAMPLED_ENTRIES, fingerprint
 from harness.parallel.peers import Peers
 from harness.parallel.seeds import Seeds
 
