@@ -145,8 +145,8 @@ class Seeds:
                 _reseed(key, self._peers.rank, self.restart)
 
     def make_undrawn_own(self) -> None:
-        """The batches are equal and no generator was drawn from, so one may shuffle once in each epoch."""
-        if self.own <= {"torch"} and None not in self._states.values():
+        """The batches are equal and no generator was drawn from or seeded, so one may shuffle each epoch."""
+        if self.own <= {"torch"} and None not in self._states.values() and not self._seeded_at:
             self.make_own()
 
     def make_common(self, timeout_s: float = BROADCAST_TIMEOUT_S) -> None:
