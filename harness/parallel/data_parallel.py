@@ -245,7 +245,7 @@ class DataParallel(Plugin):
         if self._same_batches.are_equal_and_moving and not self._config.split_batch:
             self._seeds.make_undrawn_own()
         if sharding.is_in_pass and is_due(step + 1) and not self._source.knows_ranks():
-            self._same_data.check_permutations(next((len(t) for t in backward.inputs if t.ndim), 0))
+            self._same_data.check_permutations(differences.batch_rows(backward))
         if self._same_batches.began_equal and not began_equal:
             self._before_round()
 

@@ -11,9 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.errors import Refusal
 from harness.observe.hooks import Backward
+from harness.observe.loss import SUM
 
-# ATen's number for reduction="sum".
-SUM = 2
 # The terms of a loss are this few operations away from backward().
 MAX_DEPTH = 8
 
@@ -22,11 +21,8 @@ def find(backward: Backward, roots: list[nn.Module], ranks: int, splits: bool) -
     modules = (module for root in roots for module in root.modules() if module.training)
     if any(isinstance(m, _BatchNorm) and not isinstance(m, nn.SyncBatchNorm) for m in modules):
         yield "BatchNorm normalises each rank's samples by themselves, and not the global batch."
-    rows = next((len(tensor) for tensor in backward.inputs if tensor.ndim), 0)
-    node, shapes = (
-        getattr(backward.loss, "grad_fn", None),
-        {p.shape for r in roots for p in r.parameters() if not nn.parameter.is_lazy(p)},
-    )
+    rows, node = batch_rows(backward), getattr(backward.loss, "grad_fn", None)
+    shapes = {p.shape for root in roots for p in root.parameters() if not nn.parameter.is_lazy(p)}
     if _sums(node, rows, shapes, 0, MAX_DEPTH):
         yield (
             f"the loss is a sum over the batch, and ranks average it, so it and its gradients are "
@@ -37,6 +33,11 @@ def find(backward: Backward, roots: list[nn.Module], ranks: int, splits: bool) -
             f"the loss is a sum over this rank's {rows} samples, divided by {rows * ranks}. If that is the "
             f"batch size, the gradients are 1/{ranks} of one process's: divide by the batch's length."
         )
+
+
+def batch_rows(backward: Backward) -> int:
+    """Of the model's first input. 0 if none was seen."""
+    return next((len(tensor) for tensor in backward.inputs if tensor.ndim), 0)
 
 
 def refuse_optimized_batch(backward: Backward, optimized: list[Tensor], roots: list[nn.Module]) -> None:

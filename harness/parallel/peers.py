@@ -105,7 +105,7 @@ class Peers:
             absent = [at for answer, at in zip(values[::2], values[1::2], strict=True) if answer != call]
             if all(at >= position + 1 for at in absent):
                 return not absent
-            time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
+            _pause(waited)
         return False
 
     def _wait_for(self, keys: list[str], timeout_s: float, only_from_rank0: bool = False) -> bool:
@@ -117,7 +117,7 @@ class Peers:
             # The keys are checked again, since rank 0 may have set them just before its call.
             if (call := self._store.add("call", 0)) and not self._store.check(keys):
                 self._store.set(f"answer/{self.rank}", str(call))
-            time.sleep(min(MAX_POLL_S, 0.0002 + waited / 10))
+            _pause(waited)
         self.progress.phase = phase
         return self._store.check(keys)
 
@@ -135,3 +135,8 @@ class Peers:
                 published = now
             before = now
         self._store.set(f"{POSITION_KEY}/{self.rank}", str(math.inf))
+
+
+def _pause(waited_s: float) -> None:
+    """Between two polls of the store, longer as the wait goes on."""
+    time.sleep(min(MAX_POLL_S, 0.0002 + waited_s / 10))

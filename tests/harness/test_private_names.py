@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from harness import collectives
-from harness.observe.loss import LossProbe
-from harness.parallel.differences import SUM
+from harness.observe.loss import SUM, LossProbe
 
 
 @pytest.mark.parametrize(
