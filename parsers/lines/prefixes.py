@@ -9,21 +9,48 @@ Span = tuple[int, int]
 OWN_RANK = r"rank(?:(?<=global_rank)|(?<![\w-]rank))(?<!local\ rank)[\ :=]{1,2}"
 OF_WORLD = r"\ ?/\ ?|\ of\ |\ out\ of\ "
 
+# A program's own counters and phases, as in `[epoch3]:` and `fold1: `. No role or host is so named.
+_COUNTER = "epoch|step|iter|loss|val|test|eval|top|acc|fold|layer|stage|phase|batch"
+# An exception's class or a program's name, as in `jinja2.TemplateError: ` and `python3: `.
+_NO_HOST = r"python|[\w.-]{0,80}(?:error|exception|warning|\.py|\.sh|\.(?-i:[A-Z][a-z])\w{0,60}):"
+_TIME = r"""
+    \d{4}-\d\d-\d\dT[\d:.]{8,18}Z\ (?:std(?:out|err)\ [FP]\ )?         # kubectl and docker, with --timestamps
+    |\[?(?:\d{4}-\d\d-\d\d[T\ ]|[a-z]{3}\ [\ \d]\d\ )?\d\d:\d\d:[\d.,]{2,12}(?:Z|[+-]\d\d:?\d\d)?\]?\ # ts
+     (?=\ {0,6}\d{1,7}:\ |\[\d{1,10},\d{1,7}\][<\[]|\[(?:default|rank)\d
+       |\[\d{1,2}\]\ |[a-z][a-z-]{0,30}\d[a-z\d-]{0,40}:\ )
+    |\[?[a-z]{3}\ [a-z]{3}\ [\ \d]\d\ \d\d:\d\d:\d\d\ \d{4}\]?(?=<std|\[\S{1,220}<std)         # Open MPI
+"""
+# A job's number or name and the rank; with `--output tag-detailed` also the host and the pid.
+_MPI_TAG = r"""
+    \[(?:[\w.@-]{1,100},)?(?P<mpi>\d{1,7})\]
+    (?:\[(?:unknown|(?P<mpi_host>[\w.-]{1,100})):(?:unknown|(?P<mpi_pid>\d{1,9}))\])?
+"""
+# Ray's and SkyPilot's process, and within it those of vLLM.
+_RAY_TAG = r"""
+    \([\w\ ,.=-]{0,60}pid=(?P<pid>\d{1,8})(?:,\ ip=(?P<address>[\d.]{7,15}))?[^()]{0,60}\)(?:\ |$)
+    (?:\(\w{1,60}\ pid=\d{1,8}\)(?:\ |$)){0,3}
+"""
+# torchrun's role and local rank. It adds no space, so a word after one, as in `[seed42]: loss`, shows a
+# program's own label, unless the role is a usual one or the line is Megatron's, which begins with a space.
+_TEE_TAG = rf"""
+    \[(?:(?P<node>[a-z][a-z.-]{{0,40}}\d[a-z\d.-]{{0,40}})(?<!\.py):
+        |default|rank|trainer|worker
+        |(?!{_COUNTER}|[\w.|-]+\]:\ (?!iteration)\w)[a-z][\w.-]{{0,60}}?(?=(?<!\d)\d\d?[\]|]|(?<=\d\d)\d\]))
+    (?P<tee>(?(node)\d\d?|\d{{1,7}}))(?:\|(?P<teed_rank>\d{{1,7}}))?\]:
+"""
 _LAUNCHER = re.compile(
-    r"""
-    (?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z\ (?:std(?:out|err)\ [FP]\ )?      # kubectl and docker, with --timestamps
-      |\[?(?:\d{4}-\d\d-\d\d[T\ ]|[a-z]{3}\ [\ \d]\d\ )?\d\d:\d\d:[\d.,]{2,12}(?:Z|[+-]\d\d:?\d\d)?\]?\ # ts
-       (?=\ {0,6}\d{1,7}:\ |\[\d{1,10},\d{1,7}\]<|\[(?:default|rank)\d
-         |\[\d{1,2}\]\ |[a-z][a-z-]{0,30}\d[a-z\d-]{0,40}:\ ))?
-    (?:\[pod/(?P<pod>[\w.-]{1,100})/[\w.-]{1,64}\]\ )?
-    (?:\[(?:[\w.@-]{1,60}|\d{1,10}),(?P<mpi>\d{1,7})\]\ ?<std(?:out|err|diag)>:\ ?
-      |\ {0,6}(?P<srun>\d{1,7}):(?:\ |$)
-      |\[(?P<mpich>\d{1,4})\](?:[\ \t]|$)
-      |(?!(?:epoch|step|iter|loss|train|val|test|eval|top|acc|fold|layer|stage|phase|rank|gpu\d:|batch))
-       (?P<host>[a-z][a-z.-]{0,30}\d[a-z\d.-]{0,40}|\d{1,3}(?:\.\d{1,3}){3}):\ )?
-    (?:\[(?:default|rank|trainer|worker)(?P<tee>\d{1,7})\]:)?
-    (?:\[rank(?P<rank>\d{1,7})\]:)?
-    (?:\([\w\ ,.-]{1,60}pid=\d{1,8}[^()]{0,60}\)\ )?                     # Ray and SkyPilot
+    rf"""
+    (?:{_TIME})?
+    (?:\[pod/(?P<pod>[\w.-]{{1,100}})/[\w.-]{{1,64}}\]\ )?
+    (?:(?:{_MPI_TAG}\ ?)?<std(?:out|err|diag)>:\ ?
+      |\ {{0,6}}(?P<srun>\d{{1,7}}):(?:\ |$)
+      |\[(?P<mpich>\d{{1,4}})\](?:[\ \t]|$)
+      |(?=[\w.-]{{2,80}}:\ )(?!{_COUNTER}|train|rank|gpu\d:|{_NO_HOST})
+       (?P<host>[a-z][a-z.-]{{0,30}}\d[a-z\d.-]{{0,40}}|\d{{1,3}}(?:\.\d{{1,3}}){{3}}):\ )?
+    (?:{_RAY_TAG})?
+    (?:{_TEE_TAG})?
+    (?:\[rank(?P<rank>\d{{1,7}})\]:)?
+    (?:\([\w\ ,.-]{{1,60}}pid=\d{{1,8}}[^()]{{0,60}}\)\ )?             # vLLM's process within a rank
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -52,10 +79,15 @@ class LauncherPrefix:
     # The global rank, which torch puts before tracebacks and warnings.
     rank: Span | None = None
     host: Span | None = None
+    # A torchrun role of the form `--role "$(hostname):"`, which tells the nodes apart.
+    node: Span | None = None
+    # The process, as Open MPI and Ray give it. Ray leaves out the address of the driver's own node.
+    pid: Span | None = None
+    address: Span | None = None
 
 
 def launcher_prefix(line: str) -> LauncherPrefix:
-    """The marks of srun, MPI, pdsh, kubectl and torchrun at the start of a clean line."""
+    """The marks of srun, MPI, pdsh, kubectl, Ray and torchrun at the start of a clean line."""
     found = _LAUNCHER.match(line)
     if not found or not found.end():
         return LauncherPrefix(0)
@@ -68,8 +100,11 @@ def launcher_prefix(line: str) -> LauncherPrefix:
         task=span("mpi", "srun", "mpich"),
         bare=bool(found["srun"] or found["mpich"]),
         local_rank=span("tee"),
-        rank=span("rank"),
-        host=span("host", "pod"),
+        rank=span("rank", "teed_rank"),
+        host=span("host", "mpi_host", "pod"),
+        node=span("node"),
+        pid=span("mpi_pid", "pid"),
+        address=span("address"),
     )
 
 

@@ -18,7 +18,7 @@ TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 _MAX_CACHED_BYTES = 4 << 20
 
 _LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
-_MPI_TAG = re.compile(rb"\[0+,0+\]<std(?:out|err)>:")
+_MPI_TAG = re.compile(rb"\[0+,0+\](?:\[[\w.-]+:0+\])?<std(?:out|err)>:")
 _OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 _WORDS_OF_TRAINING = re.compile(
@@ -166,7 +166,7 @@ def _is_debug_output(shape: bytes) -> bool:
 def _find_second_print(shape: bytes) -> tuple[int, int] | None:
     """Where a second print begins in a line, as when another process wrote before the first's newline."""
     if tag := _MPI_TAG.search(shape, 1):
-        if not shape[: tag.start()].strip(b"0-:.,TZ[] "):
+        if tag.start() < launcher_prefix(shape[:200].decode("latin-1")).end:
             tag = _MPI_TAG.search(shape, tag.end())
         if tag:
             return 0, tag.start()

@@ -1,5 +1,6 @@
 import pytest
 
+from parsers.lines.prefixes import launcher_prefix
 from tests.parsers.reading import read
 
 MARKS = [
@@ -10,6 +11,19 @@ MARKS = [
     "[{r}] ",
     "[rank{r}]:",
     "[default{r}]:",
+    "[learner{r}]:",
+    "[actor_pool-b{r}]:",
+    "[gpu12:{r}]:",
+    "[gpu12{r}]:",
+    "[learner0|{r}]:",
+    "[{r}]<stdout>: ",
+    "[1,{r}][gpu12:4711]<stdout>: ",
+    "[prterun-gpu12-4700@1,{r}][gpu12:unknown]<stdout>: ",
+    "Tue Mar  3 09:00:01 2026[1,{r}]<stdout>:",
+    "[Tue Mar  3 09:00:01 2026][1,{r}]<stdout>: ",
+    "[Tue Mar  3 09:00:01 2026][{r}]<stderr>: ",
+    "[Tue Mar  3 09:00:01 2026]<stdout>: [rank {r}] ",
+    "(Worker pid=77, ip=10.0.0.4) [rank{r}]:",
 ]
 MARKS += [
     "[rank {r}] ",
@@ -60,3 +74,25 @@ def test_bare_numbers_that_only_rise_are_steps_and_not_ranks():
 
 def test_an_absurd_rank_number_makes_no_rank():
     assert read("[rank 1000000000000] step 1 loss 2.0\n9999999: step 2 loss 1.0\n").ranks() == [0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "h5py.errors.Closed: x",
+        "cv2.error: x",
+        "S3UploadError: x",
+        "python3.11: x",
+        "fit2.py: error: x",
+        "[epoch3]: loss 2.0",
+        "[Step20]:loss 2.0",
+        "[seed42]: loss 2.0",
+        "[fit2.py:45]:loss 2.0",
+    ],
+)
+def test_a_class_a_program_or_a_counter_is_no_launchers_mark(line):
+    assert launcher_prefix(line).end == 0
+
+
+def test_open_mpis_detailed_tag_gives_the_host_of_a_rank():
+    assert read("[1,5][gpu12.example.org:4711]<stdout>: step 1 loss 2.0\n").hosts == {5: "gpu12.example.org"}
