@@ -68,7 +68,10 @@ _NOT_VRAM = re.compile(
 _LEARNING_RATE = re.compile(
     r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
 )
-_GRAD_NORM = re.compile(r"(?:(?:train|optim|total|global)[_/]){0,2}(?:grad(?:ient)?_?|g_?)?norm")
+_GRAD_NORM = re.compile(
+    r"(?:(?:train|training|optim|optimizer|actor|policy|total|global)[_/]){0,2}"
+    r"(?:(?:grad(?:ient)?s?[_/-]?|g_?)?norm|grdn)"
+)
 
 
 class Meaning(NamedTuple):

@@ -76,6 +76,8 @@ class LineLayout:
     evaluating: bool = False
     # Nothing but named numbers, so it can be one line of a longer record.
     only_pairs: bool = False
+    # Its loss is a whole number without a counter, which can continue a series but not begin one.
+    may_be_setting: bool = False
     indented: bool = False
     trainer_dict: bool = False
     from_pattern: bool = False
@@ -177,10 +179,12 @@ def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> N
             readings.append(each)
     layout.columns = name_columns(text, readings, layout.format)
     loss = layout.column(names.LOSS)
-    # On a line without a counter, neither `mse` nor a whole number is taken as a loss.
-    is_whole = loss and text[slice(*loss.span)].lstrip("-").isdigit()
-    if loss and (is_whole or loss.meaning.priority <= IMPLIED_LOSS) and not counter and not epoch:
-        layout.columns[layout.columns.index(loss)], loss = demoted(loss), None
+    if loss and not counter and not epoch:
+        if loss.meaning.priority <= IMPLIED_LOSS:
+            # `mse` is the loss only beside a counter.
+            layout.columns[layout.columns.index(loss)], loss = demoted(loss), None
+        elif text[slice(*loss.span)].lstrip("-").isdigit() and not layout.trainer_dict:
+            layout.may_be_setting, loss = True, None
     first = counter.field if counter else epoch
     layout.evaluating = in_evaluation(text, first.span[0] if first else len(text)) and not loss
     layout.evaluating |= bool(first and first.key.startswith(("val", "eval", "test")))

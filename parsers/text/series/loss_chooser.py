@@ -48,6 +48,8 @@ class LossChooser:
             self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
         if key == learned.loss_key:
             return key
+        if plan.layout.may_be_setting:
+            return None
         counter = line.text[plan.count] if plan.count else None
         count, last = self._candidates.get(key, (0, None))
         count += counter is None or counter != last

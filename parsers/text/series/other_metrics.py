@@ -94,7 +94,7 @@ def other_meanings(layout: LineLayout, record: RecordState, early: bool) -> Mean
         # A bar without a loss may count anything: files, shards, samples to generate.
         counted = layout.counter_kind is not None and not (layout.bar and not layout.column(names.LOSS))
         on_a_step = counted and (layout.only_pairs or layout.table)
-        is_result = is_loss or name in names.RATES or is_evaluation(name)
+        is_result = (is_loss and not layout.may_be_setting) or name in names.RATES or is_evaluation(name)
         summary = layout.only_pairs and not evaluating and is_result
         if not (record or (not early and (on_a_step or summary))) or (layout.bar and name == names.STEP_S):
             return None

@@ -1,6 +1,7 @@
 """Gives each line its step, on the axis of the rank that printed it."""
 
 import math
+from functools import lru_cache
 
 from parsers.events import StepUnit
 from parsers.text.line.counters import CounterKind
@@ -28,6 +29,8 @@ class StepTracker:
         self.by_rank: dict[int | None, float] = {}
         self.step = math.nan
         self.readings = 0
+        # That of the latest line whose counter gave a step.
+        self.loss_layout: LineLayout | None = None
         # The lines that `advance_steady` may take. It must be emptied when an epoch or a launch begins.
         self.steady: dict[tuple[LineLayout, object], tuple[int | None, StepAxis]] = {}
         # What the job's total was last worked out from.
@@ -68,6 +71,7 @@ class StepTracker:
             assert epoch is not None
             return self.advance_epoch(rank, epoch, line.number(plan.epochs))
         assert layout.counter_kind is not None
+        self.loss_layout = layout
         if plan.epochs:
             self._state.epochs = line.number(plan.epochs)
         if layout.format and layout.format.counts_samples:
@@ -122,8 +126,7 @@ class StepTracker:
             return latest
         if layout.evaluating and plan.total and self._total_inputs and line.number(plan.total) != job.limit:
             return latest
-        # Megatron leaves the loss out of its line for as long as steps overflow.
-        same_line = plan.total and layout.format and layout.format.name == job.format_name
+        same_line = self.loss_layout and _is_without_its_loss(layout, self.loss_layout)
         furthest = min(math.inf if same_line else latest + 2 * (axis.stride or own), job.limit)
         return own if latest <= own <= furthest and is_count(own) else latest
 
@@ -155,3 +158,12 @@ class StepTracker:
         if losses > max(*expected, 2) or last_had_too_many:
             self._state.learned.numbered.add(key)
             raise NeedsReparse
+
+
+@lru_cache(maxsize=1024)
+def _is_without_its_loss(layout: LineLayout, usual: LineLayout) -> bool:
+    """Whether a line is the usual one less its loss, as programs print it for steps that they skip."""
+    if layout.evaluating or layout.counter_word != usual.counter_word:
+        return False
+    own, others = ({each.own_name for each in line.columns} for line in (layout, usual))
+    return 2 * len(own & others) >= len(own) > 0

@@ -50,3 +50,22 @@ def test_a_record_of_many_lines_is_one_step():
 def test_steps_without_a_loss_still_show_progress():
     log = read("step=10, lr=[0.001]\nstep=20, lr=[0.002]\n")
     assert (log.get(), log.get("lr")) == ({}, {10: 0.001, 20: 0.002})
+
+
+def test_a_whole_number_continues_a_series_without_a_counter():
+    assert read("loss: 2.5\nloss: 2\nloss: 0\n").get() == {1: 2.5, 2: 2, 3: 0}
+    assert read("loss: 1\nworkers: 8\n").series == {}
+
+
+def test_a_loss_printed_as_0_keeps_the_gradient_norm_beside_it():
+    log = read("{'loss': '0', 'grad_norm': 'nan', 'epoch': '0.5'}\n" * 3)
+    assert (log.get(), list(log.get("grad_norm"))) == ({1: 0, 2: 0, 3: 0}, [1, 2, 3])
+
+
+def test_a_line_that_drops_its_loss_keeps_its_step_and_its_other_readings():
+    log = read(
+        "".join(f"step {s} | loss 2.5 | grad norm 1.0 | skipped 0\n" for s in (1, 2))
+        + "".join(f"step {s} | grad norm: nan | skipped: {s - 2}\n" for s in range(3, 10))
+    )
+    assert (list(log.get()), list(log.get("grad_norm"))) == ([1, 2], list(range(1, 10)))
+    assert log.get("skipped")[9] == 7
