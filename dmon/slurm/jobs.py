@@ -9,14 +9,25 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dmon.slurm.patterns import NO_TASK, expand
+
 # A controller serves thousands of users, so a watcher asks it twice a minute at most.
 ASK_EVERY_S = 30.0
 TIMEOUT_S = 10.0
 # A job id that comes from a log goes on a command line only in this form: a number, or an array's task.
 JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
-_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "SUSPENDED")
-_RUNNING = ("RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "STOPPED")
+# The names are those of `job_state_string` in Slurm's source.
+_QUEUED = (
+    *("PENDING", "CONFIGURING", "EXPEDITING", "SUSPENDED", "SPECIAL_EXIT", "RESV_DEL_HOLD"),
+    *("REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"),
+)
+# Only these end a job, so that a state of a later release ends no watch. REVOKED is not among them: it
+# marks this cluster's copy of a job that another cluster of the federation runs.
+_ENDED = (
+    *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "PREEMPTED"),
+    *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"),
+)
 _IDS = re.compile(
     r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?:(?P<task>\d+) |(?P<tasks>\S+)))?"
 )
@@ -54,7 +65,7 @@ class SlurmJob:
 
     @property
     def active(self) -> bool:
-        return self.queued or self.state in _RUNNING
+        return self.state not in _ENDED
 
     @property
     def summary(self) -> str:
@@ -111,8 +122,27 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
         return None
     limit, used = _seconds(field("TimeLimit")), _seconds(field("RunTime"))
     deadline = now + limit - used if state == "RUNNING" and limit is not None and used is not None else None
-    paths = dict.fromkeys(field(name, ".+") for name in ("StdOut", "StdErr"))
-    work_dir = field("WorkDir", ".+")
+    work_dir, restarts = field("WorkDir", ".+"), number("Restarts") or 0
+    task, own = int(ids["task"] or NO_TASK), int(ids["number"])
+    # A batch script is task 0 on node 0 of the step "batch".
+    letters: dict[str, int | str | None] = {
+        "A": int(ids["array"] or own),
+        "a": task,
+        "b": task % 10,
+        "J": own,
+        "j": own,
+        "r": restarts,
+        "N": field("BatchHost"),
+        "n": 0,
+        "s": "batch",
+        "t": 0,
+        "S": field("SLUID"),
+        "u": field("UserId", r"[^\s(]+"),
+        "x": record.partition("\n")[0].partition("JobName=")[2],
+    }
+    given = filter(None, (field(name, ".+") for name in ("StdOut", "StdErr")))
+    # What scontrol has expanded already may hold a percent sign of its own, so both forms are kept.
+    paths = dict.fromkeys(form for path in given for form in (expand(path, letters), path))
     return SlurmJob(
         id=f"{ids['array']}_{ids['task']}" if ids["task"] else job_id,
         number=ids["number"],
@@ -123,10 +153,10 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
         submitted=number("SubmitTime"),
         started=None if state in _QUEUED else number("StartTime"),
         deadline=deadline,
-        restarts=number("Restarts") or 0,
+        restarts=restarts,
         nodes=field("NodeList"),
         work_dir=Path(work_dir) if work_dir else None,
-        outputs=tuple(Path(path) for path in paths if path),
+        outputs=tuple(Path(work_dir or "", path) for path in paths),
         is_array=bool(ids["tasks"]),
     )
 

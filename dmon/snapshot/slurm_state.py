@@ -16,6 +16,7 @@ _ENDINGS: dict[str, tuple[RunState, str | None]] = {
     "DEADLINE": ("stopped", "time_limit"),
     "PREEMPTED": ("stopped", "preempted"),
     "NODE_FAIL": ("failed", "node_failure"),
+    "BOOT_FAIL": ("failed", "node_failure"),
     "OUT_OF_MEMORY": ("failed", "host_oom"),
 }
 

@@ -177,3 +177,30 @@ def test_a_requeued_job_shows_as_queued_and_then_as_starting(dmon, scontrol, tmp
     scontrol(answer("RUNNING", f"Restarts=1 StartTime={long_ago + 50:.0f}\n   WorkDir={tmp_path}"))
     assert "STARTING" in dmon("status", "--job", 5).out
     assert dmon("wait", "--job", 5, "--timeout", 0.1).code == 4
+
+
+def job_with(state="RUNNING", output="x", ids="JobId=812"):
+    fields = f"UserId=ana(5) JobState={state} Restarts=2 BatchHost=gpu7\n WorkDir=/w\n StdOut={output}\n"
+    return jobs.parse_job(f"{ids} JobName=big run\n {fields}", "812", 0.0)
+
+
+def test_only_slurms_final_states_end_a_job():
+    assert all(job_with(state).queued for state in ("EXPEDITING", "RESV_DEL_HOLD", "REQUEUE_FED"))
+    assert all(job_with(state).active for state in ("STAGE_OUT", "REVOKED", "OF_A_LATER_RELEASE"))
+    assert not any(job_with(state).active for state in ("BOOT_FAIL", "DEADLINE", "FAILED"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [
+        ("/o/%x-%J.%s", "/o/big run-812.batch"),
+        ("%u/%N-%n-%2t.%r", "/w/ana/gpu7-0-00.2"),
+        ("/o/%5A_%3a_%b_%4N", "/o/00800_013_3_gpu7"),
+        ("/o/%99j", "/o/0000000812"),
+        ("/o/5%%j-%q", "/o/5%j-%q"),
+        ("/o/\\%j-%u", "/o/%j-%u"),
+    ],
+)
+def test_an_output_pattern_is_expanded_as_slurm_does(pattern, path):
+    job = job_with(output=pattern, ids="JobId=812 ArrayJobId=800 ArrayTaskId=13")
+    assert str(job.outputs[0]) == path
