@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from dmon.errors import InputError
+from tui import process
 from tui.text.escapes import plain, warn
 
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
@@ -23,6 +24,8 @@ COMMANDS = {
     "record": "log this node's GPU readings, for a job that runs without the harness",
     "formats": "show a file's format, and how its lines are parsed",
 }
+# These pass on a log's own text, which must not lose characters to the locale.
+_COPY_TEXT = ("tail", "export")
 USAGE_ERROR = 2
 INTERRUPTED = 130
 
@@ -37,7 +40,26 @@ class _ArgumentParser(argparse.ArgumentParser):
 def main(argv: list[str] | None = None) -> int:
     # dmon multiplies no matrices, and on a login node OpenBLAS would start a thread for each of many cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    arguments = sys.argv[1:] if argv is None else argv
+    process.replace_closed_streams()
+    try:
+        with process.exit_on_signals():
+            return _run(sys.argv[1:] if argv is None else argv)
+    except InputError as refusal:
+        warn(str(refusal))
+        return USAGE_ERROR
+    except BrokenPipeError:
+        return 0
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        warn(f"{where}{error.strerror or error}.")
+        return USAGE_ERROR
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    finally:
+        process.flush_or_discard_output()
+
+
+def _run(arguments: list[str]) -> int:
     name = arguments[0] if arguments and arguments[0] in COMMANDS else None
     # Imports leave no garbage, so collecting during them only costs time.
     gc.disable()
@@ -54,23 +76,9 @@ def main(argv: list[str] | None = None) -> int:
     )
     command.add_arguments(parser)
     options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
-    # --ascii sets the encoding of standard output, which both the printed reports and the screen follow.
-    encoding = "ascii" if getattr(options, "ascii", False) else None
-    sys.stdout.reconfigure(encoding=encoding, errors="replace")  # type: ignore[union-attr]
-    try:
-        code: int = command.run(options) or 0
-        sys.stdout.flush()
-    except InputError as refusal:
-        warn(str(refusal))
-        return USAGE_ERROR
-    except OSError as error:
-        # Standard output may be a closed pipe or a full disk, and Python's flush at exit would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            return 0
-        where = f"{error.filename}: " if error.filename else ""
-        warn(f"{where}{error.strerror or error}.")
-        return USAGE_ERROR
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    # Standard output's encoding is what both the printed reports and the screen follow.
+    is_ascii = getattr(options, "ascii", False) or (name not in _COPY_TEXT and process.asks_for_c_locale())
+    sys.stdout.reconfigure(encoding="ascii" if is_ascii else None, errors="replace")  # type: ignore[union-attr]
+    code: int = command.run(options) or 0
+    sys.stdout.flush()
     return code

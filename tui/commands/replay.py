@@ -1,13 +1,13 @@
 """Play a run back on the screen. Without a terminal, print its status."""
 
 import argparse
-import sys
 
 from dmon import catalog
 from dmon.catalog import Query
 from dmon.live import ReplayOptions
 from tui.commands._arguments import add_ascii, add_query, positive, query_of, whole_number
 from tui.commands.status import print_status
+from tui.process import can_draw_screen
 from tui.screen.terminal import open_screen
 
 EXAMPLES = """
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
 
 def play(query: Query, options: argparse.Namespace, label: str = "") -> int:
     """`label` says what kind of run this is, for one that is not the user's own."""
-    if not sys.stdout.isatty():
+    if not can_draw_screen():
         print_status(query, options.at, replayed=True)
         if label:
             print(f"\nA recorded run, on {label}.")

@@ -1,10 +1,10 @@
 """Watch a distributed PyTorch job through its logs. Without a terminal, print its status."""
 
 import argparse
-import sys
 
 from tui.commands._arguments import add_ascii, add_query, query_of
 from tui.commands.status import print_status
+from tui.process import can_draw_screen
 from tui.screen.terminal import open_screen
 
 EXAMPLES = """
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
         from importlib.metadata import version
 
         print(f"dmon {version('dmon')}")
-    elif sys.stdout.isatty():
+    elif can_draw_screen():
         return open_screen(query_of(options, live=True))
     else:
         print_status(query_of(options))

@@ -1,5 +1,6 @@
 """Makes text from a log safe to show: it cannot restyle a terminal, retitle it or move its cursor."""
 
+import contextlib
 import re
 import sys
 
@@ -22,4 +23,5 @@ def plain_lines(text: str) -> list[str]:
 
 
 def warn(text: str) -> None:
-    print(f"dmon: {plain(text)}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        print(f"dmon: {plain(text)}", file=sys.stderr)
