@@ -60,7 +60,14 @@ def test_a_dumb_terminal_gets_the_status_as_plain_text(tmp_path, command):
 )
 def test_the_c_locale_gets_a_screen_in_ascii(tmp_path, variables, is_ascii):
     logs.write_run(tmp_path, 1)
-    assert on_a_terminal([tmp_path], b"quit", TERM="xterm", **variables).isascii() == is_ascii
+    shown = on_a_terminal([tmp_path], b"tokens/s", TERM="xterm", **variables)
+    assert shown.isascii() == is_ascii
+
+
+def test_a_report_in_the_c_locale_has_stand_ins_for_its_signs(dmon, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    report = dmon("demo", "hang").out
+    assert report.isascii() and "?" not in report
 
 
 def test_tail_keeps_a_logs_characters_in_the_c_locale(dmon, tmp_path, monkeypatch):
