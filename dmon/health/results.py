@@ -59,6 +59,10 @@ class Alert:
     attempt: int = 0
     # For memory that grows: the step at which the GPU will be full, where its size is known.
     full_step: int | None = None
+    # For `nan_loss`: the reading that shows it.
+    metric: str | None = None
+    # It ended because the new level has become the usual one, and not because the old one came back.
+    lasting: bool = False
 
     @property
     def key(self) -> tuple[str, int | None, int, int]:

@@ -7,26 +7,23 @@ import numpy as np
 
 from dmon import words
 from dmon.health import endings, stops
-from dmon.health.failure.causes import ADVICE
+from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS, judge_alive
 from dmon.health.hang.status import last_record_time
-from dmon.health.results import ENDED, Alert, Diagnosis, Evidence, Verdict
+from dmon.health.results import ENDED, Alert, Verdict
 from dmon.model.run_at import RunAt
-from parsers import names
 
 # With no times in it, a log shows nothing of its pace, and Python holds printed lines back for minutes.
 UNTIMED_SILENCE_S = 300.0
 # The pauses among this many readings show how long a plain log may go quiet.
 PAUSES_SEEN = 500
-# A loss scaler skips a few steps. A loss that is not finite for this many readings does not come back.
-DIVERGED_READINGS = 20
-# The same for a log that has ended, where no later reading can come.
-DIVERGED_AT_END = 3
 
 
 def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     verdict = _judge_harness(at, hang_after) if at.procs or at.exits else _judge_text(at, hang_after)
-    if verdict.diagnosis is None and (diverged := _diverged(at, alerts, verdict.state in (*ENDED, "silent"))):
+    if verdict.diagnosis is None and (
+        diverged := divergence(at, alerts, verdict.state in (*ENDED, "silent"))
+    ):
         state = "failed" if verdict.state == "finished" else verdict.state
         return replace(verdict, state=state, diagnosis=diverged)
     if verdict.diagnosis and verdict.diagnosis.cause in endings.STOPPED_BY:
@@ -88,18 +85,3 @@ def _silence_limit_s(at: RunAt) -> float:
     if not len(pauses := pauses[np.isfinite(pauses)]):
         return floor
     return max(floor, HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))
-
-
-def _diverged(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
-    alert = next((a for a in reversed(alerts) if a.kind == "nan_loss" and a.end_step is None), None)
-    if alert is None:
-        return None
-    loss = at.attempt_curve(names.LOSS)
-    if len(loss) - len(loss.before(alert.step)) < (DIVERGED_AT_END if ended else DIVERGED_READINGS):
-        return None
-    rank = next(iter(at.attempt.tables_by_rank(names.LOSS))) if alert.rank is None else alert.rank
-    sources = filter(None, [at.attempt.source_of(rank, names.LOSS, alert.step)])
-    evidence = tuple(Evidence(path, line, f"loss {v} at step {alert.step:,}") for path, line, v in sources)
-    host = None if alert.rank is None else at.host_of(alert.rank)
-    message = f"{alert.message.removesuffix('.')}, and has not recovered."
-    return Diagnosis("nan_loss", alert.rank, host, message, ADVICE["nan_loss"], evidence)

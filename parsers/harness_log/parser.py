@@ -1,5 +1,6 @@
 """Recognises and decodes the harness's log."""
 
+import json
 import re
 from collections import defaultdict
 from functools import reduce
@@ -35,10 +36,10 @@ class _AnyRecord(msgspec.Struct):
 
 
 _KNOWN = (StepRecord, _MetricsRecord, *RECORDS)
+_RECORD: Any = reduce(or_, _KNOWN)
 _KNOWN_EVENTS = {kind.__struct_config__.tag for kind in _KNOWN}
 # Lax decoding is what reads the strings "nan", "inf" and "-inf" as numbers.
-_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _KNOWN), strict=False)
-_any_decoder = msgspec.json.Decoder(_AnyRecord)
+_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_RECORD, strict=False)
 _UNDECODABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 
 _OPENING = re.compile(rb'"event"\s*:\s*"(?:start|launch)"')
@@ -169,9 +170,11 @@ def _decode_line(line: bytes) -> Any:
     except _UNDECODABLE:
         pass
     try:
-        record = _any_decoder.decode(text)
-    except _UNDECODABLE:
+        # Python's own JSON spells NaN and Infinity without quotes, and such a loss must not be lost.
+        fields = json.loads(text)
+        record = msgspec.convert(fields, _AnyRecord)
+        if record.event in ("start", "launch"):
+            _check_version(record.v or 0)
+        return msgspec.convert(fields, _RECORD, strict=False) if record.event in _KNOWN_EVENTS else False
+    except (ValueError, RecursionError, OverflowError):
         return None
-    if record.event in ("start", "launch"):
-        _check_version(record.v or 0)
-    return None if record.event in _KNOWN_EVENTS else False

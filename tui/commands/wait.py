@@ -9,8 +9,10 @@ import os
 import sys
 from typing import TextIO
 
-from dmon.actions.on_alert import AlertCommand, notifications
+from dmon.actions import on_alert
+from dmon.actions.on_alert import Notification
 from dmon.actions.wait import EndedWithoutRun, wait
+from dmon.health.results import Alert
 from dmon.snapshot import Snapshot
 from tui.commands._arguments import add_query, positive, query_of
 from tui.text.escapes import plain
@@ -36,38 +38,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    query = query_of(options, live=True)
-    command = AlertCommand(options.on_alert, _warn) if options.on_alert else None
-    reported: set[object] = set()
-
-    def report(snapshot: Snapshot) -> None:
-        for key, alert in notifications(snapshot).items():
-            if key not in reported:
-                reported.add(key)
-                _print(alert["text"], sys.stdout)
-                if command:
-                    command.run({name: plain(v) if isinstance(v, str) else v for name, v in alert.items()})
-
-    def report_alerts(snapshot: Snapshot) -> None:
-        # The first error may not be the root cause, and a silence may end, so these are reported at the end.
-        if snapshot.state not in ("failed", "stopped", "silent"):
-            report(snapshot)
-
+    query, reporter = query_of(options, live=True), _Reporter(options.on_alert)
     try:
-        ended = wait(query, options.timeout, report_alerts, _warn)
+        ended = wait(query, options.timeout, reporter.report_alerts, _warn)
         if ended is None:
             _warn(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
-        report(ended)
-        if ended.state == "finished" or (ended.diagnosis and ended.diagnosis.planned):
-            _print(f"{ended.name}: {headline(ended)[1]}", sys.stdout)
+        reporter.report_ending(ended)
         return {"finished": FINISHED, "hung": HUNG, "silent": HUNG}.get(ended.state, FAILED)
     except EndedWithoutRun as ending:
         _warn(str(ending))
-        return FINISHED if ending.job.state == "COMPLETED" else FAILED
+        if ending.job.state == "COMPLETED":
+            return FINISHED
+        reporter.deliver_now(on_alert.of_job_without_run(ending.job.id, str(ending)))
+        return FAILED
     finally:
-        if command:
-            command.close()
+        reporter.close()
+
+
+class _Reporter:
+    """Prints each alert and the run's ending once, and passes them to the `--on-alert` command."""
+
+    def __init__(self, command: str | None) -> None:
+        self._command = on_alert.AlertCommand(command, _warn) if command else None
+        self._printed: set[object] = set()
+
+    def report_alerts(self, run: Snapshot) -> None:
+        # The wait may be about to end, and the ending goes first.
+        if run.diagnosis is None and run.state not in ("failed", "stopped", "silent"):
+            self._deliver(run, self._print_new_alerts(run))
+
+    def report_ending(self, run: Snapshot) -> None:
+        new, ending = self._print_new_alerts(run), on_alert.of_ending(run)
+        _print(ending["text"] if ending else f"{run.name}: {headline(run)[1]}", sys.stdout)
+        if ending:
+            self.deliver_now(ending)
+        self._deliver(run, new)
+
+    def deliver_now(self, failure: Notification) -> None:
+        if self._command:
+            self._command.run_now(_as_plain_text(failure))
+
+    def close(self) -> None:
+        if self._command:
+            self._command.close()
+
+    def _print_new_alerts(self, run: Snapshot) -> list[Alert]:
+        # The diagnosis of a run that has diverged repeats its alert.
+        diverged = run.diagnosis is not None and run.diagnosis.cause == "nan_loss"
+        new = [alert for alert in run.alerts if alert.key not in self._printed]
+        new = [
+            alert for alert in new if not (diverged and alert.kind == "nan_loss" and alert.end_step is None)
+        ]
+        self._printed.update(alert.key for alert in new)
+        for alert in new:
+            _print(f"{run.name}: {alert.message}", sys.stdout)
+        return new
+
+    def _deliver(self, run: Snapshot, alerts: list[Alert]) -> None:
+        if self._command:
+            for alert in on_alert.worth_delivering(alerts):
+                self._command.run(_as_plain_text(on_alert.of_alert(run, alert)))
+
+
+def _as_plain_text(notification: Notification) -> Notification:
+    return {name: plain(value) if isinstance(value, str) else value for name, value in notification.items()}
 
 
 def _warn(text: str) -> None:

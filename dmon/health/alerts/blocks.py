@@ -11,14 +11,16 @@ from parsers.events import Floats
 
 # The median of this many readings ignores a pause for evaluation or a checkpoint.
 BLOCK = 10
-# No rule looks further back than this many readings. A multiple of every block size.
+# Most rules look no further back than this many readings. A multiple of every block size.
 LOOKBACK = 200
+# A new level that has held for this many readings is the usual one, and ends the alert on the change.
+LASTING_READINGS = 1000
 
 
-def from_step(curve: Curve, step: float) -> Curve:
+def from_step(curve: Curve, step: float, lookback: int = LOOKBACK) -> Curve:
     """The readings that a rule needs to judge those from this step on, cut at a block's border."""
     row = int(curve.step.searchsorted(step))
-    return curve[max(row // LOOKBACK - 1, 0) * LOOKBACK :]
+    return curve[max((row - lookback) // LOOKBACK, 0) * LOOKBACK :]
 
 
 def in_blocks(values: Floats, size: int = BLOCK) -> Floats:
@@ -61,6 +63,13 @@ def stretches(
         ended = stop
     if began is not None:
         yield began, began + least - 1, ended if len(holds) - ended >= gap else None
+
+
+def end_of_change(is_back: NDArray[np.bool_], longest: int) -> tuple[int | None, bool]:
+    """After how many entries a change of level has ended, and whether it did so by lasting for `longest`."""
+    if is_back[:longest].any():
+        return int(is_back.argmax()), False
+    return (longest, True) if len(is_back) > longest else (None, False)
 
 
 def step_at(curve: Curve, row: int | None) -> int | None:

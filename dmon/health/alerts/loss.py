@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dmon.health.alerts import blocks
-from dmon.health.alerts.blocks import BLOCK
+from dmon.health.alerts.blocks import BLOCK, LASTING_READINGS
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
@@ -25,6 +25,9 @@ MIN_READINGS = 20
 # A spike rises by four times the jitter, which is 11 standard deviations of normal noise; by a quarter of the
 # loss; and by a twentieth of the first loss, below which it is noise on a curve that has flattened.
 SPIKE_JITTERS, SPIKE_SHARE, SPIKE_SHARE_OF_FIRST = 4.0, 0.25, 0.05
+# Some healthy curves jump often, as at hard batches. Of the largest rises of each of this many blocks, take
+# the third largest: a spike rises three times as far. So two spikes do not hide a third.
+JUMP_BLOCKS, USUAL_JUMP_PLACE, SPIKE_JUMPS = 100, 3, 3.0
 
 
 def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
@@ -38,17 +41,18 @@ def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         where = "" if rank is None else f", first on {run.describe_rank(rank)}"
         what = "NaN" if math.isnan(loss.mean[began]) else "infinite"
         message = f"The loss became {what} at step {step:,}{where}."
-        yield Alert("nan_loss", rank, step, step, blocks.step_at(loss, ended), message)
+        yield Alert("nan_loss", rank, step, step, blocks.step_at(loss, ended), message, metric=names.LOSS)
 
 
 def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     whole = attempt.curve(names.LOSS)
-    loss = blocks.from_step(whole, from_step)
+    loss = blocks.from_step(whole, from_step, blocks.LOOKBACK + JUMP_BLOCKS * BLOCK)
     if len(loss) <= MIN_READINGS:
         return
     values = np.where(np.isfinite(loss.mean), loss.mean, np.nan)
     usual = blocks.quantiles(blocks.windows_before(values, BLOCK)[::BLOCK], 0.5)
-    changes = blocks.windows_before(np.abs(np.diff(values, prepend=np.nan)), JITTER_READINGS)[::BLOCK]
+    rises = np.diff(values, prepend=np.nan)
+    changes = blocks.windows_before(np.abs(rises), JITTER_READINGS)[::BLOCK]
     jitter = SPIKE_JITTERS * blocks.quantiles(changes, JITTER_QUANTILE)
     margin = np.maximum(jitter, SPIKE_SHARE * np.abs(usual))
     margin = np.maximum(margin, SPIKE_SHARE_OF_FIRST * abs(np.nan_to_num(whole.mean[0], posinf=0, neginf=0)))
@@ -56,17 +60,25 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     # A loss that climbs steadily leaves the last block's median behind too, but never jumps.
     lately = np.fmin.reduce(blocks.windows_before(values, JUMP_READINGS), axis=1)
     above &= values - lately > np.repeat(jitter, BLOCK)[: len(values)]
-    clear_from = MIN_READINGS
+    jumps = np.nan_to_num(np.fmax.reduce(blocks.in_blocks(rises), axis=1))
+    clear_from: float = MIN_READINGS
     for row in np.flatnonzero(above).tolist():
         if row < clear_from:
             continue
-        level, rise = usual[row // BLOCK], margin[row // BLOCK]
-        back = values[row:] <= level + rise / 2
-        ended = row + int(back.argmax()) if back.any() else None
+        block, level = row // BLOCK, usual[row // BLOCK]
+        earlier = np.sort(jumps[max(block - JUMP_BLOCKS, 0) : block])
+        usual_jump = earlier[-USUAL_JUMP_PLACE] if len(earlier) >= USUAL_JUMP_PLACE else 0.0
+        rise = max(margin[block], SPIKE_JUMPS * usual_jump)
+        # A loss that has always been 0, as a policy's may be, gives no measure of what is a large rise.
+        if not 0 < rise < values[row] - level:
+            continue
+        back = values[row : row + LASTING_READINGS + 1] <= level + rise / 2
+        length, lasting = blocks.end_of_change(back, LASTING_READINGS)
         alone = loss.count[row] > 1 and loss[row : row + 1].mean_of_others[0] <= level + rise / 2
         rank = int(loss.high_rank[row]) if alone else None
         where = "" if rank is None else f", on {run.describe_rank(rank)} alone"
-        step = int(loss.step[row])
+        step, end_step = int(loss.step[row]), blocks.step_at(loss, None if length is None else row + length)
         message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
-        yield Alert("loss_spike", rank, step, step, blocks.step_at(loss, ended), message)
-        clear_from = len(loss) if ended is None else ended
+        yield Alert("loss_spike", rank, step, step, end_step, message, lasting=lasting)
+        # Two blocks later the usual level is the new one, and a further jump is measured from that.
+        clear_from = row + min(length or math.inf, 2 * BLOCK)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dmon.health.alerts import blocks
-from dmon.health.alerts.blocks import BLOCK
+from dmon.health.alerts.blocks import BLOCK, LASTING_READINGS
 from dmon.health.results import Alert
 from dmon.model import curve
 from dmon.model.attempt import Attempt
@@ -43,15 +43,19 @@ def slowdown(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
             continue
         if not (levels[began : seen + 1] < SLOW_SHARE * floor[began]).all():
             continue
-        back = levels[seen:] >= RECOVERED_SHARE * floor[began]
-        ended = seen + int(back.argmax()) if back.any() else None
+        longest = LASTING_READINGS // BLOCK
+        back = levels[seen : seen + longest + 1] >= RECOVERED_SHARE * floor[began]
+        length, lasting = blocks.end_of_change(back, longest)
         slow = speed.mean[(began - 1) * BLOCK : (began + 1) * BLOCK] < SLOW_SHARE * floor[began]
         first = (began - 1) * BLOCK + blocks.change_point(slow)
         step, drop = int(speed.step[first]), 1 - np.median(levels[began : seen + 1]) / usual[began]
         message = f"Throughput fell by {drop:.0%} at step {step:,}."
-        end_step = blocks.step_at(speed, None if ended is None else ended * BLOCK)
-        yield Alert("slowdown", None, step, int(speed.step[(seen + 1) * BLOCK - 1]), end_step, message)
-        clear_from = len(levels) if ended is None else ended
+        end_step = blocks.step_at(speed, None if length is None else (seen + length) * BLOCK)
+        seen_step = int(speed.step[(seen + 1) * BLOCK - 1])
+        yield Alert("slowdown", None, step, seen_step, end_step, message, lasting=lasting)
+        # Once most of the blocks before are of the new speed, a further fall is measured from that.
+        followed = began + USUAL_BLOCKS // 2 + 1
+        clear_from = followed if length is None else min(seen + length, followed)
 
 
 def data_stall(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from dmon.health.alerts import checkpoints, gpus, loss, speed, straggler
+from dmon.health.alerts import checkpoints, gpus, loss, skipped_updates, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
@@ -16,6 +16,7 @@ from dmon.model.run_at import RunAt
 Rule = Callable[[Run, Attempt, float], Iterator[Alert]]
 RULES: tuple[Rule, ...] = (
     loss.nan_loss,
+    skipped_updates.skipped_updates,
     loss.loss_spike,
     straggler.straggler,
     speed.slowdown,
@@ -95,10 +96,10 @@ def _is_explained(slowdown: Alert, raised: list[Alert]) -> bool:
 
 def _as_of_step(alert: Alert, step: int, restarted: bool) -> Alert:
     if alert.end_step is not None and alert.end_step <= step:
-        return alert
+        return replace(alert, message=f"{alert.message} It has stayed there.") if alert.lasting else alert
     if restarted:
-        return replace(alert, end_step=step)
+        return replace(alert, end_step=step, lasting=False)
     message = alert.message
     if alert.full_step is not None:
         message += f" At that rate it is full in {max(alert.full_step - step, 0):,} steps."
-    return replace(alert, end_step=None, message=message)
+    return replace(alert, end_step=None, message=message, lasting=False)

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import tempfile
+import threading
 import time
 
 import pytest
@@ -251,3 +252,27 @@ def test_a_command_that_outlasts_the_wait_is_ended(tmp_path, monkeypatch):
     wait_until((tmp_path / "began").exists)
     command.close()
     assert warnings == ["--on-alert did not finish, and was ended."]
+
+
+def test_on_alert_gets_the_failure_first_and_few_of_the_alerts_that_have_ended(dmon, tmp_path):
+    recent(tmp_path / "run", 500, end=None, change=lambda _, step: step % 10 == 5 and {"loss": math.nan})
+    fail(tmp_path / "run")
+    done = dmon("wait", "run", "--on-alert", 'echo "$DMON_ALERT_KIND $DMON_ALERT_STEP" >> told')
+    first, *others = (tmp_path / "told").read_text().splitlines()
+    assert (first, sorted(others)) == ("exception 500", ["nan_loss 475", "nan_loss 485", "nan_loss 495"])
+    assert len(done.out.splitlines()) == 51
+
+
+def test_the_failure_does_not_wait_behind_slow_commands_on_a_bounded_number_of_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(on_alert, "CLOSE_WAIT_S", 0)
+    monkeypatch.chdir(tmp_path)
+    warnings, threads = [], threading.active_count()
+    command = on_alert.AlertCommand(': > "$DMON_ALERT_KIND"; exec sleep "$DMON_ALERT_STEP"', warnings.append)
+    for number in range(100):
+        command.run({"kind": f"slow{number}", "step": 999})
+    wait_until(lambda: len(list(tmp_path.glob("slow*"))) == on_alert.MOST_AT_ONCE)
+    assert threading.active_count() <= threads + on_alert.MOST_AT_ONCE
+    command.run_now({"kind": "failure", "step": 0})
+    assert (tmp_path / "failure").exists()
+    command.close()
+    assert warnings[-1] == "--on-alert was too slow, and was not run for 96 alerts."

@@ -154,3 +154,35 @@ def test_the_waits_of_a_few_warm_up_steps_say_nothing_of_the_steps_that_log_none
 
     write_run(tmp_path, 2, 200, change=change)
     assert alerts(tmp_path) == []
+
+
+def test_alerts_go_on_after_a_lasting_change_of_level(tmp_path):
+    def change(rank, step):
+        loss = 2 + (step >= 300) + 30 * (step in (600, 1900))
+        return {"loss": loss, "step_s": 1 if step <= 300 else 1.5 if step <= 700 else 6}
+
+    write_run(tmp_path, 1, 2000, change=change)
+    assert alerts(tmp_path) == [
+        ("loss_spike", None, 300, 1300),
+        ("slowdown", None, 301, 1321),
+        ("loss_spike", None, 600, 601),
+        ("slowdown", None, 701, 1721),
+        ("loss_spike", None, 1900, 1901),
+    ]
+    assert alerts(tmp_path, at=1299)[0] == ("loss_spike", None, 300, None)
+    assert "stayed" not in snapshot(tmp_path, at=1299).alerts[0].message
+    assert snapshot(tmp_path).alerts[0].message.endswith("It has stayed there.")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("usual", [0.0, 0.01])
+def test_a_curve_that_often_jumps_raises_next_to_no_spikes_but_a_far_larger_one(tmp_path, seed, usual):
+    noise = random.Random(seed)
+
+    def change(rank, step):
+        return {"loss": 50 if step == 4000 else usual + (noise.random() < 0.02) * noise.expovariate(2)}
+
+    write_run(tmp_path, 1, 5000, change=change)
+    assert len(alerts(tmp_path)) <= 10
+    assert sum(step > 1000 for _, _, step, _ in alerts(tmp_path)) <= 3
+    assert ("loss_spike", None, 4000, 4001) in alerts(tmp_path)
