@@ -11,6 +11,7 @@ from typing import NoReturn
 from dmon.errors import InputError
 from tui import process
 from tui.text.escapes import plain, warn
+from tui.text.stand_ins import stand_in
 
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
 COMMANDS = {
@@ -79,16 +80,8 @@ def _run(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
     # Standard output's encoding is what both the printed reports and the screen follow.
     is_ascii = getattr(options, "ascii", False) or (name not in _COPY_TEXT and process.asks_for_c_locale())
-    codecs.register_error("stand-in", _stand_in)
+    codecs.register_error("stand-in", stand_in)
     sys.stdout.reconfigure(encoding="ascii" if is_ascii else None, errors="stand-in")  # type: ignore[union-attr]
     code: int = command.run(options) or 0
     sys.stdout.flush()
     return code
-
-
-def _stand_in(error: UnicodeError) -> tuple[str, int]:
-    """ASCII for the characters that standard output's encoding lacks."""
-    from tui.draw.ascii import to_ascii
-
-    assert isinstance(error, UnicodeEncodeError)
-    return to_ascii(error.object[error.start : error.end]), error.end
