@@ -33,6 +33,16 @@ class ReadOptions:
     named_formats: bool = True
 
 
+@dataclass(frozen=True)
+class TagContext:
+    """What the tags of an event file mean beside those of its run's other files."""
+
+    # The key under which `add_scalars` wrote the file, which only its folder's name holds.
+    series: str = ""
+    # The names in `parsers.names` that another file's tag has.
+    outranked: frozenset[str] = frozenset()
+
+
 def is_binary(name: str, head: bytes) -> bool:
     """Whether a file is a checkpoint or otherwise not text. NUL bytes may be holes, so they say nothing."""
     controls = len(head) - len(head.translate(None, _CONTROL_BYTES))
@@ -41,7 +51,9 @@ def is_binary(name: str, head: bytes) -> bool:
     return name.lower().endswith(_CHECKPOINT_ENDINGS) or bool(_BINARY_MAGIC.match(head)) or too_many
 
 
-def choose_parser(name: str, head: bytes, options: ReadOptions) -> Parser | None:
+def choose_parser(
+    name: str, head: bytes, options: ReadOptions, tags: TagContext | None = None
+) -> Parser | None:
     """The parser for a file, or None for a binary one. `name` has no `.gz`; `head` is its first bytes."""
     # Each parser is imported when it is first needed: compiling the text patterns would slow every start.
     if is_harness_log(head):
@@ -49,7 +61,7 @@ def choose_parser(name: str, head: bytes, options: ReadOptions) -> Parser | None
     if "tfevents" in name or (record_length(head) is not None and b"brain.Event" in head[:64]):
         from parsers.tensorboard.parser import TensorBoardParser
 
-        return TensorBoardParser()
+        return TensorBoardParser(tags.series, tags.outranked) if tags else TensorBoardParser()
     if is_binary(name, head):
         return None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip(b"\0 \t\r\n")

@@ -15,7 +15,7 @@ FIRST_VALUE = 3
 # Larger than any job yet run, and small enough that a damaged rank number cannot exhaust memory.
 MAX_RANKS = 1 << 20
 
-StepUnit: TypeAlias = Literal["step", "epoch", "reading"]
+StepUnit: TypeAlias = Literal["step", "epoch", "sample", "reading"]
 Outcome: TypeAlias = Literal["finished", "failed", "stopped"]
 
 

@@ -64,7 +64,7 @@ def _explain(run: str, file: RunFile, options: ReadOptions, max_lines: int) -> F
         result.remarks.append("gives no readings, and is searched for the cause of a failure")
         return result
     try:
-        data, events = _parse_start(file.path, options)
+        data, events = _parse_start(file, options)
     except (OSError, Unreadable, Rewritten) as error:
         why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
         result.remarks.append(why)
@@ -88,11 +88,11 @@ def _explain(run: str, file: RunFile, options: ReadOptions, max_lines: int) -> F
     return result
 
 
-def _parse_start(path: Path, options: ReadOptions) -> tuple[bytes, list[Event]]:
-    file, data = open_log(path), b""
+def _parse_start(spec: RunFile, options: ReadOptions) -> tuple[bytes, list[Event]]:
+    file, data = open_log(spec.path), b""
     while len(data) < SAMPLE_BYTES and (more := file.read()):
         data += more
-    parser = choose_parser(path.name.removesuffix(".gz"), data[:HEAD_BYTES], options)
+    parser = choose_parser(spec.path.name.removesuffix(".gz"), data[:HEAD_BYTES], options, spec.tags)
     if parser is None:
         raise Unreadable("is not a text file")
     while True:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from parsers.detect import TagContext
+
 # "log" gives readings. "output" is a rank's captured output in a harness run, which only adds to what the
 # harness logged. "evidence" gives no readings, and is only searched for the cause of a failure.
 FileRole: TypeAlias = Literal["log", "output", "evidence"]
@@ -19,6 +21,9 @@ class RunFile:
     rank: int | None = None
     # The attempt that the file begins with, where each attempt has files of its own.
     attempt: int = 0
+    # The step from which the file voids the readings of earlier attempts, where it states one.
+    purge_step: float | None = None
+    tags: TagContext | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class RunFiles:
     # The newest modification time among the files.
     modified: float
     job_id: str | None = None
+    # What was guessed in joining the files, as sentences.
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

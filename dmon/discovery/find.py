@@ -154,7 +154,7 @@ def _logs_and_evidence(
 
 def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
     groups: dict[tuple[Path, str, str], FileGroup] = {}
-    for entry in logs:
+    for entry in (entry for entry in logs if "tfevents" not in entry.name):
         named = read_name(entry.path, root)
         key = (named.folder, named.stem, named.table_kind)
         if key not in groups:
@@ -173,6 +173,11 @@ def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
     joined = [group for together in texts.values() for group in join_nodes(together)]
     for group in joined:
         assign_declared_ranks(group)
+    if event_files := [entry for entry in logs if "tfevents" in entry.name]:
+        # Imported here: it compiles the formats' patterns, which would slow every start.
+        from dmon.discovery.event_files import group_event_files
+
+        joined += group_event_files(event_files, root)
     return joined + [group for group in groups.values() if not group.is_text]
 
 

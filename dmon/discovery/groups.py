@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from dmon.discovery.files import FileRole, RunFile, RunFiles
 from dmon.discovery.walk import FileEntry
+from parsers.detect import TagContext
 
 
 class GroupedFile(NamedTuple):
@@ -17,6 +18,8 @@ class GroupedFile(NamedTuple):
     attempt: int = 0
     is_stderr: bool = False
     order: tuple[int, ...] = ()
+    purge_step: float | None = None
+    tags: TagContext | None = None
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class FileGroup:
     # Printed output, as opposed to the harness's records, a table or TensorBoard's events.
     is_text: bool = True
     is_harness: bool = False
+    notices: tuple[str, ...] = ()
 
     @property
     def job_logs(self) -> list[GroupedFile]:
@@ -59,8 +63,10 @@ class FileGroup:
             name = _run_name(self.folder / self.stem, root)
         else:
             name = _run_name(path, root)
-        files = tuple(RunFile(each.entry.path, each.role, each.rank, each.attempt) for each in members)
-        return RunFiles(path, name, files, self.modified, self.job_ids[-1] if self.job_ids else None)
+        files = tuple(RunFile(f.entry.path, f.role, f.rank, f.attempt, f.purge_step, f.tags) for f in members)
+        return RunFiles(
+            path, name, files, self.modified, self.job_ids[-1] if self.job_ids else None, self.notices
+        )
 
 
 def _reading_order(member: GroupedFile) -> tuple[object, ...]:

@@ -53,8 +53,6 @@ class NameParts:
 def read_name(path: Path, root: Path) -> NameParts:
     """`root` is the folder being searched; no run reaches above it."""
     folder = path.parent
-    if "tfevents" in path.name:
-        return NameParts(folder, "", "tfevents", order=tuple(map(int, re.findall(r"\d{1,18}", path.name))))
     if path.name == "trainer_state.json":
         saved = _CHECKPOINT_FOLDER.fullmatch(folder.name) and folder != root
         step = int(folder.name.partition("-")[2][:18]) if saved else 1 << 62

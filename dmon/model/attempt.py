@@ -21,6 +21,8 @@ class Attempt:
         # What the launcher saw of each rank's end, and the file that says so.
         self.exits: dict[int, tuple[Exit, str]] = {}
         self.tables: dict[int, list[Table]] = {}
+        # The step from which it voids earlier attempts' readings, where its files state one.
+        self.purge_step = math.inf
         # Each rank's loss over the rows that `reduce` has taken from its tables.
         self.reduced_loss: dict[int, Summary] = {}
         # The lowest step whose readings have changed since the alerts were last judged.

@@ -195,9 +195,13 @@ class Run:
         procs = [proc for parsed in parsed_logs for proc in parsed.procs]
         numbers = {table.attempt for table in self._tables} | {proc.attempt for proc in procs}
         numbers |= {number for parsed in parsed_logs for number in parsed.resumed_at}
+        purges = {log.spec.attempt: step for log in self.logs if (step := log.spec.purge_step) is not None}
+        numbers |= purges.keys()
         known = {attempt.number: attempt for attempt in self.attempts}
         attempts = {number: known.get(number) or Attempt(number) for number in sorted(numbers or {0})}
         self.attempts = list(attempts.values())
+        for attempt in self.attempts:
+            attempt.purge_step = purges.get(attempt.number, math.inf)
         self._index_tables()
         for proc in procs:
             attempts[proc.attempt].procs[proc.rank] = proc

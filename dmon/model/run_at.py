@@ -136,7 +136,8 @@ class RunAt:
         name = names.LOSS if has_loss else Derived.STEP
         limits = [math.inf]
         for attempt in reversed(self.attempts[1:]):
-            limits.append(min([limits[-1], *self.attempt_curve(name, attempt).step[:1].tolist()]))
+            first = self.attempt_curve(name, attempt).step[:1].tolist()
+            limits.append(min([limits[-1], attempt.purge_step, *first]))
         return limits[::-1]
 
     def curve(self, name: Metric) -> Curve:

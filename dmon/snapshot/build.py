@@ -114,6 +114,7 @@ def _notices(run: Run) -> tuple[str, ...]:
     found = [f"{log.spec.path.name} {text}" for log, text in texts if text]
     if len(found) > MAX_FILE_NOTICES:
         found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have problems."]
+    found += run.files.notices
     if run.reduced:
         found.append(
             "To save memory, old steps keep only the ranks' minimum, mean and maximum. dmon export has all."

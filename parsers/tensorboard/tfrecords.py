@@ -16,6 +16,8 @@ _EVENT_SUMMARY, _SUMMARY_VALUE = 5, 1
 _VALUE_TAG, _VALUE_SIMPLE, _VALUE_TENSOR = 1, 2, 8
 _TENSOR_TYPE, _TENSOR_CONTENT, _TENSOR_FLOATS, _TENSOR_DOUBLES = 1, 4, 5, 6
 _TYPE_BYTES = {1: 4, 2: 8}
+# What follows the step in the event `session_log { status: START }`.
+SESSION_START = b"\x3a\x02\x08\x01"
 
 
 class Scalar(NamedTuple):

@@ -122,7 +122,8 @@ class LogFile:
             if not data or not (last or len(data) >= HEAD_BYTES or b"\n" in data or b"\r" in data):
                 return
             name = self.spec.path.name.removesuffix(".gz")
-            self._parser, self._head = choose_parser(name, data[:HEAD_BYTES], self._options), b""
+            self._parser = choose_parser(name, data[:HEAD_BYTES], self._options, self.spec.tags)
+            self._head = b""
             if self._parser is None:
                 raise Unreadable("is not a text file.")
         events: list[Event] = self._parser.feed(data) if data else []

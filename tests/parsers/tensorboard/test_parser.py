@@ -100,3 +100,51 @@ def test_any_split_of_a_file_even_a_damaged_one_reads_the_same():
 def test_a_tag_that_a_format_skips_gives_no_series(tag):
     log = read(event(1, simple(tag, 1.0), simple("accuracy", 0.5)), "events.out.tfevents.1")
     assert list(log.series) == [(0, "accuracy")]
+
+
+@pytest.mark.parametrize(
+    ("tags", "readings"),
+    [
+        (
+            {"loss_metrics/global_max_loss": 4, "loss_metrics/global_avg_loss": 3, "throughput(tps)": 900}
+            | {"memory/max_active(GiB)": 1, "memory/max_reserved(GiB)": 2, "memory/max_reserved(%)": 9}
+            | {"time_metrics/end_to_end(s)": 0.5, "time_metrics/data_loading(s)": 0.25}
+            | {"validation_metrics/loss": 5, "validation_metrics/throughput(tps)": 70},
+            {"loss": 3, "eval_loss": 5, "tokens_per_s_per_device": 900, "tokens_per_s": None}
+            | {"vram_bytes": 2 * 2**30, "step_s": 0.5, "data_s": 0.25},
+        ),
+        (
+            {"learning-rate": 0.5, "z_loss": 1, "lm loss": 3, "loss-scale": 8, "grad-norm": 2}
+            | {"mem-reserved-bytes": 96, "mem-allocated-bytes": 64, "mem-max-allocated-bytes": 80}
+            | {"iteration-time": 4, "lm loss validation ppl": 20, "lm loss validation": 5, "throughput": 7},
+            {"loss": 3, "eval_loss": 5, "lr": 0.5, "grad_norm": 2, "vram_bytes": 64, "step_s": 4}
+            | {"tokens_per_s": None, "loss-scale": 8},
+        ),
+        (
+            {"learning-rate/learning-rate": 0.5, "lm-loss-training/lm loss": 3, "grad-norm/grad-norm": 2}
+            | {"iteration-time/iteration-time": 4, "steps-vs-tokens/y=steps,x=tokens": 1}
+            | {"lm-loss-validation/lm loss validation ppl": 20, "lm-loss-validation/lm loss validation": 5},
+            {"loss": 3, "eval_loss": 5, "lr": 0.5, "grad_norm": 2, "step_s": 4}
+            | {"steps-vs-tokens/y=steps,x=tokens": None},
+        ),
+    ],
+    ids=["torchtitan", "megatron", "megatron-deepspeed"],
+)
+def test_a_frameworks_tags_have_their_meanings(tags, readings):
+    log = read(event(1, *(simple(tag, value) for tag, value in tags.items())), NAME)
+    assert {name: log.last(name) for name in readings} == readings
+
+
+@pytest.mark.parametrize("cuts", [(), range(0, 400, 30)])
+def test_deepspeeds_tags_count_samples_and_give_way_to_a_loss_by_step(cuts):
+    engine = event(1, simple("Train/lr", 1))
+    engine += event(512, simple("Train/Samples/train_loss", 3)) + event(512, simple("Train/Samples/lr", 0.5))
+    log = read(engine, NAME, cuts)
+    assert (log.facts["step_unit"], log.get(), log.get("lr")) == ("sample", {512: 3}, {512: 0.5})
+    log = read(engine + event(1, simple("train/loss", 2)), NAME, cuts)
+    assert (log.facts["step_unit"], log.series) == ("step", {(0, "loss"): {1: 2}, (0, "lr"): {1: 1}})
+
+
+def test_steps_that_go_back_within_a_file_are_named():
+    data = b"".join(event(step, simple("loss", 1)) for step in (1, 2, 3, 1))
+    assert "go back" in read(data, NAME).notices.pop()
