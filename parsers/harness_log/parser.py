@@ -72,8 +72,14 @@ class HarnessParser:
     def rewind(self) -> None:
         self._rest = b""
         self._lines = 0
+        self._after_return = False
 
     def feed(self, data: bytes) -> list[Event]:
+        # An editor may have saved the log with other line ends. JSON holds no bare carriage return.
+        if data and (self._after_return or b"\r" in data):
+            rest_of_end = b"\n" * self._after_return
+            self._after_return = data.endswith(b"\r")
+            data = data.removeprefix(rest_of_end).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         data = self._rest + data
         end = data.rfind(b"\n") + 1
         rest = data[end:]

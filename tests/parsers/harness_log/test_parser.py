@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from parsers.events import Damaged, Readings, Start, Unreadable
 from parsers.harness_log.parser import HarnessParser, is_harness_log
+from tests.parsers import reading
 
 START = b'{"event":"start","time":1,"v":1,"rank":0,"world_size":1,"host":"h","pid":7}\n'
 
@@ -88,3 +89,12 @@ def test_any_split_into_chunks_reads_the_same(cuts):
     )
     edges = [0, *sorted(cuts), len(data)]
     assert read(*(data[a:b] for a, b in pairwise(edges)))[:2] == read(data)[:2]
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_other_line_ends_read_as_newlines_do_however_they_are_cut(end):
+    start = '{"event": "start", "time": 1, "v": 1, "rank": 0, "world_size": 1, "host": "n", "pid": 1}\n'
+    text = start + "".join(f'{{"event": "step", "time": 2, "step": {n}, "loss": 2}}\n' for n in (1, 2, 3))
+    saved = text.replace("\n", end)
+    assert list(reading.read(saved).get()) == [1, 2, 3]
+    assert reading.read(saved, cuts=range(len(saved))).comparable() == reading.read(text).comparable()
