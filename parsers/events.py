@@ -38,6 +38,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     format: str | None = None
     world_size: int | None = None
     total_steps: int | None = None
+    # True where that may be the length of one epoch, so that reaching it does not end the job.
+    total_is_doubtful: bool | None = None
     job_id: str | None = None
     # What the STEP column counts. With "reading", the log has no counter and rows are only numbered.
     step_unit: StepUnit | None = None

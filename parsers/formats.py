@@ -91,6 +91,10 @@ FORMATS = (
         "[Rank 0] (after 3 iterations) memory (MB) | allocated: 512.0 | max allocated: 900.0",
         {"loss": 9.25, "vram_bytes": 512 * _MIB},
         {"allocated": _vram(_MIB)},
+        # After --exit-duration-in-mins, --exit-interval or a signal.
+        statements={
+            r"\[(?P<stopped>exiting program) (?:after|at)": "[exiting program at iteration 40] datetime: x"
+        },
         # Copies of a series, against something other than the step.
         skipped_tags={".*_vs_(?:samples|tokens)": "lm loss vs samples"},
     ),
@@ -157,7 +161,7 @@ FORMATS = (
     ),
     NamedFormat(
         "detectron2",
-        r"iter: \d+ +total_loss: .{0,2000}max_mem: \d+M",
+        r"iter: \d+ .{0,2000}max_mem: \d+M",
         "eta: 0:10:00  iter: 19  total_loss: 1.75  loss_cls: 0.5  time: 0.5000  lr: 0.0002  max_mem: 3000M",
         {"loss": 1.75, "vram_bytes": 3000 * _MIB, "step_s": 0.5},
         {"max_mem": _vram(_MIB / _MB), "time": _STEP_SECONDS},

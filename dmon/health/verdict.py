@@ -62,6 +62,8 @@ def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
         return dead
     if finished:
         return Verdict("finished")
+    if at.is_latest and at.run.facts.outcome == "stopped":
+        return Verdict("stopped")
     if at.quiet_s > (_silence_limit_s(at) if hang_after is None else hang_after):
         remark = f"No output for {words.duration(at.quiet_s)}. The log gives no reason."
         return Verdict("silent", remark=remark)
@@ -70,7 +72,8 @@ def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
 
 def _reached_total(at: RunAt) -> bool:
     progress, total = at.progress, at.total_steps
-    if not total or not len(progress):
+    facts = at.run.facts
+    if not total or not len(progress) or facts.total_is_doubtful or facts.step_unit == "reading":
         return False
     counts_from_zero = progress.step[0] == 0 and at.quiet_s > HANG_FLOOR_S
     return bool(progress.step[-1] >= total - counts_from_zero)

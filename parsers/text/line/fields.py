@@ -22,6 +22,7 @@ _RATE = (
     r"(?:\ ?/\ ?|\ per\ )s(?:ec|econd)?(?:(?:/|\ per\ )(?:gpu|device))?|tps"
     r"|(?:us|ms|s|secs?)/(?:it|iter|step|batch|epoch)|/s(?:ec)?(?:/gpu)?"
 )
+_LONG_TIME = r"(?:days?|hours?|hrs?|minutes?|mins)(?!\ ?[:=])"
 _FIELD = re.compile(
     rf"""
     (?:(?<![\w.@])(?<![a-z\d]-)(?<![a-z]/)|(?<=step|iter|poch)(?=\d)|(?<=loss)(?=\d+\.\d))
@@ -29,7 +30,7 @@ _FIELD = re.compile(
     (?:\]?(?:\ {{0,8}}/\ {{0,12}}|\ of\ )\[?(?P<total>{_DECIMAL})(?![.\d]))?
     (?P<multiple>[kmbgt](?![a-z])|\ k(?=\ ?tok))?
     (?:(?P<space>\ ?)
-       (?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db)(?![\w/])))?
+       (?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db|{_LONG_TIME})(?![\w/])))?
     (?![a-z\d_])
     (?:\ {{0,2}}\(\ {{0,6}}(?P<average>{NUMBER})(?P<aside>[%z]?)\))?
     """,
@@ -38,6 +39,8 @@ _FIELD = re.compile(
 _NOISE = re.compile(
     r"""
     (?<![\w.])\d{1,4}:\d\d(?::\d\d)?(?:[.,]\d{1,9})?(?![\d/])            # clock times and durations
+    |(?<![\w.])(?:\d{1,4}[dhm][\ :]?){1,3}\d{1,2}(?:\.\d{1,9})?[hms]\b        # `1h 14m`
+    |^[\x1f\ ]*wandb:\ .*                                                 # W&B's summary repeats old readings
     |(?<![\d.])\d{1,3}%\|\||\[[=>.\ \#-]{5,100}\]                           # bars
     |(?<![^\s=:'"(\[])(?:~|\.{1,2}|\w{2,8}:/)?/[\w.-]{1,80}/[^\s,'"]{0,400} # paths
     |(?<![\w./=-])[\w./=-]{1,200}\.(?:py|cc|cpp|pt|pth|ckpt|bin|json|safetensors|tar|h5)\b

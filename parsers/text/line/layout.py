@@ -13,6 +13,7 @@ from parsers.lines.timestamps import STAMP_PARTS, find_stamps
 from parsers.text.line.columns import ValueColumn, demoted, in_evaluation, name_columns
 from parsers.text.line.counters import CounterKind, StepCounter, find_counters
 from parsers.text.line.fields import GAP, NumberField, blank, find_fields, without_noise
+from parsers.text.line.prose import is_error, is_sentence, without_samples
 from parsers.text.line.statements import read_statements
 from parsers.text.line.tables import TableHeader, read_header, read_row
 from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of, plain_name
@@ -20,6 +21,7 @@ from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of
 # The groups of a pattern that give a line's position. Any other is a reading.
 POSITION_GROUPS = {"step", "epoch", "total", "rank"}
 
+_ENDINGS = {"finished", "closing", "stopped"}
 _BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
@@ -78,6 +80,8 @@ class LineLayout:
     only_pairs: bool = False
     # Its loss is a whole number without a counter, which can continue a series but not begin one.
     may_be_setting: bool = False
+    # Its numbers stand among the words of a sentence, so that only a loss is taken from it.
+    sentence: bool = False
     indented: bool = False
     trainer_dict: bool = False
     from_pattern: bool = False
@@ -101,6 +105,8 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
     layout.indented = body.startswith(("  ", "\t", " \t"))
     layout.bar = bool(_BAR.search(text))
     layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%|")[0])
+    if not layout.bar:
+        line, text = without_samples(line, GAP), without_samples(text, GAP)
     layout.statements = read_statements(line)
     if dialect.named_formats and (matched := find_format(body)):
         (layout.format, found), shift = matched, len(text) - len(body)
@@ -115,9 +121,17 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         return layout
     elif dialect.header and dialect.header.is_csv and _TORN_ROW.fullmatch(body):
         return LineLayout(damaged=True)
-    elif _SETTINGS.search(text) or _CODE.search(body) or "finished" in layout.statements:
+    elif (
+        _SETTINGS.search(text)
+        or _CODE.search(body)
+        or (is_error(text) and not layout.bar)
+        or _ENDINGS & layout.statements.keys()
+    ):
         return layout
     else:
+        layout.sentence = is_sentence(text)
+        if layout.sentence and "loss" not in text.lower():
+            return layout
         text = without_noise(text)
         fields = find_fields(text)
     _read_numbers(layout, text, fields)
@@ -127,7 +141,7 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
 def analyse_statements(line: str) -> LineLayout:
     """The layout of a line that can hold no reading."""
     prefix = launcher_prefix(line)
-    empty, statements = not line[prefix.end :].strip(), read_statements(line)
+    empty, statements = not line[prefix.end :].strip(), read_statements(without_samples(line, GAP))
     return LineLayout({"host": prefix.host}, statements=statements, bare_label=prefix.bare, blank=empty)
 
 
@@ -164,6 +178,8 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
 def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> None:
     layout.trainer_dict = bool(TRAINER_DICT.search(text))
     counter, epoch, others = find_counters(text, fields)
+    if epoch and "epochs" in layout.statements and "loss" not in text.lower():
+        epoch = None
     if layout.trainer_dict and epoch and not counter:
         # The Trainer's epoch is a fraction, which only happens to be whole here.
         others, epoch = [*others, epoch], None
@@ -190,7 +206,8 @@ def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> N
     layout.evaluating |= bool(first and first.key.startswith(("val", "eval", "test")))
     layout.evaluating &= not _A_SETTING.search(text)
     layout.numbered_names = [each.name_span for each in readings if re.search(r"\d", each.key)]
-    layout.only_pairs = _is_only_pairs(text, fields, readings, layout.counter_kind is not None)
+    counted = layout.counter_kind is not None
+    layout.only_pairs = not layout.sentence and _is_only_pairs(text, fields, readings, counted)
 
 
 def _is_only_pairs(text: str, fields: list[NumberField], readings: list[NumberField], counted: bool) -> bool:

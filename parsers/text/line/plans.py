@@ -12,6 +12,7 @@ from parsers import names
 from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
 from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, analyse_statements
+from parsers.text.line.prose import is_paragraph
 
 TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 # Bounds the memory that a log of ever new lines can take.
@@ -88,7 +89,7 @@ class PlanCache:
         """The plan for a line whose shape is not in `by_shape`."""
         plan = self._others.get(shape) or self.by_shape.get(shape)
         if plan is None:
-            if _is_debug_output(shape):
+            if _is_debug_output(shape) or (not self.dialect.json_lines and is_paragraph(shape)):
                 return _NOTHING
             any_line_counts = in_record or self.dialect.header or self.dialect.json_lines
             if not any_line_counts and (noise := self._as_noise(line, shape)):

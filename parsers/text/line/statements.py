@@ -4,6 +4,8 @@ import re
 
 from parsers.formats import FORMATS
 from parsers.lines.prefixes import OF_WORLD, OWN_RANK, Span
+from parsers.text.line.endings import find_ending
+from parsers.text.line.prose import is_sentence
 
 _COUNT = r"\d{1,3}(?:,\d{3}){1,4}(?!\d)|\d{1,12}"
 _IS = r"['\"]?(?:\ {0,60}(?:[:=]|\.{3,80}|\|)\ {0,60}|\ {1,4}\(?)"
@@ -23,34 +25,40 @@ _GENERAL = (
           |train(?:ing)?[_.-](?:steps|iters))
         {_IS}(?P<total>{_COUNT}){_END}""",
     rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$",
+    rf"(?<![a-z_.])(?<![a-z]\ )(?:(?:num|max|total|n)[_\ -]?)?(?:train[_\ -])?epochs"
+    rf"{_IS}(?P<epochs>\d{{1,6}})(?:\.0)?{_END}",
     r"\bslurm_job_?id[=:\ ]{1,2}(?P<job>\d{1,12})\b",
     r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
         |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?checkpoint(?!\ shards)
         |due\ to\ job\ requeue)""",
-    r"""(?P<finished>(?<![\w-])(?<!pre\ )training\ (?:is\ |has\ )?(?:completed?|finished|done)\b(?!\ for)
-        |\b(?:finished|done)\ training\b(?!\ (?:for|epoch|on|step)))""",
 )
 _PATTERNS = [re.compile(pattern, re.VERBOSE) for pattern in _GENERAL]
 _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statements]
 # For speed, only lines with one of these words are searched. A format's statement must hold one too.
 _ANY_SUBJECT = re.compile(
-    r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train"
+    r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train|epochs|exiting"
 )
-# With these, the line speaks of one part of the training, or is a script's own text.
-_NOT_THE_END = re.compile(
-    r"epoch[ :]*\d|fold|stage|phase|task|tokenizer|\b(?:if|when|until|after|not)\b(?! training is)|print|#"
+# What stands before a name that is one term of a formula, as in `batch * world_size = 64`.
+_IN_A_FORMULA = re.compile(
+    r"(?:\w ?\*|\w [x/]|\xc3\x97|\btimes|\bper|\bby) ?(?:dist_|ddp_)?world[_ ]?size\W*$"
 )
 
 
 def read_statements(text: str) -> dict[str, Span]:
-    """Where a line gives any of: rank, world, host, per_node, nodes, total, job, resume, finished."""
+    """Where a line gives any of these.
+
+    Of the job: rank, world, host, per_node, nodes, total, epochs, job, resume.
+    Of its end: finished, closing (see `find_ending`), and stopped, for a planned exit before the last step.
+    """
     lower = text.lower()
-    if not _ANY_SUBJECT.search(lower):
-        return {}
     found: dict[str, Span] = {}
-    for pattern in _PATTERNS:
+    for pattern in _PATTERNS if _ANY_SUBJECT.search(lower) else ():
         if match := pattern.search(lower):
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
-    if "finished" in found and _NOT_THE_END.search(lower):
-        del found["finished"]
-    return found
+    for name in found.keys() & {"world", "total", "epochs"} if "rank" not in found else ():
+        before = lower[: found[name][0]]
+        if _IN_A_FORMULA.search(before[-60:]) or (
+            is_sentence(text) and not before.rstrip().endswith(("=", ":"))
+        ):
+            del found[name]
+    return find_ending(lower) | found

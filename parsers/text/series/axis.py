@@ -73,6 +73,12 @@ class StepAxis:
             return self.offset + (epochs - epoch + 1) * total
         return None
 
+    def may_count_one_epoch(self, own_epoch: float | None, batches: bool) -> bool:
+        """Whether the total beside the counter may be only an epoch's. `batches` is what its name says."""
+        if self.scope is not Scope.UNKNOWN or self._state.epochs == 1:
+            return False
+        return own_epoch is not None or self._state.epoch is not None or batches
+
     def _move(self, count: float, epoch: float | None, own: bool, time: float) -> float | None:
         """Make the move that a count calls for. Only a repeat returns a step."""
         resumed = self._state.resumes != self._resumes

@@ -2,12 +2,14 @@
 
 import math
 
-from parsers.events import MAX_RANKS, Event, Facts, RankSeen, StepUnit
+from parsers.events import MAX_RANKS, Event, Facts, Outcome, RankSeen, StepUnit
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, to_number
 
 # After this many false totals or endings, a file's totals or endings are no longer believed.
 _MAX_FALSE_CLAIMS = 3
+# The last logged step may fall this far short of the total.
+_NEAR_TOTAL = 0.9
 # A higher number in torchrun's tag is not taken as a sign of the node's size.
 _MAX_RANKS_PER_NODE = 64
 
@@ -27,6 +29,10 @@ class JobTracker:
         self._counter_total: float | None = None
         self._stated_total: float | None = None
         self._counts_steps = False
+        self._stated_epochs: int | None = None
+        # The counter's total may be one epoch's; and the counter is known to run through the whole job.
+        self._doubtful = self._whole_job = False
+        self._outcome: Outcome = "finished"
         # The step at which the log announced its end, and the step past which that or the total is false.
         self._finished_at = self.limit = math.inf
         self._hosts: dict[int, str | None] = {}
@@ -78,16 +84,25 @@ class JobTracker:
             return
         if "total" in said and not plan.count:
             self._stated_total = to_number(said["total"])
+        if "epochs" in said and not plan.count:
+            self._stated_epochs = int(said["epochs"])
         self._state.resumes += "resume" in said
         self._state.launches += "resume" in said or (("rank" in said or "world" in said) and not plan.count)
         false = self._learned.false_endings
         trusted = len(false) < _MAX_FALSE_CLAIMS and self._state.line_number > max(false, default=0)
-        if "finished" in said and trusted and not math.isnan(step):
+        # A bare `Done` ends the job only straight after a reading, and not far from any total.
+        closes = "closing" in said and not self._state.gap and step >= _NEAR_TOTAL * (self._total or 0)
+        if (closes or "finished" in said or "stopped" in said) and trusted and not math.isnan(step):
+            if "stopped" in said or self._finished_at == math.inf:
+                self._outcome = "stopped" if "stopped" in said else "finished"
             self._finished_at = step
         self._update_limit()
 
-    def set_counter_total(self, total: float | None, counts_steps: bool) -> None:
+    def set_counter_total(
+        self, total: float | None, counts_steps: bool, doubtful: bool, whole_job: bool
+    ) -> None:
         self._counter_total, self._counts_steps = total, counts_steps
+        self._doubtful, self._whole_job = doubtful, whole_job
         self._update_limit()
 
     def retract_limit(self, step: float) -> None:
@@ -105,14 +120,21 @@ class JobTracker:
             format=self.format_name,
             world_size=self.world_size,
             total_steps=int(self._total) if self._total else None,
+            total_is_doubtful=self._total_is_doubtful() if self._total else None,
             job_id=self._job_id,
             step_unit=self.step_unit,
-            outcome="finished" if self._finished_at < math.inf else None,
+            outcome=self._outcome if self._finished_at < math.inf else None,
         )
         if (self.step_unit or self._hosts) and facts != self._reported:
             self._reported = facts
             events.append(facts)
         return events
+
+    def _total_is_doubtful(self) -> bool:
+        if self._total == self._stated_total or self._stated_epochs == 1:
+            return False
+        counts_batches = not self._counts_steps and not self._whole_job and not self._state.epochs
+        return self._doubtful or (counts_batches and bool(self._stated_epochs))
 
     def _note_rank(self, rank: int, printed_host: bytes) -> None:
         host = printed_host.decode("latin-1") or None

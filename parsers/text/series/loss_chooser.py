@@ -13,9 +13,11 @@ TRAINER_BAR = "bar"
 _LEAD = 1.5
 # A line with a step counts for this many lines without one, which are mostly summaries.
 _STEP_WEIGHT = 4.0
+# Generated samples can outnumber the lines of the loss.
+_SENTENCE_WEIGHT = 0.01
 # Steps without any loss are chosen only while there is nothing else.
 _NO_LOSS_WEIGHT = 1e-9
-# A lone `aux_loss: 0.01` is a setting; it takes this many to be a series.
+# A lone `aux_loss: 0.01` is a setting, and a lone sentence a remark; it takes this many to be a series.
 _MIN_COMPONENT_LINES = 3
 # Readings that show that a line with a step is about training, though it has no loss.
 _SIGNS_OF_TRAINING = {names.EVAL_LOSS, names.LR, names.GRAD_NORM, names.TOKENS_PER_S, names.SAMPLES_PER_S}
@@ -40,11 +42,14 @@ class LossChooser:
         key = self._key_of(line, loss.own_name, bar_seen) if loss else _key_without_loss(plan.layout)
         if key is None or (self._state.loss_from_patterns and not plan.layout.from_pattern):
             return None
+        if plan.layout.sentence:
+            key = key._replace(sentence=True)
         priority, learned = loss.meaning.priority if loss else 0, self._learned
         if key not in self._weights:
             # A line with both losses and no bar is mostly an estimate made for an evaluation.
             per_step = key.counter not in ("", "epoch") and (plan.layout.bar or not plan.eval_loss)
             weight = (_STEP_WEIGHT if per_step else 1.0) * min(priority / TOTAL_LOSS, 1) ** 2
+            weight *= _SENTENCE_WEIGHT if key.sentence else 1.0
             self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
         if key == learned.loss_key:
             return key
@@ -55,6 +60,7 @@ class LossChooser:
         count += counter is None or counter != last
         self._candidates[key] = count, counter
         doubtful = bool(key.name) and priority <= COMPONENT_LOSS and (not key.counter or key.borrowed)
+        doubtful |= key.sentence
         if doubtful and count < _MIN_COMPONENT_LINES:
             return None
         if learned.loss_key is None and not doubtful:

@@ -12,7 +12,7 @@ from parsers.text.series.state import LogLine, RecordState, is_count, to_number
 from parsers.vocabulary import Meaning, is_evaluation
 
 # Without one of these words, a memory figure on a start-up line may be the device's capacity.
-_MEMORY_IN_USE = re.compile("alloc|usage|used|peak|reserved")
+_MEMORY_IN_USE = re.compile("alloc(?!ate(?!d))|usage|used|peak|reserved")
 # Enough for the longest first record, and a bound on a file that never has a step.
 _MAX_EARLY_LINES = 4096
 
@@ -82,7 +82,7 @@ def other_meanings(layout: LineLayout, record: RecordState, early: bool) -> Mean
     def of(column: ValueColumn) -> Meaning | None:
         meaning, name = column.meaning, column.meaning.name
         is_loss = name == names.LOSS
-        if name == names.EVAL_LOSS:
+        if name == names.EVAL_LOSS or layout.sentence:
             return None
         if layout.from_pattern:
             return demoted(column).meaning if is_loss else meaning

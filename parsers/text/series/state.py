@@ -59,6 +59,8 @@ class LossKey(NamedTuple):
     counter: str
     # True where the counter stands on an earlier line.
     borrowed: bool = False
+    # True for lines that are sentences, as a generated sample's are.
+    sentence: bool = False
 
 
 @dataclass

@@ -98,7 +98,10 @@ class StepTracker:
         if (inputs := (total, epoch, axis.offset, axis.scope is Scope.JOB)) != self._total_inputs:
             self._total_inputs = inputs
             counts_steps = kind >= CounterKind.STEP and axis.scope is not Scope.EPOCH
-            self._job.set_counter_total(axis.job_total(total, epoch) if total else None, counts_steps)
+            job_total = axis.job_total(total, epoch) if total else None
+            batches = line.plan.layout.counter_word == "batch" and not line.plan.layout.format
+            doubtful = job_total == total and axis.may_count_one_epoch(epoch, batches)
+            self._job.set_counter_total(job_total, counts_steps, doubtful, axis.scope is Scope.JOB)
         return self._record_step(line.rank, axis, step)
 
     def advance_epoch(self, rank: int | None, epoch: float, epochs: float | None) -> float:
@@ -107,7 +110,7 @@ class StepTracker:
             return self.advance_reading(rank)
         self._check_one_loss_an_epoch(rank, epoch)
         axis = self._axis(rank, CounterKind.EPOCH, False, "epoch")
-        self._job.set_counter_total(epochs, counts_steps=False)
+        self._job.set_counter_total(epochs, counts_steps=False, doubtful=False, whole_job=True)
         return self._record_step(rank, axis, axis.advance(epoch, None, None, math.nan))
 
     def advance_reading(self, rank: int | None) -> float:

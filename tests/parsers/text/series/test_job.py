@@ -1,3 +1,5 @@
+import pytest
+
 from tests.parsers.reading import read
 
 
@@ -13,3 +15,72 @@ def test_a_run_is_finished_only_if_no_training_follows_the_announcement():
     done = "step 1 loss 2.0\nTraining complete\n"
     assert read(done).facts["outcome"] == "finished"
     assert "outcome" not in read(done + "step 2 loss 1.0\n").facts
+
+
+STEPS = "step 1 loss 2.0\nstep 2 loss 1.0\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "INFO 2030-01-02 03:04:05 main.py:9 End of training",
+        "[rank 0] Model training completed successfully in 12.5 min",
+        "=== Fine-tuning finished ===",
+        "2030-01-02 03:04:05 | INFO | done training in 81.5 seconds",
+        "Training time 0:12:30",
+        "All done.",
+    ],
+)
+def test_a_closing_line_ends_the_run_and_is_no_reading(line):
+    log = read(f"{STEPS}{line}\n")
+    assert (log.facts["outcome"], list(log.series)) == ("finished", [(0, "loss")])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sample: and so the training completed",
+        "completion: Training complete!",
+        "She was glad that her training finished early",
+        "Finished training epoch 3",
+        "Epoch 3: training done",
+        "Saving the model... done",
+        "Writing results\nDone.",
+        "Total training time so far: 0:10:00",
+    ],
+)
+def test_a_line_about_something_else_does_not_end_the_run(line):
+    assert "outcome" not in read(f"{STEPS}{line}\n").facts
+
+
+def test_a_bare_closing_word_far_from_the_total_ends_nothing():
+    assert "outcome" not in read("step 2/90 loss 1.0\nDone\n").facts
+
+
+def test_a_planned_exit_is_a_stop_and_not_the_finish():
+    assert read(STEPS + "[exiting program after 9.5 minutes] datetime: x\n").facts["outcome"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    ("text", "doubtful"),
+    [
+        ("Epoch 0 iter 20/20 loss 1.0", True),
+        ("Epoch 1\n[20/20] loss 1.0\nbatch 20/20 loss 1.0", True),
+        ("batch 20/20 loss 1.0", True),
+        ("epochs: 3\n[20/20] loss 1.0", True),
+        ("step 20/20 loss 1.0", False),
+        ("Epoch 1/1 iter 20/20 loss 1.0", False),
+        ("num_epochs: 1\nEpoch 0 iter 20/20 loss 1.0", False),
+        ("max_steps: 20\nEpoch 0 iter 20/20 loss 1.0", False),
+        ("Epoch 0 iter 10/20 loss 1.0\nEpoch 1 iter 20/20 loss 1.0", False),
+    ],
+)
+def test_a_total_that_may_be_one_epochs_is_marked(text, doubtful):
+    assert read(text + "\n").facts.get("total_is_doubtful", True) is doubtful
+
+
+@pytest.mark.parametrize(
+    "line", ["tokens = batch * world_size: 64", "We note that a world size 64 is not in use"]
+)
+def test_a_formula_or_a_sentence_states_no_world_size(line):
+    assert read(f"world size: 4\n{line}\n{STEPS}").facts["world_size"] == 4

@@ -1,0 +1,56 @@
+"""Finds sentences, generated samples and error messages, whose numbers are no readings."""
+
+import re
+
+_SMALL_WORDS = frozenset(
+    b"a about an and are as at be been but by can for from had has have he her his how if in into is it its"
+    b" not of on or our she so than that the their then there these they this to was we were what when where"
+    b" which who will with would you your".split()
+)
+# A line of readings has up to three different ones, as in `loss at step 5 on the test set`.
+_WORDS_OF_A_SENTENCE = 4
+# With this many, and this length, a line is running text.
+_WORDS_OF_A_PARAGRAPH, _PARAGRAPH_BYTES = 8, 240
+_NAMED_LOSS = re.compile(rb"loss['\"]? ?[:=]? ?-?\d")
+
+_ERROR = re.compile(
+    r"(?:Error|Exception|Warning)(?:\(\w{1,60}\))?: +(?![-+]?\d|nan|tensor)|[Oo]ut of memory"
+    r"|File \"[^\"]{1,400}\", line \d"
+)
+_THREE_WORDS = r"(?:[a-z']{1,30}[,.]? ){2}[a-z]"
+SAMPLE_LABEL = (
+    r"\b(?:sample|completion|prompt|generated|generation|response|output|prediction|answer|question|text"
+    r"|assistant|user)(?:[ _](?:text|output|\#?\d{1,9}))?(?:\]:?|:|>|=) *"
+)
+_SAMPLE = re.compile(
+    # Quoted text after a name, and the text after a sample's label.
+    rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?=[^'"]{{0,200}}?{_THREE_WORDS})(?:(?!(?P=quote)[,}}\s]).)*"""
+    rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?:(?! \| ).)*)",
+    re.IGNORECASE,
+)
+_LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d{3}", re.IGNORECASE)
+
+
+def is_sentence(text: str) -> bool:
+    return _small_words(text.encode("latin-1")) >= _WORDS_OF_A_SENTENCE
+
+
+def is_paragraph(line: bytes) -> bool:
+    """A quick test for running text, which saves the analysis of lines that never share a shape."""
+    long = len(line) > _PARAGRAPH_BYTES and _small_words(line) >= _WORDS_OF_A_PARAGRAPH
+    return long and b"%||" not in line and not _NAMED_LOSS.search(line.lower())
+
+
+def is_error(text: str) -> bool:
+    return bool(_ERROR.search(text))
+
+
+def without_samples(text: str, gap: str) -> str:
+    """The text with gaps for quoted sentences, and for what follows a label such as `sample:`."""
+    return _SAMPLE.sub(
+        lambda found: found[0] if _LOSS_WITH_DECIMALS.search(found[0]) else gap * len(found[0]), text
+    )
+
+
+def _small_words(line: bytes) -> int:
+    return len(_SMALL_WORDS.intersection(line.lower().split()))

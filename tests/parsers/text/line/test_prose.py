@@ -1,0 +1,34 @@
+import pytest
+
+from tests.parsers.reading import read
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "RuntimeError: HIP out of memory. Tried to allocate 3.00 GiB",
+        "The worker was ended as its memory used=90.5GB is more than the limit of a task",
+        "ValueError: loss 7.5 at step 1",
+        "sample: In step 1 the shop made a loss of 20.5 and then closed",
+        "Step 1: we see that the loss is 20.5 for the shop",
+        "eta 2 days, 3:04:05",
+        "wandb: loss 0.5",
+    ],
+)
+def test_a_sentence_a_sample_or_an_error_between_steps_gives_no_reading(line):
+    log = read("".join(f"step {step} loss 2.5\n{line}\n{line}\n" for step in range(5, 10)))
+    assert (log.series, log.attempts) == ({(0, "loss"): dict.fromkeys(range(5, 10), 2.5)}, 1)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "The loss of the model at step {} is what we see here, loss: 2.5",
+        "step {} loss 2.5 | eta: 3 days, 1:00:00",
+        "step {} loss 2.5 sample: and then the 3 bears had a loss of 7",
+        '{{"step": {}, "text": "it was the first of 3 days that we had to be in", "loss": 2.5}}',
+    ],
+)
+def test_the_loss_is_read_from_among_words(form):
+    log = read("".join(form.format(step) + "\n" for step in (1, 2, 3)))
+    assert log.series == {(0, "loss"): {1: 2.5, 2: 2.5, 3: 2.5}}
