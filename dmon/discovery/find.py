@@ -9,7 +9,8 @@ from dmon.discovery.files import FoundRuns, RunFile, RunFiles
 from dmon.discovery.groups import FileGroup, GroupedFile
 from dmon.discovery.naming import read_name
 from dmon.discovery.nodes import assign_declared_ranks, join_nodes
-from dmon.discovery.peek import is_evidence_name, peek, read_ends, reads_as_training
+from dmon.discovery.peek import is_evidence_name, is_other_text, peek, read_ends, reads_as_training
+from dmon.discovery.torchrun import is_torchrun_tree, join_torchrun_nodes
 from dmon.discovery.walk import FileEntry, Listing, entry_at, walk
 from parsers.events import MAX_RANKS
 
@@ -147,9 +148,13 @@ def _logs_and_evidence(
         seen = peek(entry)
         if seen.evidence:
             evidence.append(entry)
-        elif seen.harness or (seen.about_a_job and (entry.size < _SMALL_BYTES or reads_as_training(entry))):
+        elif seen.harness or (seen.about_a_job and _may_be_a_log(entry)):
             logs.append(entry)
     return logs, evidence
+
+
+def _may_be_a_log(entry: FileEntry) -> bool:
+    return not is_other_text(entry) and (entry.size < _SMALL_BYTES or reads_as_training(entry))
 
 
 def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
@@ -173,6 +178,7 @@ def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
     joined = [group for together in texts.values() for group in join_nodes(together)]
     for group in joined:
         assign_declared_ranks(group)
+    joined = join_torchrun_nodes(joined)
     if event_files := [entry for entry in logs if "tfevents" in entry.name]:
         # Imported here: it compiles the formats' patterns, which would slow every start.
         from dmon.discovery.event_files import group_event_files
@@ -198,7 +204,7 @@ def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
     for group in groups:
         for job_id in set(group.job_ids) if group.is_harness else ():
             by_job[job_id].append(group)
-    trees = [group for group in groups if _is_torchrun_tree(group)]
+    trees = [group for group in groups if is_torchrun_tree(group)]
     kept = []
     for group in groups:
         owners = by_job.get(group.job_ids[0], []) if group.is_text and group.job_ids else []
@@ -218,10 +224,6 @@ def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
     return kept
 
 
-def _is_torchrun_tree(group: FileGroup) -> bool:
-    return group.members[0].entry.path.parent.parent.name.startswith("attempt_")
-
-
 def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> list[FileGroup]:
     """The folders of torchrun's per-rank logs whose launcher printed into this group's files."""
     if not (below := [tree for tree in trees if tree.folder.is_relative_to(group.folder)]):
@@ -229,7 +231,8 @@ def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> list[FileGro
     text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
     if len(below) == 1 and b"torch/distributed" in text and not peek(group.members[0].entry).has_loss:
         return below
-    return [tree for tree in below if bytes(Path(tree.folder.name, "attempt_")) in text]
+    nodes = {tree: {member.entry.path.parent.parent.parent.name for member in tree.members} for tree in below}
+    return [tree for tree in below if any(bytes(Path(name, "attempt_")) in text for name in nodes[tree])]
 
 
 def _assign_gpu_files(groups: list[FileGroup], entries: list[FileEntry]) -> list[FileGroup]:

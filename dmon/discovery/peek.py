@@ -3,8 +3,10 @@
 import os
 import re
 import zlib
+from contextlib import suppress
 from functools import lru_cache
 
+from dmon.discovery.documents import is_document_or_data
 from dmon.discovery.walk import FileEntry
 from dmon.follow import open_regular
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
@@ -13,6 +15,7 @@ from parsers.skim import FileSummary, skim
 
 # Past the start-up lines of most jobs, and enough of the end to hold a launcher's summary.
 END_BYTES = 48 * 1024
+_GZIP_PIECE_BYTES = 128
 
 _EVIDENCE_NAME = re.compile(
     r"(?:^|[._-])(?:dmesg|kern|syslog|journal(?:ctl)?|pods|describe|nvidia-smi|nvidia-bug-report|sacct"
@@ -53,6 +56,12 @@ def reads_as_training(entry: FileEntry) -> bool:
     return False
 
 
+@lru_cache(maxsize=1 << 12)
+def is_other_text(entry: FileEntry) -> bool:
+    """Whether it is a document, a script or a data set."""
+    return is_document_or_data(entry.path, read_ends(entry)[0])
+
+
 def read_ends(entry: FileEntry) -> tuple[bytes, bytes]:
     """The first bytes, and the whole lines among the last ones that those do not include."""
     try:
@@ -67,12 +76,20 @@ def _ends(entry: FileEntry) -> tuple[bytes, bytes]:
     try:
         head = os.pread(descriptor, END_BYTES, 0)
         if entry.name.endswith(".gz"):
-            return zlib.decompressobj(wbits=31).decompress(head, 2 * END_BYTES), b""
+            return _unpacked(head), b""
         if entry.size <= 2 * END_BYTES:
             return head + os.pread(descriptor, END_BYTES, len(head)), b""
         tail = os.pread(descriptor, END_BYTES, entry.size - END_BYTES)
         return head, re.split(rb"[\r\n]", tail, maxsplit=1)[-1]
-    except zlib.error:
-        return b"", b""
     finally:
         os.close(descriptor)
+
+
+def _unpacked(packed: bytes) -> bytes:
+    """In pieces, so that what precedes any damage still shows what the file is."""
+    stream, data = zlib.decompressobj(wbits=31), b""
+    with suppress(zlib.error):
+        for start in range(0, len(packed), _GZIP_PIECE_BYTES):
+            if room := 2 * END_BYTES - len(data):
+                data += stream.decompress(packed[start : start + _GZIP_PIECE_BYTES], room)
+    return data

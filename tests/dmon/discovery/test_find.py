@@ -178,3 +178,36 @@ def test_past_a_limit_it_says_so_and_goes_on(tmp_path, monkeypatch, module, limi
     write(tmp_path, [f"run{n}.log" for n in range(5)])
     found = discover(tmp_path)
     assert len(found.runs) == 3 and len(found.notices) == 1
+
+
+PASTED = "step 10 loss 2.5\nstep 20 loss 2.4\n"
+NOT_LOGS = {
+    "README": PASTED,
+    "CHANGELOG.txt": PASTED,
+    "pkg-1.0.dist-info/METADATA": PASTED,
+    "launch": f"#!/bin/sh\n{PASTED}",
+    "plan.txt": f"# Monday\n- try a wider model\nWe saw this on the second node:\n{PASTED}",
+    "train.csv": "policy,region,age,loss\n1,north,40,2213.5\n2,south,31,90.25\n",
+    "payments.tsv": "step\tkind\tamount\tflag\n1\tcash\t9.5\t0\n2\tcard\t3.5\t1\n",
+    "chats.jsonl": json.dumps({"id": 1, "score": 2, "text": 'I get {"step": 1, "loss": 2}'}) + "\n",
+}
+LOGS = {
+    "ag_news.txt": f"Loading the data from the cache.\n{PASTED * 2}",
+    "gpt.txt": 'Building the model on one GPU.\nTraceback (most recent call last):\n  File "a"\nKeyError\n',
+    "train.csv": "Run 7\nepoch;train_loss;seconds\n1;2,5;30\n",
+    "curve.csv": "loss\n2.5\n2.4\n",
+    "history.csv": "a,b,c,loss\n1,2,3,2.5\n",
+    "gpt.jsonl": '{"global_step": 1, "train/loss": 2.5, "tokens": 8}\n',
+    "pod.jsonl": '{"level": "info", "msg": "step 1 loss 2.5"}\n',
+}
+
+
+@pytest.mark.parametrize("name", NOT_LOGS)
+def test_a_document_or_a_data_set_is_a_run_only_when_it_is_named(tmp_path, name):
+    assert runs(tmp_path, {name: NOT_LOGS[name]}) == []
+    assert len(discover(tmp_path / name).runs) == 1
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_with_a_doubtful_ending_is_a_run(tmp_path, name):
+    assert runs(tmp_path, {name: LOGS[name]}) == [[name]]
