@@ -42,6 +42,8 @@ class PlainFile:
         self.offset = 0
         self.size = 0
         self.modified = 0.0
+        # Why the bytes given may be wrong or incomplete, as the rest of a sentence that names the file.
+        self.damage: str | None = None
         self._inode: int | None = None
         self._overlap = b""
         # NFS shows bytes that have not arrived yet as NULs. An event file has NULs of its own.
@@ -102,16 +104,18 @@ class GzipFile(PlainFile):
             while len(data) < CHUNK_BYTES and (more := self._stream.read1(CHUNK_BYTES)):
                 data += more
         except EOFError:
-            pass  # Cut short, or still being written: what came before is valid.
+            # Damage can look the same, where it leads the decoder past the stream's end.
+            self.damage = (
+                "is a gzip file that is cut short or damaged, so its last readings may be missing or wrong."
+            )
         except (gzip.BadGzipFile, zlib.error) as error:
-            if not data:
-                self._close()
-                raise Unreadable(f"is a damaged gzip file ({error}).") from None
+            # Only the checksum at the end shows some damage, after the wrong bytes have been given.
+            self.damage = f"is a damaged gzip file ({error}), so readings may be missing or wrong."
         self.offset = min(self._file.tell(), self.size - 1)
         self._expanded += len(data)
         self._lines += data.count(b"\n") + data.count(b"\r")
         is_large = self._expanded > MIN_GZIP_BYTES or self._lines > MIN_GZIP_LINES
-        if not data:
+        if not data or self.damage:
             self._close()
         if is_large and self._expanded > MAX_GZIP_RATIO * self.offset:
             self._close()
@@ -141,7 +145,7 @@ class HeadAndTail(PlainFile):
                 return head
             file.seek(self.size - LAST_BYTES)
             tail = _LINE_END.split(file.read(LAST_BYTES), maxsplit=1)[-1]
-            return head[: head.rfind(b"\n") + 1] + tail[: max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1]
+            return b"".join(part[: max(part.rfind(b"\n"), part.rfind(b"\r")) + 1] for part in (head, tail))
 
 
 def open_log(path: Path, ends_only: bool = False) -> PlainFile:

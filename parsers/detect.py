@@ -20,7 +20,7 @@ _CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp"
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 # Random bytes are one tenth control characters, and text with a few stray bytes far less.
 _MAX_CONTROL_SHARE = 0.03
-_JSON_DOCUMENT = re.compile(rb'(?:\{\s*\n\s*"|\[\s*\{\s*"|\{"[^"\n]{1,80}": ?\[|\{[^\n]*"log_history")')
+_JSON_DOCUMENT = re.compile(rb'(?:\{\s*[\r\n]\s*"|\[\s*\{\s*"|\{"[^"\n]{1,80}": ?\[|\{[^\n]*"log_history")')
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def choose_parser(
     if is_binary(name, head):
         return None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip(b"\0 \t\r\n")
-    many_lines_of_json = re.match(rb"\{[^\n]*\}\s*\n\s*\{", text)
+    many_lines_of_json = re.match(rb"\{[^\r\n]*\}\s*[\r\n]\s*\{", text)
     # A log may open with its settings as JSON, so the name or the Trainer's keys must agree.
     is_document = name.lower().endswith(".json") or b'"log_history"' in head or b'"best_metric"' in head[:200]
     if is_document and _JSON_DOCUMENT.match(text) and not many_lines_of_json and not options.patterns:

@@ -97,6 +97,7 @@ def _parse_start(spec: RunFile, options: ReadOptions) -> tuple[bytes, list[Event
         raise Unreadable("is not a text file")
     while True:
         events = parser.feed(data) + (parser.finish() if len(data) < SAMPLE_BYTES else [])
+        events += [Notice(file.damage)] if file.damage else []
         if not any(isinstance(event, Reparse) for event in events):
             return data, events
         parser.rewind()

@@ -49,7 +49,9 @@ class JobRunFinder:
             self._opened = self._choose() or self._opened
         if self._opened is None:
             if final:
-                raise InputError(nothing_found(self._query, self._runs.found))
+                raise InputError(
+                    next(iter(self._runs.problems), nothing_found(self._query, self._runs.found))
+                )
             return None, None
         run = self._opened.run
         run.refresh(time.time())
@@ -65,6 +67,8 @@ class JobRunFinder:
             self._refuse_unreadable()
         job = self._query.slurm_job
         self.waiting_for = job.summary if job else f"Waiting for a run in {self._query.where}."
+        if not runs:
+            self.waiting_for = " ".join([self.waiting_for, *self._runs.problems[:1]])
         if self._is_for_enclosing and runs:
             runs = self._of_enclosing_job(runs)
             self.waiting_for = (

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from dmon.catalog.query import Query
@@ -39,11 +40,20 @@ class LiveRuns:
         # The first listing also looks into files, which later ones need not.
         self._listing_cost = min(time.thread_time() - began, cost * 2 + RELIST_S / RELIST_COSTS)
         self._listed = time.monotonic()
+        self._keep_paths()
         self._by_path = {files.path: files for files in self.found.runs}
         for path, opened in self._open_runs.items():
             if path in self._by_path:
                 opened.run.set_files(self._by_path[path])
         return True
+
+    def _keep_paths(self) -> None:
+        """A run that is being read stays under its path when its first file is rotated away or joined."""
+        paths = {files.path for files in self.found.runs}
+        for path, opened in self._open_runs.items():
+            if path not in paths and (moved := self.found.successor_of(opened.run.files)):
+                runs = (replace(moved, path=path) if each is moved else each for each in self.found.runs)
+                self.found = replace(self.found, runs=tuple(runs))
 
     @property
     def candidates(self) -> list[RunFiles]:

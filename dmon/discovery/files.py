@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from dmon.discovery.naming import unrotated
 from parsers.detect import TagContext
 
 # "log" gives readings. "output" is a rank's captured output in a harness run, which only adds to what the
@@ -49,3 +50,14 @@ class FoundRuns:
     runs: tuple[RunFiles, ...]
     files_seen: int
     notices: tuple[str, ...] = ()
+
+    def successor_of(self, earlier: RunFiles) -> RunFiles | None:
+        """The run that has an earlier one's logs now, though they were rotated or joined to others'."""
+        if same := next((run for run in self.runs if run.path == earlier.path), None):
+            return same
+        logs = _logs_of(earlier)
+        return next((run for run in self.runs if not logs.isdisjoint(_logs_of(run))), None)
+
+
+def _logs_of(run: RunFiles) -> set[Path]:
+    return {unrotated(file.path) for file in run.files if file.role == "log"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from parsers.events import MAX_RANKS
 
 _ENDING = re.compile(
-    r"(?:\.(?P<kind>log|out|err|stdout|stderr|output|error|txt|jsonl|ndjson|csv|tsv|json)(?:[.-](?P<rotation>[\d-]+))?"
+    r"(?:\.(?P<kind>log|out|err|stdout|stderr|output|error|txt|jsonl|ndjson|csv|tsv|json)(?:[.-](?P<rotation>[\d-][\d_-]*))?"
     r"|\.(?P<pbs>[oe])(?P<job>\d+))?(?:\.gz)?$",
     re.IGNORECASE,
 )
@@ -87,6 +87,13 @@ def read_name(path: Path, root: Path) -> NameParts:
         is_stderr=is_stderr,
         order=(bool(pod and pod["master"]), age),
     )
+
+
+@lru_cache(maxsize=1 << 16)
+def unrotated(path: Path) -> Path:
+    """The name under which a log was written: `train.log` for `train.log.2.gz`."""
+    ending = _ENDING.search(path.name)
+    return path.with_name(path.name[: ending.end("kind")]) if ending and ending["rotation"] else path
 
 
 def _read_folders(folder: Path, root: Path, rank: int | None) -> tuple[Path, int | None, int]:

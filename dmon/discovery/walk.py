@@ -17,7 +17,7 @@ MAX_DEPTH = 10
 
 _LOG_NAME = re.compile(
     r"""
-    (?:\.(?:log|out|err|stdout|stderr|output|error|txt|jsonl|ndjson|csv|tsv|[oe]\d+)(?:[.-][\d-]+)?
+    (?:\.(?:log|out|err|stdout|stderr|output|error|txt|jsonl|ndjson|csv|tsv|[oe]\d+)(?:[.-][\d-][\d_-]*)?
       |^(?:log|out|err|std(?:out|err)|workerlog|slurm)[\w-]*\.[\w-]*\d
       |^[^.]+
       |(?:state|error|history|metrics|log|logs)\.json

@@ -4,10 +4,12 @@ import math
 import time
 from collections import deque
 from enum import Enum, auto
+from itertools import pairwise
 
 import msgspec
 
 from dmon.discovery.files import RunFile, RunFiles
+from dmon.discovery.naming import unrotated
 from dmon.model import printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
@@ -51,6 +53,7 @@ class Run:
         self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
+        self._previous: dict[LogFile, LogFile] = {}
         self._files_changed = False
         self._drop_index()
         self.set_files(files)
@@ -74,7 +77,14 @@ class Run:
 
     @property
     def problems(self) -> list[str]:
-        return [f"{log.spec.path} {log.problem}" for log in self.logs if log.problem]
+        """Why files cannot be read, or what was skipped in files that gave nothing."""
+        found = [f"{log.spec.path} {log.problem}" for log in self.logs if log.problem]
+        skipped = [
+            (log, text) for log in self.logs if not log.parsed.has_content for text in log.parsed.notices
+        ]
+        return found + [
+            f"{log.spec.path} {text}. No training lines were found in the rest." for log, text in skipped
+        ]
 
     @property
     def counts_steps(self) -> bool:
@@ -109,6 +119,15 @@ class Run:
             return parsed.procs[-1].clock_offset
         return self.clocks.offset(parsed.launches[-1].host) if parsed.launches else 0.0
 
+    def trains_on_after(self, log: LogFile) -> bool:
+        """Whether the file was rotated away, and a later file of the same log has steps."""
+        for later, earlier in self._previous.items():
+            if earlier is log:
+                if later.parsed.last_step_lines[1]:
+                    return True
+                log = later
+        return False
+
     def describe_rank(self, rank: int) -> str:
         return f"rank {rank} ({host})" if (host := self.hosts.get(rank)) else f"rank {rank}"
 
@@ -122,6 +141,12 @@ class Run:
         if wanted != list(known):
             self.logs = [known.get(spec) or self._open(spec) for spec in wanted]
             self._files_changed = True
+            # For each file of a rotated log, the one before it.
+            self._previous = {
+                later: earlier
+                for earlier, later in pairwise(self.logs)
+                if later.spec.role == "log" and unrotated(earlier.spec.path) == unrotated(later.spec.path)
+            }
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
@@ -129,11 +154,13 @@ class Run:
         changed = printed_changed = False
         unindexed, longest_wait_s = 0, len(self.logs) * QUIET_POLL_S_PER_FILE
         for log in self.logs:
+            changed |= self._follows_on(log)
             while log.next_poll <= now and time.monotonic() < deadline:
                 offset = log.reader.offset
                 if log.poll(now, longest_wait_s):
                     changed = True
                     printed_changed |= log.spec.role == "output"
+                changed |= self._follows_on(log)
                 unindexed += max(log.reader.offset - offset, 0)
                 if unindexed > self._ceiling // 4:
                     unindexed = 0
@@ -143,6 +170,11 @@ class Run:
             self._note_arrival(now)
             return True
         return False
+
+    def _follows_on(self, log: LogFile) -> bool:
+        previous = self._previous.get(log)
+        # Once rows have been freed, a file's first step is no longer known.
+        return bool(previous and previous.caught_up and not self.reduced and log.follow_on_from(previous))
 
     def _open(self, spec: RunFile) -> LogFile:
         return LogFile(spec, self.options, self._mode)

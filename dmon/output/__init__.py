@@ -3,4 +3,5 @@
 from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile, output_files
 from dmon.output.folded_pane import FoldedPane, fold
+from dmon.output.follower import Follower
 from dmon.output.lines import OutputLine, split_rank

@@ -73,6 +73,10 @@ class FilePane:
                     counts.append((offset, lines))
         return offset if lines + 1 >= number else self.end
 
+    def bytes_between(self, start: int, end: int) -> bytes:
+        with self._open() as file:
+            return os.pread(file.fileno(), end - start, start)
+
     def _open(self) -> BinaryIO:
         return os.fdopen(open_regular(self._path), "rb")
 
@@ -109,6 +113,9 @@ class FilePane:
                 position = start if backwards else start + len(data)
 
     def _line(self, start: int, raw: bytes) -> Iterator[OutputLine]:
+        # A job that writes on at its old offset after a truncation leaves NULs before that.
+        if not raw.strip(b"\0"):
+            return
         text = as_shown(raw)
         if self._only_rank is None or (split_rank(text)[0] or 0) == self._only_rank:
             yield OutputLine(start, start + len(raw), text)

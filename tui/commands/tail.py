@@ -1,16 +1,14 @@
 """Print one rank's output, or all ranks' with the lines that they share folded into one."""
 
 import argparse
-import contextlib
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from dmon import catalog, words
-from dmon.catalog import Query
+from dmon.catalog import Query, RunFiles
 from dmon.errors import InputError
-from dmon.output import FilePane, OutputFile, OutputLine, fold, output_files, split_rank
+from dmon.output import Follower, OutputFile, OutputLine, fold, output_files, split_rank
 from tui.commands._arguments import add_lines, add_query, query_of, whole_number
 from tui.text.escapes import plain, warn
 
@@ -21,8 +19,6 @@ EXAMPLES = """
 """
 # Ranks print the same line a moment apart, so lines are gathered for this long before they are folded.
 FOLLOW_S = 1.0
-# A file that gains more lines than this at once is printed over several rounds, which bounds the memory.
-MAX_NEW_LINES = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,24 +30,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     query = query_of(options, live=options.follow)
-    positions: dict[Path, tuple[int, int]] = {}
-    path, files = _latest_run(query, options.follow)
-    printed = _print(_of_rank(files, options.rank), positions, options.lines, options)
+    follower = Follower(options.rank, options.lines, whole_lines=options.follow)
+    shown = _latest_run(query, options.follow)
+    printed = _print(shown, follower, options.rank)
     if not (printed or options.follow or options.lines == 0):
         whose = "" if options.rank is None else f" of rank {options.rank}"
-        raise InputError(f"{path} holds no printed output{whose}.")
+        raise InputError(f"{shown.path} holds no printed output{whose}.")
     while options.follow:
         is_last = query.input_ended.wait(FOLLOW_S)
-        runs = catalog.find(query).runs
-        # A folder can vanish briefly, and the harness's files replace a job's output file once they appear.
-        if same := next((run for run in runs if run.path == path or query.job), None):
-            _print(_of_rank(output_files(same), options.rank), positions, MAX_NEW_LINES, options)
+        found = catalog.find(query)
+        # The harness's files replace a job's output file once they appear, and a folder can vanish briefly.
+        shown = (found.runs[0] if query.job and found.runs else found.successor_of(shown)) or shown
+        _print(shown, follower, options.rank)
         if is_last:
             break
 
 
-def _latest_run(query: Query, follow: bool) -> tuple[Path, tuple[OutputFile, ...]]:
-    """The path and the output files of the most recently active run."""
+def _latest_run(query: Query, follow: bool) -> RunFiles:
+    """The most recently active run."""
     found = catalog.find(query)
     if not found.runs and follow:
         job = query.slurm_job
@@ -63,7 +59,7 @@ def _latest_run(query: Query, follow: bool) -> tuple[Path, tuple[OutputFile, ...
         raise InputError(catalog.nothing_found(query, found))
     if len(found.runs) > 1:
         warn(f"Showing {found.runs[0].name}, the most recently active. --run NAME picks another.")
-    return found.runs[0].path, output_files(found.runs[0])
+    return found.runs[0]
 
 
 def _of_rank(files: Sequence[OutputFile], rank: int | None) -> list[OutputFile]:
@@ -72,25 +68,10 @@ def _of_rank(files: Sequence[OutputFile], rank: int | None) -> list[OutputFile]:
     return own or [file for file in files if file.rank is None]
 
 
-def _print(
-    files: list[OutputFile], positions: dict[Path, tuple[int, int]], limit: int, options: argparse.Namespace
-) -> bool:
-    """Print each file's lines after its position, or else its last `limit`. Returns whether it printed."""
-    tails = []
-    for file in files:
-        with contextlib.suppress(OSError):
-            inode = file.path.stat().st_ino
-            pane = FilePane(file, options.rank if file.rank is None else None, whole_lines=options.follow)
-            if file.path not in positions:
-                lines, end = pane.before(pane.end, limit), pane.end
-            else:
-                # A file that was truncated or replaced is printed from its start.
-                old_inode, position = positions[file.path]
-                lines = pane.after(position if old_inode == inode and position <= pane.end else 0, limit)
-                end = lines[-1].end if len(lines) == limit else pane.end
-            positions[file.path] = (inode, end)
-            tails.append((file.rank, [line.text for line in lines]))
-    if options.rank is not None or (len(files) == 1 and files[0].rank is not None):
+def _print(run: RunFiles, follower: Follower, rank: int | None) -> bool:
+    """Print the run's lines that have not been printed. Returns whether there were any."""
+    tails = follower.read(_of_rank(output_files(run), rank))
+    if rank is not None or (len(tails) == 1 and tails[0][0] is not None):
         texts = [text for _, lines in tails for text in lines]
     else:
         texts = list(map(_labelled, fold(tails)))

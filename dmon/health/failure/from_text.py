@@ -51,7 +51,7 @@ def _current_findings(log: LogFile, stepping: list[LogFile], at: RunAt, finished
     """A file's findings, without those from which the job has recovered."""
     if log.spec.role == "log" and log.parsed.attempt < max(each.spec.attempt for each in at.run.logs):
         return []
-    findings = since_last_restart(log)
+    findings = [] if at.run.trains_on_after(log) else since_last_restart(log)
     before_last, last = log.parsed.last_step_lines
     if last:
         after = [each for each in findings if each.line >= last]

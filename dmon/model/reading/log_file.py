@@ -10,8 +10,9 @@ from dmon.follow import Rewritten, open_log
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
+from parsers import names
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Event, Parser, Reparse, Unreadable
+from parsers.events import STEP, Event, Parser, Reparse, Unreadable
 from parsers.failures.finding import Finding
 
 # "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
@@ -38,12 +39,13 @@ class LogFile:
         # When the file last grew, on this host's clock.
         self.last_write = -math.inf
         self.next_poll = -math.inf
+        self._first_attempt, self._goes_back = spec.attempt, False
         self._start_over(None)
 
     @property
     def has_io_error(self) -> bool:
         """Whether its problem is an error of the file system, which may be temporary."""
-        return self.problem is not None and not self._unreadable
+        return self.problem not in (None, self.reader.damage) and not self._unreadable
 
     @property
     def findings_after_last_step(self) -> list[Finding]:
@@ -56,6 +58,7 @@ class LogFile:
         try:
             changed = self._read(now)
         except Rewritten:
+            self._goes_back = False
             self._start_over(None)
             return True
         except OSError as error:
@@ -69,9 +72,22 @@ class LogFile:
             self.next_poll = now + max(min(quiet * POLL_SHARE, longest_wait_s), SOONEST_POLL_S)
         return changed or self.problem != before
 
+    def follow_on_from(self, rotated: "LogFile") -> bool:
+        """Begin in the attempt in which the log's previous file ends, or in the next if the steps go back.
+
+        Returns whether the file must be read again for that.
+        """
+        first, last = _loss_steps(self.parsed, self._first_attempt), _loss_steps(rotated.parsed)
+        if first:
+            self._goes_back = any(first[rank][0] < last[rank][1] for rank in first.keys() & last.keys())
+        before, self._first_attempt = self._first_attempt, rotated.parsed.attempt + self._goes_back
+        if before != self._first_attempt:
+            self._start_over(None)
+        return before != self._first_attempt
+
     def _start_over(self, parser: Parser | None) -> None:
         self.reader = open_log(self.spec.path, ends_only=self._mode == "ends")
-        self.parsed = ParsedLog(str(self.spec.path), self.spec.rank, self.spec.attempt)
+        self.parsed = ParsedLog(str(self.spec.path), self.spec.rank, self._first_attempt)
         # For a rank's captured output: the offset after each line, which places that line in time.
         self.line_ends = Columns(1)
         self.tail = LogTail(of_one_rank=self.spec.rank is not None)
@@ -89,7 +105,7 @@ class LogFile:
             # Only a rewrite can help such a file, so its new bytes are skipped.
             self.caught_up = True
             return False
-        self.problem = None
+        self.problem = self.reader.damage
         if data and self._finished:
             raise Rewritten
         self.caught_up = not data or self.reader.offset >= self.reader.size
@@ -142,3 +158,13 @@ class LogFile:
         modified = self.reader.modified
         recorded = self.parsed.last_time if self.parsed.procs else modified
         return recorded if recorded < modified - MAX_SKEW_S else min(max(modified, recorded), now)
+
+
+def _loss_steps(parsed: ParsedLog, attempt: int | None = None) -> dict[int, tuple[float, float]]:
+    """Each rank's first and last step with a loss, by default in the file's last attempt."""
+    number, steps = parsed.attempt if attempt is None else attempt, dict[int, tuple[float, float]]()
+    for table in parsed.tables.values():
+        if table.attempt == number and names.LOSS in table.names and len(table):
+            first, last = steps.get(table.rank, (math.inf, -math.inf))
+            steps[table.rank] = min(first, table.data[STEP, 0]), max(last, table.data[STEP, -1])
+    return steps
