@@ -36,6 +36,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(items: list[str], conjunction: str) -> str:
+    """`a, b and c`."""
+    return f" {conjunction} ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
 def duration(seconds: float) -> str:
     if not abs(seconds) < LONGEST_S:
         return "an unknown time"

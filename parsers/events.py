@@ -142,6 +142,8 @@ class Beat(Record, tag="beat", kw_only=True):
     out_bytes: int | None = None
     # Whether the rank has done work since its last beat, though no step may have ended.
     moving: bool | None = None
+    # What it was last seen doing while training stood still: "output", "disk", "network" or "child".
+    activity: str | None = None
     # "busy", "waiting" or "idle". For a GPU that waits for other ranks: where that collective was launched.
     gpu_state: str | None = None
     wait_stack: str | None = None

@@ -54,6 +54,11 @@ def of_ending(run: Snapshot) -> Notification | None:
     return None if run.state == "finished" else _notification(run, fields)
 
 
+def of_full_disk(run: Snapshot) -> Notification:
+    fields = {"kind": "disk_full", "rank": None, "step": run.step, "end_step": None, "message": run.remark}
+    return _notification(run, fields)
+
+
 def of_job_without_run(name: str, message: str) -> Notification:
     fields = {"run": name, "state": "failed", "kind": "failed", "message": message, "text": message}
     return dict.fromkeys(("host", "rank", "step", "end_step")) | fields

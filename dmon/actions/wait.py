@@ -9,7 +9,7 @@ import numpy as np
 
 from dmon.catalog import Query
 from dmon.catalog.job_run import JobRunFinder
-from dmon.health.verdict import PAUSES_SEEN, UNTIMED_SILENCE_S
+from dmon.health.silence import PAUSES_SEEN, UNTIMED_SILENCE_S
 from dmon.model.run import Run
 from dmon.slurm.jobs import ASK_EVERY_S, SlurmJob
 from dmon.snapshot import Snapshot
@@ -27,6 +27,7 @@ SETTLE_PAUSES = 3
 PLAIN_SILENCE_S = 1800.0
 # A batch script that requeues its job does so within this time of the training's end.
 REQUEUE_S = ASK_EVERY_S
+DISK_GRACE_S = 60.0
 # The states in which a run's remark says what it waits for.
 _BETWEEN = ("queued", "starting")
 
@@ -76,6 +77,7 @@ class _RunWaiter:
         self._job: SlurmJob | None = None
         self._job_id: str | None = None
         self._input_ended = False
+        self._disk_was_full = -math.inf
         # The attempt and step at which the log shows a failure, and since when.
         self._failed: tuple[tuple[int, int | None], float] | None = None
 
@@ -106,6 +108,11 @@ class _RunWaiter:
         if run.state in ("failed", "stopped"):
             return (out_of_time or self._has_settled(run)) and not self._may_be_requeued(run, out_of_time)
         self._failed = None
+        if run.concern == "disk_full":
+            self._disk_was_full = time.monotonic()
+        # A job goes on training while it cannot log, and takes a moment to show that once it can.
+        if run.state in ("silent", "hung") and time.monotonic() < self._disk_was_full + DISK_GRACE_S:
+            return False
         if run.state == "silent":
             return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
         # A run that has diverged and not recovered is alive, but has failed.

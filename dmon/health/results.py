@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 RunState = Literal["queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"]
+# Why a remark is a warning: the job works but has long ended no step, or it cannot write its log.
+Concern = Literal["no_steps", "disk_full"]
 ENDED = ("finished", "failed", "stopped")
 
 
@@ -43,6 +45,7 @@ class Verdict:
     rank_states: dict[int, str] = field(default_factory=dict)
     # Why a run is silent, or what it is busy with.
     remark: str | None = None
+    concern: Concern | None = None
 
 
 @dataclass(frozen=True)

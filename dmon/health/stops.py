@@ -1,7 +1,9 @@
-"""What became of the work of a job that was stopped: it saved as planned, or its save failed."""
+"""What became of the work of a job that was stopped, which decides whether to resume it."""
 
 from dataclasses import replace
 
+from dmon import words
+from dmon.health import silence
 from dmon.health.results import Alert, Diagnosis
 from dmon.model.run_at import RunAt
 from parsers.events import Checkpoint, Signal
@@ -33,6 +35,22 @@ def with_failed_save(found: Diagnosis, at: RunAt, alerts: list[Alert]) -> Diagno
     last = f"The last one saved is of step {saved.step:,}." if saved else "The run has saved no checkpoint."
     message = f"{found.message} {failed.message} {last}"
     return replace(found, message=message, advice="Fix that before the job is started again.")
+
+
+def with_silence(found: Diagnosis, at: RunAt, hang_after: float | None) -> Diagnosis:
+    """More time does not help a job that had stood still. Under the harness its hang is the diagnosis."""
+    if at.procs or (silent_s := silence.before_stop_s(at, hang_after)) is None:
+        return found
+    message = f"{found.message} It had logged no step for {words.duration(silent_s)} by then."
+    advice = "Before you submit it again, find out whether it hung or only buffered its output."
+    return replace(found, message=message, advice=advice)
+
+
+def with_divergence(found: Diagnosis, diverged: Diagnosis | None) -> Diagnosis:
+    if diverged is None:
+        return found
+    message, evidence = f"{found.message} {diverged.message}", found.evidence + diverged.evidence
+    return replace(found, message=message, advice=diverged.advice, evidence=evidence, planned=False)
 
 
 def _last_checkpoint(at: RunAt) -> Checkpoint | None:

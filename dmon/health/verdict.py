@@ -3,31 +3,24 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from dmon import words
-from dmon.health import endings, stops
+from dmon.health import endings, silence, stops
 from dmon.health.divergence import divergence
-from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS, judge_alive
+from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
 from dmon.health.results import ENDED, Alert, Verdict
 from dmon.model.run_at import RunAt
 
-# With no times in it, a log shows nothing of its pace, and Python holds printed lines back for minutes.
-UNTIMED_SILENCE_S = 300.0
-# The pauses among this many readings show how long a plain log may go quiet.
-PAUSES_SEEN = 500
-
 
 def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     verdict = _judge_harness(at, hang_after) if at.procs or at.exits else _judge_text(at, hang_after)
-    if verdict.diagnosis is None and (
-        diverged := divergence(at, alerts, verdict.state in (*ENDED, "silent"))
-    ):
+    verdict = silence.explained_by_full_disk(at, verdict)
+    diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
+    if (found := verdict.diagnosis) is None and diverged:
         state = "failed" if verdict.state == "finished" else verdict.state
         return replace(verdict, state=state, diagnosis=diverged)
-    if verdict.diagnosis and verdict.diagnosis.cause in endings.STOPPED_BY:
-        return replace(verdict, diagnosis=stops.with_failed_save(verdict.diagnosis, at, alerts))
+    if found and found.cause in endings.STOPPED_BY:
+        found = stops.with_failed_save(stops.with_silence(found, at, hang_after), at, alerts)
+        return replace(verdict, diagnosis=stops.with_divergence(found, diverged))
     return verdict
 
 
@@ -64,10 +57,7 @@ def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
         return Verdict("finished")
     if at.is_latest and at.run.facts.outcome == "stopped":
         return Verdict("stopped")
-    if at.quiet_s > (_silence_limit_s(at) if hang_after is None else hang_after):
-        remark = f"No output for {words.duration(at.quiet_s)}. The log gives no reason."
-        return Verdict("silent", remark=remark)
-    return Verdict("running" if len(at.attempt_curve()) else "starting")
+    return silence.judge_unended_text(at, hang_after)
 
 
 def _reached_total(at: RunAt) -> bool:
@@ -77,14 +67,3 @@ def _reached_total(at: RunAt) -> bool:
         return False
     counts_from_zero = progress.step[0] == 0 and at.quiet_s > HANG_FLOOR_S
     return bool(progress.step[-1] >= total - counts_from_zero)
-
-
-def _silence_limit_s(at: RunAt) -> float:
-    progress = at.attempt_curve()[-PAUSES_SEEN:]
-    if len(progress) > 2 and progress.timed:
-        pauses, floor = np.diff(progress.time), HANG_FLOOR_S
-    else:
-        pauses, floor = np.diff([time for time, _ in at.run.arrivals]), UNTIMED_SILENCE_S
-    if not len(pauses := pauses[np.isfinite(pauses)]):
-        return floor
-    return max(floor, HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))

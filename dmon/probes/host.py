@@ -1,7 +1,10 @@
 """Processes of this host, through psutil and /proc."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 try:
     import psutil
@@ -9,19 +12,38 @@ except ImportError:  # A training container may hold only torch.
     psutil = None  # type: ignore[assignment]
 
 
+class ChildProcess(NamedTuple):
+    """When a process began, in Unix seconds, and the CPU time of it and of its children that have ended."""
+
+    pid: int
+    started: float
+    cpu_s: float
+
+
 def ram_bytes() -> int | None:
     """This process's resident memory."""
     return None if psutil is None else psutil.Process().memory_info().rss
 
 
-def bytes_written() -> tuple[int, int]:
-    """By this process's main thread to anything, and by all its threads to files, as Linux counts them."""
+def io_counts(task: str) -> dict[str, int]:
+    """Linux's counts of the bytes that a process or thread has read and written, by its path under /proc."""
     try:
-        main = Path(f"/proc/self/task/{threading.main_thread().native_id}/io").read_text().split()
-        whole = Path("/proc/self/io").read_text().split()
-        return int(main[main.index("wchar:") + 1]), int(whole[whole.index("write_bytes:") + 1])
-    except (OSError, ValueError):
-        return 0, 0
+        fields = Path("/proc", task, "io").read_text().replace(":", "").split()
+    except OSError:
+        return {}
+    return dict(zip(fields[::2], map(int, fields[1::2]), strict=True))
+
+
+def main_thread_wrote() -> int:
+    """How many bytes this process's main thread has written, to files, pipes and terminals."""
+    return io_counts(f"self/task/{threading.main_thread().native_id}").get("wchar", 0)
+
+
+def child_processes() -> Iterator[ChildProcess]:
+    """This process's descendants."""
+    for child in psutil.Process().children(recursive=True) if psutil else ():
+        with contextlib.suppress(psutil.Error):
+            yield ChildProcess(child.pid, child.create_time(), sum(child.cpu_times()[:4]))
 
 
 def started_at(pid: int) -> float | None:

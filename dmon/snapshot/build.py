@@ -6,7 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from dmon.health.alerts.tracker import AlertTracker
+from dmon.health.coverage import coverage
 from dmon.health.endings import cause_of_end
+from dmon.health.silence import step_age_s
 from dmon.health.verdict import judge
 from dmon.model import curve, pace
 from dmon.model.attempt import Attempt
@@ -64,6 +66,7 @@ class OpenRun:
             format=run.facts.format,
             state=verdict.state,
             remark=verdict.remark,
+            concern=verdict.concern,
             job_id=None if job_id is None else str(job_id),
             argv=tuple(starts[0].argv) if starts and starts[0].argv else None,
             world_size=at.world_size,
@@ -73,6 +76,8 @@ class OpenRun:
             eta_s=pace.eta_s(at) if verdict.state == "running" else None,
             started=started,
             quiet_s=at.quiet_s,
+            step_age_s=step_age_s(at),
+            can_show=coverage(at),
             attempts=max(len(at.attempts), 1),
             steps_lost=sum(pace.steps_lost(at)),
             goodput=pace.goodput(at, started, until) if timeline.timed else None,

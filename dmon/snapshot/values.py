@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from dmon.health.results import Alert, Diagnosis, RunState
+from dmon.health.results import Alert, Concern, Diagnosis, RunState
 from dmon.model.curve import Curve
 from dmon.model.pace import Throughput
 from dmon.model.reading.table import Derived, Metric
@@ -85,6 +85,7 @@ class Snapshot:
     state: RunState
     # Why the run is silent, or what keeps it from its next step.
     remark: str | None
+    concern: Concern | None
     job_id: str | None
     argv: tuple[str, ...] | None
     world_size: int | None
@@ -96,6 +97,10 @@ class Snapshot:
     started: float | None
     # How long nothing has been written.
     quiet_s: float
+    # How long ago the last step came. None where other output follows it in a plain log that was just opened.
+    step_age_s: float | None
+    # For each kind of trouble, whether this log can show it.
+    can_show: dict[str, bool]
     attempts: int
     steps_lost: int
     goodput: float | None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from traceback import walk_stack
 
 from dmon.probes import host
+from dmon.probes.activity import ActivityProbe
 from harness import collectives, frames
 from harness.observe.recorder import Recorder
 from harness.patching import probe
@@ -27,8 +28,6 @@ COMPILERS = (
     "triton/runtime/autotuner.py",
 )
 SAVERS = ("torch/serialization.py", "torch/distributed/checkpoint/", "safetensors/", "/shutil.py")
-# Written to files in one tick, this much is a save of some kind, and no loop that merely logs.
-SAVING_BYTES = 1 << 18
 # A save may pause for this long, as in fsync, and for as long again as a disk this slow needs for its bytes.
 SAVE_PAUSE_S, SLOW_DISK_BYTES_PER_S = 300.0, 5e6
 
@@ -38,8 +37,8 @@ class HeartbeatProbe:
 
     def __init__(self, recorder: Recorder, on_tick: Callable[[bool], None] = lambda _: None) -> None:
         self._recorder, self._on_tick, self._stopped = recorder, on_tick, threading.Event()
-        self._work, self._written = (0, 0), host.bytes_written()
-        self._written_by_step, self._pause_ends = self._written[0], 0.0
+        self._work, self._written = (0, 0), host.main_thread_wrote()
+        self._written_by_step, self._pause_ends, self._activity = self._written, 0.0, ActivityProbe()
         self._step_ended_at, self._step_s = time.monotonic(), 0.0
         recorder.ram_bytes = _ram_bytes()
         self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)
@@ -66,38 +65,39 @@ class HeartbeatProbe:
 
     def _has_moved(self, phase: str) -> bool:
         progress, now = self._recorder.progress, time.monotonic()
-        work, written = (progress.steps_this_attempt, progress.work), host.bytes_written()
+        work, written = (progress.steps_this_attempt, progress.work), host.main_thread_wrote()
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
-            self._step_ended_at, self._written_by_step = now, self._written[0]
-        is_saving = any(saver in f.f_code.co_filename for f in frames.main_stack() for saver in SAVERS)
-        if not (is_saving or phase == "checkpoint"):
+            self._step_ended_at, self._written_by_step = now, self._written
+        files = [frame.f_code.co_filename for frame in frames.main_stack()]
+        if not (any(saver in file for file in files for saver in SAVERS) or phase == "checkpoint"):
             self._pause_ends = 0.0
-        elif written[0] > self._written[0] or (phase == "checkpoint" and not self._pause_ends):
-            unsynced = written[0] - self._written_by_step
-            self._pause_ends = now + SAVE_PAUSE_S + unsynced / SLOW_DISK_BYTES_PER_S
-        wrote_much = written[1] - self._written[1] >= SAVING_BYTES
-        moved = work != self._work or phase == "compile" or now < self._pause_ends or wrote_much
+        elif written > self._written or (phase == "checkpoint" and not self._pause_ends):
+            self._pause_ends = now + SAVE_PAUSE_S + (written - self._written_by_step) / SLOW_DISK_BYTES_PER_S
+        moved = work != self._work or phase == "compile" or now < self._pause_ends
         self._work, self._written = work, written
-        return moved
+        return _is_at_work(self._activity, moved, work[0] > 0 and self._is_overdue(), files) or moved
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
 
     def _beat(self, phase: str, moving: bool) -> None:
-        is_overdue = time.monotonic() - self._step_ended_at >= self._step_s + OVERDUE_S
+        is_overdue = self._is_overdue()
         out, progress = self._recorder.path.with_suffix(".out"), self._recorder.progress
         position = {} if phase == "compile" else progress.clock.position(is_overdue)
         self._recorder.log.write_now(
             "beat",
             **{"step": progress.step, "phase": phase} | position,
             moving=moving,
+            activity=self._activity.latest,
             collectives=_collectives(self._recorder),
             stack=_stack() if is_overdue else None,
             out_bytes=lambda: out.stat().st_size if out.exists() else None,
         )
 
 
-@probe("RAM")
-def _ram_bytes() -> int | None:
-    return host.ram_bytes()
+_ram_bytes = probe("RAM")(host.ram_bytes)
+_is_at_work = probe("activity")(ActivityProbe.is_at_work)
 
 
 @probe("collective count")

@@ -62,8 +62,15 @@ class _Reporter:
     def __init__(self, command: str | None) -> None:
         self._command = on_alert.AlertCommand(command, _warn) if command else None
         self._printed: set[object] = set()
+        self._has_told_of_disk = False
 
     def report_alerts(self, run: Snapshot) -> None:
+        if run.concern == "disk_full" and not self._has_told_of_disk:
+            warning = on_alert.of_full_disk(run)
+            _print(warning["text"], sys.stdout)
+            if self._command:
+                self._command.run(_as_plain_text(warning))
+        self._has_told_of_disk = run.concern == "disk_full"
         # The wait may be about to end, and the ending goes first.
         if run.diagnosis is None and run.state not in ("failed", "stopped", "silent"):
             self._deliver(run, self._print_new_alerts(run))

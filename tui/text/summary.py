@@ -8,6 +8,8 @@ from tui.text import numbers
 
 Severity: TypeAlias = Literal["success", "information", "warning", "error"]
 
+# A log is written once a second and read a little later, so a younger age would only flicker.
+JUST_NOW_S = 5.0
 # Of several open alerts, the headline shows the one whose kind comes first here. Other kinds come last.
 _ALERT_PRIORITY = (
     "nan_loss",
@@ -35,13 +37,17 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
         if unsaved := [alert for alert in run.open_alerts if alert.kind == "checkpoint_failed"]:
             return "warning" if run.state == "finished" else "error", f"{text} {unsaved[0].message}"
         return "success" if run.state == "finished" else "error", text + _history(run)
-    if alerts := sorted(run.open_alerts, key=lambda alert: (*_ALERT_PRIORITY, alert.kind).index(alert.kind)):
+    if run.concern and run.remark:
+        return "warning", run.remark
+    newest_first = reversed(run.open_alerts)
+    if alerts := sorted(newest_first, key=lambda alert: (*_ALERT_PRIORITY, alert.kind).index(alert.kind)):
         more = f" (and {words.counted(len(alerts) - 1, 'more alert')})" if len(alerts) > 1 else ""
         return "error" if alerts[0].kind == "nan_loss" else "warning", alerts[0].message + more
     if run.remark or run.state != "running":
         attempt = " in this attempt" if run.attempts > 1 else ""
         return "information", run.remark or f"Starting: no step yet{attempt}."
-    return "success", f"Nothing looks wrong.{_history(run)}"
+    severity = "success" if run.can_show["hangs"] else "information"
+    return severity, f"{_last_step(run)}{_history(run)} {_coverage(run)}"
 
 
 def logged_step(run: Snapshot) -> int | None:
@@ -73,6 +79,28 @@ def notices(run: Snapshot) -> list[str]:
     return [*run.notices, *damaged]
 
 
+def _last_step(run: Snapshot) -> str:
+    step = "The last reading" if logged_step(run) is None else f"{words.sentence(run.step_unit)} {run.step:,}"
+    if run.step_age_s is None:
+        # A replay has no time since the last write.
+        return (
+            f"{step} was followed by other output {_ago(run.quiet_s)}."
+            if run.quiet_s
+            else f"{step} is logged."
+        )
+    return f"{step} came {_ago(run.step_age_s)}."
+
+
+def _ago(seconds: float) -> str:
+    return "just now" if seconds < JUST_NOW_S else f"{words.duration(seconds)} ago"
+
+
+def _coverage(run: Snapshot) -> str:
+    seen, unseen = ([kind for kind, shows in run.can_show.items() if shows == each] for each in (True, False))
+    but = f", but not {words.listed(unseen, 'or')}" if unseen else ""
+    return f"This log can show {words.listed(seen, 'and')}{but}."
+
+
 def _history(run: Snapshot) -> str:
     text = ""
     if run.attempts > 1:
@@ -81,4 +109,6 @@ def _history(run: Snapshot) -> str:
     if run.alerts:
         count, last = words.counted(len(run.alerts), "earlier alert"), run.alerts[-1]
         text += f" {count}, the last at step {last.step:,}: {last.kind}."
+        if lasting := [alert for alert in run.alerts if alert.lasting]:
+            text += f" {lasting[-1].message}"
     return text

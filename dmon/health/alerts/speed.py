@@ -29,7 +29,7 @@ STALL_SHARE = 0.4
 
 
 def slowdown(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
-    speed = _speed(run, attempt, from_step)
+    speed = speed_of(run, attempt, from_step)
     if len(speed) < BLOCK * (MIN_USUAL_BLOCKS + BLOCKS_TO_RAISE):
         return
     levels = blocks.medians(blocks.in_blocks(speed.mean))
@@ -79,7 +79,7 @@ def data_stall(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         yield Alert("data_stall", None, step, int(data.step[(seen + 1) * BLOCK - 1]), end_step, message)
 
 
-def _speed(run: Run, attempt: Attempt, from_step: float) -> Curve:
+def speed_of(run: Run, attempt: Attempt, from_step: float) -> Curve:
     """Prefers a rate to a step time, since a batch that grows makes steps longer and the job no slower."""
     for work in (TOKENS, SAMPLES):
         for name in (work.job_rate, work.own_rate, work.device_rate):

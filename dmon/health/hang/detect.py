@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dmon import words
+from dmon.health import stacks
 from dmon.health.hang.messages import hung_verdict
-from dmon.health.hang.status import LONG_PHASES, STALE_S, RankStatus, status_of
-from dmon.health.results import Diagnosis, Verdict
+from dmon.health.hang.status import LONG_PHASES, OTHER_WORK, STALE_S, RankStatus, status_of
+from dmon.health.results import Concern, Diagnosis, Verdict
 from dmon.model.curve import RECENT_STEPS, finite_median
 from dmon.model.run_at import RunAt
 from parsers import names
@@ -58,7 +59,7 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
     # With a low --hang-after, a rank may have written nothing since then and not yet count as silent.
     is_unclear = any(rank.last_record <= moved and not rank.stale for rank in ranks)
     if stuck_s < limit or is_unclear or (at.step == at.total_steps and len(at.alive) < len(at.procs)):
-        return Verdict("running", remark=_busy(ranks, now - since))
+        return _busy(at, ranks, now - since, limit)
     return hung_verdict(at, ranks, stuck_s + now - last_record)
 
 
@@ -77,9 +78,17 @@ def _missing(at: RunAt) -> str | None:
     return f"Waiting for {words.ranks_phrase(absent)} to start." if absent else None
 
 
-def _busy(ranks: list[RankStatus], since_s: float) -> str:
-    for phase, doing in LONG_PHASES.items():
-        if busy := [rank.proc.rank for rank in ranks if rank.phase == phase]:
-            verb = "is" if len(busy) == 1 else "are"
-            return f"No step for {words.duration(since_s)}: {words.ranks_phrase(busy)} {verb} {doing}."
-    return f"No step for {words.duration(since_s)}."
+def _busy(at: RunAt, ranks: list[RankStatus], since_s: float, limit: float) -> Verdict:
+    """A job that has ended no step lately, and does not hang."""
+    is_done = at.step == at.total_steps
+    since = words.duration(since_s)
+    opening = f"The last planned step ended {since} ago" if is_done else f"No step for {since}"
+    for kind, doing in (LONG_PHASES | OTHER_WORK).items():
+        if busy := [rank for rank in ranks if kind in (rank.phase, rank.other_work)]:
+            who = words.ranks_phrase(rank.proc.rank for rank in busy) + (" is" if len(busy) == 1 else " are")
+            # A loop that retries for ever also prints, so the user should look.
+            in_doubt = kind in OTHER_WORK and since_s >= limit and not is_done
+            where = f", {place}" if in_doubt and (place := stacks.code_location(busy[0].stack)) else ""
+            concern: Concern | None = "no_steps" if in_doubt else None
+            return Verdict("running", remark=f"{opening}: {who} {doing}{where}.", concern=concern)
+    return Verdict("running", remark=f"{opening}.")

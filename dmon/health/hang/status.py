@@ -19,6 +19,13 @@ STALE_BEATS = 2.5
 
 # Phases that may last any time, and in which one rank may work while the others wait.
 LONG_PHASES = {"eval": "evaluating", "checkpoint": "saving a checkpoint", "compile": "compiling"}
+# The same for a heartbeat's `activity`.
+OTHER_WORK = {
+    "network": "sending or receiving data",
+    "disk": "reading or writing data",
+    "child": "waiting for a child process that is at work",
+    "output": "printing output",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class RankStatus:
     state: str | None = None
     gpu_state: str | None = None
     wait_stack: str | None = None
+    other_work: str | None = None
 
     @property
     def is_ahead_of_gpu(self) -> bool:
@@ -83,7 +91,8 @@ def last_record_time(at: RunAt, proc: RankProcess) -> float:
 def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankStatus:
     beats = proc.beats_until(at.moment.time)
     beats = beats[:, max(int(beats[BEAT_TIME].searchsorted(since - proc.clock_offset)) - 2, 0) :]
-    moved = max(*at.recent(proc.rank).get(Derived.TIME, []), proc.began, _last_movement(proc, beats))
+    worked = _last_movement(proc, beats, is_after_last_step=at.step == (at.total_steps or -1))
+    moved = max(*at.recent(proc.rank).get(Derived.TIME, []), proc.began, worked)
     beat, last_record = proc.last_beat(at.moment.time), last_record_time(at, proc)
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
     stale = (at.now or last_record) - last_record > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
@@ -96,15 +105,18 @@ def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankS
     if stale or beat is None:
         return status
     status = replace(status, collectives=beat.collectives, phase=beat.phase, stack=beat.stack)
-    return replace(status, gpu_state=beat.gpu_state, wait_stack=beat.wait_stack)
+    return replace(status, gpu_state=beat.gpu_state, wait_stack=beat.wait_stack, other_work=beat.activity)
 
 
-def _last_movement(proc: RankProcess, beats: np.ndarray) -> float:
+def _last_movement(proc: RankProcess, beats: np.ndarray, is_after_last_step: bool) -> float:
     steps, times, collectives, out_bytes, moving, stack = beats
     moved = (moving[1:] == 1) | (np.diff(steps) != 0)
-    # Another program's heartbeats may lack `moving`. Then any new output or stack in a long phase counts.
+    printed, elsewhere = np.diff(out_bytes) > 0, np.diff(stack) != 0
+    if is_after_last_step:
+        moved |= printed | elsewhere
+    # Another program's heartbeats may lack `moving`. Then new output counts, and a new stack in a long phase.
     if (unknown := np.isnan(moving[1:])).any():
         phases = np.array([proc.stacks[int(index)][0] or "" for index in stack[1:]])
-        active = np.isin(phases, list(LONG_PHASES)) & ((np.diff(stack) != 0) | (np.diff(out_bytes) > 0))
+        active = printed | (np.isin(phases, list(LONG_PHASES)) & elsewhere)
         moved |= unknown & ((np.diff(collectives) > 0) | active | (phases == "compile"))
     return float(times[1:][moved][-1]) + proc.clock_offset if moved.any() else -math.inf

@@ -43,6 +43,10 @@ class LogTail:
         if self._pieces != before:
             self.__dict__.pop("findings", None)
 
+    @property
+    def lines_read(self) -> int:
+        return self._lines_read
+
     @cached_property
     def findings(self) -> list[Finding]:
         return [finding for line, text in self._pieces for finding in scan_failures(text, line)]

@@ -25,7 +25,8 @@ class LastBeat:
     stack: str | None
     gpu_state: str | None
     wait_stack: str | None
-    # The first line of the log that has these four.
+    activity: str | None
+    # The first line of the log that has these five.
     line: int
 
 
@@ -39,7 +40,9 @@ class RankProcess:
     # The rank's `info` records and its start record, merged.
     info: Info
     beats: Columns = field(default_factory=lambda: Columns(6))
-    stacks: list[tuple[str | None, str | None, str | None, str | None, int]] = field(default_factory=list)
+    stacks: list[tuple[str | None, str | None, str | None, str | None, str | None, int]] = field(
+        default_factory=list
+    )
     checkpoints: list[Checkpoint] = field(default_factory=list)
     failed_checkpoints: list[CheckpointFailed] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
@@ -70,7 +73,7 @@ class RankProcess:
     def add_beats(self, beats: list[Beat]) -> None:
         rows = []
         for beat in beats:
-            place = beat.phase, beat.stack, beat.gpu_state, beat.wait_stack
+            place = beat.phase, beat.stack, beat.gpu_state, beat.wait_stack, beat.activity
             if not self.stacks or self.stacks[-1][:-1] != place:
                 self.stacks.append((*place, beat.line))
             stack = len(self.stacks) - 1

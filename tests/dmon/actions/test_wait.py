@@ -11,6 +11,7 @@ import pytest
 
 from dmon.actions import on_alert, wait
 from dmon.catalog import Query, live_runs
+from dmon.health import silence
 from dmon.model.reading import log_file
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
@@ -276,3 +277,12 @@ def test_the_failure_does_not_wait_behind_slow_commands_on_a_bounded_number_of_t
     assert (tmp_path / "failure").exists()
     command.close()
     assert warnings[-1] == "--on-alert was too slow, and was not run for 96 alerts."
+
+
+def test_a_full_log_disk_is_told_once_and_does_not_end_the_wait(dmon, tmp_path, monkeypatch):
+    recent(tmp_path / "run", end=None)
+    age(tmp_path / "run", 300)
+    monkeypatch.setattr(silence, "FULL_DISK_BYTES", math.inf)
+    done = dmon("wait", "run", "--timeout", 0.3, "--on-alert", 'echo "$DMON_ALERT_KIND" >> told')
+    assert (done.code, done.out.count("disk is full")) == (4, 1)
+    assert (tmp_path / "told").read_text() == "disk_full\n"

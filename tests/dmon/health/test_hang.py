@@ -185,3 +185,18 @@ def test_a_job_that_was_stopped_under_a_low_threshold_keeps_its_hang(tmp_path):
     for rank in range(8):
         append(tmp_path / f"rank{rank}.jsonl", record("end", T0 + 41, status="stopped", signal="SIGTERM"))
     assert snapshot(tmp_path, hang_after=10).diagnosis.rank == 5
+
+
+def test_work_outside_training_is_no_hang_but_a_warning_that_says_where(tmp_path):
+    at_work = {"moving": True, "activity": "output", "stack": LOADING}
+    stuck(tmp_path, 300, lambda rank, second: at_work if rank == 5 else {"moving": False, "stack": WAITING})
+    run = snapshot(tmp_path)
+    assert (run.state, run.concern) == ("running", "no_steps")
+    assert run.remark == "No step for 5 min: rank 5 is printing output, in load_shard (data.py:88)."
+
+
+@pytest.mark.parametrize(("total", "grows", "state"), [(20, 1, "running"), (20, 0, "hung"), (99, 1, "hung")])
+def test_after_the_planned_last_step_any_output_is_progress(tmp_path, total, grows, state):
+    stuck(tmp_path, 90, lambda rank, second: {"moving": False, "out_bytes": second * grows}, ranks=1)
+    append(tmp_path / "rank0.jsonl", record("info", T0, total_steps=total))
+    assert snapshot(tmp_path).state == state
