@@ -12,8 +12,7 @@ from typing import TextIO
 from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
 from dmon.actions.wait import EndedWithoutRun, wait
-from dmon.health.results import Alert
-from dmon.snapshot import Snapshot
+from dmon.snapshot import Alert, Snapshot
 from tui.commands._arguments import add_query, positive, query_of
 from tui.text.escapes import plain
 from tui.text.summary import headline

@@ -280,7 +280,7 @@ def test_the_failure_does_not_wait_behind_slow_commands_on_a_bounded_number_of_t
 
 
 def test_a_full_log_disk_is_told_once_and_does_not_end_the_wait(dmon, tmp_path, monkeypatch):
-    recent(tmp_path / "run", end=None)
+    logs.write_run(tmp_path / "run", 2, 20, began=time.time() - 320, end=None)
     age(tmp_path / "run", 300)
     monkeypatch.setattr(silence, "FULL_DISK_BYTES", math.inf)
     done = dmon("wait", "run", "--timeout", 0.3, "--on-alert", 'echo "$DMON_ALERT_KIND" >> told')
