@@ -1,6 +1,6 @@
 """What a view draws: a run at one moment, as plain values. Views never touch the run itself."""
 
-from dmon.health.results import ENDED, Evidence
+from dmon.health.results import ENDED, Alert, Evidence
 from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.snapshot.values import TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
 from parsers import names
