@@ -31,9 +31,11 @@ def readings(run: Run) -> Iterator[ExportRow]:
     rank_of = {run.gpu_of[rank]: rank for rank in run.hosts if rank in run.gpu_of}
     for log in run.logs:
         held = log.parsed.gpus
-        if run.reduced and log.spec.role == "log":
-            # Its old rows have been freed, so it is read again, alone.
+        is_corrected = log.parsed.clock is not None and log.parsed.clock.has_corrected
+        if (run.reduced or is_corrected) and log.spec.role == "log":
+            # Its old rows have been freed or their times changed, so it is read again, alone.
             log = LogFile(log.spec, run.options, "once")
+            log.parsed.clock = None
             while not log.caught_up:
                 log.poll(time.time(), 0)
         if log.spec.role == "log" or log.parsed in run.logs_with_readings:

@@ -42,7 +42,7 @@ def _is_relaunched(at: RunAt) -> bool:
         return False
     last_write = max((last_record_time(at, proc) for proc in at.procs.values()), default=math.inf)
     return at.quiet_s < endings.RESTART_S and any(
-        last_write < launch.time + at.run.clock_offset(parsed) <= at.moment.time
+        last_write < at.run.time_of(parsed, launch.time) <= at.moment.time
         and all(record.line < launch.line for record in parsed.exits if record.attempt == at.attempt.number)
         for parsed in at.run.parsed_logs
         for launch in parsed.launches[-1:]

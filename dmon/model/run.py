@@ -24,6 +24,8 @@ from parsers.events import Exit, Facts
 
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
 QUIET_POLL_S_PER_FILE = 0.006
+# A launcher's last record may come this long after those of its ranks.
+LAUNCHER_OUTLIVES_S = 10.0
 
 
 class ReadState(Enum):
@@ -112,12 +114,21 @@ class Run:
     def last_time(self) -> float:
         """The time of the newest record, on the run's clock."""
         parsed_logs = [parsed for parsed in self.parsed_logs if not _only_gpus(parsed)] or self.parsed_logs
-        return max((each.last_time + self.clock_offset(each) for each in parsed_logs), default=-math.inf)
+        return max((self.time_of(each, each.last_time) for each in parsed_logs), default=-math.inf)
 
-    def clock_offset(self, parsed: ParsedLog) -> float:
+    def time_of(self, parsed: ParsedLog, time: float) -> float:
+        """A time in one file, on the run's clock."""
         if parsed.procs:
-            return parsed.procs[-1].clock_offset
-        return self.clocks.offset(parsed.launches[-1].host) if parsed.launches else 0.0
+            return time + parsed.procs[-1].clock_offset
+        return self.launcher_time(parsed.launches[-1].host, time) if parsed.launches else time
+
+    def launcher_time(self, host: str | None, time: float) -> float:
+        """A launcher writes too seldom to show its clock's jumps, so it gets those of its host's ranks."""
+        parsed = self._rank_log_of.get(host or "")
+        # A record from before a jump back would land in the future.
+        if parsed and time + parsed.clock_shift_s <= parsed.last_time + LAUNCHER_OUTLIVES_S:
+            time += parsed.clock_shift_s
+        return time + self.clocks.offset(host)
 
     def trains_on_after(self, log: LogFile) -> bool:
         """Whether the file was rotated away, and a later file of the same log has steps."""
@@ -188,6 +199,8 @@ class Run:
         self.gpu_of_process: dict[RankProcess, GpuTrack] = {}
         self.gpu_of: dict[int, GpuTrack] = {}
         self.clocks = HostClocks()
+        self._log_of: dict[RankProcess, ParsedLog] = {}
+        self._rank_log_of: dict[str, ParsedLog] = {}
         self.reduced = False
         self._tables: list[Table] = []
         self.logs_with_readings: list[ParsedLog] = []
@@ -208,6 +221,8 @@ class Run:
             self._rebuild_index()
         if any([self.clocks.align(attempt) for attempt in self.attempts]) or rebuilt:  # noqa: C419
             self._set_clocks()
+        for attempt in self.attempts:
+            self.clocks.follow(attempt, lambda proc, *shift: self._log_of[proc].shift_after(proc, *shift))
         changes = [log.parsed.changed_from for log in self.logs]
         for attempt in self.attempts:
             if steps := [each.pop(attempt.number) for each in changes if attempt.number in each]:
@@ -225,6 +240,8 @@ class Run:
         self.logs_with_readings = [parsed for parsed in parsed_logs if parsed.tables]
         self._tables = [table for parsed in parsed_logs for table in parsed.tables.values()]
         procs = [proc for parsed in parsed_logs for proc in parsed.procs]
+        self._log_of = {proc: parsed for parsed in parsed_logs for proc in parsed.procs}
+        self._rank_log_of = {proc.host: parsed for proc, parsed in self._log_of.items() if proc.is_last}
         numbers = {table.attempt for table in self._tables} | {proc.attempt for proc in procs}
         numbers |= {number for parsed in parsed_logs for number in parsed.resumed_at}
         purges = {log.spec.attempt: step for log in self.logs if (step := log.spec.purge_step) is not None}

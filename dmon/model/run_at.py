@@ -54,7 +54,7 @@ class RunAt:
         return {record.rank: record for record in records if self.exit_time(record) <= self.moment.time}
 
     def exit_time(self, record: Exit) -> float:
-        return record.time + self.run.clocks.offset(self.host_of(record.rank))
+        return self.run.launcher_time(self.host_of(record.rank), record.time)
 
     @cached_property
     def alive(self) -> list[RankProcess]:
@@ -87,7 +87,7 @@ class RunAt:
             for parsed in self.run.parsed_logs
             for note in parsed.notes
             if note.attempt in (None, self.attempt.number)
-            if (time := note.time + self.run.clock_offset(parsed)) <= self.moment.time
+            if (time := self.run.time_of(parsed, note.time)) <= self.moment.time
         ]
 
     @cached_property

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dmon.errors import InputError
-from tests.harness.jobs import ROOT, run, started, wait_until
+from tests.harness.jobs import ROOT, run, started, wait_until, write_script
 from tests.logs import observe
 
 pytest.importorskip("torch")
@@ -132,6 +132,33 @@ def test_a_long_evaluation_on_rank_0_alone_is_no_hang(tmp_path):
     assert "running" in states
     assert "hung" not in states
     assert (look(tmp_path).state, look(tmp_path).diagnosis) == ("finished", None)
+
+
+UPLOADS = {
+    "output": "for _ in range(22): print('uploading'); time.sleep(1)",
+    "child": "subprocess.run(['timeout', '22', 'sh', '-c', 'while :; do :; done'])",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", UPLOADS)
+def test_work_after_the_last_step_is_no_hang_for_dmon_or_the_launcher(tmp_path, kind):
+    source = f"""
+        import subprocess, sys, time, torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in torch.utils.data.DataLoader(torch.ones(4, 1)):
+            model(batch).sum().backward()
+            optimizer.step()
+        {UPLOADS[kind]}
+    """
+    seen = set()
+    with started(tmp_path, "--nproc", 1, "--hang-timeout", 16, write_script(tmp_path, source)) as job:
+        while job.process.poll() is None:
+            seen.add((found.state, found.remark or "") if (found := look(tmp_path, 16)) else ("", ""))
+            time.sleep(0.5)
+    assert "hung" not in dict(seen) and any(kind in remark for _, remark in seen), seen
+    assert look(tmp_path).state == "finished"
 
 
 @pytest.mark.slow

@@ -55,7 +55,8 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
         return Verdict("starting", remark=_missing(at))
     # Measured between records, so that a log that is late to arrive cannot lengthen it.
     moved = max(rank.moved for rank in ranks)
-    stuck_s = last_record - moved
+    # Time that all ranks skip is a clock that jumped, or a job that was suspended.
+    stuck_s = last_record - moved - min(rank.skipped_s for rank in ranks)
     # With a low --hang-after, a rank may have written nothing since then and not yet count as silent.
     is_unclear = any(rank.last_record <= moved and not rank.stale for rank in ranks)
     if stuck_s < limit or is_unclear or (at.step == at.total_steps and len(at.alive) < len(at.procs)):

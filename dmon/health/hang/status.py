@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dmon.health import stacks
-from dmon.model.curve import finite_median
+from dmon.model.curve import RECENT_STEPS, finite_median
 from dmon.model.reading.rank_process import BEAT_TIME, RankProcess
 from dmon.model.reading.table import Derived
 from dmon.model.run_at import RunAt
@@ -47,6 +47,8 @@ class RankStatus:
     gpu_state: str | None = None
     wait_stack: str | None = None
     other_work: str | None = None
+    # The time since it moved that its heartbeats skip.
+    skipped_s: float = 0.0
 
     @property
     def is_ahead_of_gpu(self) -> bool:
@@ -97,6 +99,7 @@ def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankS
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
     stale = (at.now or last_record) - last_record > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
     status = RankStatus(proc, last_record, moved, stale, beat.line if beat else None)
+    status = replace(status, skipped_s=_skipped_s(beats[BEAT_TIME] + proc.clock_offset, max(moved, since)))
     # A launcher that sees the heartbeat thread stand still knows sooner, and may have the stack.
     for stall, _, time in reversed(at.launcher_notes(Stall)):
         if stall.rank == proc.rank and time > last_record:
@@ -106,6 +109,12 @@ def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankS
         return status
     status = replace(status, collectives=beat.collectives, phase=beat.phase, stack=beat.stack)
     return replace(status, gpu_state=beat.gpu_state, wait_stack=beat.wait_stack, other_work=beat.activity)
+
+
+def _skipped_s(times: np.ndarray, since: float) -> float:
+    pauses = np.diff(times[times > since])
+    usual = finite_median(pauses[-RECENT_STEPS:].tolist()) or 0.0
+    return float(pauses[pauses > max(STALE_S, STALE_BEATS * usual)].sum())
 
 
 def _last_movement(proc: RankProcess, beats: np.ndarray, is_after_last_step: bool) -> float:

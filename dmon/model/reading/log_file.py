@@ -156,7 +156,7 @@ class LogFile:
     def _last_written(self, now: float) -> float:
         """The later of the file's time and its records', since either clock may be behind this host's."""
         modified = self.reader.modified
-        recorded = self.parsed.last_time if self.parsed.procs else modified
+        recorded = self.parsed.last_time - self.parsed.clock_shift_s if self.parsed.procs else modified
         return recorded if recorded < modified - MAX_SKEW_S else min(max(modified, recorded), now)
 
 

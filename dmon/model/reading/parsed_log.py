@@ -1,20 +1,23 @@
 """The readings and records that one file has yielded so far."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from dmon.model.reading.gpu_track import GpuTrack
-from dmon.model.reading.rank_process import RankProcess
+from dmon.model.reading.clock_jumps import ClockJumps
+from dmon.model.reading.gpu_track import GPU_TIME, GpuTrack
+from dmon.model.reading.rank_process import BEAT_TIME, RankProcess
 from dmon.model.reading.table import Table
 from parsers import events, names
 from parsers.events import LINE, STEP, TIME, Facts
 
 # Ten times what a run that logs each layer's norms brings. Each metric costs time at every update.
 MAX_METRICS = 10_000
+_BEGINNINGS = (events.Start, events.Launch, events.Restart)
 
 
 class ParsedLog:
@@ -38,6 +41,8 @@ class ParsedLog:
         self.damaged = 0
         self.notices: list[str] = []
         self.last_time = -math.inf
+        # None to keep the times as they were written.
+        self.clock: ClockJumps | None = ClockJumps()
         # For each attempt, the lowest step with new readings. The run takes these and clears them.
         self.changed_from: dict[int, float] = {}
         # Counts the changes that are more than new rows, after which the run must index this file again.
@@ -58,10 +63,15 @@ class ParsedLog:
         return before, max(last, self.resumed_at.get(self.attempt) or 0)
 
     def add(self, new: list[events.Event]) -> None:
+        if self.clock:
+            self.clock.correct(new)
         beats: defaultdict[RankProcess, list[events.Beat]] = defaultdict(list)
         gpus: defaultdict[GpuTrack, list[events.Gpu]] = defaultdict(list)
         for event in new:
-            if isinstance(event, events.Record) and event.time > self.last_time:
+            # A new attempt may begin on a clock that has been set back.
+            if isinstance(event, events.Record) and (
+                event.time > self.last_time or type(event) in _BEGINNINGS
+            ):
                 self.last_time = event.time
             if isinstance(event, events.Beat):
                 if self.procs:
@@ -77,6 +87,28 @@ class ParsedLog:
             proc.add_beats(its_beats)
         for track, readings in gpus.items():
             track.add(readings)
+
+    @property
+    def clock_shift_s(self) -> float:
+        """What is added to the times that are written now."""
+        return self.clock.shift_s if self.clock else 0.0
+
+    def shift_after(self, proc: RankProcess, time: float, seconds: float) -> None:
+        """Add seconds to a process's times after this one, for a clock that is found to be off from then."""
+        columns = [table.data[TIME] for table in self.tables.values() if table.attempt == proc.attempt]
+        columns.append(proc.beats.data[BEAT_TIME])
+        if self.clock:
+            self.clock.shift_by(seconds if proc.is_last else 0.0)
+        if proc.is_last:
+            columns += [track.data[GPU_TIME] for track in self.gpus.values()]
+            self.last_time = max(self.last_time + seconds, time) if self.last_time > time else self.last_time
+        for column in columns:
+            later = column[bisect_right(column, time) :]
+            np.maximum(later + seconds, time, out=later)
+        for record in (proc.start, *proc.checkpoints, *proc.failed_checkpoints, *proc.notes, proc.end):
+            if record and record.time > time:
+                record.time = max(record.time + seconds, time)
+        self.changed_from[proc.attempt] = -math.inf
 
     def notice(self, text: str) -> None:
         if text not in self.notices:
