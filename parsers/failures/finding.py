@@ -1,8 +1,12 @@
 """A line or a traceback that bears on why a job failed."""
 
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from parsers.failures.signatures import FindingRole
+
+# How far an error rose, by its traceback's first frame. A script's top level may or may not have caught it.
+Reach: TypeAlias = Literal["caught", "unknown", "uncaught"]
 
 
 @dataclass
@@ -25,6 +29,11 @@ class Finding:
     code: int | None = None
     # True where the process certainly died of it. A traceback alone may be of an error that was caught.
     fatal: bool = False
+    reach: Reach = "unknown"
+    # True where one process printed another's error. The fields above are then of the one that had it.
+    relayed: bool = False
+    # For the root of a chain of errors: the one that the chain ended in, or that carried it from a worker.
+    chained: "Finding | None" = None
     time: float | None = None
     # The other named groups of its signature.
     facts: dict[str, str] = field(default_factory=dict)

@@ -3,9 +3,9 @@
 import re
 import signal
 from functools import cache, partial
-from typing import NamedTuple
 
 from parsers.failures.finding import Finding
+from parsers.failures.origins import LineOrigin
 from parsers.failures.signatures import SIGNATURES, TRIGGERS, Signature
 from parsers.lines.timestamps import first_time
 
@@ -17,20 +17,13 @@ _compiled = cache(partial(re.compile, flags=re.MULTILINE))
 _NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
 # Only the default group's numbers are global ranks.
 _OWN_RANK = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40}?)?Rank (\d{1,7})\]")
+# An error that names its own rank and node, as Megatron's do.
+_OWN_HOST = re.compile(r": Rank \d{1,7}\b.{0,200}?[,.] node:? ([A-Za-z][\w.-]{0,80}\w)")
 _SIGNAL_WORDS = {
     "Killed": "SIGKILL", "Terminated": "SIGTERM", "Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point": "SIGFPE", "Interrupt": "SIGINT",
     "Hangup": "SIGHUP", "User defined signal": "SIGUSR1",
 }  # fmt: skip
-
-
-class LineOrigin(NamedTuple):
-    """The process that printed a line, as far as its prefix tells."""
-
-    rank: int | None = None
-    task: int | None = None
-    local_rank: int | None = None
-    host: str | None = None
 
 
 def signal_number(name: str | int) -> int | None:
@@ -55,15 +48,16 @@ def make_finding(found: SignatureMatch, origin: LineOrigin, summary: str, line: 
 
     if signature.role == "exit":
         # A launcher reports on another process, so the prefix of its own line says nothing of that one.
-        origin = origin._replace(rank=None, local_rank=None)
+        origin = origin._replace(rank=None, local_rank=None, pid=None)
     nccl, own = _NCCL_LINE.match(summary), _OWN_RANK.search(summary[:200])
     rank = number("rank", int(own[1]) if own else None)
     sent = signal_number(facts.pop("signal")) if "signal" in facts else None
     finding = Finding(signature.role, signature.cause, line, summary.strip(), text, facts=facts)
     finding.rank = rank if origin.rank is None else origin.rank
     finding.task, finding.local_rank = number("task", origin.task), number("local", origin.local_rank)
-    finding.host = facts.pop("host", None) or (nccl["host"] if nccl else origin.host)
-    finding.pid = number("pid") or (int(nccl["pid"]) if nccl else None)
+    named = facts.pop("host", None) or (own_host[1] if (own_host := _OWN_HOST.search(summary)) else None)
+    finding.host = named or (nccl["host"] if nccl else origin.host)
+    finding.pid = number("pid") or (int(nccl["pid"]) if nccl else origin.pid)
     finding.code = -sent if sent else number("code")
     finding.fatal, finding.time = signature.alone and signature.role != "hint", first_time(summary[:200])
     return finding

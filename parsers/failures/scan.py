@@ -1,12 +1,14 @@
 """Scans text for tracebacks, launchers' reports, and lines that match a signature."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from parsers.failures.finding import Finding
-from parsers.failures.matching import LineOrigin, make_finding, match
+from parsers.failures.matching import make_finding, match
+from parsers.failures.origins import LineOrigin, OriginReader
+from parsers.failures.reports import TorchrunSummary, described_pod, unwrapped
 from parsers.failures.signatures import ANY_EXCEPTION, TRIGGERS
-from parsers.lines.prefixes import launcher_prefix
+from parsers.failures.tracebacks import is_in_thread, is_raised_by_agent, join_chained, join_inner, reach_of
 from parsers.lines.splitter import LineSplitter
 
 # Every signature is decided within this many characters, which also bounds what a pattern can cost.
@@ -21,10 +23,9 @@ _EXCEPTION = re.compile(
     r"(?=[\w.]{0,200}(?:Error|Exception|Interrupt)(?::|$))(?:\w+\.)*[A-Z_]| {0,3}what\(\): "
 )
 _NATIVE_ERROR = re.compile(r"\[E\d{0,4} [^\]]{0,80}\.cpp:\d+\]")
-_AFTER_BAR = re.compile(
-    r"\[rank\d+\]:|Traceback \(most|slurmstepd|srun: |Fatal Python|Segmentation fault|Killed$"
+_ANY_CLASS = re.compile(
+    r"(?:(?:[A-Za-z_]\w{0,60}\.){0,9}[A-Z]\w{0,80}|(?:\w{1,60}\.){1,9}\w*(?:error|timeout))(?:: |$)"
 )
-_ANY_CLASS = re.compile(r"(?:[A-Za-z_]\w{0,60}\.){0,9}[A-Z]\w{0,80}(?:: |$)")
 _WATCHDOG_DIED = re.compile(r"watchdog thread terminated with exception: ")
 _CHAINED = re.compile(
     r"(?P<during>During handling of the above)|The above exception was the direct cause"
@@ -32,27 +33,37 @@ _CHAINED = re.compile(
 )
 # What Python prints ahead of an error that it has already dealt with.
 _HANDLED = re.compile(r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|[Rr]etrying|Error in atexit")
-_IN_THREAD = re.compile(r"Exception in thread")
+# An error that only points to another one.
+_SECONDARY = re.compile(r"(?i:see|check|inspect)\b.{0,40}(?:above|previous error|root cause)")
 _LOG_LINE = re.compile(
     r"\[?[IWEF]\d{3,4} |\[[WE] |\[?\d{4}-\d\d-\d\d|[A-Z]{4,8}:|srun:|slurmstepd|\S+:\d+:\d+ \[\d|terminate "
-    r"|.{0,200}\d%\|"
+    r"|.{0,200}\d%\||wandb:|[-=]{20}|\[\d+\]:$|.{0,200}\bloss\W{1,4}\d"
 )
-_LAUNCHERS_FRAME = re.compile(r"torch/distributed/(?:launcher/api|elastic/(?:agent|rendezvous)/[\w/]+)\.py")
 _GPU_FAULTS = ("hardware", "gpu_oom", "cuda_error")
-_SUMMARY = re.compile(
-    r" {1,4}(host|rank|exitcode) *: (-?[\w.-]{1,100})(?: \((?:local_rank|pid): (\d{1,9})\))?"
-)
-# MPI launchers spread one report over two lines.
-_WRAPPED = re.compile(r"noticed that process rank|^= +RANK \d")
+# These say which process the frames and the error that follow are of.
 _SPAWNED = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
-# A time that a wrapper such as `ts` puts before every line, also those of a traceback.
-_STAMPED = re.compile(
-    r"\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}\]? (?:\| )?"
-    r"(?=\[rank|Traceback|  |Fatal |[\w.]{1,200}(?:Error|Exception):)"
-)
-# torch adds its mark again each time that a process group is set up.
-_REPEATED_MARK = re.compile(r"(\[rank\d{1,7}\]:)(?: ?\1)+")
 _SECTION = re.compile(r"-+(Begin|End) global rank (\d{1,7}) STD")
+_RAY_TASK = re.compile(r"ray::\S{1,200} \(pid=(\d{1,9}), ip=([\d.]{7,15})")
+_OF_RANK = re.compile(r"call last\): \(RANK (\d{1,7})\)")
+_IN_SUMMARY = re.compile(r" {1,4}traceback *: ")
+# Ray prints one copy of a line that several workers print.
+_REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
+# The worker that Ray's error is about: one that died, or one that it killed for lack of memory.
+_RAY_PROCESS = re.compile(
+    r"\spid: (?P<pid>\d{1,9})\s[^(]{0,200}\sip: (?P<ip>[\d.]{7,15})"
+    r"|\(IP: (?P<node_ip>[\d.]{7,15}).{0,400}?pid=(?P<task_pid>\d{1,9})"
+)
+
+
+@dataclass
+class _Traceback:
+    """One whose error has not come yet."""
+
+    line: int
+    lead_in: str = ""
+    lines: list[str] = field(default_factory=lambda: [f"{_TRACEBACK}:"])
+    # The process whose error this is, where another one prints it.
+    of: LineOrigin | None = None
 
 
 @dataclass
@@ -61,16 +72,14 @@ class _ProcessOutput:
 
     origin: LineOrigin
     previous: str = ""
-    # In a traceback: its first line's number, its lines, and the text before it.
-    began: int | None = None
-    lines: tuple[str, ...] = ()
-    lead_in: str = ""
+    traceback: _Traceback | None = None
+    # What a logger, such as vLLM's, or torchrun's summary puts before each line of a traceback.
+    margin: re.Pattern[str] | None = None
     # After an exception: for how many more lines its message may go on, and how the next is chained to it.
     last: Finding | None = None
     message_lines: int = 0
     chained: re.Match[str] | None = None
-    # In an entry of torchrun's table of failures.
-    summary: Finding | None = None
+    summary: TorchrunSummary = field(default_factory=TorchrunSummary)
     # After a crash, whose stack faulthandler prints among those of the other threads.
     crash: Finding | None = None
 
@@ -86,8 +95,8 @@ def scan_failures(data: bytes, first_line: int = 1) -> list[Finding]:
     splitter, scan = LineSplitter(), _FailureScan()
     for lines, numbers in (splitter.feed(data), splitter.finish()):
         texts = [_shortened(line).decode("utf-8", "replace").rstrip() for line in lines]
-        for text, number, following in zip(texts, numbers, [*texts[1:], ""], strict=False):
-            scan.read(f"{text} {following}" if _WRAPPED.search(text) else text, number + first_line - 1)
+        for index, number in enumerate(numbers):
+            scan.read(unwrapped(texts, index), number + first_line - 1)
     return scan.findings
 
 
@@ -96,17 +105,10 @@ def _shortened(line: bytes) -> bytes:
     return line if len(line) <= MAX_CHARACTERS else line[: MAX_CHARACTERS - 200] + b" ... " + line[-200:]
 
 
-def _is_agents_attribute_error(text: str, lines: tuple[str, ...]) -> bool:
-    frames = [line for line in lines if line.lstrip().startswith("File ")]
-    return text.startswith("AttributeError") and bool(frames and _LAUNCHERS_FRAME.search(frames[-1]))
-
-
-def _merge_chained(earlier: Finding, later: Finding, while_handling: bool) -> None:
-    """Keep the first error with a known cause, or else the last, unless that is a lost peer in clean-up."""
-    if earlier.cause == "exception" and not (while_handling and later.role == "victim"):
-        earlier.role, earlier.cause, earlier.summary = later.role, later.cause, later.summary
-        earlier.facts, earlier.code, earlier.local_rank = later.facts, later.code, later.local_rank
-    earlier.text = "\n".join(f"{earlier.text}\n\n{later.text}".split("\n")[-TRACEBACK_LINES:])
+def _margin(before: str) -> re.Pattern[str] | None:
+    """Matches the same text with other numbers."""
+    shape = r"\d+".join(map(re.escape, re.split(r"\d+", before.rstrip())))
+    return re.compile(f"{shape}(?: |$)") if 0 < len(before.strip()) < 200 else None
 
 
 class _FailureScan:
@@ -114,123 +116,165 @@ class _FailureScan:
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self._origins = OriginReader()
         self._outputs: dict[LineOrigin, _ProcessOutput] = {}
-        # Composer's launcher and torch's `spawn` say which rank's output follows.
+        # Composer's launcher, torch's `spawn` and kubectl say whose lines follow.
         self._section: int | None = None
+        self._pod: str | None = None
 
     def read(self, line: str, number: int) -> None:
-        origin, text = self._split(line)
-        output = self._outputs.setdefault(origin, _ProcessOutput(origin))
-        after_frame = output.began is not None and output.previous.startswith("  ")
-        ends_traceback = after_frame and _ANY_CLASS.match(text)
+        origin, text = self._origins.split(line)
+        if self._pod or self._section is not None:
+            rank = self._section if origin.rank is None else origin.rank
+            origin = origin._replace(rank=rank, host=origin.host or self._pod)
+        if (output := self._outputs.get(origin)) is None:
+            output = self._outputs[origin] = _ProcessOutput(origin)
+        if output.margin and not output.summary.is_row(text) and (margin := output.margin.match(text)):
+            text = text[margin.end() :]
+        elif text and output.traceback is None:
+            output.margin = None
+        repeated = _REPEATED.search(text) if origin.pid else None
+        text, count = text[: repeated.start()] if repeated else text, len(self.findings)
+        self._read_text(output, text, number)
+        for finding in self.findings[count:] if repeated else ():
+            finding.facts["repeated"] = "yes"
+        output.previous = text or output.previous
+
+    def _read_text(self, output: _ProcessOutput, text: str, number: int) -> None:
+        after_frame = output.traceback is not None and output.previous.startswith("  ")
         if section := _SECTION.match(text):
             self._section = int(section[2]) if section[1] == "Begin" else None
         elif spawned := _SPAWNED.match(text):
             self._section, output.message_lines = int(spawned[1]), 0
-        elif field := _SUMMARY.match(text):
-            self._read_summary(output, field, number)
+        elif pod := described_pod(text):
+            self._pod = pod
+        elif output.summary.is_row(text):
+            output.margin, output.message_lines = None, 0
+            self.findings += filter(None, [output.summary.read(text, output.origin.task, number)])
         elif chained := _CHAINED.search(text):
             output.chained, output.message_lines = chained, 0
-            output.began = number if chained["original"] else output.began
+            output.traceback = _Traceback(number) if chained["original"] else output.traceback
         elif _TRACEBACK in text:
-            # What a logger prints after a level and a time is an error that the program has caught.
-            output.lead_in = f"{output.previous} {text.partition(_TRACEBACK)[0]}"
-            output.began, output.lines, output.message_lines = number, (f"{_TRACEBACK}:",), 0
-        elif _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or ends_traceback:
+            self._begin_traceback(output, text, number)
+        elif task := _RAY_TASK.search(text):
+            lead_in = "\n".join([outer.lead_in, *outer.lines]) if (outer := output.traceback) else ""
+            actor = LineOrigin(host=task[2], pid=int(task[1]))
+            output.traceback, output.message_lines = _Traceback(number, lead_in, [text], actor), 0
+        elif (
+            _EXCEPTION.match(text) or _WATCHDOG_DIED.search(text) or (after_frame and _ANY_CLASS.match(text))
+        ):
             self._read_exception(output, text, number)
         else:
             self._read_other(output, text, number)
-        output.previous = text or output.previous
 
-    def _split(self, line: str) -> tuple[LineOrigin, str]:
-        # A progress bar leaves its line open, and the next print is appended to it.
-        if "%||" in line and (joined := _AFTER_BAR.search(line, line.index("%||"))):
-            line = line[: launcher_prefix(line).end] + line[joined.start() :]
-        line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
-        line = _REPEATED_MARK.sub(r"\1", line, count=1)
-        prefix = launcher_prefix(line)
-        spans = (prefix.rank, prefix.task, prefix.local_rank, prefix.host)
-        rank, task, local, host = (line[slice(*span)] if span else None for span in spans)
-        text = line[prefix.end :]
-        if host and text.startswith("rank "):
-            return LineOrigin(), line
-        # Alone before an error, `[rank3]:` is torch's own mark, and not torchrun's for a role called rank.
-        if rank is None and f"[rank{local}]:" in line[: prefix.end]:
-            rank, local = local, None
-        task_number, local_number = (int(each) if each else None for each in (task, local))
-        host = host.removeprefix("slurmstepd-") if host else None
-        origin = LineOrigin(int(rank) if rank else self._section, task_number, local_number, host)
-        return origin, text.removeprefix(" ") if rank and not text.startswith("  File") else text
-
-    def _read_summary(self, output: _ProcessOutput, row: re.Match[str], line: int) -> None:
-        """torchrun's table of failures, in which one process takes several lines."""
-        name, value, bracketed = row.groups()
-        if name == "host":
-            task = output.origin.task
-            output.summary = Finding("exit", "", line, "", row.string, task=task, host=value, fatal=True)
-        elif (entry := output.summary) and bracketed and re.fullmatch(r"-?\d{1,7}", value):
-            entry.text += f"\n{row.string}"
-            if name == "rank":
-                entry.rank, entry.local_rank = int(value), int(bracketed)
-            else:
-                entry.code, entry.pid, entry.summary = int(value), int(bracketed), row.string.strip()
-                self.findings.append(entry)
-                output.summary = None
+    def _begin_traceback(self, output: _ProcessOutput, text: str, number: int) -> None:
+        # What a logger prints after a level and a time is an error that the program has caught.
+        before = text.partition(_TRACEBACK)[0]
+        output.traceback, output.message_lines = _Traceback(number, f"{output.previous} {before}"), 0
+        if _IN_SUMMARY.match(text):
+            output.traceback.of, output.margin = output.summary.process, re.compile("  ")
+        elif of_rank := _OF_RANK.search(text):
+            # Every rank raises the error of a distributed checkpoint, and names those that had it.
+            output.traceback.of = LineOrigin(int(of_rank[1]))
+            if output.last and not output.last.relayed:
+                output.last.role, output.last.cause = "victim", "peer_lost"
+        elif output.margin and output.margin.pattern == "  ":
+            output.traceback.of = output.summary.process
+        else:
+            output.margin = _margin(before) or output.margin
 
     def _read_exception(self, output: _ProcessOutput, text: str, number: int) -> None:
-        last = output.last if output.message_lines and output.began is None else None
-        if last and (text.startswith("nccl") or last.text.endswith("Last error:")):
+        traceback, chained, earlier = output.traceback, output.chained, output.last
+        in_message = earlier and output.message_lines and traceback is None
+        if in_message and earlier and (text.startswith("nccl") or earlier.text.endswith("Last error:")):
             self._read_other(output, text, number)
             return
-        began, lines, lead_in = output.began, output.lines, output.lead_in if output.began else ""
-        earlier, chained = output.last if output.chained else None, output.chained
-        output.began = output.chained = output.last = None
-        output.lines, output.message_lines = (), 0
-        if "ChildFailedError" in text or "ProcessRaisedException" in text or _HANDLED.search(lead_in):
+        output.traceback = output.chained = output.last = None
+        output.message_lines = 0
+        if "ChildFailedError" in text or "ProcessRaisedException" in text:
             return
-        if earlier and "signal: Terminated" in earlier.text:
+        if chained and earlier and "signal: Terminated" in earlier.text:
             return
-        found = match(text, in_exception=True) or (ANY_EXCEPTION, {})
-        finding = make_finding(found, output.origin, text, began or number, "\n".join([*lines, text]))
-        # torch marks only the tracebacks that end a process with its rank.
-        finding.fatal |= not _EXCEPTION.match(text) if began is None else output.origin.rank is not None
-        finding.fatal |= "what()" in text
-        # A helper thread's error leaves the process alive, and a bare `Error:` is a script's own message.
-        survivable = (began is None and text.startswith(("Error", "Exception"))) or _IN_THREAD.search(lead_in)
-        if survivable and (finding.cause == "exception" or finding.role == "victim"):
-            finding.role = "hint"
-        # torchrun's agent runs none of the script, and fails like this when another node's agent leaves.
-        elif finding.cause == "exception" and _is_agents_attribute_error(text, lines):
-            finding.role, finding.cause = "victim", "rendezvous"
-        if earlier and chained and earlier in self.findings[-50:]:
-            _merge_chained(earlier, finding, while_handling=bool(chained["during"]))
-            finding = earlier
+        finding = _error_finding(output.origin, traceback, text, number)
+        if not (chained and earlier and any(each is earlier for each in self.findings[-50:])):
+            self.findings.append(earlier := finding)
+        elif chained["original"]:
+            join_inner(earlier, finding)
         else:
-            self.findings.append(finding)
-        output.last, output.message_lines = finding, MESSAGE_LINES
+            join_chained(earlier, finding, while_handling=bool(chained["during"]))
+        # Further lines are the message of the latest error, which matters only if that is the root.
+        output.last, output.message_lines = earlier, MESSAGE_LINES * (earlier.summary == finding.summary)
 
     def _read_other(self, output: _ProcessOutput, text: str, number: int) -> None:
         crash, kept = output.crash, TRACEBACK_LINES // 4
-        in_dump = crash and "Current thread" in crash.text
+        in_dump = crash and "most recent call first" in crash.text
         in_message = output.message_lines and not _LOG_LINE.match(text)
-        if crash and (text.startswith("Current thread") or (in_dump and text.startswith("  File"))):
+        if crash and (
+            text.startswith(("Current thread", "Stack (")) or (in_dump and text.startswith("  File"))
+        ):
             crash.text += f"\n{text}" * (crash.text.count("\n") < TRACEBACK_LINES)
         elif in_dump and not text:
             output.crash = None
-        elif output.began is not None and text.startswith(" "):
-            output.lines = (*output.lines[:kept], *output.lines[kept:][-2 * kept :], text)
+        elif output.traceback and text.startswith(" "):
+            output.traceback.lines.append(text)
+            del output.traceback.lines[kept : -2 * kept]
         # Within an exception's message, running out of memory is that exception's cause and not a hint.
         elif (found := match(text, in_exception=False)) and not (in_message and found[0].cause == "gpu_oom"):
             self.findings.append(make_finding(found, output.origin, text, number, text))
             output.message_lines, output.crash = 0, self.findings[-1] if text.startswith("Fatal") else None
         elif _NATIVE_ERROR.match(text) and (found := match(text, True)) and found[0].cause in _GPU_FAULTS:
             self.findings.append(replace(make_finding(found, output.origin, text, number, text), fatal=True))
-        elif in_message and (last := output.last):
+        elif in_message and output.last:
             output.message_lines -= 1
-            last.text += f"\n{text}"
-            # NCCL gives the true reason on a later line, after "Last error:".
-            vague = last.cause == "exception" or "NCCL" in last.summary.upper()
-            if vague and (found := match(last.text[last.text.rfind(last.summary) :], in_exception=True)):
-                last.role, last.cause, last.facts = found[0].role, found[0].cause, found[1]
+            _add_to_message(output.last, text)
         else:
             output.message_lines = 0
+
+
+def _error_finding(origin: LineOrigin, traceback: _Traceback | None, text: str, number: int) -> Finding:
+    found = match(text, in_exception=True) or (ANY_EXCEPTION, {})
+    if traceback is None:
+        finding = make_finding(found, origin, text, number, text)
+        finding.fatal |= "what()" in text or not _EXCEPTION.match(text)
+        # A bare `Error:` is a script's own message.
+        survivable = text.startswith(("Error", "Exception"))
+    else:
+        whole = "\n".join([*traceback.lines, text])
+        finding = make_finding(found, traceback.of or origin, text, traceback.line, whole)
+        finding.relayed |= traceback.of is not None
+        finding.reach = reach_of(traceback.lead_in + whole, traceback.lead_in)
+        # torch marks only the tracebacks that end a process with its rank.
+        finding.fatal |= origin.rank is not None or (traceback.of or origin).rank is not None
+        survivable = is_in_thread(whole, traceback.lead_in)
+        if traceback.of is None and _HANDLED.search(traceback.lead_in) and finding.reach != "uncaught":
+            finding.role, finding.cause, finding.fatal = "hint", "exception", False
+    if _SECONDARY.search(text):
+        finding.facts["secondary"] = "yes"
+    if survivable and (finding.cause == "exception" or finding.role == "victim"):
+        finding.role = "hint"
+    # torchrun's agent fails like this when another node's agent leaves.
+    elif (
+        finding.cause == "exception"
+        and text.startswith("AttributeError")
+        and is_raised_by_agent(finding.text)
+    ):
+        finding.role, finding.cause = "victim", "rendezvous"
+    return finding
+
+
+def _add_to_message(error: Finding, text: str) -> None:
+    """NCCL gives the true reason on a later line, after "Last error:", and so does Ray."""
+    error.text += f"\n{text}"
+    is_vague = error.cause in ("exception", "peer_lost") or "NCCL" in error.summary.upper()
+    if error.role == "hint" or not (is_vague or error.cause == "host_oom"):
+        return
+    if is_vague and (found := match(error.text[error.text.rfind(error.summary) :], in_exception=True)):
+        error.role, error.cause = found[0].role, found[0].cause
+        error.facts |= found[1]
+    if named := _RAY_PROCESS.search(error.text[error.text.rfind(error.summary) :]):
+        pid = named["pid"] or named["task_pid"]
+        process = LineOrigin(host=named["ip"] or named["node_ip"], pid=int(pid))
+        if error.role == "victim":
+            error.facts |= {"peer": process.host or "", "peer_pid": pid}
+        else:
+            error.rank, error.host, error.pid, error.relayed = None, process.host, process.pid, True

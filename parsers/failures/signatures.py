@@ -51,6 +51,8 @@ def _cancelled(cause: str, reason: str, sample: str) -> Signature:
 
 # For an exception that no signature matches.
 ANY_EXCEPTION = _in_exception("exception", "", "")
+_STATE = r"^ *(?:Job ?)?State *[:=] *"
+_AGENT = r"(?:^[IWE]\d{4} [\d:.]+ (?P<agent>\d+) .{0,200})?"
 _PEER = r"(?: \[?(?P<peer>[\w.-]+)\]?[<:])?"
 
 SIGNATURES = (
@@ -58,7 +60,24 @@ SIGNATURES = (
     _cancelled("time_limit", "DUE TO TIME LIMIT", "DUE TO TIME LIMIT"),
     _cancelled("preempted", "DUE TO (?:PREEMPTION|JOB REQUEUE)", "DUE TO PREEMPTION"),
     _cancelled("node_failure", "DUE TO NODE FAIL", "DUE TO NODE FAILURE"),
+    _exit(
+        r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?P<of_job>FAILED|CANCELLED AT \S+ DUE TO TASK FAILURE)",
+        "slurmstepd: error: *** JOB 7 ON n1 FAILED (non-zero exit code or other failure mode) ***",
+    ),
     _cancelled("interrupted", "", ""),
+    _on_any_line(
+        "hardware",
+        r"\*\*\* (?:JOB|STEP) \S+ ON (?P<host>[\w.-]+) UNCORRECTABLE MEMORY ERROR",
+        "slurmstepd: error: *** STEP 7.0 ON n1 UNCORRECTABLE MEMORY ERROR AT 2026-01-02T03:04:05 ***",
+    ),
+    # A job's state, as seff, scontrol and many sites' epilogues print it.
+    _on_any_line("time_limit", _STATE + "TIMEOUT", "State: TIMEOUT (exit code 0)"),
+    _on_any_line("host_oom", _STATE + "OUT_OF_MEMORY", "State: OUT_OF_MEMORY (exit code 0)"),
+    _on_any_line("node_failure", _STATE + "NODE_FAIL", "   JobState=NODE_FAIL Reason=NodeDown"),
+    _exit(
+        _STATE + r"(?P<of_job>FAILED)(?: \(exit code (?P<code>[1-9]\d*)| Reason=|$)",
+        "State: FAILED (exit code 1)",
+    ),
     _on_any_line(
         "node_failure",
         r"srun: error: Node failure on (?P<host>[\w.-]+)",
@@ -66,8 +85,12 @@ SIGNATURES = (
     ),
     _on_any_line(
         "node_failure",
-        r"(?:ORTE|PRTE) has lost communication with a remote daemon",
+        r"(?:ORTE|PRTE) has lost communication with (?:.{0,400}(?:Remote daemon ?: \S+ on node|hostname:) +(?P<host>[\w.-]+))?",
         "ORTE has lost communication with a remote daemon.",
+    ),
+    _exit(
+        r"^pdsh@\S+ (?P<host>[\w.-]+): (?P<ssh>ssh) exited with exit code (?P<code>\d+)",
+        "pdsh@n1: n2: ssh exited with exit code 1",
     ),
     _on_any_line(
         "time_limit",
@@ -81,12 +104,12 @@ SIGNATURES = (
     ),
     _on_any_line(
         "time_limit",
-        r"Caught signal \w+ on \S+ this job is timed-out",
+        r"Caught signal (?P<signal>\w+) on \S+ this job is timed-out",
         "Caught signal SIGUSR2 on n1: this job is timed-out.",
     ),
     _on_any_line(
         "host_oom",
-        r"srun: error: (?P<host>[\w.-]+): tasks? (?:(?P<task>\d+)|[\d,-]+): Out Of Memory",
+        r"srun: error: (?P<host>[\w.-]+): tasks? (?:(?P<task>\d+)|(?P<tasks>[\d,-]+)): Out Of Memory",
         "srun: error: n2: task 1: Out Of Memory",
     ),
     _on_any_line(
@@ -98,6 +121,21 @@ SIGNATURES = (
         "host_oom",
         r"^(?P<host>[a-z][\w.-]+) +\d+/\d+ +OOMKilled\b|Reason: +OOMKilled",
         "job-worker-2   0/1   OOMKilled   0   5m",
+    ),
+    _on_any_line(
+        "host_oom",
+        r"^Message: +(?:The node was low on resource: memory|Pod was rejected.{0,40}MemoryPressure)",
+        "Message:  The node was low on resource: memory.",
+    ),
+    _on_any_line(
+        "disk_full",
+        r"^Message: +(?:The node was low on resource: ephemeral|Pod ephemeral local storage usage exceeds|Usage of EmptyDir volume .{1,80} exceeds)",
+        "Message:  The node was low on resource: ephemeral-storage.",
+    ),
+    _on_any_line(
+        "preempted",
+        r"^(?:(?P<host>[a-z][\w.-]+) +\d+/\d+|Reason:) +(?P<evicted>Evicted|Preempting|NodeShutdown)\b",
+        "job-worker-2   0/1   Evicted   0   5m",
     ),
     _hint(
         "host_oom",
@@ -123,18 +161,23 @@ SIGNATURES = (
         "[default] Worker group FAILED. 2/3 attempts left; will restart worker group",
     ),
     _exit(
-        r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)\)",
+        _AGENT + r"failed \(exitcode: (?P<code>-?\d+)\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)\)",
         "failed (exitcode: -9) local_rank: 1 (pid: 77) of binary: python",
     ),
     _hint(
         "ended_by_launcher",
-        r"(?:Sending process|Unable to shutdown process|Killing subprocess) (?P<pid>\d+)",
+        _AGENT + r"(?:Sending process|Unable to shutdown process|Killing subprocess) (?P<pid>\d+)",
         "Sending process 76 closing signal SIGTERM",
     ),
     _on_any_line(
         "interrupted",
         r"Received (?:Signals\.)?(?P<signal>\w+) death signal|SignalException: Process \d+ got signal: (?P<code>\d+)",
         "Received 15 death signal, shutting down workers",
+    ),
+    _on_any_line(
+        "interrupted",
+        r"Main process received (?P<signal>SIG[A-Z]+), exiting",
+        "[launch.py:1:sigkill_handler] Main process received SIGTERM, exiting",
     ),
     _on_any_line(
         "interrupted",
@@ -148,6 +191,14 @@ SIGNATURES = (
     _exit(
         r"process rank (?P<rank>\d+) with PID (?P<pid>\d+) on node (?P<host>[\w.-]+) exited on\s+signal (?P<signal>\d+)",
         "mpirun noticed that process rank 2 with PID 9 on node n1 exited on signal 11 (Segmentation fault).",
+    ),
+    _exit(
+        r"has exited due to process rank (?P<rank>\d+) with PID (?P<pid>\d+) on\s+node (?P<host>[\w.-]+)",
+        "mpirun has exited due to process rank 2 with PID 9 on node n1 exiting improperly.",
+    ),
+    _exit(
+        r"^MPI_ABORT was invoked on rank (?P<rank>\d+) in communicator MPI_COMM_WORLD(?:\s+with errorcode (?P<code>-?\d+))?",
+        "MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD with errorcode 1.",
     ),
     _exit(
         r"(?:Global r|R)ank (?P<rank>\d+) (?:\(PID (?P<pid>\d+)\) exited with|crashed with exit) code (?P<code>-?\d+)",
@@ -166,7 +217,7 @@ SIGNATURES = (
         "subprocess.CalledProcessError: Command '['python', 'a.py']' died with <Signals.SIGKILL: 9>.",
     ),
     _exit(
-        r"srun: error: (?P<host>[\w.-]+): tasks? (?:(?P<task>\d+)|[\d,-]+): (?:Exited with exit code (?P<code>\d+)|(?P<signal>Killed|Terminated|Aborted|Segmentation fault|Bus error|Illegal instruction|Floating point|User defined signal|Interrupt|Hangup))",
+        r"srun: error: (?P<host>[\w.-]+): tasks? (?:(?P<task>\d+)|(?P<tasks>[\d,-]+)): (?:Exited with exit code (?P<code>\d+)|(?P<signal>Killed|Terminated|Aborted|Segmentation fault|Bus error|Illegal instruction|Floating point|User defined signal|Interrupt|Hangup))",
         "srun: error: n1: task 3: Killed",
     ),
     _exit(
@@ -228,8 +279,24 @@ SIGNATURES = (
     ),
     _in_exception(
         "collective_mismatch",
+        r"DDP expects same model across all ranks, but Rank (?P<rank>\d+) has (?P<parameters>\d+) params",
+        "DDP expects same model across all ranks, but Rank 1 has 8 params, while rank 0 has inconsistent 9 params.",
+    ),
+    _in_exception(
+        "collective_mismatch",
         r"op\.preamble\.length|mismatch between collectives|DDP expects same model across all ranks|appears not to match sizes of the same param|[Mm]essage truncated : rec|disagreement on list length between rank|Detected a disagreement",
         "op.preamble.length <= op.nbytes. 8 vs 4",
+    ),
+    # Ray's driver says that a worker is gone. Its list of possible reasons is no evidence of any.
+    _in_exception(
+        "node_failure",
+        r"actor (?:is dead|died) because its node (?:has died|was terminated)|NodeDiedError",
+        "The actor is dead because its node has died.",
+    ),
+    _in_exception(
+        "peer_lost",
+        r"\A(?!(?s:.*)running low on memory).{0,120}(?:The actor died unexpectedly|The worker died unexpectedly|ActorUnavailableError)",
+        "The actor died unexpectedly before finishing this task.",
     ),
     # Faults in one process.
     _in_exception(
@@ -350,6 +417,17 @@ SIGNATURES = (
     ),
     _hint(
         "peer_lost",
+        r"(?:recvValue|sendBytes|recvVector) failed on SocketImpl\(.{0,200}remote=\[(?:::ffff:)?(?P<peer>[\w.-]+)\]",
+        "[c10d] recvValue failed on SocketImpl(fd=3, addr=[n2]:41, remote=[n1]:29500): failed to recv",
+    ),
+    # A program that stops before it has begun.
+    _hint(
+        "exception",
+        r"^\S+\.py: error: |^\S*python[\d.]*: (?:can't open file|No module named)",
+        "train.py: error: unrecognized arguments: --fast",
+    ),
+    _hint(
+        "peer_lost",
         r"NCCL WARN .{0,40}(?:closed by remote peer|completion from peer|recv from)" + _PEER,
         "n1:5:6 [0] socket.cc:4 NCCL WARN Net : Connection closed by remote peer n2<41>",
     ),
@@ -360,4 +438,5 @@ TRIGGERS = (
     "error", "exception", "traceback", "kill", "signal", "exit", "cancel", "watchdog", "nccl w", "abort", "term", "fault", "interrupt",
     "overflow", "xid", "failed", "collective", "restart", "harness: l", "jobenv", "lost comm", "deadline", "srun:", "crashed",
     "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():", "process name", "out of memory.",
+    "state: ", "state=", "message: ", "evicted", "preempting", "name:  ", "python: ", "python3: ",
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""For each cause: what happened, and what to do next."""
+"""For each cause: what happened, and what to do next where nothing more is known."""
 
 import signal
 
@@ -20,6 +20,7 @@ HAPPENED = {
     "killed": "got SIGKILL, and the log does not show who sent it",
 }
 
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 FROM_OUTSIDE = {
     "time_limit": "the job reached its time limit",
@@ -30,21 +31,21 @@ FROM_OUTSIDE = {
 
 ADVICE = {
     "gpu_oom": "Use a smaller micro-batch or sequence, activation checkpointing, or more sharding.",
-    "host_oom": "Ask for more RAM, or use fewer loader workers and less CPU offload.",
+    "host_oom": "Ask for more RAM, or have the job hold less in host memory.",
     "exception": "Fix the error in that traceback.",
     "collective_timeout": "Find what the missing rank was doing; raise the timeout only for slow work.",
     "collective_mismatch": "Have all ranks call the same collectives, in one order and with the same shapes.",
-    "cuda_error": "Run again with CUDA_LAUNCH_BLOCKING=1, and check indices and library versions.",
-    "hardware": "Exclude that host, report it, and resume from a checkpoint.",
+    "cuda_error": "Run again with CUDA_LAUNCH_BLOCKING=1, which shows the line at fault.",
+    "hardware": "Report that host, and start the job again without it.",
     "segfault": "Run again with PYTHONFAULTHANDLER=1, and check the native libraries.",
     "killed": "Look for the OOM killer in dmesg or sacct.",
-    "interrupted": "If a closed terminal stopped it, start it again under tmux or a scheduler.",
+    "interrupted": "Find out who stopped it, and start it again if it should go on.",
     "time_limit": "Resume it, with more time or with a checkpoint before the limit.",
-    "preempted": "Resume it from its last checkpoint.",
+    "preempted": "Start it again, unless the scheduler has requeued it.",
     "node_failure": "Submit it again without that node.",
     "rendezvous": "Check the address and the port, and that every process starts.",
-    "dataloader": "Run again with num_workers=0, and check the sample and the size of /dev/shm.",
-    "disk_full": "Free space or quota, and discard the partly written checkpoint.",
+    "dataloader": "Run again with num_workers=0, which shows the worker's own error.",
+    "disk_full": "Free space or quota.",
     "nan_loss": "Go back to an earlier checkpoint; check the learning rate, the data and the precision.",
     "loss_scale_collapse": "Use bf16, or a lower learning rate.",
     "peer_lost": "Get the log of the peer whose connection was lost.",

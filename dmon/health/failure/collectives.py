@@ -6,7 +6,10 @@ from collections import Counter
 from functools import partial
 
 from dmon import words
+from dmon.health.failure.causes import ADVICE
 from dmon.health.failure.evidence import FailureEvidence, RootCause, ranks_of, with_role
+from dmon.health.failure.lost_peers import lost_host
+from dmon.health.stacks import code_location
 from parsers.failures.finding import Finding
 
 _timeout, _mismatch = partial(RootCause, "collective_timeout"), partial(RootCause, "collective_mismatch")
@@ -32,20 +35,41 @@ def judge_timeout(waiting: list[Finding], findings: list[Finding], failure: Fail
     # A rank that aborts has timed out too, even if its message is not in the log.
     aborted = ranks_of(each for each in with_role(findings, "exit") if each.code == -signal.SIGABRT)
     missing = sorted(set(failure.rank_map.ranks).difference(reports, aborted, dumps))
-    host = failure.rank_map.host_of_all(missing)
-    together = len(missing) == 1 or (host is not None and sorted(failure.rank_map.ranks_on(host)) == missing)
+    together = len(missing) == 1 or failure.rank_map.is_one_node(missing)
     if reports and not failure.single_rank_log and len(missing) <= len(reports) and together:
         return _timeout(missing, "never reached a collective that the others waited in", waiting[:1])
     who = words.ranks_phrase(reports) if reports else "a rank"
-    rest = "and the log does not show which rank was missing"
-    if len(reports) > 1 and not missing:
-        rest = "all in the same one, so none was missing or behind"
-    return _timeout([], f"{who} timed out in a collective, {rest}", waiting[:1], of_job=True)
+    timed_out = partial(_timeout, [], findings=waiting[:1], of_job=True)
+    if len(reports) < 2 or missing:
+        host = lost_host(failure)
+        rest = (
+            f"while those on {host} were silent"
+            if host
+            else "and the log does not show which rank was missing"
+        )
+        return timed_out(what=f"{who} timed out in a collective, {rest}", host=host)
+    if odd := _waits_elsewhere(reports):
+        return odd
+    if len(distinct) != 1 or len(numbers) < len(reports):
+        return timed_out(what=f"{who} timed out in a collective, so none was missing")
+    what = f"{who} timed out in a collective, all in the same one, so none was missing or behind"
+    return timed_out(what=what, advice="Check the network and the GPUs; NCCL_DEBUG=INFO shows their errors.")
+
+
+def _waits_elsewhere(reports: dict[int, Finding]) -> RootCause | None:
+    """The one rank whose traceback ends at another line of the script than all the others' do."""
+    places = {rank: code_location(each.text) for rank, each in reports.items()}
+    counts = Counter(places.values()).most_common()
+    if len(counts) != 2 or None in places.values() or not counts[0][1] > counts[1][1] == 1:
+        return None
+    usual, odd = (next(rank for rank in places if places[rank] == place) for place, _ in counts)
+    what = f"waited {places[odd]} while the others waited {places[usual]}"
+    return _timeout([odd], what, [reports[odd], reports[usual]], advice=ADVICE["collective_mismatch"])
 
 
 def judge_mismatch(reports: list[Finding]) -> RootCause | None:
     """The minority is at fault, which need not include the rank that reported the mismatch."""
-    calls = {each.rank: _call(each) for each in reports if "op" in each.facts}
+    calls = {each.rank: _call(each) for each in reports if each.facts.keys() & {"op", "parameters"}}
     # Sends and receives, and all-to-all exchanges, differ among ranks by design.
     if len(set(calls.values())) < 2 or re.search("SEND|RECV|COALESCED|ALLTOALL", " ".join(calls.values())):
         return None
@@ -60,4 +84,6 @@ def judge_mismatch(reports: list[Finding]) -> RootCause | None:
 
 
 def _call(report: Finding) -> str:
+    if "parameters" in report.facts:
+        return f"DDP on {report.facts['parameters']} parameters"
     return report.facts["op"] + (f" of size {shape}" if (shape := report.facts.get("shape")) else "")

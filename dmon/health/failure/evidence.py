@@ -1,11 +1,14 @@
 """The input and the result of the search for a root cause, and queries on findings."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dmon.health.failure.rank_map import RankMap
 from parsers.failures.finding import Finding
 from parsers.failures.signatures import FindingRole
+
+ERRORS: tuple[FindingRole, ...] = ("own", "victim", "waiting")
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,12 @@ class RootCause:
     what: str
     findings: list[Finding]
     of_job: bool = False
-    # True where several processes of unknown rank did the same.
+    # True where several processes did the same, or may have.
     widespread: bool = False
     # In place of the cause's usual advice.
     advice: str | None = None
+    # The host at fault, where the ranks and the findings do not give it.
+    host: str | None = None
 
 
 def with_role(findings: Iterable[Finding], *roles: FindingRole) -> list[Finding]:
@@ -41,6 +46,22 @@ def with_role(findings: Iterable[Finding], *roles: FindingRole) -> list[Finding]
 
 def ranks_of(findings: Iterable[Finding]) -> list[int]:
     return sorted({each.rank for each in findings if each.rank is not None})
+
+
+def are_on_several_hosts(findings: Iterable[Finding]) -> bool:
+    return len({each.host for each in findings} - {None}) > 1
+
+
+def follows(finding: Finding, other: Finding) -> bool:
+    if finding.file == other.file:
+        return finding.line > other.line
+    return finding.time is not None and other.time is not None and finding.time > other.time
+
+
+def is_reported_late(error: Finding) -> bool:
+    """A scheduler reports an OOM kill or an eviction only when the job is over, however early it happened."""
+    is_from_scheduler = re.search("srun|oom.kill|OOMKilled|memory limit|^Message: |State", error.summary)
+    return error.cause in ("host_oom", "disk_full") and bool(is_from_scheduler)
 
 
 def signal_of(finding: Finding) -> int | None:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from dmon.follow import open_regular
-from dmon.health.failure.evidence import FailureEvidence, with_role
+from dmon.health.failure.evidence import ERRORS, FailureEvidence, with_role
 from dmon.health.failure.from_text import since_last_restart
 from dmon.health.failure.rank_map import RankMap
 from dmon.model.reading.rank_process import OUT_BYTES, RankProcess
@@ -17,15 +17,11 @@ from parsers.events import Error, Exit
 from parsers.failures.finding import Finding
 from parsers.failures.matching import signal_number
 from parsers.failures.scan import scan_failures
-from parsers.failures.signatures import FindingRole
 
 # A failing process's error is within this many bytes of the end of its output.
 OUTPUT_TAIL_BYTES = 64 << 10
 # A rank's output is counted in lines only up to this size.
 MAX_COUNTED_BYTES = 64 << 20
-
-
-_ERRORS: tuple[FindingRole, ...] = ("own", "victim", "waiting")
 
 
 def evidence_from_harness(at: RunAt) -> FailureEvidence:
@@ -69,22 +65,31 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
     elif record and status in (None, "failed"):
         findings += _of_exit(at, record, None if findings else proc)
     host = at.host_of(rank)
-    return [replace(f, rank=None if f.role == "outside" else rank, host=host, fatal=True) for f in findings]
+    return [
+        replace(f, fatal=True)
+        if f.relayed
+        else replace(f, rank=None if f.role == "outside" else rank, host=host, fatal=True)
+        for f in findings
+    ]
 
 
 def _of_error(proc: RankProcess, error: Error, line: int) -> Finding:
     summary = f"{error.type}: {error.message}".removesuffix(": ")
     text = error.traceback or summary
     # Some signatures match only in an exception's line, and a record may have no traceback.
-    known = scan_failures(f"{text}\nRuntimeError: {summary}".encode(errors="replace"))
-    known = [f for f in known if f.role in (*_ERRORS, "outside") or f.cause == "ended_by_signal"]
+    known = scan_failures(f"{text}\n\nRuntimeError: {summary}".encode(errors="replace"))
+    known = [f for f in known if f.role in (*ERRORS, "outside") or f.cause == "ended_by_signal"]
+    roots = [each for each in known if each.relayed] + [each for each in known if each.chained]
     unknown = Finding("own", "exception", 0, summary.split("\n")[0], text)
-    found = next((each for each in known if each.cause != "exception"), unknown)
+    found = next(iter(roots + [each for each in known if each.cause != "exception"]), unknown)
     # Point to the same traceback in the rank's output, which is where a user would look.
     printed = [each for each in _output_findings(proc) if each.text.startswith("Traceback") and each.line > 0]
     file, line = (printed[-1].file, printed[-1].line) if printed else (proc.path, line)
     shown = found.summary.removeprefix("" if found is unknown else f"RuntimeError: {error.type}: ")
-    return replace(found, summary=shown, text=text, file=file, line=line, time=proc.ended)
+    last_line = printed[-1].chained.line if printed and printed[-1].chained else line
+    chained = found.chained and replace(found.chained, line=last_line)
+    text = found.text if roots else text
+    return replace(found, summary=shown, text=text, file=file, line=line, time=proc.ended, chained=chained)
 
 
 def _of_exit(at: RunAt, record: Exit, unexplained: RankProcess | None) -> list[Finding]:
@@ -94,7 +99,7 @@ def _of_exit(at: RunAt, record: Exit, unexplained: RankProcess | None) -> list[F
     time = at.exit_time(record)
     # Native code aborts with its reason on stderr, as NCCL's watchdog does.
     printed = _output_findings(unexplained) if unexplained and number != signal.SIGKILL else []
-    errors = [replace(each, time=time) for each in with_role(printed, *_ERRORS) if each.fatal]
+    errors = [replace(each, time=time) for each in with_role(printed, *ERRORS) if each.fatal]
     return [*errors, _exit_finding(record.rank, code, record.line, at.attempt.exits[record.rank][1], time)]
 
 

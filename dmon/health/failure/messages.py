@@ -1,9 +1,11 @@
-"""Writes the diagnosis for a root cause: its sentence, its host, its evidence and its advice."""
+"""Writes the diagnosis for a root cause: its sentence, its host and its evidence."""
 
 import signal
+from collections.abc import Iterator
 
 from dmon import words
-from dmon.health.failure.causes import ADVICE, FROM_OUTSIDE, STOP_SIGNALS
+from dmon.health.failure.advice import advice_for
+from dmon.health.failure.causes import FROM_OUTSIDE, STOP_SIGNALS
 from dmon.health.failure.evidence import FailureEvidence, RootCause, signal_of, with_role
 from dmon.health.failure.rank_map import RankMap
 from dmon.health.results import Diagnosis, Evidence
@@ -15,45 +17,47 @@ _NOTICED_ELSEWHERE = ("collective_timeout", "rendezvous", "loss_scale_collapse",
 
 def write_diagnosis(root: RootCause, failure: FailureEvidence, last_step: str | None) -> Diagnosis:
     ranks, rank_map, findings = root.ranks, failure.rank_map, failure.findings
-    host = _host(root, findings, rank_map)
+    host = root.host or _host(root, rank_map)
     if root.of_job:
-        who, note = "", f" That peer is on {host}." if host and root.cause == "peer_lost" else ""
+        who, note = "", ""
     elif ranks:
         everyone = "both ranks" if len(ranks) == 2 else f"all {len(ranks):,} ranks"
         who = everyone if len(ranks) == rank_map.world_size and len(ranks) > 1 else words.ranks_phrase(ranks)
         who, note = f"{who} ({host})" if host else who, _victims(ranks, findings)
-    elif len(rank_map.ranks) == 1 and not with_role(findings, "exit"):
-        who, note = "the job", ""
     elif root.widespread:
         who, note = "several processes", " The log does not show their ranks."
+    elif len(rank_map.ranks) == 1 and not host and not with_role(findings, "exit"):
+        who, note = "the job", ""
     else:
         who, note = f"a process on {host}" if host else "a process", " The log does not show which rank."
     text = f"{who} {root.what}".lstrip() + ("" if root.what.endswith(("?", "!", "…")) else ".") + note
     message = f"After {last_step}, {text}" if last_step else words.sentence(text)
-    advice = root.advice or ADVICE[root.cause]
-    if root.cause == "segfault" and "Current thread" in root.findings[0].text:
-        advice = "Check the native library that this code calls, and its version."
-    evidence = tuple(Evidence(each.file, each.line or None, each.text.rstrip()) for each in root.findings)
+    advice, evidence = advice_for(root, host, failure.began), tuple(_evidence(root))
     return Diagnosis(root.cause, ranks[0] if len(ranks) == 1 else None, host, message, advice, evidence)
 
 
-def ended_from_outside(finding: Finding) -> RootCause:
+def ended_from_outside(finding: Finding, lost_host: str | None = None) -> RootCause:
     """For a job that the scheduler, a user or the loss of a node has ended."""
     sent = signal_of(finding) or finding.code
     by = f" by {signal.Signals(sent).name}" if sent in STOP_SIGNALS else ""
     by = " by Ctrl-C or SIGINT" if "KeyboardInterrupt" in finding.summary else by
-    names_node = finding.cause == "node_failure" and finding.host
-    what = f"node {finding.host} failed" if names_node else FROM_OUTSIDE[finding.cause] + by
-    return RootCause(finding.cause, [], what, [finding], of_job=True)
+    what, host = FROM_OUTSIDE[finding.cause] + by, None
+    if finding.cause == "node_failure" and (host := finding.host or lost_host):
+        what = f"node {host} failed"
+    elif "evicted" in finding.facts:
+        what, host = f"{f'pod {finding.host}' if finding.host else 'a pod'} was evicted", finding.host
+    return RootCause(finding.cause, [], what, [finding], of_job=True, host=host)
 
 
-def _host(root: RootCause, findings: list[Finding], rank_map: RankMap) -> str | None:
-    if root.cause in FROM_OUTSIDE:
-        return root.findings[0].host if root.cause == "node_failure" else None
-    if root.cause == "peer_lost" and not root.ranks:
-        peers = {rank_map.host_named(each.facts["peer"]) for each in findings if "peer" in each.facts}
-        peers -= {each.host for each in with_role(findings, "victim")}
-        return peers.pop() if len(peers) == 1 else None
+def _evidence(root: RootCause) -> Iterator[Evidence]:
+    for finding in root.findings:
+        for each in filter(None, (finding, finding.chained)):
+            yield Evidence(finding.file, each.line or None, each.text.rstrip())
+
+
+def _host(root: RootCause, rank_map: RankMap) -> str | None:
+    if root.cause in FROM_OUTSIDE or root.widespread:
+        return None
     if root.cause == "collective_mismatch" and not root.ranks:
         return rank_map.host_of_all(rank_map.ranks)
     if (host := rank_map.host_of_all(root.ranks)) or len(root.ranks) > 1 or root.cause in _NOTICED_ELSEWHERE:

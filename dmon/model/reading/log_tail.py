@@ -7,8 +7,8 @@ from parsers.failures.locations import ProcessLocation, find_locations
 from parsers.failures.scan import first_trigger, scan_failures
 from parsers.lines.splitter import clean
 
-# Another rank's buffered steps can land after an error, so this many lines before the last step are kept too.
-LINES_BEFORE = 300
+# Buffered steps can land after an error, so this many lines before the last step are kept too.
+LINES_BEFORE = 500
 # The lines before a finding may say that its error was caught, or whom it is about.
 LEAD_IN_LINES = 3
 # Of a longer tail, this much of the start is kept, where the first error is, and as much of the end.
@@ -22,17 +22,20 @@ class LogTail:
 
     def __init__(self, of_one_rank: bool) -> None:
         self._head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
-        self._lines_read = 0
+        self.lines_read = 0
         self._unfinished = b""
         # Whole lines that may hold findings, each piece with the number of its first line.
         self._pieces: list[tuple[int, bytes]] = []
 
     def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
         """Takes the file's next bytes, and the line of the last step read so far, or 0."""
-        self._head += data[: max(self._head_bytes - len(self._head), 0)]
-        whole, newline, rest = (self._unfinished + data + b"\n" * finished).rpartition(b"\n")
+        if more := data[: max(self._head_bytes - len(self._head), 0)]:
+            self._head += more
+            self.__dict__.pop("locations", None)
+        data = self._unfinished + data
+        whole, newline, rest = (data + b"\n" * (finished and data[-1:] not in b"\n")).rpartition(b"\n")
         self._unfinished, whole = rest[-HALF_BYTES:], whole + newline
-        first, self._lines_read = self._lines_read + 1, self._lines_read + whole.count(b"\n")
+        first, self.lines_read = self.lines_read + 1, self.lines_read + whole.count(b"\n")
         before = self._pieces
         if before and before[-1][0] + before[-1][1].count(b"\n") == first:
             self._pieces = [*before[:-1], (before[-1][0], before[-1][1] + whole)]
@@ -43,15 +46,16 @@ class LogTail:
         if self._pieces != before:
             self.__dict__.pop("findings", None)
 
-    @property
-    def lines_read(self) -> int:
-        return self._lines_read
-
     @cached_property
     def findings(self) -> list[Finding]:
         return [finding for line, text in self._pieces for finding in scan_failures(text, line)]
 
-    @property
+    def text_after(self, line: int) -> bytes:
+        """What is kept of the lines below that of a finding."""
+        kept = (text.split(b"\n", max(line + 1 - first, 0))[-1] for first, text in self._pieces)
+        return b"".join(kept) + self._unfinished
+
+    @cached_property
     def locations(self) -> list[ProcessLocation]:
         return find_locations(clean(self._head).decode("utf-8", "replace"))
 

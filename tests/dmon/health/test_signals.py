@@ -11,13 +11,22 @@ def got(folder, *signals):
 
 
 @pytest.mark.parametrize(
-    ("name", "before_s", "cause"),
-    [("SIGUSR2", 150, "exception"), ("SIGUSR2", 2, "interrupted"), ("SIGTERM", 150, "interrupted")],
+    ("name", "before_s", "message", "cause"),
+    [
+        ("SIGUSR2", 150, "bad shard", "exception"),
+        ("SIGUSR2", 2, "bad shard", "exception"),
+        ("SIGUSR2", 2, "got SIGUSR2", "interrupted"),
+        ("SIGTERM", 2, "bad shard", "exception"),
+        ("SIGTERM", 2, "No space left on device", "disk_full"),
+        ("SIGTERM", 150, "I/O operation on closed file", "interrupted"),
+    ],
 )
-def test_an_error_long_after_a_handled_signal_is_the_cause(tmp_path, name, before_s, cause):
+def test_an_error_that_a_handled_signal_does_not_explain_is_the_cause(
+    tmp_path, name, before_s, message, cause
+):
     last = write_run(tmp_path, 1, 200, end=None)
     got(tmp_path, (name, last - before_s))
-    error = {"type": "ValueError", "message": "bad shard"}
+    error = {"type": "ValueError", "message": message}
     append(tmp_path / "rank0.jsonl", record("end", last + 1, status="failed", exit_code=1, error=error))
     assert snapshot(tmp_path).diagnosis.cause == cause
 

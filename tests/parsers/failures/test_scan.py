@@ -26,8 +26,8 @@ def test_each_signature_reads_its_sample(signature):
         "'a.py'\nTimeoutError: slow",
     ],
 )
-def test_warnings_prose_and_handled_errors_are_no_findings(text):
-    assert scan_failures(text.encode()) == []
+def test_warnings_prose_and_handled_errors_are_no_errors(text):
+    assert [each for each in scan_failures(text.encode()) if each.role != "hint"] == []
 
 
 def test_interleaved_tracebacks_are_told_apart():

@@ -5,48 +5,20 @@ import time
 
 import pytest
 
-from tests.logs import T0, append, observe, record, snapshot, write_run
+from tests.dmon.health.failure.printed import (
+    OOM,
+    RUNNING,
+    cancelled,
+    judge,
+    labelled,
+    lost,
+    steps,
+    summary,
+    timeout,
+    traceback,
+)
+from tests.logs import T0, append, record, snapshot, write_run
 
-
-def steps(first, last, total=100):
-    return "".join(f"step {n}/{total} loss {5 / n:.3f}\n" for n in range(first, last + 1))
-
-
-def traceback(rank, error):
-    mark = "" if rank is None else f"[rank{rank}]: "
-    return f'{mark}Traceback (most recent call last):\n{mark}  File "train.py", line 3, in <module>\n{mark}{error}\n'
-
-
-def lost(*ranks):
-    return "".join(traceback(rank, "RuntimeError: Connection closed by peer [10.0.0.9]:1") for rank in ranks)
-
-
-def summary(rank, code, host="n1", local=None):
-    local = rank if local is None else local
-    return f"[0]:\n  host      : {host}\n  rank      : {rank} (local_rank: {local})\n  exitcode  : {code} (pid: {500 + rank})\n"
-
-
-def timeout(rank, number=7, op="ALLREDUCE"):
-    work = f"WorkNCCL(SeqNum={number}, OpType={op}, NumelIn=8, NumelOut=8)"
-    return f"[rank{rank}]:[E1 x.cpp:1] [Rank {rank}] Watchdog caught collective operation timeout: {work}\n"
-
-
-def cancelled(why=""):
-    return f"slurmstepd: error: *** JOB 5 ON n1 CANCELLED AT 2026-01-02T03:04:05 {why}***\n"
-
-
-def labelled(task, text):
-    return "".join(f"{task}: {line}\n" for line in text.splitlines())
-
-
-def judge(folder, **files):
-    for name, text in files.items():
-        (folder / name.replace("_", ".")).write_text(text)
-    return observe(folder).snapshot(time.time())
-
-
-RUNNING = "world_size=4\n" + steps(1, 9)
-OOM = "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has 1 MiB free."
 OOM_KILL = "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0.\n"
 AGENT_TRIPS = traceback(None, "AttributeError: 'NoneType' object has no attribute 'is_failed'").replace(
     "train.py", "/env/torch/distributed/launcher/api.py"

@@ -1,0 +1,152 @@
+"""Decides which errors of a plain log still stand, and which the job has trained on past."""
+
+import re
+
+import numpy as np
+
+from dmon.health.failure.evidence import ERRORS, with_role
+from dmon.model.reading.log_file import LogFile
+from dmon.model.run_at import RunAt
+from parsers.events import LINE, STEP, TIME
+from parsers.failures.finding import Finding
+
+# An error in one file is over when another logs a step this much later, by its own time or the file's.
+OUTDATED_S = 30.0
+# The same for an error that was not caught. A dying process may upload for minutes before it flushes.
+UNCAUGHT_OUTDATED_S = 300.0
+# After this long any output shows that the job went on. No process takes so long to exit.
+LONG_OUTDATED_S = 3600.0
+# A progress bar is drawn once more after a traceback. A log that ends so has failed once it is this quiet.
+LAST_REDRAW_QUIET_S = 60.0
+# Python holds back 8 KiB of standard output. Twice that, with a launcher's marks, is no flushed buffer.
+BUFFER_BYTES = 16 << 10
+# Steps that reach the file this far apart were not flushed together.
+SEPARATE_WRITES_S = 2.0
+# A bar is not buffered, and a dying process draws it at most twice more.
+BAR_ADVANCES = 3
+_BAR_COUNT = re.compile(rb"(\d+)(?:/\d+|it) \[\d+:\d\d")
+_REPEATS_A_STEP = re.compile(rb"(?i)summary|wandb:|\d%\||it/s|s/it")
+_RESUMES = re.compile(rb"(?i)resum|restor|load\w* (?:\w+ ){0,3}checkpoint")
+
+
+def last_line(findings: list[Finding]) -> int:
+    return max((each.line for each in findings), default=0)
+
+
+def is_uncaught(error: Finding) -> bool:
+    """Whether the error ended its process, by its traceback's first frame or by torch's mark."""
+    is_marked = error.fatal and error.reach == "unknown" and error.text.startswith("Traceback")
+    return error.role != "hint" and (error.reach == "uncaught" or is_marked)
+
+
+def standing_among_steps(log: LogFile, findings: list[Finding], at: RunAt, finished: bool) -> list[Finding]:
+    """For a file that has steps of its own."""
+    before_last, last = log.parsed.last_step_lines
+    after = [each for each in findings if each.line >= last]
+    # Steps that overflow are logged like any others, so the overflows among the last ones all count.
+    overflows = [each for each in findings if "scale" in each.facts and each.line < last]
+    lasting = overflows if last_line(overflows) >= max(before_last, last - 2) else []
+    earlier = [
+        each for each in findings if (log.parsed.resumed_at.get(log.parsed.attempt) or 0) <= each.line < last
+    ]
+    ended = bool(with_role(after, "exit", "victim", "waiting"))
+    if not ended:
+        after = [f for f in after if f.reach != "caught" or not _bar_advances(log.tail.text_after(f.line))]
+    # A launcher that reported an end before further steps has restarted the job since.
+    ends = [each for each in with_role(earlier, "exit", "outside") if not is_uncaught(each)]
+    restart = last_line([each for each in ends if ended or each.line <= before_last])
+    earlier = [each for each in earlier if each.line > restart and "scale" not in each.facts]
+    if ended and not with_role(after, "own"):
+        recent = [each for each in earlier if each.fatal or each.line > before_last]
+    else:
+        recent = []
+    standing = [
+        f for f in earlier if f in recent or (f.role != "hint" and not _went_on(f, log, at, finished))
+    ]
+    return lasting + standing + after
+
+
+def _went_on(error: Finding, log: LogFile, at: RunAt, finished: bool) -> bool:
+    """Whether the steps below an error were trained after it."""
+    before_last, _ = log.parsed.last_step_lines
+    is_one_step = error.line > before_last
+    if error.reach == "caught" and not is_one_step:
+        return True
+    text = log.tail.text_after(error.line)
+    if error.role == "outside" and not is_uncaught(error):
+        return not is_one_step
+    if len(text) > BUFFER_BYTES or _bar_advances(text):
+        return True
+    tables = [table.data for table in log.parsed.tables.values() if len(table)]
+    had_steps = any(rows[LINE, 0] <= error.line for rows in tables)
+    if is_one_step and not is_uncaught(error):
+        if not had_steps:
+            return error.reach == "caught" or at.quiet_s <= UNCAUGHT_OUTDATED_S
+        repeats = _REPEATS_A_STEP.search(text)
+        return before_last > 0 and (
+            at.quiet_s <= LAST_REDRAW_QUIET_S or (error.reach == "caught" and not repeats)
+        )
+    if not is_uncaught(error):
+        # Standard output may have been held back whole, which shows once nothing more comes.
+        return had_steps or finished or error.fatal or at.quiet_s <= UNCAUGHT_OUTDATED_S
+    later = [rows[:, -1000:][:, rows[LINE, -1000:] > error.line] for rows in tables]
+    steps = np.concatenate([rows[STEP] for rows in later])
+    arrivals = [time for time, step in at.run.arrivals if step >= steps.min(initial=np.inf)]
+    if arrivals and arrivals[-1] - arrivals[0] > SEPARATE_WRITES_S:
+        return True
+    # A logger writes each line at once. Python flushes before a traceback too, except under `-m`.
+    is_logged = any(np.isfinite(rows[TIME]).sum() > 1 for rows in later)
+    is_of_a_child = finished and not is_one_step and not error.fatal and "runpy" not in error.text
+    return had_steps and (is_logged or is_of_a_child or bool(_RESUMES.search(text, len(error.text))))
+
+
+def _bar_advances(text: bytes) -> bool:
+    return len(set(_BAR_COUNT.findall(text, 0, 1 << 16))) >= BAR_ADVANCES
+
+
+def standing_beside_steps(log: LogFile, findings: list[Finding], others: list[LogFile]) -> list[Finding]:
+    """For a file without steps, such as a job's .err, beside `others` that have them."""
+    is_log = log.spec.role == "log"
+    went_on = all(each.role == "hint" for other in others for each in other.findings_after_last_step)
+    if is_log and went_on and any(_is_outdated(log, findings, other) for other in others):
+        return []
+    since = max(other.parsed.last_time for other in others) - OUTDATED_S
+    past = last_line([each for each in findings if each.time is not None and each.time < since])
+    # Slurm's message at the end of an attempt is followed by a few of its effects.
+    findings = [each for each in findings if each.line > past] if is_log else findings
+    if past and not with_role(findings, "own", "outside", "waiting"):
+        return []
+    # A bare traceback may be of an error that was caught hours before the job was ended from outside.
+    outside = with_role(findings, "outside")
+    if outside and not any(each.line < outside[0].line for each in with_role(findings, "exit")):
+        return [each for each in findings if each.fatal or each.role != "own" or is_uncaught(each)]
+    return findings
+
+
+def _is_outdated(log: LogFile, findings: list[Finding], other: LogFile) -> bool:
+    later_s = other.last_write - log.last_write
+    if not any(map(is_uncaught, findings)):
+        return later_s > OUTDATED_S
+    ends_in_a_step = other.parsed.last_step_lines[1] >= other.tail.lines_read
+    return later_s > (UNCAUGHT_OUTDATED_S if ends_in_a_step else LONG_OUTDATED_S)
+
+
+def fails_at_the_end(log: LogFile, findings: list[Finding], at: RunAt) -> bool:
+    """For a job that has done all its steps, or says so. As ranks exit, the rest harmlessly lose peers."""
+    faults = [each for each in with_role(findings, "own", "waiting") if each.cause != "rendezvous"]
+    exits = with_role(findings, "exit")
+    if not faults:
+        return any(each.code for each in exits) and not with_role(findings, *ERRORS, "outside")
+    if exits or any(each.fatal or is_uncaught(each) for each in faults):
+        return True
+    reached_total = bool(at.total_steps and (at.step or 0) >= at.total_steps)
+    if log.parsed.last_step_lines[1]:
+        return not (at.run.facts.outcome and reached_total) or any(
+            f.reach == "unknown" and f.text.startswith("Traceback") for f in faults
+        )
+    # Nothing orders this file against the steps, so only an error that ends it counts.
+    return any(
+        f.reach == "unknown" and f.line + f.text.count("\n") >= log.tail.lines_read
+        for f in faults
+        if f.text.startswith("Traceback")
+    )
