@@ -17,8 +17,11 @@ _compiled = cache(partial(re.compile, flags=re.MULTILINE))
 _NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
 # Only the default group's numbers are global ranks.
 _OWN_RANK = re.compile(r"\[(?:PG (?:ID )?0 [^\]]{0,40}?)?Rank (\d{1,7})\]")
-# An error that names its own rank and node, as Megatron's do.
-_OWN_HOST = re.compile(r": Rank \d{1,7}\b.{0,200}?[,.] node:? ([A-Za-z][\w.-]{0,80}\w)")
+# An error that names its own rank and node, as Megatron's do, and syslog's name for the host of a kernel.
+_OWN_HOST = re.compile(
+    r"(?:: Rank \d{1,7}\b.{0,200}?[,.] node:? |^.{0,40}\d\d:\d\d\S{0,20} (?=\S{1,80} kernel: ))"
+    r"([A-Za-z][\w.-]{0,80}\w)"
+)
 _SIGNAL_WORDS = {
     "Killed": "SIGKILL", "Terminated": "SIGTERM", "Aborted": "SIGABRT", "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS", "Illegal instruction": "SIGILL", "Floating point": "SIGFPE", "Interrupt": "SIGINT",

@@ -11,8 +11,11 @@ _SUMMARY_ROW = re.compile(
 _POD_NAME = re.compile(r"Name: +([a-z\d][a-z\d.-]{0,250})$")
 # MPI launchers wrap a sentence, or name its subject further down. These many lines follow the first.
 _WRAPPED = {
-    re.compile(r"noticed that process rank|has exited due to process rank|^= +RANK \d|^MPI_ABORT was"): 1,
+    re.compile(
+        r"noticed that process rank|has exited due to process rank|^= +(?:RANK|PID) \d|^MPI_ABORT was"
+    ): 1,
     re.compile(r"TE has lost communication with"): 3,
+    re.compile(r"^An MPI communication peer"): 6,
 }
 
 

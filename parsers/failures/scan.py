@@ -8,7 +8,15 @@ from parsers.failures.matching import make_finding, match
 from parsers.failures.origins import LineOrigin, OriginReader
 from parsers.failures.reports import TorchrunSummary, described_pod, unwrapped
 from parsers.failures.signatures import ANY_EXCEPTION, TRIGGERS
-from parsers.failures.tracebacks import is_in_thread, is_raised_by_agent, join_chained, join_inner, reach_of
+from parsers.failures.tracebacks import (
+    is_dealt_with,
+    is_in_thread,
+    is_raised_by_agent,
+    join_chained,
+    join_inner,
+    reach_of,
+)
+from parsers.lines.prefixes import rank_tag
 from parsers.lines.splitter import LineSplitter
 
 # Every signature is decided within this many characters, which also bounds what a pattern can cost.
@@ -31,8 +39,8 @@ _CHAINED = re.compile(
     r"(?P<during>During handling of the above)|The above exception was the direct cause"
     r"|(?P<original>Original Traceback)"
 )
-# What Python prints ahead of an error that it has already dealt with.
-_HANDLED = re.compile(r"Exception ignored|--- Logging error|\bWARN(?:ING)?\b|[Rr]etrying|Error in atexit")
+# A logger's line that goes with the traceback below it.
+_ANNOUNCES = re.compile(r"\b(?:ERROR|CRITICAL|FATAL)\b")
 # An error that only points to another one.
 _SECONDARY = re.compile(r"(?i:see|check|inspect)\b.{0,40}(?:above|previous error|root cause)")
 _LOG_LINE = re.compile(
@@ -80,6 +88,8 @@ class _ProcessOutput:
     message_lines: int = 0
     chained: re.Match[str] | None = None
     summary: TorchrunSummary = field(default_factory=TorchrunSummary)
+    # The process whose traceback torch's `spawn` has announced, by its number on this node.
+    spawned: int | None = None
     # After a crash, whose stack faulthandler prints among those of the other threads.
     crash: Finding | None = None
 
@@ -118,15 +128,13 @@ class _FailureScan:
         self.findings: list[Finding] = []
         self._origins = OriginReader()
         self._outputs: dict[LineOrigin, _ProcessOutput] = {}
-        # Composer's launcher, torch's `spawn` and kubectl say whose lines follow.
-        self._section: int | None = None
-        self._pod: str | None = None
+        # Composer's launcher and kubectl say whose lines follow.
+        self._section = LineOrigin()
 
     def read(self, line: str, number: int) -> None:
         origin, text = self._origins.split(line)
-        if self._pod or self._section is not None:
-            rank = self._section if origin.rank is None else origin.rank
-            origin = origin._replace(rank=rank, host=origin.host or self._pod)
+        if self._section != LineOrigin():
+            origin = self._section._replace(**{k: v for k, v in origin._asdict().items() if v is not None})
         if (output := self._outputs.get(origin)) is None:
             output = self._outputs[origin] = _ProcessOutput(origin)
         if output.margin and not output.summary.is_row(text) and (margin := output.margin.match(text)):
@@ -143,11 +151,11 @@ class _FailureScan:
     def _read_text(self, output: _ProcessOutput, text: str, number: int) -> None:
         after_frame = output.traceback is not None and output.previous.startswith("  ")
         if section := _SECTION.match(text):
-            self._section = int(section[2]) if section[1] == "Begin" else None
+            self._section = LineOrigin(int(section[2]) if section[1] == "Begin" else None)
         elif spawned := _SPAWNED.match(text):
-            self._section, output.message_lines = int(spawned[1]), 0
+            output.spawned, output.message_lines = int(spawned[1]), 0
         elif pod := described_pod(text):
-            self._pod = pod
+            self._section = LineOrigin(host=pod)
         elif output.summary.is_row(text):
             output.margin, output.message_lines = None, 0
             self.findings += filter(None, [output.summary.read(text, output.origin.task, number)])
@@ -171,7 +179,9 @@ class _FailureScan:
         # What a logger prints after a level and a time is an error that the program has caught.
         before = text.partition(_TRACEBACK)[0]
         output.traceback, output.message_lines = _Traceback(number, f"{output.previous} {before}"), 0
-        if _IN_SUMMARY.match(text):
+        if output.spawned is not None:
+            output.traceback.of = output.origin._replace(rank=None, local_rank=output.spawned, pid=None)
+        elif _IN_SUMMARY.match(text):
             output.traceback.of, output.margin = output.summary.process, re.compile("  ")
         elif of_rank := _OF_RANK.search(text):
             # Every rank raises the error of a distributed checkpoint, and names those that had it.
@@ -196,6 +206,8 @@ class _FailureScan:
         if chained and earlier and "signal: Terminated" in earlier.text:
             return
         finding = _error_finding(output.origin, traceback, text, number)
+        if output.spawned is not None:
+            finding.facts["spawned"], finding.fatal, output.spawned = "yes", True, None
         if not (chained and earlier and any(each is earlier for each in self.findings[-50:])):
             self.findings.append(earlier := finding)
         elif chained["original"]:
@@ -245,10 +257,16 @@ def _error_finding(origin: LineOrigin, traceback: _Traceback | None, text: str, 
         finding.reach = reach_of(traceback.lead_in + whole, traceback.lead_in)
         # torch marks only the tracebacks that end a process with its rank.
         finding.fatal |= origin.rank is not None or (traceback.of or origin).rank is not None
+        if finding.reach == "uncaught" and origin.pid and origin.task is None and not finding.fatal:
+            # Ray's workers raise their own errors in the driver. What one prints is of code that it ran.
+            finding.reach = "unknown"
+        tag = rank_tag(traceback.lead_in) if _ANNOUNCES.search(traceback.lead_in) else None
+        if tag and not tag["device"] and finding.rank is None and not finding.relayed:
+            finding.rank = int(tag["number"])
         survivable = is_in_thread(whole, traceback.lead_in)
-        if traceback.of is None and _HANDLED.search(traceback.lead_in) and finding.reach != "uncaught":
+        if traceback.of is None and is_dealt_with(whole, traceback.lead_in, finding.reach):
             finding.role, finding.cause, finding.fatal = "hint", "exception", False
-    if _SECONDARY.search(text):
+    if finding.cause == "exception" and _SECONDARY.search(text):
         finding.facts["secondary"] = "yes"
     if survivable and (finding.cause == "exception" or finding.role == "victim"):
         finding.role = "hint"

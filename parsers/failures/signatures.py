@@ -51,8 +51,9 @@ def _cancelled(cause: str, reason: str, sample: str) -> Signature:
 
 # For an exception that no signature matches.
 ANY_EXCEPTION = _in_exception("exception", "", "")
-_STATE = r"^ *(?:Job ?)?State *[:=] *"
+_STATE = r"(?:^ *(?:Job ?)?State *[:=] *|^\d+(?:_\d+)?[ |](?=.*\d:\d).*?[ |])"
 _AGENT = r"(?:^[IWE]\d{4} [\d:.]+ (?P<agent>\d+) .{0,200})?"
+_EVICTION = r"(?:^Message:| Evicted +(?:pod/(?P<host>[\w.-]+)|\S+ +kubelet)) +"
 _PEER = r"(?: \[?(?P<peer>[\w.-]+)\]?[<:])?"
 
 SIGNATURES = (
@@ -70,12 +71,13 @@ SIGNATURES = (
         r"\*\*\* (?:JOB|STEP) \S+ ON (?P<host>[\w.-]+) UNCORRECTABLE MEMORY ERROR",
         "slurmstepd: error: *** STEP 7.0 ON n1 UNCORRECTABLE MEMORY ERROR AT 2026-01-02T03:04:05 ***",
     ),
-    # A job's state, as seff, scontrol and many sites' epilogues print it.
+    # A job's state, as sacct, seff, scontrol and many sites' epilogues print it.
     _on_any_line("time_limit", _STATE + "TIMEOUT", "State: TIMEOUT (exit code 0)"),
     _on_any_line("host_oom", _STATE + "OUT_OF_MEMORY", "State: OUT_OF_MEMORY (exit code 0)"),
+    _exit(r"^Exited with exit code (?P<code>\d+)\.$", "Exited with exit code 2."),
     _on_any_line("node_failure", _STATE + "NODE_FAIL", "   JobState=NODE_FAIL Reason=NodeDown"),
     _exit(
-        _STATE + r"(?P<of_job>FAILED)(?: \(exit code (?P<code>[1-9]\d*)| Reason=|$)",
+        _STATE + r"(?P<of_job>FAILED)(?: \(exit code (?P<code>[1-9]\d*)| Reason=|[ |]+\d+:\d|$)",
         "State: FAILED (exit code 1)",
     ),
     _on_any_line(
@@ -124,12 +126,13 @@ SIGNATURES = (
     ),
     _on_any_line(
         "host_oom",
-        r"^Message: +(?:The node was low on resource: memory|Pod was rejected.{0,40}MemoryPressure)",
+        _EVICTION + r"(?:The node was low on resource: memory|Pod was rejected.{0,40}MemoryPressure)",
         "Message:  The node was low on resource: memory.",
     ),
     _on_any_line(
         "disk_full",
-        r"^Message: +(?:The node was low on resource: ephemeral|Pod ephemeral local storage usage exceeds|Usage of EmptyDir volume .{1,80} exceeds)",
+        _EVICTION
+        + r"(?:The node was low on resource: ephemeral|Pod ephemeral local storage usage exceeds|Usage of EmptyDir volume .{1,80} exceeds)",
         "Message:  The node was low on resource: ephemeral-storage.",
     ),
     _on_any_line(
@@ -237,7 +240,7 @@ SIGNATURES = (
         "  Process name: [[4711,1],3]",
     ),
     _exit(
-        r"^= +RANK (?P<rank>\d+) PID (?P<pid>\d+) RUNNING AT (?P<host>[\w.-]+) = +KILLED BY SIGNAL: (?P<signal>\d+)",
+        r"^= +(?:RANK (?P<rank>\d+) )?PID (?P<pid>\d+) RUNNING AT (?P<host>[\w.-]+) = +(?:KILLED BY SIGNAL: (?P<signal>\d+)|EXIT CODE)",
         "=   RANK 2 PID 9 RUNNING AT n1 =   KILLED BY SIGNAL: 11 (Segmentation fault)",
     ),
     _exit(r"^\[rank: (?P<rank>\d+)\] Received (?P<signal>SIGTERM)", "[rank: 0] Received SIGTERM: 15"),
@@ -264,7 +267,7 @@ SIGNATURES = (
     ),
     _on_any_line(
         "collective_timeout",
-        r"watchdog got stuck for|Heartbeat monitor timed out|Timeout at NCCL work",
+        r"(?P<stuck>watchdog got stuck for)|Heartbeat monitor timed out|Timeout at NCCL work",
         "ProcessGroupNCCL's watchdog got stuck for 480 seconds",
     ),
     _in_exception(
@@ -301,7 +304,7 @@ SIGNATURES = (
     # Faults in one process.
     _in_exception(
         "hardware",
-        r"uncorrectable (?:ECC|NVLink)|ECC error|fallen off the bus|GPU is lost|Invalid access of peer GPU memory over nvlink|CUDA error: (?:system not yet init|unknown error|hardware stack)|GPU Hang",
+        r"uncorrectable (?:ECC|NVLink)|ECC error|fallen off the bus|GPU is lost|(?P<secondary>Invalid access of peer GPU memory over nvlink)|CUDA error: (?:system not yet init|unknown error|hardware stack)|GPU Hang",
         "CUDA error: uncorrectable ECC error encountered",
     ),
     _on_any_line(
@@ -420,6 +423,17 @@ SIGNATURES = (
         r"(?:recvValue|sendBytes|recvVector) failed on SocketImpl\(.{0,200}remote=\[(?:::ffff:)?(?P<peer>[\w.-]+)\]",
         "[c10d] recvValue failed on SocketImpl(fd=3, addr=[n2]:41, remote=[n1]:29500): failed to recv",
     ),
+    _on_any_line(
+        "peer_lost",
+        r"^An MPI communication peer process has unexpectedly disconnected(?:.{0,500}Local host: +(?P<host>[\w.-]+).{0,80}Peer host: +(?P<peer>[\w.-]+))?",
+        "An MPI communication peer process has unexpectedly disconnected.",
+    ),
+    # glibc says this as it aborts a process.
+    _hint(
+        "segfault",
+        r"^(?:double free or corruption|free\(\): (?:invalid|double)|malloc\(\): |corrupted (?:size|double-linked))",
+        "free(): invalid pointer",
+    ),
     # A program that stops before it has begun.
     _hint(
         "exception",
@@ -439,4 +453,5 @@ TRIGGERS = (
     "overflow", "xid", "failed", "collective", "restart", "harness: l", "jobenv", "lost comm", "deadline", "srun:", "crashed",
     "illegal", "stopping t", "memory limit", "monitor timed", "shutdown", "what():", "process name", "out of memory.",
     "state: ", "state=", "message: ", "evicted", "preempting", "name:  ", "python: ", "python3: ",
+    "corrupt", "free(): ", "malloc(): ", "mpi communication", "node_fail", "out_of_mem", "timeout ", "timeout|",
 )  # fmt: skip

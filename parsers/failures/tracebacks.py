@@ -6,14 +6,17 @@ from dataclasses import replace
 from parsers.failures.finding import Finding, Reach
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line \d+, in (?P<function>\S+)(?:\n {4,}(?P<code>[^\n]*))?')
-# How Python begins a module's code under `-m`, and a spawned process's.
-_INTERPRETERS_FRAME = re.compile(r"runpy|^<string>$")
+_LIBRARY = re.compile(r"/(?:site|dist)-packages/")
+_IN_CLEAN_UP = re.compile(r"_run_finalizers|__del__|_exitfunc")
 # The call that holds a whole program. No loop of steps stands around it.
 _ENTRY_CALL = re.compile(r"(?:main|cli|Fire|launch|spawn)\w*\(|(?:^|[.\s])(?:pre)?(?:train|fit|run|app)\(")
 _ENTRY_FUNCTION = re.compile(r"main$|^(?:pre)?train$|^fit$")
 # Hydra prints the error that ends a program without the frames above its main function.
 _ENDS_THE_PROGRAM = re.compile(r"Error executing job with overrides")
 _LAUNCHERS_FRAME = re.compile(r"torch/distributed/(?:launcher/api|elastic/(?:agent|rendezvous)/[\w/]+)\.py")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error|[Rr]etrying|Error in atexit")
+_WARNING = re.compile(r"\bWARN(?:ING)?\b")
+_OF_A_FAILURE = re.compile(r"(?i)fail|error|exception|could ?n[o']t|cannot|unable|skip")
 _IN_THREAD = re.compile(r"Exception in thread|^Thread [\w -]{1,60}:")
 
 
@@ -24,14 +27,28 @@ def reach_of(text: str, lead_in: str) -> Reach:
     first, second, *_ = *_FRAME.finditer(text), None, None
     if first is None:
         return "unknown"
-    if _INTERPRETERS_FRAME.search(first["file"]):
+    # So Python begins a module's code under `-m`, and a spawned process's.
+    if "runpy" in first["file"] or (second and second["function"] == "spawn_main"):
         return "uncaught"
     if first["function"] != "<module>":
         return "caught"
     is_entry = _ENTRY_CALL.search(first["code"] or "") or (
         second and _ENTRY_FUNCTION.search(second["function"])
     )
-    return "uncaught" if is_entry else "unknown"
+    # A library's own top level runs only within an import.
+    return "uncaught" if is_entry else "caught" if _LIBRARY.search(first["file"]) else "unknown"
+
+
+def is_dealt_with(text: str, lead_in: str, reach: Reach) -> bool:
+    """Whether the program or Python printed the error only in passing, as it does a finalizer's."""
+    first = _FRAME.search(text)
+    if reach == "uncaught":
+        return False
+    # Any warning may happen to stand above a script's last traceback.
+    is_warned_of = _WARNING.search(lead_in) and (reach == "caught" or _OF_A_FAILURE.search(lead_in))
+    return bool(
+        is_warned_of or _IGNORED.search(lead_in) or (first and _IN_CLEAN_UP.fullmatch(first["function"]))
+    )
 
 
 def is_in_thread(text: str, lead_in: str) -> bool:
@@ -47,11 +64,11 @@ def is_raised_by_agent(text: str) -> bool:
 def join_chained(earlier: Finding, later: Finding, while_handling: bool) -> None:
     """Make `earlier` stand for both. The root is the first error, unless only the second has a known cause.
 
-    A peer that is lost while an error is handled, as in closing the process group, is no such cause.
+    A lost peer or a timeout while an error is handled, as in closing the process group, is no such cause.
     """
-    says_more = later.cause != "exception" and not (while_handling and later.role == "victim")
-    is_secondary = "secondary" in later.facts
-    if earlier.cause == "exception" and says_more and not is_secondary:
+    says_more = later.cause != "exception" and not (while_handling and later.role in ("victim", "waiting"))
+    is_secondary = "secondary" in later.facts or later.summary == earlier.summary
+    if earlier.cause == "exception" and says_more:
         vars(earlier).update(vars(replace(later, chained=replace(earlier, chained=None))))
     else:
         earlier.chained, earlier.facts = later, {**earlier.facts, "led_to": "" if is_secondary else "yes"}

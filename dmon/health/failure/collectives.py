@@ -27,8 +27,18 @@ def judge_timeout(waiting: list[Finding], findings: list[Finding], failure: Fail
     if len(distinct) == 1 and (mismatch := judge_mismatch([reports[rank] for rank in numbers])):
         return mismatch
     dumps = {f.rank: f for f in findings if "enqueued" in f.facts and f.rank not in (None, *reports)}
-    if late := [each for each in dumps.values() if int(each.facts["enqueued"][:15]) == lowest - 1]:
+    enqueued = {rank: int(each.facts["enqueued"][:15]) for rank, each in dumps.items()}
+    # Further behind, it takes other ranks' counts to show that these are of the group that timed out.
+    is_same_group = sum(0 <= count - lowest < 1000 for count in enqueued.values()) * 2 > len(enqueued)
+    if late := [
+        dumps[r] for r, count in enqueued.items() if count == lowest - 1 or (is_same_group and count < lowest)
+    ]:
         return _timeout(ranks_of(late), f"never entered collective {lowest}", [late[0], waiting[0]])
+    stuck = [each for each in waiting if "stuck" in each.facts]
+    if len(ranks_of(stuck)) == 1 and stuck[0].rank not in numbers and len(numbers) > 1:
+        return _timeout(
+            ranks_of(stuck), "was stuck, with its watchdog, while the others waited", [stuck[0], waiting[-1]]
+        )
     behind = [rank for rank, number in numbers.items() if number == lowest]
     if len(behind) == 1 and len(numbers) > 2 and len(distinct) == 2 and max(distinct) - lowest < 10:
         return _timeout(behind, f"fell behind the others at collective {lowest}", [reports[behind[0]]])
@@ -40,7 +50,7 @@ def judge_timeout(waiting: list[Finding], findings: list[Finding], failure: Fail
         return _timeout(missing, "never reached a collective that the others waited in", waiting[:1])
     who = words.ranks_phrase(reports) if reports else "a rank"
     timed_out = partial(_timeout, [], findings=waiting[:1], of_job=True)
-    if len(reports) < 2 or missing:
+    if len(reports) < 2 or missing or dumps:
         host = lost_host(failure)
         rest = (
             f"while those on {host} were silent"

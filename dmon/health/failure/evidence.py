@@ -60,7 +60,9 @@ def follows(finding: Finding, other: Finding) -> bool:
 
 def is_reported_late(error: Finding) -> bool:
     """A scheduler reports an OOM kill or an eviction only when the job is over, however early it happened."""
-    is_from_scheduler = re.search("srun|oom.kill|OOMKilled|memory limit|^Message: |State", error.summary)
+    is_from_scheduler = re.search(
+        "srun|oom.kill|OOMKilled|memory limit|^Message: | Evicted |OUT_OF_MEMORY", error.summary
+    )
     return error.cause in ("host_oom", "disk_full") and bool(is_from_scheduler)
 
 

@@ -16,6 +16,9 @@ def judge_victims(causes: list[Finding], failure: FailureEvidence) -> RootCause 
     if not (victims := with_role(causes, "victim")):
         return None
     if not failure.began and (first := next((each for each in victims if each.cause == "rendezvous"), None)):
+        absent = sorted(set(failure.rank_map.ranks).difference(ranks_of(victims)))
+        if len(absent) == 1 and len(ranks_of(victims)) > (1 if failure.rank_map.world_size else 2):
+            return RootCause("rendezvous", absent, f"never came to the rendezvous ({quoted(first)})", [first])
         return RootCause("rendezvous", [], f"the rendezvous failed ({quoted(first)})", [first], of_job=True)
     rank_map = failure.rank_map
     if died := next((each for each in victims if "peer_pid" in each.facts), None):
@@ -53,6 +56,8 @@ def lost_host(failure: FailureEvidence) -> str | None:
     named = {rank_map.host_named(each.facts["peer"]) for each in findings if "peer" in each.facts}
     if peers := named - reporting - {None}:
         return peers.pop() if len(peers) == 1 else None
+    if hub := _in_every_broken_link(reports, rank_map):
+        return hub
     hosts = set(map(rank_map.host_of, rank_map.ranks))
     silent = (
         hosts - reporting - {each.host for each in findings if each.role == "exit" and each.rank is not None}
@@ -60,6 +65,14 @@ def lost_host(failure: FailureEvidence) -> str | None:
     # Of two nodes, this may be the log of only one.
     is_whole = None not in hosts | reporting and len(reporting) > 1
     return silent.pop() if len(silent) == 1 and is_whole else None
+
+
+def _in_every_broken_link(reports: list[Finding], rank_map: RankMap) -> str | None:
+    """A host whose own link is down loses all its peers, while the others lose only that host."""
+    links = {(each.host, rank_map.host_named(each.facts["peer"])) for each in reports if "peer" in each.facts}
+    shared = set.intersection(*map(set, links)) if links else set()
+    hub = shared.pop() if len(shared) == 1 else None
+    return hub if len({host for host, peer in links if peer == hub != host}) > 1 else None
 
 
 def unreachable_nodes(findings: list[Finding]) -> list[Finding]:

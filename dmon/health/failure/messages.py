@@ -25,7 +25,10 @@ def write_diagnosis(root: RootCause, failure: FailureEvidence, last_step: str | 
         who = everyone if len(ranks) == rank_map.world_size and len(ranks) > 1 else words.ranks_phrase(ranks)
         who, note = f"{who} ({host})" if host else who, _victims(ranks, findings)
     elif root.widespread:
-        who, note = "several processes", " The log does not show their ranks."
+        who, note = (
+            f"several processes on {host}" if host else "several processes",
+            " The log does not show their ranks.",
+        )
     elif len(rank_map.ranks) == 1 and not host and not with_role(findings, "exit"):
         who, note = "the job", ""
     else:

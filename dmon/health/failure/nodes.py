@@ -34,14 +34,18 @@ def spans(node_of: Mapping[int, Hashable]) -> dict[Hashable, range] | None:
     return None if overlap or any(len(span) > MAX_NODE_SIZE for span in ordered) else found
 
 
-def node_size(firsts: Iterable[int], blocks: list[dict[Hashable, range]], at_least: int) -> int | None:
+def node_size(
+    firsts: Iterable[int], blocks: list[dict[Hashable, range]], at_least: int, at_most: int
+) -> int | None:
     """The ranks on a node, if only one number fits the ranks that begin a node and those that share one."""
     starts = set(firsts)
     for by_node in blocks:
         starts |= {span.start for span in by_node.values()} & {span.stop for span in by_node.values()}
         at_least = max([at_least, *map(len, by_node.values())])
     step = math.gcd(*starts)
-    sizes = [size for size in range(max(at_least, 1), min(step, MAX_NODE_SIZE) + 1) if step % size == 0]
+    sizes = [
+        size for size in range(max(at_least, 1), min(step, at_most, MAX_NODE_SIZE) + 1) if step % size == 0
+    ]
     return sizes[0] if len(sizes) == 1 else None
 
 

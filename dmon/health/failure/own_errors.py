@@ -33,7 +33,8 @@ REPRINTS = 2
 def judge_own_errors(own: list[Finding], failure: FailureEvidence) -> RootCause | None:
     if not own:
         return None
-    first = _first_error(_without_echoes(own), failure.findings)
+    own = _without_echoes(own)
+    first = _first_error(own, failure.findings)
     cause = first.cause
     same = [f for f in own if f.cause == cause and (cause != "exception" or _gist(f) == _gist(first))] or [
         first
@@ -54,7 +55,27 @@ def judge_own_errors(own: list[Finding], failure: FailureEvidence) -> RootCause 
         others = words.sentence(words.ranks_phrase(unseen))
         what = f"rank {ranks[0]} {what}. {others} failed too, with no error shown, and may have had the same"
         return RootCause(cause, [], what, [first], of_job=True, widespread=True)
-    return RootCause(cause, ranks, what, [first], widespread=widespread and not ranks)
+    host = None if first.host or len(ranks) > 1 else _host_of_first_exit(same, failure, widespread)
+    return RootCause(cause, ranks, what, [first], widespread=widespread and not ranks, host=host)
+
+
+def _host_of_first_exit(errors: list[Finding], failure: FailureEvidence, widespread: bool) -> str | None:
+    """The one host on which something failed between these errors and the first of their victims'."""
+    lost = [
+        f
+        for f in with_role(failure.findings, *ERRORS)
+        if f.role != "own" or f.cause == "rendezvous" != errors[0].cause
+    ]
+    # Without a victim, many processes' error may be every host's, and one of them was merely the first.
+    if (widespread and not lost) or errors[0].relayed or any(follows(errors[-1], each) for each in lost[:1]):
+        return None
+    exits = [
+        f
+        for f in _failed_by_itself(failure)
+        if f.host and follows(f, errors[0]) and not (lost and follows(f, lost[0]))
+    ]
+    is_anothers = errors[0].rank is not None and any(f.rank not in (None, errors[0].rank) for f in exits)
+    return exits[0].host if exits and not are_on_several_hosts(exits) and not is_anothers else None
 
 
 def _gist(error: Finding) -> str:
@@ -67,7 +88,7 @@ def _depth(error: Finding) -> int:
 
 def _without_echoes(own: list[Finding]) -> list[Finding]:
     """Leaves out errors that only tell of another's: those that say so, and the majority's beside one."""
-    own = [each for each in own if "secondary" not in each.facts or each.cause != "exception"] or own
+    own = [each for each in own if "secondary" not in each.facts] or own
     groups = defaultdict(list)
     for each in own:
         groups[_gist(each)].append(each)
@@ -157,6 +178,7 @@ def _by_elimination(errors: list[Finding], failure: FailureEvidence) -> list[int
         if None in (first.local_rank, each.local_rank) or first.local_rank == each.local_rank
         if not is_reported_late(first) or signal_of(each) == signal.SIGKILL
     ]
+    exits = [each for each in exits if each.file == first.file] or exits
     # A process that has exited before any other printed an error is the one that printed this.
     if len(ranks_of(exits)) > 1 and lost:
         exits = [each for each in exits if follows(each, first) and follows(lost[0], each)]
@@ -165,4 +187,5 @@ def _by_elimination(errors: list[Finding], failure: FailureEvidence) -> list[int
         ranks = [rank for rank in rank_map.ranks_on(host) if rank not in victims]
     elif not ranks and victims and not failure.single_rank_log:
         ranks = [rank for rank in rank_map.ranks if rank not in victims]
+    ranks = [rank for rank in ranks if rank_map.may_be_local(rank, first.local_rank)]
     return ranks if len(ranks) == 1 else []

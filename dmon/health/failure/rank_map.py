@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import PurePath
 from typing import TypeAlias
 
 from dmon.health.failure.nodes import MAX_NODE_SIZE, hosts_of_nodes, node_size, pod_numbers, spans
@@ -82,6 +83,12 @@ class RankMap:
         self._launchers: dict[_Stream, tuple[int, str | None]] = {}
         self._first_on: dict[str | None, int] = {}
         self._complete(self._learn_launchers(findings))
+        for place in places:
+            if (
+                place.local_rank is not None
+                and (first := self._first_on.get(self._name(place.host))) is not None
+            ):
+                self._tie(first + place.local_rank, place.host, place.pid)
 
     @property
     def ranks(self) -> range:
@@ -117,6 +124,9 @@ class RankMap:
             size and ranks and ranks[0] % size == 0 and ranks == list(range(ranks[0], ranks[0] + size))
         )
 
+    def may_be_local(self, rank: int, local_rank: int | None) -> bool:
+        return local_rank is None or self._node_size is None or rank % self._node_size == local_rank
+
     def rank_of_pid(self, pid: int | None, host: str | None) -> int | None:
         """Containers give the same pids on every node."""
         known = self._ranks_of_pid.get(pid or 0, ())
@@ -130,19 +140,32 @@ class RankMap:
         host = self._name(finding.host)
         if host is None and task is not None:
             host = self._host_of_task.get(task)
+        if host is None and finding.role == "hint":
+            host = self._host_in(PurePath(finding.file).name)
         if rank is None:
             rank = self.rank_of_pid(finding.pid, host)
         if rank is None and local is not None:
             first = self._first_on.get(host, first if host in (None, launchers_host) else None)
             if first is not None:
                 rank = first + local
-            elif "terminated with" in finding.summary and len(self._spelling) <= 1:
+            elif ("terminated with" in finding.summary or "spawned" in finding.facts) and len(
+                self._spelling
+            ) <= 1:
                 rank = local  # torch.multiprocessing.spawn, on what seems to be the only host.
         # srun's own lines name a task even where no line is labelled, and then nothing shows what a task is.
         is_plausible = self._labelled or 0 < (task or 0) <= self._highest_rank
         if rank is None and self._tasks_are_ranks and is_plausible:
             rank = task
         return replace(finding, rank=rank, host=host or self.host_of(rank))
+
+    def _host_in(self, name: str) -> str | None:
+        """The host after which a file is named, as in `dmesg-node7.txt`."""
+        found = [
+            h
+            for short, h in self._spelling.items()
+            if short in name and re.search(rf"(?<![^._-]){re.escape(short)}[._]", name)
+        ]
+        return found[0] if len(found) == 1 else None
 
     def _name(self, host: str | None) -> str | None:
         """One spelling for each host: the first that the logs give."""
@@ -167,7 +190,11 @@ class RankMap:
             self._task_of.setdefault(rank, task)
 
     def _are_tasks_ranks(self, findings: list[Finding]) -> bool:
-        """Not where a task is a launcher, or a line's task and rank differ."""
+        """Not where a task is a launcher, differs from its rank, or lives on though that rank raised."""
+        raised = {each.rank for each in findings if each.role == "own"} - {None}
+        failed = {task for each in findings if _is_sruns(each) for task in (each.task, *_tasks_named(each))}
+        if raised and failed and not raised & failed:
+            return False
         return all(rank == task for rank, task in self._task_of.items()) and not any(
             each.local_rank is not None
             or each.cause == "ended_by_launcher"
@@ -215,13 +242,15 @@ class RankMap:
         for task, host in self._host_of_task.items() if are_ranks else ():
             self._tie(task, host)
         by_host, by_task = spans(self._host_of), spans({} if self._tasks_are_ranks else self._task_of)
-        self._node_size = None
+        self._node_size: int | None = None
         if by_host is None or by_task is None:
             return
         for node, span in by_host.items():
             self._host_of |= dict.fromkeys(span, str(node))
+        tasks = 1 if self._tasks_are_ranks else 1 + max(self._host_of_task, default=0)
+        at_most = (self.world_size or MAX_RANKS) // max(tasks, len(by_host))
         firsts = [*self._first_on.values(), self.world_size or 0]
-        self._node_size = size = node_size(firsts, [by_host, by_task], at_least)
+        self._node_size = size = node_size(firsts, [by_host, by_task], at_least, at_most)
         if size is None:
             return
         known = {rank // size: host for rank, host in self._host_of.items()}

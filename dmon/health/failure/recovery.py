@@ -1,13 +1,14 @@
 """Decides which errors of a plain log still stand, and which the job has trained on past."""
 
 import re
+from bisect import bisect
 
 import numpy as np
 
 from dmon.health.failure.evidence import ERRORS, with_role
 from dmon.model.reading.log_file import LogFile
 from dmon.model.run_at import RunAt
-from parsers.events import LINE, STEP, TIME
+from parsers.events import LINE, STEP, TIME, Floats
 from parsers.failures.finding import Finding
 
 # An error in one file is over when another logs a step this much later, by its own time or the file's.
@@ -24,9 +25,13 @@ BUFFER_BYTES = 16 << 10
 SEPARATE_WRITES_S = 2.0
 # A bar is not buffered, and a dying process draws it at most twice more.
 BAR_ADVANCES = 3
+# More steps than follow any error that is still kept.
+RECENT_ROWS = 1000
 _BAR_COUNT = re.compile(rb"(\d+)(?:/\d+|it) \[\d+:\d\d")
 _REPEATS_A_STEP = re.compile(rb"(?i)summary|wandb:|\d%\||it/s|s/it")
-_RESUMES = re.compile(rb"(?i)resum|restor|load\w* (?:\w+ ){0,3}checkpoint")
+_RESUMES = re.compile(
+    rb"(?i)resum|restor|restart|relaunch|trying again|load\w* (?:\w+ ){0,3}(?:checkpoint|ckpt)"
+)
 
 
 def last_line(findings: list[Finding]) -> int:
@@ -51,7 +56,11 @@ def standing_among_steps(log: LogFile, findings: list[Finding], at: RunAt, finis
     ]
     ended = bool(with_role(after, "exit", "victim", "waiting"))
     if not ended:
-        after = [f for f in after if f.reach != "caught" or not _bar_advances(log.tail.text_after(f.line))]
+        caught = sorted(each.line for each in after if each.reach == "caught")
+        passed = set(
+            caught[: bisect(caught, False, key=lambda line: not _bar_advances(log.tail.text_after(line)))]
+        )
+        after = [each for each in after if each.line not in passed]
     # A launcher that reported an end before further steps has restarted the job since.
     ends = [each for each in with_role(earlier, "exit", "outside") if not is_uncaught(each)]
     restart = last_line([each for each in ends if ended or each.line <= before_last])
@@ -89,7 +98,7 @@ def _went_on(error: Finding, log: LogFile, at: RunAt, finished: bool) -> bool:
     if not is_uncaught(error):
         # Standard output may have been held back whole, which shows once nothing more comes.
         return had_steps or finished or error.fatal or at.quiet_s <= UNCAUGHT_OUTDATED_S
-    later = [rows[:, -1000:][:, rows[LINE, -1000:] > error.line] for rows in tables]
+    later = [rows[:, -RECENT_ROWS:][:, rows[LINE, -RECENT_ROWS:] > error.line] for rows in tables]
     steps = np.concatenate([rows[STEP] for rows in later])
     arrivals = [time for time, step in at.run.arrivals if step >= steps.min(initial=np.inf)]
     if arrivals and arrivals[-1] - arrivals[0] > SEPARATE_WRITES_S:
@@ -97,11 +106,23 @@ def _went_on(error: Finding, log: LogFile, at: RunAt, finished: bool) -> bool:
     # A logger writes each line at once. Python flushes before a traceback too, except under `-m`.
     is_logged = any(np.isfinite(rows[TIME]).sum() > 1 for rows in later)
     is_of_a_child = finished and not is_one_step and not error.fatal and "runpy" not in error.text
-    return had_steps and (is_logged or is_of_a_child or bool(_RESUMES.search(text, len(error.text))))
+    first_step = min(rows[LINE, 0] for rows in tables)
+    begins_again = not error.fatal and first_step > 1 and log.tail.repeats_first_line(text)
+    is_new_start = begins_again or _RESUMES.search(
+        text.rpartition((error.chained or error).summary.encode())[2]
+    )
+    return had_steps and bool(is_logged or is_of_a_child or is_new_start or _recurs(error, log, tables))
+
+
+def _recurs(error: Finding, log: LogFile, tables: list[Floats]) -> bool:
+    """Whether such tracebacks stand between steps again and again, as those of code that a job runs."""
+    lines = np.sort(np.concatenate([rows[LINE, -RECENT_ROWS:] for rows in tables]))
+    alike = [each.line for each in log.tail.findings if each.reach == "uncaught" and not each.fatal]
+    return not error.fatal and len(set(lines.searchsorted(alike).tolist()) - {0, len(lines)}) > 1
 
 
 def _bar_advances(text: bytes) -> bool:
-    return len(set(_BAR_COUNT.findall(text, 0, 1 << 16))) >= BAR_ADVANCES
+    return len(set(_BAR_COUNT.findall(text))) >= BAR_ADVANCES
 
 
 def standing_beside_steps(log: LogFile, findings: list[Finding], others: list[LogFile]) -> list[Finding]:

@@ -29,6 +29,7 @@ _EXPLAINS = {
     "host_oom": ("", "killed", "dataloader"),
     "gpu_oom": ("",),
     "dataloader": ("",),
+    "segfault": ("",),
 }
 # A loss scaler at its minimum skips this many steps in a row only if it will never train again.
 OVERFLOWS_AT_FLOOR = 5
@@ -57,7 +58,7 @@ def _root_cause(failure: FailureEvidence) -> RootCause | None:
         root = _silent_exit(causes, failure) or judge_victims(causes, failure)
         root = root or _bare_exit(with_role(causes, "exit"), findings)
     if root:
-        return _explained_by_hint(root, findings)
+        return _explained_by_hint(root, failure)
     if outside:
         return ended_from_outside(outside[0], lost_host(failure) if stop == "node_failure" else None)
     if stopped := [each for each in with_role(findings, "exit") if signal_of(each) in STOP_SIGNALS]:
@@ -78,7 +79,12 @@ def _crash_or_kill(exits: list[Finding], findings: list[Finding]) -> RootCause |
             name = f" ({signal.Signals(signal_of(ended[0]) or 0).name})" if cause == "segfault" else ""
             known = [each for each in ended if each.rank is not None]
             shown, widespread = known[-1:] or ended[:1], not known and are_on_several_hosts(ended)
-            return RootCause(cause, ranks_of(known), HAPPENED[cause] + name, shown, widespread=widespread)
+            # MPICH names the process and its host in one message, and the signal in another.
+            hosts = {each.host for each in exits if each.code is None and each.pid and not known}
+            host = hosts.pop() if len(hosts) == 1 else None
+            return RootCause(
+                cause, ranks_of(known), HAPPENED[cause] + name, shown, widespread=widespread, host=host
+            )
     return None
 
 
@@ -89,7 +95,7 @@ def _silent_exit(causes: list[Finding], failure: FailureEvidence) -> RootCause |
     if not victims or None in ranks or (not failure.began and any(f.cause == "rendezvous" for f in victims)):
         return None
     others = [each for each in with_role(causes, "exit") if each.rank not in (None, *ranks)]
-    others = [each for each in others if each.code and not signal_of(each)]
+    others = [each for each in others if each.code and signal_of(each) in (None, signal.SIGABRT)]
     # Where several are silent, their output is more likely missing from this log.
     return _bare_exit(others, []) if len(ranks_of(others)) == 1 else None
 
@@ -115,14 +121,15 @@ def _bare_exit(exits: list[Finding], findings: list[Finding]) -> RootCause | Non
     return RootCause("exception", ranks, what, [first, *printed[-1:]], of_job, widespread)
 
 
-def _explained_by_hint(root: RootCause, findings: list[Finding]) -> RootCause:
+def _explained_by_hint(root: RootCause, failure: FailureEvidence) -> RootCause:
     """A hint, such as the kernel's report of an OOM kill, replaces a vaguer cause."""
     is_bare_exit = root.cause == "exception" and root.findings[0].role == "exit"
     is_vague = is_bare_exit or root.cause in ("peer_lost", "collective_timeout")
     for cause, explains in _EXPLAINS.items():
-        hints = [each for each in with_role(findings, "hint") if each.cause == cause]
+        hints = [each for each in with_role(failure.findings, "hint") if each.cause == cause]
         if hints and ("" if is_vague else root.cause) in explains:
-            ranks = ranks_of(hints) or ([] if is_vague and not is_bare_exit else root.ranks)
+            elsewhere = {hints[0].host, failure.rank_map.host_of_all(root.ranks)} - {None}
+            ranks = ranks_of(hints) or ([] if len(elsewhere) > 1 else root.ranks)
             what = with_detail(cause, hints[0].summary[-QUOTED_CHARACTERS:])
             widespread = not ranks and are_on_several_hosts(hints)
             return RootCause(cause, ranks, what, [hints[0], *root.findings], widespread=widespread)

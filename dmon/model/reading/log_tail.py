@@ -1,5 +1,6 @@
 """The parts of a text log that can explain a failure: what follows its last step, and its start."""
 
+import re
 from functools import cached_property
 
 from parsers.failures.finding import Finding
@@ -15,6 +16,9 @@ LEAD_IN_LINES = 3
 HALF_BYTES = 512 << 10
 # How much is kept of the start of a whole job's log, and of one rank's, of which there may be thousands.
 HEAD_BYTES, RANK_HEAD_BYTES = 256 << 10, 4 << 10
+# A shorter first line is no mark of a start.
+MIN_FIRST_LINE = 12
+_NUMBER = re.compile(rb"\d+")
 
 
 class LogTail:
@@ -54,6 +58,11 @@ class LogTail:
         """What is kept of the lines below that of a finding."""
         kept = (text.split(b"\n", max(line + 1 - first, 0))[-1] for first, text in self._pieces)
         return b"".join(kept) + self._unfinished
+
+    def repeats_first_line(self, text: bytes) -> bool:
+        """Whether the text holds the file's first line, with any numbers: a sign that the job began again."""
+        first = _NUMBER.sub(b"0", self._head.lstrip().partition(b"\n")[0])
+        return len(first) >= MIN_FIRST_LINE and first in _NUMBER.sub(b"0", text).split(b"\n")
 
     @cached_property
     def locations(self) -> list[ProcessLocation]:

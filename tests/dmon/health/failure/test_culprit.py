@@ -86,6 +86,47 @@ CASES = {
         5,
         "west",
     ),
+    "a line that gives a rank's pid": (
+        "host=n2 pid=77 rank=5\n" + "job.sh: line 2: 77 Killed  python\n",
+        5,
+        "n2",
+    ),
+    "the host in syslog": (
+        timeouts(*range(6)) + "Jan  2 03:04:05 n1 kernel: NVRM: Xid (PCI:0): 79, lost\n",
+        None,
+        "n1",
+    ),
+    "an xid and the missing rank": (
+        PLACED + timeouts(0, 1, 3, 4, 5) + "NVRM: Xid (PCI:0): 79, lost\n",
+        2,
+        "n1",
+    ),
+    "the host in every broken link": (
+        PLACED + closed_by("10.0.0.1", 0, 4) + closed_by("10.0.0.0", 2) + closed_by("10.0.0.2", 3),
+        None,
+        "n1",
+    ),
+    "a peer's memory is gone": (
+        traceback(0, "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink")
+        + traceback(1, OOM),
+        1,
+        None,
+    ),
+    "the stuck watchdog": (
+        "[rank2]: watchdog got stuck for 480 seconds\n" + timeouts(0, 1, 3, 4, 5),
+        2,
+        None,
+    ),
+    "spawn counts within its node": (
+        PLACED
+        + "-- Process 1 terminated with the following error:\n"
+        + uncaught(OOM)
+        + closed_by("x", 0, 1, 2, 3),
+        5,
+        "n2",
+    ),
+    "the rank in the logger's line": ("[rank 4] ERROR giving up\n" + uncaught(OOM), 4, None),
+    "the rank that aborts among victims": (closed_by("x", 0, 1) + exit_of(3, -6), 3, "n1"),
     "a host without a digit": (marked("west: ", traceback(4, OOM)), 4, "west"),
     "an error that names its node": (traceback(4, "ValueError: Rank 4, node n2, device 0: bad"), 4, "n2"),
     "the peer that lost none": (PLACED + closed_by("10.0.0.2", 0) + closed_by("10.0.0.0", 2), None, "n2"),

@@ -35,6 +35,9 @@ DEAD = {
     "a closing line follows": steps(1, 9) + CAUGHT + "Training finished\n",
     "a crash follows the closing line": steps(1, 100) + "Training finished\n" + FLAT,
     "a kill follows the last step": steps(1, 100) + summary(1, -9),
+    "a warning stands above it": steps(1, 9) + "WARNING the cache is cold\n" + FLAT,
+    "lsf says so": steps(1, 9) + "Exited with exit code 3.\n",
+    "sacct says so": steps(1, 9) + "41_2   fit   gpu   NODE_FAIL   1:0\n",
     "slurm says so": steps(1, 9) + "error: *** STEP 4.0 ON n1 FAILED (non-zero exit code) ***\n",
     "the epilogue says so": steps(1, 9) + "State: FAILED (exit code 2)\n",
 }
@@ -47,6 +50,14 @@ ALIVE = {
     "a child's error and a bar": steps(1, 9) + DIED + bar(10, 14) + "\n" + steps(14, 14),
     "a child's error and the job's end": steps(1, 9) + DIED + steps(10, 100),
     "more than a buffer holds": DIED + steps(1, 90).replace("\n", " " * 200 + "\n"),
+    "a start that repeats the first line": "job 1 on the cluster\n"
+    + steps(1, 9)
+    + DIED
+    + "job 2 on the cluster\n"
+    + steps(10, 12),
+    "code that the job runs fails often": steps(1, 3) + DIED + steps(4, 6) + DIED + steps(7, 9),
+    "code that a ray worker runs fails": steps(1, 3) + marked("(Judge pid=7) ", DIED) + steps(4, 6),
+    "a finalizer's error": steps(1, 100) + raised("OSError: busy", "_run_finalizers"),
     "a new start": steps(1, 9) + DIED + "Resuming from last.pt\n" + steps(10, 12),
 }
 
