@@ -7,6 +7,7 @@ from parsers import names
 from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, meaning_of
 
 _MB, _GB, _MIB, _GIB = 1e6, 1e9, 2.0**20, 2.0**30
+_FLOAT = r"-?(?:\d+\.\d+|nan|inf)"
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ FORMATS = (
         "[step=2/500]\n    train/CrossEntropyLoss=9.500\n    System/Peak GPU Memory (MB)=12,000",
         {"loss": 9.5, "vram_bytes": 12e9},
         words={"system/peak_gpu_memory(?:_mb)?": _vram(_MB)},
+        # The host with its local rank, and the logger with its line.
+        noise={r"(?<![\w.-])[\w.-]{1,80}:\d{1,2}\s{1,8}olmo[\w.]{1,80}:\d{1,5}": "gpu-a:0\tolmo.train:90"},
     ),
     NamedFormat(
         "llm.c",
@@ -130,6 +133,13 @@ FORMATS = (
         "step    9/700 | loss 7.250000 (-1.10z)| norm 1.2000 (+0.20z)| lr 1.00e-04 | 500.00 ms"
         " | 40.0% bf16 MFU | 65536 tok/s",
         {"loss": 7.25, "tokens_per_s": 65536, "step_s": 0.5},
+    ),
+    NamedFormat(
+        "llm.c-file",
+        rf"^s:(?P<step>\d+) (?:tel:(?P<eval_loss>{_FLOAT})"
+        rf"|trl:(?P<loss>{_FLOAT})(?: lr:(?P<lr>{_FLOAT}) norm:(?P<grad_norm>{_FLOAT}))?)$",
+        "s:0 tel:10.9500\ns:0 trl:10.9550 lr:0.000100 norm:15.25",
+        {"loss": 10.955, "eval_loss": 10.95, "grad_norm": 15.25},
     ),
     NamedFormat(
         "build-nanogpt",

@@ -47,7 +47,7 @@ _MAIN = {"lm", "ce", "crossentropyloss", "crossentropy", "nll", "mlm", "pg", "po
 _PER_SECOND = r"(?:/|per|_)_?s(?:ec|econd|ecs)?(?![a-z])"
 _TOKEN_RATE = re.compile(
     rf"(?:tok(?:en)?s?|words)_?(?:(?:/|per_?)(?:gpu|device)_?)?{_PER_SECOND}|(?<![a-z])(?:tps|wps|tgs)(?![a-z])"
-    r"|tok(?:en)?s?_throughput"
+    rf"|tok(?:en)?s?_throughput|tokens/train_{_PER_SECOND}"
 )
 _SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?)_?{_PER_SECOND}|(?<![a-z])ips$")
 _PER_DEVICE = re.compile(r"gpu|device|rank|chip|tgs|local")
@@ -66,7 +66,7 @@ _NOT_VRAM = re.compile(
     r"|per_|inactive|model|param|util|bandwidth|shared|pct|percent"
 )
 _LEARNING_RATE = re.compile(
-    r"(?:(?:train|current|cur|optim|optimizer|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0)?"
+    r"(?:(?:train|current|cur|optim|optimizer|actor|last)[_/])?(?:lr|learning_?rate)(?:-\w+(?:/group0)?|/pg0|_group_0)?"
 )
 _GRAD_NORM = re.compile(
     r"(?:(?:train|training|optim|optimizer|actor|policy|total|global)[_/]){0,2}"
@@ -156,7 +156,8 @@ def _measure(key: str, unit: str) -> Meaning | None:
         if (rate := pattern.search(both)) and not _NOT_THE_RATE.search(both):
             thousands = re.search(r"(?<![a-z])k_?$", both[: rate.start()])
             name = device if _PER_DEVICE.search(both) else whole
-            return Meaning(name, 1e3 if thousands else 1.0, priority=not re.search("avg|average|mean", key))
+            priority = 2 * bool(re.search("global|total", key)) + (not re.search("avg|average|mean", key))
+            return Meaning(name, 1e3 if thousands else 1.0, priority=priority)
     if per_step := _TIME_PER_STEP.fullmatch(unit or key):
         return None if "data" in key else Meaning(names.STEP_S, SECONDS_IN[per_step[1]], priority=1)
     if _STEP_RATE.fullmatch(unit or key):

@@ -125,7 +125,13 @@ def seconds_per_step(at: RunAt) -> float | None:
 
 def eta_s(at: RunAt) -> float | None:
     step, total, pace = at.step, at.total_steps, seconds_per_step(at)
-    if step is None or total is None or pace is None or not 0 < pace < math.inf:
+    if (
+        at.run.facts.step_unit == "reading"
+        or step is None
+        or total is None
+        or pace is None
+        or not 0 < pace < math.inf
+    ):
         return None
     return (total - step) * pace
 

@@ -9,6 +9,7 @@ from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.reader import LineReader
 from parsers.text.series.state import LearnedFormat, NeedsReparse
+from parsers.text.torn import RECENT_LINES, is_torn
 from parsers.vocabulary import TOO_MANY_METRICS
 
 
@@ -18,7 +19,8 @@ class TextParser:
     def __init__(self, dialect: Dialect, patterns: tuple[str, ...] = (), format_name: str = "text") -> None:
         """`format_name` is reported where no named format matches the loss's lines."""
         self._patterns = UserPatterns(patterns) if patterns else None
-        self._new_reader = partial(LineReader, dialect, LearnedFormat(), self._patterns, format_name)
+        self._learned = LearnedFormat()
+        self._new_reader = partial(LineReader, dialect, self._learned, self._patterns, format_name)
         self.rewind()
 
     def rewind(self) -> None:
@@ -26,12 +28,18 @@ class TextParser:
         # None from a `Reparse` event until the rewind that it asks for.
         self._reader: LineReader | None = self._new_reader()
         self._at_start = True
+        self._recent: list[bytes] = []
 
     def feed(self, data: bytes) -> list[Event]:
-        return self._read(*self._splitter.feed(data), last=False)
+        lines, numbers = self._splitter.feed(data)
+        self._recent = (self._recent + lines[-RECENT_LINES:])[-RECENT_LINES:]
+        return self._read(lines, numbers, last=False)
 
     def finish(self) -> list[Event]:
-        return self._read(*self._splitter.finish(), last=True)
+        lines, numbers = self._splitter.finish()
+        return self._read(
+            [b"" if is_torn(line, self._recent) else line for line in lines], numbers, last=True
+        )
 
     def _read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
         while self._reader:
@@ -55,4 +63,6 @@ class TextParser:
             notices.append(f"has lines longer than {MAX_LINE_BYTES // 1024} kB, which are skipped")
         if reader.rows.too_many_metrics:
             notices.append(TOO_MANY_METRICS)
+        if self._learned.counter_notice:
+            notices.append(self._learned.counter_notice)
         return list(map(Notice, notices))

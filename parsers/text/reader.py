@@ -40,10 +40,13 @@ class LineReader:
     ) -> None:
         self._patterns = patterns
         self._plans_for = lru_cache(_MAX_TABLES)(PlanCache)
-        self._plans = PlanCache(replace(dialect, labels_are_steps=learned.labels_are_steps))
+        self._plans = PlanCache(
+            replace(dialect, labels_are_steps=learned.labels_are_steps, counter=learned.counter)
+        )
         self._state = state = ReaderState(learned, loss_from_patterns=bool(patterns and patterns.give_loss))
         self._job = JobTracker(state, format_name)
         self._record = OpenRecord()
+        self._wrapped_name = b""
         self.rows = RowBuffer(state)
         self._steps = StepTracker(state, self._job, self.rows)
         self._metrics = OtherMetrics(self.rows)
@@ -56,6 +59,9 @@ class LineReader:
         for index, text in enumerate(lines):
             state.index = index
             if not text or (self._patterns and self._read_match(self._patterns, text, shapes[index])):
+                continue
+            if self._wrapped_name:
+                self._read_after_name(text)
                 continue
             plan = self._plans.by_shape.get(shapes[index]) or self._plan(text, shapes[index])
             # Two shortcuts take nearly all lines: those like an earlier line of the loss, or of its record.
@@ -75,6 +81,13 @@ class LineReader:
             state.index = len(state.line_numbers) - 1 / _MAX_PRINTS
             loss.add_held_dict()
         return self.rows.flush() + self._job.flush()
+
+    def _read_after_name(self, text: bytes) -> None:
+        """Read a line that may open with the value of the name that ended the line before."""
+        name, self._wrapped_name, body = self._wrapped_name, b"", text.lstrip()
+        if body != text:
+            text = text[: -len(body)] + name + b" " + body
+        self._read_prints(self._plan(text, text.translate(TO_SHAPE)), text)
 
     def _plan(self, text: bytes, shape: bytes) -> LinePlan:
         if len(self._loss.known_layouts) + len(self._record.known_layouts) > _MAX_KNOWN_LAYOUTS:
@@ -121,6 +134,9 @@ class LineReader:
         if not (continues := self._record.continued_by(layout)):
             self._state.gap += not layout.columns and not layout.bar
             self._metrics.drop_early_record()
+        self._state.interrupted |= not plan.loss
+        if plan.wrapped_name and self._record.state:
+            self._wrapped_name = text[plan.wrapped_name]
         if not layout.columns and layout.counter_kind is None:
             return
         line = LogLine(plan, text, plan.time(text) if plan.time else nan, self._job.rank_of(plan, text))
@@ -133,3 +149,5 @@ class LineReader:
                 self._loss.add_held_dict()
         if layout.columns and not self._loss.add(line):
             self._metrics.add(line, self._loss.step_near(line))
+        if plan.total and not plan.loss:
+            self._steps.note_total(line)

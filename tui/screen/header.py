@@ -53,7 +53,7 @@ def _job_line(run: Snapshot, update: Update, width: int, label: str) -> Line:
     name = run.name[: max(width - width_of([badge, *steps, *eta]) - 3, 8)]
     left: Line = [(f" {name}{'…' * (name != run.name)} ", "bold"), badge]
     left += [(f"  {label}", "magenta")] if label else []
-    has_bar = bool(run.total_steps and steps)
+    has_bar = bool(run.total_steps and steps) and run.step_unit != "reading"
     room = width - width_of([*left, *steps, *eta])
     facts = (
         update.job and _slurm_state(update.job),

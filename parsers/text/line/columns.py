@@ -12,7 +12,7 @@ from parsers.vocabulary import BYTES_IN, EVAL_WORDS, Meaning, as_eval_loss, is_e
 # A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
 _PHASE = re.compile(
     rf"(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)"
-    r"(?:(?![\w/-])|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
+    r"(?:(?![\w/-])|(?=\w{0,20}['\"]? ?[:=] ?\{)|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
     re.IGNORECASE,
 )
 # After these words a loss is a repeat of one printed elsewhere.

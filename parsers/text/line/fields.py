@@ -31,7 +31,7 @@ _FIELD = re.compile(
     (?P<multiple>[kmbgt](?![a-z])|\ k(?=\ ?tok))?
     (?:(?P<space>\ ?)
        (?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db|{_LONG_TIME})(?![\w/])))?
-    (?![a-z\d_])
+    (?:(?P<counts>epoch|batch|step|iter)\b|(?![a-z\d_]))
     (?:\ {{0,2}}\(\ {{0,6}}(?P<average>{NUMBER})(?P<aside>[%z]?)\))?
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -49,6 +49,7 @@ _NOISE = re.compile(
     |\b(?:device=.)?cuda:\d{1,2}|\bgrad_fn=<\w{1,40}>
     |(?<=\[)[a-z_]{1,30}\.[\w.]{1,60}:\d{1,5}(?=[,\]])                     # a logger and its line
     |(?<![\w.])[\w.]{1,80}:[\w<>]{1,60}:\d{1,5}(?=\ -\ )                # loguru's
+    |(?<![\w.])\d{1,9}-(?=\d{1,9}\ ?(?:batch|step|iter))                 # the start of `1-50batch`
     |\bpid[=:]\ ?\w{1,12}|\b\d{4}-\d\d-\d\d\b
     """
     + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise),
@@ -61,6 +62,9 @@ _REVERSED_NAME = re.compile(
 )
 _NAME_AFTER = re.compile(r" ((?:[a-z]\w{0,20} ?){1,2})(?=[|,\])]|$)", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r" {0,12}[:=]| {1,12}[-+]?\d")
+# The 0 of `lr (group 0)=0.1` is part of a name.
+_OPENS_A_NOTE = re.compile(r"\w ?\((?!step|iter|epoch|batch)[a-z]{1,16} $", re.IGNORECASE)
+_IN_A_NOTE = re.compile(r"\) ?[:=] ?[-+]?\d")
 # `Loss at step 100: 0.52`
 _LOSS_AT = re.compile(r"(\w*(?:loss|cost))_(?:at|after|for|in|of|on)_(?:step|iter|iteration|epoch|batch)$")
 # `| loss | 0.52 |`
@@ -105,11 +109,18 @@ def find_fields(text: str) -> list[NumberField]:
     position = 0
     while found := _FIELD.search(text, position):
         start = found.start()
+        if _IN_A_NOTE.match(text, found.end()) and _OPENS_A_NOTE.search(
+            text[max(position, start - 24) : start]
+        ):
+            found = _FIELD.search(text, found.end()) or found
+            start = found.start()
         before = text[max(position, start - _MAX_NAME_LENGTH) : start][::-1].replace(GAP, "|")
         named = _REVERSED_NAME.match(before)
         assert named
         name = " ".join(named["name"][::-1].split()[-_MAX_NAME_WORDS:])
         key = key_of(name) if re.search("[A-Za-z]", name) else ""
+        # As in `3epoch`.
+        key = found["counts"].lower() if found["counts"] else key
         field = _field(found, key)
         if key and found["space"] and "/" in field.unit and _STARTS_A_VALUE.match(text, found.end("unit")):
             # In `loss 2.3 tok/s 1200` the rate is the next number's name.
@@ -125,6 +136,9 @@ def find_fields(text: str) -> list[NumberField]:
             field = replace(field, key=key_of(field.unit) if names_itself else "")
         if fields and (loss := _LOSS_AT.match(fields[-1].key)) and field.key in ("", "is", "was"):
             field = replace(field, key=loss[1], tied=True)
+        if fields and fields[-1].key.endswith("loss_train") and _PHASE.fullmatch(field.key):
+            # `loss train: 2.1, val: 2.3`
+            field = replace(field, key=f"{field.key}_loss")
         fields.append(field)
         position = field.end
     return fields

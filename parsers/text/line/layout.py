@@ -11,7 +11,14 @@ from parsers.formats import TRAINER_DICT, NamedFormat, find_format
 from parsers.lines.prefixes import Span, launcher_prefix, rank_tag
 from parsers.lines.timestamps import STAMP_PARTS, find_stamps
 from parsers.text.line.columns import ValueColumn, demoted, in_evaluation, name_columns
-from parsers.text.line.counters import CounterKind, StepCounter, find_counters
+from parsers.text.line.counters import (
+    BY_NAME,
+    Candidate,
+    CounterChoice,
+    CounterKind,
+    StepCounter,
+    find_counters,
+)
 from parsers.text.line.fields import GAP, NumberField, blank, find_fields, without_noise
 from parsers.text.line.prose import is_error, is_sentence, without_samples
 from parsers.text.line.statements import read_statements
@@ -36,6 +43,10 @@ _UNIX_TIME = re.compile(r"\d{10}(?:\.\d+)?")
 _RANK_KEY = re.compile(r"(?:\w*(?:\d|global|train|info)_)?rank")
 _TORN_ROW = re.compile(r"[,;\t\"]*\d[\d.,;\t \"e+-]*")
 _A_SETTING = re.compile(r"[:=.] *(?:true|false|none|null)$", re.IGNORECASE)
+# A step in brackets that has grown longer than any launcher's label.
+_LONG_LABEL = re.compile(r"\[(\d{5,12})\] ")
+# Rich wraps a bar's metrics in a column at the right, also between a name and its value.
+_WRAPPED_NAME = re.compile(r" {24,200}(?:[^ ]{1,60} ){0,6}([A-Za-z][\w/]{0,60}:) *")
 _WORD = re.compile(r"[A-Za-z]{2,}")
 # Beside its names and numbers, a line of a record has at most a logger's name and a few words.
 _MAX_LOOSE_WORDS = 3
@@ -49,6 +60,7 @@ class Dialect:
     json_lines: bool = False
     # A bare number in front of a line is its step, not a launcher's label.
     labels_are_steps: bool = False
+    counter: CounterChoice = BY_NAME
     header: TableHeader | None = None
 
 
@@ -56,7 +68,7 @@ class Dialect:
 class LineLayout:
     """Where the parts of a line lie, and what they are."""
 
-    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time. None where it is absent.
+    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time, wrapped_name.
     spans: dict[str, Span | None] = field(default_factory=dict)
     # The parts of its dated timestamp, if it has one.
     stamp: list[Span] = field(default_factory=list)
@@ -66,6 +78,11 @@ class LineLayout:
     numbered_names: list[Span] = field(default_factory=list)
     counter_kind: CounterKind | None = None
     counter_word: str = ""
+    # What the counter's suffix stands for, as in `10K`.
+    counter_multiple: float = 1.0
+    # The numbers that could be the step, and the one that the names point to.
+    candidates: list[Candidate] = field(default_factory=list)
+    by_name: Candidate | None = None
     format: NamedFormat | None = None
     # The header that this line is, or the one that it is a row under.
     header: TableHeader | None = None
@@ -103,6 +120,9 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
     if dialect.json_lines and not _is_json(line):
         return LineLayout(damaged=True)
     layout.indented = body.startswith(("  ", "\t", " \t"))
+    if wrapped := _WRAPPED_NAME.fullmatch(body):
+        shift = len(text) - len(body)
+        layout.spans["wrapped_name"] = (wrapped.start(1) + shift, wrapped.end(1) + shift)
     layout.bar = bool(_BAR.search(text))
     layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%|")[0])
     if not layout.bar:
@@ -134,7 +154,7 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
             return layout
         text = without_noise(text)
         fields = find_fields(text)
-    _read_numbers(layout, text, fields)
+    _read_numbers(layout, text, fields, dialect.counter)
     return layout
 
 
@@ -159,8 +179,8 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
     prefix = launcher_prefix(line)
     marks = {"task": prefix.task, "local_rank": prefix.local_rank, "rank": prefix.rank, "host": prefix.host}
     layout = LineLayout(marks, bare_label=prefix.bare)
-    if prefix.bare and dialect.labels_are_steps:
-        marks["count"], marks["task"] = prefix.task, None
+    if dialect.labels_are_steps and ((long := _LONG_LABEL.match(line)) or prefix.bare):
+        marks["count"], marks["task"] = long.span(1) if long else prefix.task, None
         layout.counter_kind, layout.counter_word = CounterKind.STEP, "label"
     stamps = find_stamps(line)
     layout.stamp = next((list(map(each.span, STAMP_PARTS)) for each in stamps if each["dated"]), [])
@@ -175,9 +195,11 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
     return layout, text
 
 
-def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField]) -> None:
+def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField], choice: CounterChoice) -> None:
     layout.trainer_dict = bool(TRAINER_DICT.search(text))
-    counter, epoch, others = find_counters(text, fields)
+    found = find_counters(text, fields, choice)
+    counter, epoch, others = found.step, found.epoch, found.others
+    layout.candidates, layout.by_name = found.candidates, found.by_name
     if epoch and "epochs" in layout.statements and "loss" not in text.lower():
         epoch = None
     if layout.trainer_dict and epoch and not counter:
@@ -226,6 +248,7 @@ def _is_only_pairs(text: str, fields: list[NumberField], readings: list[NumberFi
 def _place_counters(layout: LineLayout, counter: StepCounter | None, epoch: NumberField | None) -> None:
     if counter:
         layout.counter_kind, layout.counter_word = counter.kind, counter.word
+        layout.counter_multiple = counter.field.multiple
         layout.spans.update(count=counter.field.span, total=counter.field.total)
     elif epoch and layout.counter_kind is None:
         layout.counter_kind, layout.counter_word = CounterKind.EPOCH, "epoch"

@@ -23,7 +23,7 @@ _MPI_TAG = re.compile(rb"\[0+,0+\](?:\[[\w.-]+:0+\])?<std(?:out|err)>:")
 _OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 _WORDS_OF_TRAINING = re.compile(
-    rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr"
+    rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|s:0"
 )
 _NO_WORDS = re.compile(rb"[^a-zA-Z]*")
 
@@ -45,12 +45,12 @@ class LinePlan:
     def __init__(
         self, layout: LineLayout, place: Callable[[Span], slice] = lambda span: slice(*span)
     ) -> None:
-        self.layout = layout
+        self.layout, self.place = layout, place
         at = {name: place(span) for name, span in layout.spans.items() if span}
         self.count, self.total = at.get("count"), at.get("total")
         self.epoch, self.epochs = at.get("epoch"), at.get("epochs")
         self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
-        self.host = at.get("host")
+        self.host, self.wrapped_name = at.get("host"), at.get("wrapped_name")
         self.has_rank = bool(self.rank or self.task or self.local_rank)
         # Gives the parts that stay the same from one step to the next.
         self.steady = itemgetter(*[at[name] for name in _STEADY_PARTS if name in at] or [slice(0)])

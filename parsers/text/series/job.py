@@ -98,6 +98,11 @@ class JobTracker:
             self._finished_at = step
         self._update_limit()
 
+    def state_total(self, total: float) -> None:
+        """Take a total that stands apart from the counter."""
+        self._stated_total = total
+        self._update_limit()
+
     def set_counter_total(
         self, total: float | None, counts_steps: bool, doubtful: bool, whole_job: bool
     ) -> None:

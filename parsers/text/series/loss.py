@@ -4,6 +4,7 @@ import math
 
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
+from parsers.text.series.counter_check import CounterCheck
 from parsers.text.series.job import JobTracker
 from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
 from parsers.text.series.other_metrics import OtherMetrics, other_meanings
@@ -34,6 +35,7 @@ class LossSeries:
         self._state, self._job, self._record = state, job, record
         self._steps, self._metrics, self._rows = steps, metrics, rows
         self._chooser = LossChooser(state)
+        self._check = CounterCheck(state, job)
         self.bar = TrainerBar(state.learned)
         # Layouts that are known to belong to the series and to hold their own counter.
         self.known_layouts: set[LineLayout] = set()
@@ -42,7 +44,12 @@ class LossSeries:
     def add(self, line: LogLine) -> bool:
         """Keep a line if it belongs to the series. False if it does not."""
         if not (key := self._chooser.key_if_chosen(line, bool(self.bar.last_draw), self._steps.readings)):
+            if self._check.active:
+                self._check.note_other(line)
             return False
+        heading = line.heading if key.borrowed and key.counter != TRAINER_BAR else None
+        if self._check.active:
+            self._check.note_loss(line, heading)
         plan, layout, state = line.plan, line.plan.layout, self._state
         self._job.note_loss_line(line)
         if layout.bare_label and plan.task and not plan.count and not state.labels_are_ranks:
@@ -52,15 +59,17 @@ class LossSeries:
             if self.bar.hold(line):
                 self.add_held_dict()
         elif key.counter and not key.borrowed:
-            if plan.count and not plan.statements and not plan.host:
+            if plan.count and not plan.statements and not plan.host and not self._check.active:
                 self.known_layouts.add(layout)
             self.add_counted(line)
-        elif line.heading:
+        elif heading:
             meanings = tuple(column.meaning for column in layout.columns)
-            self._keep(line, self._step_of_heading(line, line.heading, meanings))
+            self._keep(line, self._step_of_heading(line, heading, meanings))
         elif key.counter and state.epoch is not None:
             self._keep(line, self._steps.advance_epoch(line.rank, state.epoch, state.epochs))
         else:
+            if layout.trainer_dict and (total := self.bar.unfinished_total()):
+                self._job.set_counter_total(total, counts_steps=False, doubtful=True, whole_job=True)
             self._keep(line, self._steps.advance_reading(line.rank))
         return True
 
@@ -100,14 +109,15 @@ class LossSeries:
         step = self._steps.by_rank.get(line.rank, math.nan)
         if not math.isnan(step) and line.record is not RecordState.EVALUATION:
             self._record.row = line.rank, step, line.time
-            if meanings and not line.plan.statements and not line.plan.eval_loss:
+            is_plain = not (line.plan.statements or line.plan.eval_loss or line.plan.wrapped_name)
+            if meanings and is_plain and not self._check.active:
                 self._record.known_layouts[line.plan.layout] = meanings
         return step
 
     def _keep(self, line: LogLine, step: float) -> None:
         if math.isnan(step):
             return
-        self._state.gap = 0
+        self._state.gap, self._state.interrupted = 0, False
         self._record.state, self._record.rank = _TRAINING, line.rank
         if self._metrics.early:
             self._metrics.add_early(step)

@@ -32,6 +32,8 @@ class LossChooser:
         self._weights: dict[LossKey, float] = {}
         # For each kind but the chosen one: its number of readings, and the counter of the last.
         self._candidates: dict[LossKey, tuple[int, bytes | None]] = {}
+        # The series' lines that were also counted for another kind.
+        self._strays = 0
 
     def key_if_chosen(self, line: LogLine, bar_seen: bool, readings: int) -> LossKey | None:
         """The line's key, if it belongs to the loss series, which has `readings` so far.
@@ -53,8 +55,12 @@ class LossChooser:
             self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
         if key == learned.loss_key:
             return key
+        # A line that happens to follow a counter still belongs to a series that has none.
+        bare = key._replace(counter="", borrowed=False)
+        stray = bare if key.borrowed and bare == learned.loss_key else None
+        self._strays += stray is not None
         if plan.layout.may_be_setting:
-            return None
+            return stray
         counter = line.text[plan.count] if plan.count else None
         count, last = self._candidates.get(key, (0, None))
         count += counter is None or counter != last
@@ -62,30 +68,43 @@ class LossChooser:
         doubtful = bool(key.name) and priority <= COMPONENT_LOSS and (not key.counter or key.borrowed)
         doubtful |= key.sentence
         if doubtful and count < _MIN_COMPONENT_LINES:
-            return None
+            return stray
         if learned.loss_key is None and not doubtful:
             learned.loss_key = key
             return key
-        to_beat = readings * self._weights.get(learned.loss_key, 0) if learned.loss_key else 0
-        if self._state.line_number > learned.settled_until and count * self._weights[key] > _LEAD * to_beat:
+        if self._state.line_number > learned.settled_until and self._leads(key, count, readings):
             learned.loss_key, learned.settled_until = key, self._state.line_number
             raise NeedsReparse
-        return None
+        return stray
+
+    def _leads(self, key: LossKey, count: int, readings: int) -> bool:
+        if (chosen := self._learned.loss_key) is None:
+            return True
+        lines = readings - self._strays
+        if _without_heading(key) == chosen or _without_heading(chosen) == key:
+            # One kind of line, with a counter above some: the more usual form wins.
+            return count > _LEAD * lines
+        return count * self._weights[key] > _LEAD * lines * self._weights.get(chosen, 0)
 
     def _key_of(self, line: LogLine, name: str, bar_seen: bool) -> LossKey | None:
         layout, chosen = line.plan.layout, self._learned.loss_key
         if layout.counter_kind is not None:
             return LossKey(name, layout.counter_word)
         bare = LossKey(name, "")
-        if line.record is RecordState.EVALUATION and bare != chosen and "train" not in name:
-            return None
         if layout.trainer_dict:
             with_bar = LossKey(name, TRAINER_BAR, borrowed=True)
             return with_bar if bar_seen and with_bar not in self._learned.numbered else bare
+        if line.record is RecordState.EVALUATION and bare != chosen and "train" not in name:
+            return None
         if line.heading:
             return LossKey(name, line.heading.plan.layout.counter_word, borrowed=True)
         has_epoch = self._state.epoch is not None
         return LossKey(name, "epoch", borrowed=True) if has_epoch and bare != chosen else bare
+
+
+def _without_heading(key: LossKey) -> LossKey | None:
+    has_heading = key.borrowed and key.counter != TRAINER_BAR
+    return key._replace(counter="", borrowed=False) if has_heading else None
 
 
 def _key_without_loss(layout: LineLayout) -> LossKey | None:

@@ -19,13 +19,24 @@ class OpenRecord:
 
     def continued_by(self, layout: LineLayout) -> bool:
         """Whether a line continues the open record. One that does not, ends it."""
-        if self.state and layout.counter_kind is None and layout.only_pairs:
+        if (
+            self.state
+            and layout.counter_kind is None
+            and not layout.trainer_dict
+            and (layout.only_pairs or self._is_under_heading(layout))
+        ):
             return True
         self.state = RecordState.CLOSED
         if not layout.columns and layout.counter_kind is None:
             self.state = RecordState.EVALUATION if layout.evaluating and not layout.bar else self.state
             self.headings.clear()
         return False
+
+    def _is_under_heading(self, layout: LineLayout) -> bool:
+        """An indented line belongs to the counter above it, also if its value is no number."""
+        heading = self.headings.get(self.rank)
+        is_item = layout.indented and not layout.sentence and not layout.evaluating
+        return bool(heading and is_item and not heading.plan.layout.indented)
 
     def begin(self, line: LogLine) -> bool:
         """Open a record with a line that has a counter. True if the line is a heading."""

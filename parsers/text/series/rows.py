@@ -7,6 +7,7 @@ import numpy as np
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Floats, Readings, Resumed
 from parsers.text.line.plans import LinePlan
+from parsers.text.series.placeholder import PlaceholderFilter
 from parsers.text.series.state import LogLine, ReaderState
 from parsers.vocabulary import MAX_METRICS, Meaning
 
@@ -46,6 +47,7 @@ class RowBuffer:
         self._open: dict[object, _RowBatch] = {}
         # Once a line is marked as rank 0's, unmarked ones are too, which keeps both in the file's order.
         self._unmarked: int | None = None
+        self._placeholders = PlaceholderFilter()
         self._names: set[str] = set()
         self.too_many_metrics = False
         self._events: list[Event] = []
@@ -115,5 +117,5 @@ class RowBuffer:
                 rows = rows[np.argsort(rows[:, LINE], kind="stable")]
             indices = rows[:, LINE].astype(np.intp)
             rows[:, LINE] = indices + line_numbers[0] if numbers is None else numbers[indices]
-            readings.append(Readings(rank, tuple(shared), np.ascontiguousarray(rows)))
+            readings += self._placeholders.filter(Readings(rank, tuple(shared), np.ascontiguousarray(rows)))
         return readings

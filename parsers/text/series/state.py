@@ -1,5 +1,6 @@
 """What the reader's stages share: the current line, their place in the file, and what outlasts a reparse."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from parsers.text.line.counters import BY_NAME, CounterChoice
 from parsers.text.line.plans import LinePlan
 
 # Larger counts are not steps, and would not fit the model's integers.
@@ -45,6 +47,15 @@ class LogLine(Struct, gc=False):
     def number(self, part: slice | None) -> float | None:
         return to_number(self.text[part]) if part else None
 
+    def count(self) -> float | None:
+        part = self.plan.count
+        return round(to_number(self.text[part]) * self.plan.layout.counter_multiple, 3) if part else None
+
+    def loss(self) -> float:
+        """NaN for a line without one."""
+        plan = self.plan
+        return to_number(self.text[plan.place(plan.loss.span)]) if plan.loss else math.nan
+
 
 class NeedsReparse(Exception):
     """`LearnedFormat` has changed, so the file must be read again from its start."""
@@ -71,6 +82,15 @@ class LearnedFormat:
     # `loss_key` cannot change up to this line, which keeps two kinds from replacing each other for ever.
     settled_until: int = 0
     labels_are_steps: bool = False
+    # The step counter where it is not the one that the names point to, and what the user is told of that.
+    counter: CounterChoice = BY_NAME
+    counter_notice: str | None = None
+    counter_settled_until: int = 0
+    counter_changes: int = 0
+    # The steps between two lines of a counter that is rounded from the file's first line on.
+    rounded_stride: float = 0.0
+    # Up to this line, a counter that goes back is another process's block of buffered lines.
+    blocks_until: int = 0
     # Kinds of line whose counter does not tell their readings apart, so that they are only numbered.
     numbered: set[LossKey] = field(default_factory=set)
     # The Trainer's dicts arrive in bursts, far behind its bar.
@@ -97,8 +117,9 @@ class ReaderState:
     # The latest epoch, and the number of epochs, on any line.
     epoch: float | None = None
     epochs: float | None = None
-    # Lines since the last loss of any rank.
+    # Lines without a reading since the last loss of any rank, and whether there was any line at all.
     gap: int = 0
+    interrupted: bool = False
     # The bare numbers in front of the lines are known to be a launcher's labels, not steps.
     labels_are_ranks: bool = False
 

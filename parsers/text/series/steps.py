@@ -8,6 +8,7 @@ from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.axis import Scope, StepAxis
 from parsers.text.series.job import JobTracker
+from parsers.text.series.rounded import RoundedCounter
 from parsers.text.series.rows import RowBuffer
 from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, is_count
 
@@ -35,6 +36,9 @@ class StepTracker:
         self.steady: dict[tuple[LineLayout, object], tuple[int | None, StepAxis]] = {}
         # What the job's total was last worked out from.
         self._total_inputs: object = None
+        # The total and the step of the last line that `note_total` took.
+        self._agreed: tuple[float | None, float] = (None, math.nan)
+        self._rounded = RoundedCounter(state.learned)
         self._sample_numbers: dict[float, int] = {}
         self._losses_in_epoch: dict[int | None, tuple[float, int]] = {}
 
@@ -45,6 +49,21 @@ class StepTracker:
             if (epoch := line.number(plan.epoch)) != state.epoch:
                 self.steady.clear()
             state.epoch, state.epochs = epoch, line.number(plan.epochs) or state.epochs
+
+    def note_total(self, line: LogLine) -> None:
+        """Take the total from a line without a loss, once its counter has twice agreed with the step."""
+        layout = line.plan.layout
+        counts_steps = layout.counter_kind in (CounterKind.STEP, CounterKind.GLOBAL) and not line.plan.epoch
+        if (
+            counts_steps
+            and not layout.evaluating
+            and self._job.step_unit == "step"
+            and line.count() == self.step
+        ):
+            total = line.number(line.plan.total)
+            if total and self._agreed[0] == total and self._agreed[1] != self.step:
+                self._job.state_total(total)
+            self._agreed = total, self.step
 
     def advance_steady(self, line: LogLine) -> float | None:
         """The step of a line that repeats its rank's last with a higher count, as most do. Sets its rank."""
@@ -58,7 +77,7 @@ class StepTracker:
         if not is_forward or step > self._job.limit or count >= MAX_COUNT:
             return None
         # The axis's forward move, written out because this runs for nearly every line.
-        axis.step, axis.stride, axis.count, axis.time = step, stride, count, line.time
+        axis.step, axis.stride, axis.count, axis.line = step, stride, count, line
         self.readings += step != self.step
         self.by_rank[line.rank] = self.step = step
         return step
@@ -66,7 +85,7 @@ class StepTracker:
     def advance(self, line: LogLine) -> float:
         """The step of the counter in this line."""
         plan, layout, rank = line.plan, line.plan.layout, line.rank
-        count, total, epoch = line.number(plan.count), line.number(plan.total), line.number(plan.epoch)
+        count, total, epoch = line.count(), line.number(plan.total), line.number(plan.epoch)
         if count is None:
             assert epoch is not None
             return self.advance_epoch(rank, epoch, line.number(plan.epochs))
@@ -76,14 +95,16 @@ class StepTracker:
             self._state.epochs = line.number(plan.epochs)
         if layout.format and layout.format.counts_samples:
             axis = self._axis(rank, layout.counter_kind, layout.bar, "reading")
-            samples = axis.advance(count, total, epoch, line.time)
+            samples = axis.advance(count, total, epoch, line)
             reading = self._sample_numbers.setdefault(samples, len(self._sample_numbers) + 1)
             return self._record_step(rank, axis, reading)
+        if layout.counter_multiple != 1:
+            count = self._rounded.unround(line, count, self._axes.get(rank))
         total_inputs = self._total_inputs
         step = self.advance_count(line, count, total, layout.counter_kind, layout.bar)
         if total_inputs != self._total_inputs or len(self.steady) > _MAX_STEADY:
             self.steady.clear()
-        elif rank in self._axes and self._axes[rank].step == step:
+        elif rank in self._axes and self._axes[rank].step == step and layout.counter_multiple == 1:
             self.steady[layout, plan.steady(line.text)] = rank, self._axes[rank]
         return step
 
@@ -94,7 +115,7 @@ class StepTracker:
         if not is_count(count) or not is_count(total or 0):
             return math.nan
         axis, epoch = self._axis(line.rank, kind, bar, "step"), line.number(line.plan.epoch)
-        step = axis.advance(count, total, epoch, line.time)
+        step = axis.advance(count, total, epoch, line)
         if (inputs := (total, epoch, axis.offset, axis.scope is Scope.JOB)) != self._total_inputs:
             self._total_inputs = inputs
             counts_steps = kind >= CounterKind.STEP and axis.scope is not Scope.EPOCH
@@ -111,7 +132,7 @@ class StepTracker:
         self._check_one_loss_an_epoch(rank, epoch)
         axis = self._axis(rank, CounterKind.EPOCH, False, "epoch")
         self._job.set_counter_total(epochs, counts_steps=False, doubtful=False, whole_job=True)
-        return self._record_step(rank, axis, axis.advance(epoch, None, None, math.nan))
+        return self._record_step(rank, axis, axis.advance(epoch, None, None, None))
 
     def advance_reading(self, rank: int | None) -> float:
         """The number of a loss that has no counter."""
@@ -124,7 +145,7 @@ class StepTracker:
         latest = self.by_rank.get(line.rank, self.by_rank.get(0, self.step))
         axis = self._axes.get(line.rank) or next(iter(self._axes.values()), None)
         counts_steps = job.step_unit == "step" and layout.counter_kind is not CounterKind.BATCH
-        own = line.number(plan.count if counts_steps else plan.epoch if job.step_unit == "epoch" else None)
+        own = line.count() if counts_steps else line.number(plan.epoch if job.step_unit == "epoch" else None)
         if own is None or axis is None or axis.scope is Scope.EPOCH:
             return latest
         if layout.evaluating and plan.total and self._total_inputs and line.number(plan.total) != job.limit:

@@ -18,25 +18,34 @@ class TrainerBar:
         self._learned = learned
         self.last_draw: LogLine | None = None
         self._cleared = False
-        # A dict that waits for the bar's next draw; and the step and first value of the last one released.
+        # A dict that waits for the bar's next draw; and the step and the values of the last one released.
         self._held: LogLine | None = None
-        self._released: tuple[float, bytes] | None = None
+        self._released: tuple[float, tuple[bytes, ...]] | None = None
         # The step and the total of each draw that followed a `clear`, and of the last such draw.
         self._redraws: deque[tuple[float, float]] = deque(maxlen=_MAX_WAITING)
         self._last_redraw = (0.0, 0.0)
+        # The last draw of the longest bar that has not come to its end.
+        self._longest: tuple[float, float] = (0.0, 0.0)
 
     def clear(self) -> None:
         self._cleared = self.last_draw is not None
 
     def draw(self, line: LogLine) -> None:
         self.last_draw = line
+        count, total = self._position()
+        if total >= self._longest[1] or self._longest[0] >= self._longest[1]:
+            self._longest = count, total
         if self._cleared:
             self._cleared = False
-            count, total = self._position()
             # An evaluation's own bar is cleared too, and is nearly always the shorter one.
             if count not in (0, self._last_redraw[0]) and total >= self._last_redraw[1]:
                 self._last_redraw = count, total
                 self._redraws.append((count, total))
+
+    def unfinished_total(self) -> float | None:
+        """The job's total, for dicts that the bar gives no steps."""
+        count, total = self._longest
+        return total if count < total else None
 
     def hold(self, line: LogLine) -> bool:
         """Take a dict. True if its step is known already."""
@@ -48,7 +57,7 @@ class TrainerBar:
         line, self._held = self._held, None
         if line is None:
             return None
-        learned, (count, total), value = self._learned, self._position(), line.plan.cells(line.text)[0]
+        learned, (count, total), value = self._learned, self._position(), line.plan.cells(line.text)
         if learned.dicts_lag and self._redraws:
             count, total = self._redraws.popleft()
         elif learned.dicts_lag and learned.loss_key:

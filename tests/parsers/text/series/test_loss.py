@@ -1,5 +1,7 @@
 """Which lines are the training loss, the evaluation loss and the other metrics."""
 
+import pytest
+
 from tests.parsers.reading import read
 
 
@@ -69,3 +71,36 @@ def test_a_line_that_drops_its_loss_keeps_its_step_and_its_other_readings():
     )
     assert (list(log.get()), list(log.get("grad_norm"))) == ([1, 2], list(range(1, 10)))
     assert log.get("skipped")[9] == 7
+
+
+@pytest.mark.parametrize("form", ["loss: {}", "{{'loss': {}, 'epoch': 0.5}}"])
+@pytest.mark.parametrize("stray", ["Flushed cache @ step 77", "Running evaluation"])
+def test_a_stray_line_does_not_capture_a_series(form, stray):
+    lines = [form.format(n + 0.5) + "\n" + f"{stray}\n" * (n % 3 == 0) for n in range(12)]
+    assert list(read("".join(lines)).get().values()) == [n + 0.5 for n in range(12)]
+
+
+@pytest.mark.parametrize("marks", [("[rank 0] ", "[rank 1] "), ("", "")])
+def test_a_pipelines_placeholder_is_no_loss(marks):
+    log = read("".join(f"{marks[1]}step {s} loss 2.5\n{marks[0]}step {s} loss -1.0 lr 0.1\n" for s in (1, 2)))
+    assert (log.get(), len(log.ranks()), len(log.get("lr"))) == ({1: 2.5, 2: 2.5}, 1, 2)
+
+
+def test_a_negative_loss_may_reach_minus_one():
+    assert read("step 1 loss -0.9\nstep 2 loss -1.0\n").get() == {1: -0.9, 2: -1}
+
+
+@pytest.mark.parametrize("line", ["val_scores={'loss': 3.5}", "step 1 | loss train: 2.5, val: 3.5"])
+def test_the_phase_may_stand_apart_from_the_word_loss(line):
+    assert read(f"step 1 loss 2.5\n{line}\n").get("eval_loss") == {1: 3.5}
+
+
+def test_a_record_goes_on_past_an_item_that_is_no_plain_number():
+    log = read("[step=5/9]\n    lr (group 0)=0.5\n    phase=warm\n    loss=2.5\n")
+    assert (log.get(), log.get("lr")) == ({5: 2.5}, {5: 0.5})
+
+
+def test_a_value_may_be_wrapped_onto_the_line_after_its_name():
+    margin = "\n" + " " * 40
+    log = read(f"Epoch 0/0 ━━━━━━ 8/8 4.00it/s v_num: 0{margin}loss: {margin}2.5 val_loss:{margin}3.5\n")
+    assert (log.get(), log.get("eval_loss")) == ({8: 2.5}, {8: 3.5})

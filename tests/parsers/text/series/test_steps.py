@@ -103,3 +103,40 @@ def test_a_trainers_closing_average_is_no_reading():
         trainer_dict(3.0) + trainer_dict(2.0) + "{'train_runtime': 5.0, 'train_loss': 2.5, 'epoch': 1.0}\n"
     )
     assert (log.get(), log.facts["step_unit"], log.facts["outcome"]) == ({1: 3, 2: 2}, "reading", "finished")
+
+
+def test_a_step_that_restarts_while_the_loss_carries_on_is_the_next_epoch():
+    def passes(*losses):
+        return read("".join(f"step {n % 8 + 1} loss {loss}\n" for n, loss in enumerate(losses)))
+
+    falling = [3 - n / 8 for n in range(16)]
+    assert (len(passes(*falling).get()), passes(*falling).attempts) == (16, 1)
+    assert (len(passes(*falling[:8] * 2).get()), passes(*falling[:8] * 2).attempts) == (8, 2)
+
+
+def test_unmarked_ranks_that_flush_in_blocks_are_one_attempt():
+    log = read(steps(1, 400) * 3 + steps(401, 800) * 3)
+    assert (len(log.get()), log.attempts) == (800, 1)
+
+
+def test_blocks_that_open_with_start_up_lines_are_known_once_they_go_on():
+    hello = "world size: 2\n"
+    first_blocks = hello + steps(1, 400) + hello + steps(1, 390)
+    assert read(first_blocks).attempts == 2
+    log = read(first_blocks + steps(401, 800) + steps(391, 790))
+    assert (len(log.get()), log.attempts) == (800, 1)
+
+
+def test_a_block_whose_times_go_back_is_no_restart():
+    block = "".join(f"2030-01-01 00:0{step}:00 step {step} loss 2.0\n" for step in range(1, 9))
+    assert read(block + "world size: 2\n" + block).attempts == 1
+
+
+def test_a_restart_after_a_long_attempt_is_still_one():
+    assert read(steps(1, 400) + steps(301, 350)).attempts == 2
+    assert read(steps(1, 400) + "Starting\n" + steps(1, 50)).attempts == 2
+
+
+def test_dicts_that_the_bar_gives_no_steps_keep_its_total():
+    log = read(bar(7, 40) + "\n" + "".join(map(trainer_dict, (3.0, 2.0, 1.0))))
+    assert (len(log.get()), log.facts["step_unit"], log.facts["total_steps"]) == (3, "reading", 40)
