@@ -113,7 +113,7 @@ class _RunWaiter:
         # A job goes on training while it cannot log, and takes a moment to show that once it can.
         if run.state in ("silent", "hung") and time.monotonic() < self._disk_was_full + DISK_GRACE_S:
             return False
-        if run.state == "silent":
+        if run.state == "silent" and run.diagnosis is None:
             return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
         # A run that has diverged and not recovered is alive, but has failed.
         return run.state in ("finished", "hung") or run.diagnosis is not None

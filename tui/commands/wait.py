@@ -44,7 +44,9 @@ def run(options: argparse.Namespace) -> int:
             _warn(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
         reporter.report_ending(ended)
-        return {"finished": FINISHED, "hung": HUNG, "silent": HUNG}.get(ended.state, FAILED)
+        if ended.state == "hung" or (ended.state == "silent" and ended.diagnosis is None):
+            return HUNG
+        return FINISHED if ended.state == "finished" else FAILED
     except EndedWithoutRun as ending:
         _warn(str(ending))
         if ending.job.state == "COMPLETED":

@@ -286,3 +286,11 @@ def test_a_full_log_disk_is_told_once_and_does_not_end_the_wait(dmon, tmp_path, 
     done = dmon("wait", "run", "--timeout", 0.3, "--on-alert", 'echo "$DMON_ALERT_KIND" >> told')
     assert (done.code, done.out.count("disk is full")) == (4, 1)
     assert (tmp_path / "told").read_text() == "disk_full\n"
+
+
+def test_a_plain_log_that_diverged_and_fell_silent_has_failed(dmon, tmp_path):
+    (tmp_path / "job.log").write_text(
+        "".join(f"step {n} loss {'nan' if n > 5 else 2.5}\n" for n in range(1, 12))
+    )
+    age(tmp_path / "job.log", 600)
+    assert dmon("wait", "job.log", "--timeout", 20).code == 1
