@@ -2,7 +2,7 @@
 
 import re
 import signal
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from parsers.failures.finding import Finding
 from parsers.failures.origins import LineOrigin
@@ -34,8 +34,12 @@ def signal_number(name: str | int) -> int | None:
     return int(name) if name.isdecimal() else signal.Signals.__members__.get(name)
 
 
+@lru_cache(maxsize=256)
 def match(text: str, in_exception: bool) -> SignatureMatch | None:
-    """The first signature that matches. Outside an exception, only a line with a trigger word is tried."""
+    """The first signature that matches. Outside an exception, only a line with a trigger word is tried.
+
+    Ranks that die together print the same lines, so results are cached, and must not be changed.
+    """
     if in_exception or _TRIGGER.search(text.lower()):
         for signature in SIGNATURES:
             if (in_exception or signature.alone) and (found := _compiled(signature.pattern).search(text)):

@@ -1,6 +1,7 @@
 """Parts a line into the process that printed it and the program's own text."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from parsers.lines.prefixes import launcher_prefix
@@ -20,6 +21,10 @@ _LABEL = re.compile(
     r"(?!std(?:out|err))(?P<host>[a-z][\w.-]{1,80}): "
     r"(?P<proof>(?=\[rank\d{1,7}\]:|\[[^\]]{1,40}\] \[\w{1,8}\] \[launch\.py))?"
 )
+# A launcher's marks lie within this many characters, and at the same places whatever their digits are.
+PREFIX_CHARACTERS = 400
+_TO_SHAPE = str.maketrans("123456789", "000000000")
+_prefix_of_shape = lru_cache(maxsize=256)(launcher_prefix)
 
 
 class LineOrigin(NamedTuple):
@@ -44,11 +49,13 @@ class OriginReader:
             line = line[: launcher_prefix(line).end] + line[joined.start() :]
         line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
         line = _REPEATED_MARK.sub(r"\1", line, count=1)
-        prefix, host = launcher_prefix(line), None
+        prefix, host = _prefix_of_shape(line[:PREFIX_CHARACTERS].translate(_TO_SHAPE)), None
         label = None if prefix.end else _LABEL.match(line)
         if label and (label["proof"] is not None or label["host"] in self._hosts):
             self._hosts.add(host := label["host"])
             prefix = launcher_prefix(line := line[label.end() :])
+        if not prefix.end:
+            return LineOrigin(host=host), line
         spans = (prefix.rank, prefix.task, prefix.local_rank, prefix.pid)
         rank, task, local, pid = (int(line[slice(*span)]) if span else None for span in spans)
         if span := prefix.host or prefix.node or prefix.address:

@@ -17,10 +17,13 @@ _WRAPPED = {
     re.compile(r"TE has lost communication with"): 3,
     re.compile(r"^An MPI communication peer"): 6,
 }
+_MAY_WRAP = re.compile(r"process rank|RUNNING AT|MPI|lost comm")
 
 
 def unwrapped(texts: list[str], index: int) -> str:
     """A line, with the following ones that complete it."""
+    if not _MAY_WRAP.search(texts[index]):
+        return texts[index]
     more = next((count for start, count in _WRAPPED.items() if start.search(texts[index])), 0)
     return " ".join(texts[index : index + 1 + more])
 
@@ -28,6 +31,10 @@ def unwrapped(texts: list[str], index: int) -> str:
 def described_pod(text: str) -> str | None:
     """The pod that the next lines of `kubectl describe` are about."""
     return found[1] if (found := _POD_NAME.match(text)) else None
+
+
+def is_pod_status(text: str) -> bool:
+    return text.lstrip().startswith(("Reason: ", "Message: "))
 
 
 class TorchrunSummary:

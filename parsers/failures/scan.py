@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from parsers.failures.finding import Finding
 from parsers.failures.matching import make_finding, match
 from parsers.failures.origins import LineOrigin, OriginReader
-from parsers.failures.reports import TorchrunSummary, described_pod, unwrapped
+from parsers.failures.reports import TorchrunSummary, described_pod, is_pod_status, unwrapped
 from parsers.failures.signatures import ANY_EXCEPTION, TRIGGERS
 from parsers.failures.tracebacks import (
     is_dealt_with,
@@ -129,12 +129,15 @@ class _FailureScan:
         self._origins = OriginReader()
         self._outputs: dict[LineOrigin, _ProcessOutput] = {}
         # Composer's launcher and kubectl say whose lines follow.
-        self._section = LineOrigin()
+        self._section: int | None = None
+        self._pod: str | None = None
 
     def read(self, line: str, number: int) -> None:
         origin, text = self._origins.split(line)
-        if self._section != LineOrigin():
-            origin = self._section._replace(**{k: v for k, v in origin._asdict().items() if v is not None})
+        if self._section is not None and origin.rank is None:
+            origin = origin._replace(rank=self._section)
+        if self._pod and is_pod_status(text):
+            origin = origin._replace(host=self._pod)
         if (output := self._outputs.get(origin)) is None:
             output = self._outputs[origin] = _ProcessOutput(origin)
         if output.margin and not output.summary.is_row(text) and (margin := output.margin.match(text)):
@@ -150,12 +153,14 @@ class _FailureScan:
 
     def _read_text(self, output: _ProcessOutput, text: str, number: int) -> None:
         after_frame = output.traceback is not None and output.previous.startswith("  ")
-        if section := _SECTION.match(text):
-            self._section = LineOrigin(int(section[2]) if section[1] == "Begin" else None)
+        if output.traceback and text.startswith(('  File "', "    ")) and _TRACEBACK not in text:
+            self._read_other(output, text, number)
+        elif section := _SECTION.match(text):
+            self._section = int(section[2]) if section[1] == "Begin" else None
         elif spawned := _SPAWNED.match(text):
             output.spawned, output.message_lines = int(spawned[1]), 0
         elif pod := described_pod(text):
-            self._section = LineOrigin(host=pod)
+            self._pod = pod
         elif output.summary.is_row(text):
             output.margin, output.message_lines = None, 0
             self.findings += filter(None, [output.summary.read(text, output.origin.task, number)])
@@ -176,7 +181,6 @@ class _FailureScan:
             self._read_other(output, text, number)
 
     def _begin_traceback(self, output: _ProcessOutput, text: str, number: int) -> None:
-        # What a logger prints after a level and a time is an error that the program has caught.
         before = text.partition(_TRACEBACK)[0]
         output.traceback, output.message_lines = _Traceback(number, f"{output.previous} {before}"), 0
         if output.spawned is not None:
@@ -186,7 +190,7 @@ class _FailureScan:
         elif of_rank := _OF_RANK.search(text):
             # Every rank raises the error of a distributed checkpoint, and names those that had it.
             output.traceback.of = LineOrigin(int(of_rank[1]))
-            if output.last and not output.last.relayed:
+            if output.last and "CheckpointException" in output.last.summary:
                 output.last.role, output.last.cause = "victim", "peer_lost"
         elif output.margin and output.margin.pattern == "  ":
             output.traceback.of = output.summary.process

@@ -57,6 +57,12 @@ _EVICTION = r"(?:^Message:| Evicted +(?:pod/(?P<host>[\w.-]+)|\S+ +kubelet)) +"
 _PEER = r"(?: \[?(?P<peer>[\w.-]+)\]?[<:])?"
 
 SIGNATURES = (
+    # This comes first for speed: every rank of a large job prints it several times.
+    _on_any_line(
+        "collective_timeout",
+        r"Watchdog caught collective operation timeout(?:: WorkNCCL\((?:SeqNum=(?P<seq>\d+), )?OpType=(?P<op>\w+)(?:, (?:NumelIn=|TensorShape=)(?P<shape>\d+|\[[^=]*\]))?)?",
+        "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=4, NumelOut=4",
+    ),
     # Schedulers, the kernel and drivers.
     _cancelled("time_limit", "DUE TO TIME LIMIT", "DUE TO TIME LIMIT"),
     _cancelled("preempted", "DUE TO (?:PREEMPTION|JOB REQUEUE)", "DUE TO PREEMPTION"),
@@ -245,11 +251,6 @@ SIGNATURES = (
     ),
     _exit(r"^\[rank: (?P<rank>\d+)\] Received (?P<signal>SIGTERM)", "[rank: 0] Received SIGTERM: 15"),
     # Collectives that timed out or did not match.
-    _on_any_line(
-        "collective_timeout",
-        r"Watchdog caught collective operation timeout(?:: WorkNCCL\((?:SeqNum=(?P<seq>\d+), )?OpType=(?P<op>\w+)(?:, (?:NumelIn=|TensorShape=)(?P<shape>\d+|\[[^=]*\]))?)?",
-        "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=4, NumelOut=4",
-    ),
     _hint(
         "collective_timeout",
         r"Received a dump signal.{0,200}[Ll]ast enqueued NCCL work: (?P<enqueued>\d+)",

@@ -130,7 +130,10 @@ def _has_unmarked_copies(errors: list[Finding]) -> bool:
     unmarked = [
         f
         for f in errors
-        if f.rank is None and not f.relayed and (f.text.startswith("Traceback") or not f.fatal)
+        if f.rank is None
+        and not f.relayed
+        and f.reach != "caught"
+        and (f.text.startswith("Traceback") or not f.fatal)
     ]
     pids = {(each.host, each.pid) for each in errors if each.rank is None and each.pid and not each.fatal}
     return len(pids) > 1 or (not pids and len(unmarked) > REPRINTS)

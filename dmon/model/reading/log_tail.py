@@ -11,7 +11,7 @@ from parsers.lines.splitter import clean
 # Buffered steps can land after an error, so this many lines before the last step are kept too.
 LINES_BEFORE = 500
 # The lines before a finding may say that its error was caught, or whom it is about.
-LEAD_IN_LINES = 3
+LEAD_IN_LINES, LEAD_IN_BYTES = 3, 2 << 10
 # Of a longer tail, this much of the start is kept, where the first error is, and as much of the end.
 HALF_BYTES = 512 << 10
 # How much is kept of the start of a whole job's log, and of one rank's, of which there may be thousands.
@@ -28,6 +28,8 @@ class LogTail:
         self._head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
         self.lines_read = 0
         self._unfinished = b""
+        # The last whole lines, which a finding in the next bytes may need.
+        self._lead_in = b""
         # Whole lines that may hold findings, each piece with the number of its first line.
         self._pieces: list[tuple[int, bytes]] = []
 
@@ -44,7 +46,8 @@ class LogTail:
         if before and before[-1][0] + before[-1][1].count(b"\n") == first:
             self._pieces = [*before[:-1], (before[-1][0], before[-1][1] + whole)]
         else:
-            self._pieces = [*before, (first, whole)]
+            self._pieces = [*before, (first - self._lead_in.count(b"\n"), self._lead_in + whole)]
+        self._lead_in = _last_lines(self._lead_in + whole[-LEAD_IN_BYTES:])
         keep_from = last_step_line - LINES_BEFORE
         self._pieces = _bounded([kept for piece in self._pieces if (kept := _from(*piece, keep_from))])
         if self._pieces != before:
@@ -67,6 +70,10 @@ class LogTail:
     @cached_property
     def locations(self) -> list[ProcessLocation]:
         return find_locations(clean(self._head).decode("utf-8", "replace"))
+
+
+def _last_lines(text: bytes) -> bytes:
+    return b"\n".join(text[-LEAD_IN_BYTES:].rsplit(b"\n", LEAD_IN_LINES + 1)[-LEAD_IN_LINES - 1 :])
 
 
 def _from(line: int, text: bytes, keep_from: int) -> tuple[int, bytes] | None:

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from dmon.model.reading.log_tail import LogTail
 from tests.dmon.health.failure.printed import OOM, judge, marked, raised, steps, summary, uncaught
 from tests.logs import observe
 
@@ -73,6 +74,19 @@ def test_a_job_that_trained_on_has_not_failed(tmp_path, log, quiet_s):
     judge(tmp_path, job_out=log)
     age(tmp_path / "job.out", quiet_s)
     assert judge(tmp_path).diagnosis is None
+
+
+@pytest.mark.parametrize("log", [*DEAD.values(), *ALIVE.values()], ids=[*DEAD, *ALIVE])
+def test_a_tail_that_is_fed_in_pieces_keeps_the_same_errors(log):
+    data, whole, pieces = log.encode(), LogTail(of_one_rank=False), LogTail(of_one_rank=False)
+    whole.feed(data, 0, finished=True)
+    for start in range(0, len(data), 37):
+        pieces.feed(data[start : start + 37], 0)
+    assert (
+        [(f.role, f.cause, f.reach, f.line) for f in pieces.findings]
+        == [(f.role, f.cause, f.reach, f.line) for f in whole.findings]
+        != []
+    )
 
 
 def test_an_error_at_the_top_level_above_all_steps_stands_once_the_log_is_silent(tmp_path):
