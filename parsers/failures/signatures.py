@@ -394,7 +394,7 @@ SIGNATURES = (
     # The rendezvous, and lost connections.
     _in_exception(
         "rendezvous",
-        r"EADDRINUSE|[Aa]ddress already in use|server socket has failed to listen|using env:// rendezvous|RendezvousTimeoutError|waiting for clients\. \d+/\d+ clients joined|Timed out initializing process group",
+        r"EADDRINUSE|[Aa]ddress already in use|server socket has failed to listen|using env:// rendezvous",
         "The server socket has failed to listen on any local network address.",
     ),
     _hint(
@@ -405,7 +405,7 @@ SIGNATURES = (
     # Before the first step these say that the rendezvous failed. After it, they say that a rank has exited.
     _in_exception(
         "rendezvous",
-        r"client socket has (?:timed out|failed to connect)|Rendezvous\w+Error|connectFullMesh|connect\(\) timed out|Socket Timeout|wait timeout after \d+ms|retrieving ncclUniqueId|socketStartConnect|network addresses of .{0,80} cannot be retrieved|DistStoreError|ncclSystemError(?!(?s:.*)(?:remote peer|recv from))|unhandled system error(?!(?s:.*)(?:remote peer|recv from))",
+        r"client socket has (?:timed out|failed to connect)|Rendezvous\w+Error|waiting for clients\. \d+/\d+ clients joined|Timed out initializing process group|connectFullMesh|connect\(\) timed out|Socket Timeout|wait timeout after \d+ms|retrieving ncclUniqueId|socketStartConnect|network addresses of .{0,80} cannot be retrieved|DistStoreError|ncclSystemError(?!(?s:.*)(?:remote peer|recv from))|unhandled system error(?!(?s:.*)(?:remote peer|recv from))",
         "The client socket has timed out after 60s while trying to connect to (n1, 29500).",
         role="victim",
     ),

@@ -42,10 +42,13 @@ def judge_own_errors(own: list[Finding], failure: FailureEvidence) -> RootCause 
     if cause == "collective_mismatch":
         what = "the ranks' collectives do not match, and the log does not show which rank differs"
         return judge_mismatch(same) or RootCause(cause, [], what, [first], of_job=True)
+    if cause == "loss_scale_collapse":
+        # The ranks agree on an overflow, so all of them raise this.
+        return RootCause(cause, [], f"the job {HAPPENED[cause]}", [first], of_job=True)
     ranks, widespread = ranks_of(same), _has_unmarked_copies(same)
     if widespread and len(ranks) == 1:
         ranks = []
-    elif not ranks and not widespread and cause not in ("rendezvous", "loss_scale_collapse"):
+    elif not ranks and not widespread and cause != "rendezvous":
         ranks = _by_elimination(same, failure)
     first = next((each for each in same if each.rank is not None), next((f for f in same if f.host), first))
     # In interleaved tracebacks without ranks, a frame may be another process's.
@@ -61,11 +64,7 @@ def judge_own_errors(own: list[Finding], failure: FailureEvidence) -> RootCause 
 
 def _host_of_first_exit(errors: list[Finding], failure: FailureEvidence, widespread: bool) -> str | None:
     """The one host on which something failed between these errors and the first of their victims'."""
-    lost = [
-        f
-        for f in with_role(failure.findings, *ERRORS)
-        if f.role != "own" or f.cause == "rendezvous" != errors[0].cause
-    ]
+    lost = with_role(failure.findings, "victim", "waiting")
     # Without a victim, many processes' error may be every host's, and one of them was merely the first.
     if (widespread and not lost) or errors[0].relayed or any(follows(errors[-1], each) for each in lost[:1]):
         return None
@@ -149,11 +148,9 @@ def _may_share(error: Finding, rank: int, failure: FailureEvidence) -> list[int]
     Where only some ranks' output is kept, the rank whose copy is there is no more at fault than they are.
     """
     errors = with_role(failure.findings, *ERRORS)
-    if (
-        (error.relayed and error.pid is None)
-        or error.cause == "hardware"
-        or not error.text.startswith("Traceback")
-    ):
+    is_named_by_all = error.relayed and error.pid is None
+    may_be_shared = error.text.startswith("Traceback") or error.cause == "nan_loss"
+    if is_named_by_all or error.cause == "hardware" or not may_be_shared:
         return []
     if any(each.role != "own" for each in errors) and not failure.single_rank_log:
         return []

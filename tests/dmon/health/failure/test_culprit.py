@@ -128,6 +128,16 @@ CASES = {
     "the rank in the logger's line": ("[rank 4] ERROR giving up\n" + uncaught(OOM), 4, None),
     "the rank that aborts among victims": (closed_by("x", 0, 1) + exit_of(3, -6), 3, "n1"),
     "a package's name is no pod": ("Name:  torch\n" + traceback(4, OOM), 4, None),
+    "the rank that waited for the rest": (
+        traceback(0, "DistStoreError: waiting for clients. 5/6 clients joined") + exit_of(0),
+        None,
+        None,
+    ),
+    "one copy of the loss scaler's error": (
+        traceback(3, "Exception: Current loss scale already at minimum") + exit_of(3),
+        None,
+        None,
+    ),
     "a host without a digit": (marked("west: ", traceback(4, OOM)), 4, "west"),
     "an error that names its node": (traceback(4, "ValueError: Rank 4, node n2, device 0: bad"), 4, "n2"),
     "the peer that lost none": (PLACED + closed_by("10.0.0.2", 0) + closed_by("10.0.0.0", 2), None, "n2"),
