@@ -108,6 +108,36 @@ FORMATS = (
         dict.fromkeys(("tps", "wps"), Meaning(names.TOKENS_PER_S_PER_DEVICE)),
     ),
     NamedFormat(
+        "lingua",
+        r"step: \d+ +acc: \d+ +loss: .{1,100} wps: ",
+        "step: 20  acc: 0  loss:  6.25  grad: 1.50e+00  flops: 1.00e+14  wps: 2.00e+04  iter:  0.5000",
+        {"loss": 6.25, "tokens_per_s_per_device": 2e4, "grad_norm": 1.5, "step_s": 0.5},
+        {
+            "wps": Meaning(names.TOKENS_PER_S_PER_DEVICE),
+            "grad": Meaning(names.GRAD_NORM),
+            "iter": _STEP_SECONDS,
+        },
+    ),
+    NamedFormat(
+        "torchtune",
+        r"Step \d+ \| loss:\S+ lr:",
+        "Step 3 | loss:1.25 lr:0.0001 tokens_per_second_per_gpu:900.5 peak_memory_alloc:12.5",
+        {"loss": 1.25, "vram_bytes": 12.5 * _GIB},
+        {"peak_memory_alloc": _vram(_GIB)},
+    ),
+    NamedFormat(
+        "verl",
+        r"step:\d+ - .{0,20000}\b(?:actor|critic)/",
+        "step:4 - actor/pg_loss:0.125 - perf/max_memory_allocated_gb:40.5 - perf/time_per_step:60.5"
+        " - perf/throughput:800.5",
+        {"loss": 0.125, "vram_bytes": 40.5 * _GIB, "step_s": 60.5, "tokens_per_s_per_device": 800.5},
+        {
+            "perf/max_memory_allocated_gb": _vram(_GIB),
+            "perf/time_per_step": _STEP_SECONDS,
+            "perf/throughput": Meaning(names.TOKENS_PER_S_PER_DEVICE),
+        },
+    ),
+    NamedFormat(
         "nanotron",
         r"iteration: \d+ / \d+ \| consumed_tokens:",
         "iteration: 5 / 50 | consumed_tokens: 41K | tokens_per_sec: 8.2K | tokens_per_sec_per_gpu: 4.1K"
@@ -185,7 +215,7 @@ FORMATS = (
     ),
     NamedFormat(
         "mnist",
-        r"Train Epoch: \d+ \[ *\d+/\d+ \( *\d+%\)\]",
+        r"Train Epoch: \d+ \[ *\d+/\d+ \( *\d+%\)\]|^loss: +[\d.]+  \[ *\d+/ *\d{4,9}\]$",
         "Train Epoch: 1 [0/1280 (0%)]\tLoss: 2.250000\nTrain Epoch: 1 [640/1280 (50%)]\tLoss: 1.125000",
         {"loss": 1.125},
         counts_samples=True,

@@ -73,6 +73,27 @@ _GRAD_NORM = re.compile(
     r"(?:(?:grad(?:ient)?s?[_/-]?|g_?)?norm|grdn)"
 )
 
+# Each English word fits in the bytes of the Chinese one, so that a line's numbers keep their places.
+_CHINESE = {
+    "损失值": "loss",
+    "损失": "loss",
+    "训练集": "train",
+    "训练": "train",
+    "验证集": "valid",
+    "验证": "valid",
+}
+_CHINESE |= {
+    "测试集": "test",
+    "测试": "test",
+    "学习率": "lr",
+    "轮次": "epoch",
+    "步数": "step",
+    "迭代": "iter",
+}
+_CHINESE |= {"批次": "batch", "平均": "avg", "最佳": "best", "训练次数": "step"}
+_ENGLISH = {word.encode().decode("latin-1"): english for word, english in _CHINESE.items()}
+_IN_CHINESE = re.compile("|".join(sorted(_ENGLISH, key=len, reverse=True)))
+
 
 class Meaning(NamedTuple):
     """The reading that a printed number gives."""
@@ -94,6 +115,11 @@ class Meaning(NamedTuple):
 def key_of(name: str) -> str:
     """A printed name in one spelling: lower case, with underscores between its words."""
     return re.sub(r"\.?[^a-z0-9/@.%+-]+", "_", name.lower()).strip("_./-")
+
+
+def in_english(line: str) -> str:
+    """A line of one character for each byte, with the usual Chinese words of a training log translated."""
+    return _IN_CHINESE.sub(lambda found: f"{_ENGLISH[found[0]]} ".rjust(len(found[0])), line)
 
 
 def is_evaluation(key: str) -> bool:

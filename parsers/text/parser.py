@@ -5,6 +5,7 @@ from functools import partial
 
 from parsers.events import Event, Notice, Reparse
 from parsers.lines.splitter import MAX_LINE_BYTES, LineSplitter
+from parsers.text.boxes import BoxSorter
 from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.reader import LineReader
@@ -25,6 +26,7 @@ class TextParser:
 
     def rewind(self) -> None:
         self._splitter = LineSplitter()
+        self._boxes = BoxSorter()
         # None from a `Reparse` event until the rewind that it asks for.
         self._reader: LineReader | None = self._new_reader()
         self._at_start = True
@@ -42,6 +44,7 @@ class TextParser:
         )
 
     def _read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
+        lines, numbers = self._boxes.feed(lines, numbers, last)
         while self._reader:
             try:
                 events = self._reader.read(lines, numbers, last)

@@ -9,6 +9,7 @@ from parsers.events import Event
 from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.line.plans import TO_SHAPE, LinePlan, PlanCache
+from parsers.text.line.tables import without_grouping
 from parsers.text.series.job import JobTracker
 from parsers.text.series.loss import LossSeries
 from parsers.text.series.other_metrics import OtherMetrics
@@ -73,6 +74,9 @@ class LineReader:
                 and (not plan.has_rank or self._job.rank_of(plan, text) == row[0])
             ):
                 self.rows.add(plan, text, meanings, row)
+            elif plan.grouped_under:
+                plain = without_grouping(text, plan.grouped_under)
+                self._read_line(self._plan(plain, plain.translate(TO_SHAPE)), plain)
             elif plan.split:
                 self._read_prints(plan, text)
             else:

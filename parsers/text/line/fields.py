@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from parsers.formats import FORMATS
 from parsers.lines.prefixes import Span
-from parsers.vocabulary import BYTES_IN, EVAL_WORDS, SECONDS_IN, key_of
+from parsers.vocabulary import BYTES_IN, EVAL_WORDS, SECONDS_IN, in_english, key_of
 
 # Replaces text that is left out of a line, so that positions stay the same and no name spans it.
 GAP = "\x1f"
@@ -31,7 +31,7 @@ _FIELD = re.compile(
     (?P<multiple>[kmbgt](?![a-z])|\ k(?=\ ?tok))?
     (?:(?P<space>\ ?)
        (?P<unit>%|(?:{_RATE}|[kmgt]i?b|bytes|[mu]s|s|secs?|seconds|min|h|it|tflops|db|{_LONG_TIME})(?![\w/])))?
-    (?:(?P<counts>epoch|batch|step|iter)\b|(?![a-z\d_]))
+    (?:(?:(?:st|nd|rd|th)[\ -])?(?P<counts>epoch|batch|step|iter)\b|(?![a-z\d_]))
     (?:\ {{0,2}}\(\ {{0,6}}(?P<average>{NUMBER})(?P<aside>[%z]?)\))?
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -50,6 +50,7 @@ _NOISE = re.compile(
     |(?<=\[)[a-z_]{1,30}\.[\w.]{1,60}:\d{1,5}(?=[,\]])                     # a logger and its line
     |(?<![\w.])[\w.]{1,80}:[\w<>]{1,60}:\d{1,5}(?=\ -\ )                # loguru's
     |(?<![\w.])\d{1,9}-(?=\d{1,9}\ ?(?:batch|step|iter))                 # the start of `1-50batch`
+    |(?<=\x1f)\ {1,8}\d{1,20}\ (?=[\w.]{1,60}:\d{1,5}\])                  # glog's thread
     |\bpid[=:]\ ?\w{1,12}|\b\d{4}-\d\d-\d\d\b
     """
     + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise),
@@ -63,10 +64,17 @@ _REVERSED_NAME = re.compile(
 _NAME_AFTER = re.compile(r" ((?:[a-z]\w{0,20} ?){1,2})(?=[|,\])]|$)", re.IGNORECASE)
 _STARTS_A_VALUE = re.compile(r" {0,12}[:=]| {1,12}[-+]?\d")
 # The 0 of `lr (group 0)=0.1` is part of a name.
-_OPENS_A_NOTE = re.compile(r"\w ?\((?!step|iter|epoch|batch)[a-z]{1,16} $", re.IGNORECASE)
+_OPENS_A_NOTE = re.compile(
+    r"(?<!step)(?<!iter)(?<!poch)(?<!atch)(?<!loss)(?<=[a-z])"
+    r"(?:\(| ?\((?!step|iter|epoch|batch)[a-z]{1,16} )$",
+    re.IGNORECASE,
+)
 _IN_A_NOTE = re.compile(r"\) ?[:=] ?[-+]?\d")
 # `Loss at step 100: 0.52`
-_LOSS_AT = re.compile(r"(\w*(?:loss|cost))_(?:at|after|for|in|of|on)_(?:step|iter|iteration|epoch|batch)$")
+_LOSS_AT = re.compile(
+    r"(\w*(?:loss|cost))_(?:at|after|for|in|of|on)(?:_(?:step|iter|iteration|epoch|(?:mini-?)?batch))?$"
+)
+_COUNTED_THINGS = re.compile(r" (?:examples|samples|tokens|steps|iterations|batches|epochs)(?= ?:)")
 # `| loss | 0.52 |`
 _BOXED_PAIR = re.compile(r"(\x1f*\|[^|]{1,80})\|( *[^| ]{1,40} *\| *)")
 _PHASE = re.compile(rf"train|training|{EVAL_WORDS}")
@@ -98,6 +106,8 @@ def blank(text: str, span: Span) -> str:
 
 def without_noise(text: str) -> str:
     """The text with gaps for whatever holds digits that are no reading: durations, paths, bars."""
+    if not text.isascii():
+        text = in_english(text)
     if pair := _BOXED_PAIR.fullmatch(text):
         text = f"{pair[1]}:{pair[2]}"
     return _NOISE.sub(lambda found: GAP * len(found[0]), text)
@@ -134,7 +144,14 @@ def find_fields(text: str) -> list[NumberField]:
         elif field.unit not in ("", "%", "it"):
             names_itself = field.unit.find("/") > 0 or field.unit in ("ms", "tps")
             field = replace(field, key=key_of(field.unit) if names_itself else "")
-        if fields and (loss := _LOSS_AT.match(fields[-1].key)) and field.key in ("", "is", "was"):
+        if (
+            fields
+            and (loss := _LOSS_AT.match(fields[-1].key))
+            and (field.key in ("", "is", "was") or _COUNTED_THINGS.match(text, fields[-1].end))
+        ):
+            # The number before it is a count, whose name may follow it: `Loss after 640 examples: 0.52`.
+            counted = fields[-1].key.removeprefix(loss[1]).split("_", 2)[2:] or [field.key]
+            fields[-1] = replace(fields[-1], key=counted[0] if counted[0] not in ("is", "was") else "")
             field = replace(field, key=loss[1], tied=True)
         if fields and fields[-1].key.endswith("loss_train") and _PHASE.fullmatch(field.key):
             # `loss train: 2.1, val: 2.3`

@@ -29,7 +29,7 @@ from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of
 POSITION_GROUPS = {"step", "epoch", "total", "rank"}
 
 _ENDINGS = {"finished", "closing", "stopped"}
-_BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[")
+_BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[|\d% \d+/\d+ \[\d")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
     r"|(?:\s--\w.{0,200}){2}|Arguments\("
@@ -124,7 +124,7 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         shift = len(text) - len(body)
         layout.spans["wrapped_name"] = (wrapped.start(1) + shift, wrapped.end(1) + shift)
     layout.bar = bool(_BAR.search(text))
-    layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%|")[0])
+    layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%")[0])
     if not layout.bar:
         line, text = without_samples(line, GAP), without_samples(text, GAP)
     layout.statements = read_statements(line)

@@ -13,6 +13,7 @@ from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
 from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, analyse_statements
 from parsers.text.line.prose import is_paragraph
+from parsers.text.line.tables import TableHeader, without_grouping
 
 TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 # Bounds the memory that a log of ever new lines can take.
@@ -24,6 +25,7 @@ _OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 _WORDS_OF_TRAINING = re.compile(
     rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|s:0"
+    + "|损失".encode()
 )
 _NO_WORDS = re.compile(rb"[^a-zA-Z]*")
 
@@ -68,6 +70,8 @@ class LinePlan:
         self.names = _getter(list(map(place, layout.numbered_names))) if layout.numbered_names else None
         # Set where two prints share the line: the prefix's end, and the start of the second print.
         self.split: tuple[int, int] | None = None
+        # Set for a row whose digits are grouped, which is read once `without_grouping` has made it plain.
+        self.grouped_under: TableHeader | None = None
 
 
 _NOTHING, _LABELLED = LinePlan(LineLayout()), LinePlan(LineLayout(bare_label=True))
@@ -133,14 +137,17 @@ class PlanCache:
                 cache.clear()
 
     def _fit(self, line: bytes, shape: bytes, numbered: tuple[bytes, ...] | None) -> LinePlan:
+        if (header := self.dialect.header) and header.is_csv and without_grouping(line, header) != line:
+            plan = LinePlan(LineLayout())
+            plan.grouped_under = header
+            return plan
         if not self.dialect.json_lines and (split := _find_second_print(shape)):
             plan = LinePlan(LineLayout())
             plan.split = split
             return plan
         # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
         pieces, cuts, shifts, position = [], [], [0], 0
-        points_may_group = self.dialect.header and self.dialect.header.delimiter == ";"
-        for decimals in () if points_may_group else _LATER_DECIMALS.finditer(shape):
+        for decimals in _LATER_DECIMALS.finditer(shape):
             start, end = decimals.span()
             if shape[end : end + 1] != b".":
                 pieces.append(line[position:start])

@@ -14,7 +14,7 @@ _WORDS_OF_A_PARAGRAPH, _PARAGRAPH_BYTES = 8, 240
 _NAMED_LOSS = re.compile(rb"loss['\"]? ?[:=]? ?-?\d")
 
 _ERROR = re.compile(
-    r"(?:Error|Exception|Warning)(?:\(\w{1,60}\))?: +(?![-+]?\d|nan|tensor)|[Oo]ut of memory"
+    r"(?:\wError|Exception|\wWarning)(?:\(\w{1,60}\))?: (?! *(?:[-+\[]?\d|nan|tensor))|[Oo]ut of memory"
     r"|File \"[^\"]{1,400}\", line \d"
 )
 _THREE_WORDS = r"(?:[a-z']{1,30}[,.]? ){2}[a-z]"

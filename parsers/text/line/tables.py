@@ -21,7 +21,14 @@ _CELLS = {
 }
 _TRAILING_BAR = re.compile(r": +\d{1,3}%")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:e[-+]?\d+)?%?", re.IGNORECASE)
-_PLAIN = re.compile(r"\d+\.\d+")
+_ANY_DECIMAL_COMMA = re.compile(r"[-+]?\d[^,]{0,30},\d+(?:e[-+]?\d+)?%?", re.IGNORECASE)
+_SURE_DECIMAL_POINT = re.compile(r"[-+]?[\d,]+\.(?:\d{1,2}|\d{4,})")
+_STEP_COLUMN = re.compile(r"(?:\w*[_/ ])?(?:step|iter|iteration)", re.IGNORECASE)
+_NARROW_SPACE = "\u202f".encode().decode("latin-1")
+_GROUPS = re.compile(
+    rf"[-+]?\d{{1,3}}(?P<sign>[,.' ]|{_NARROW_SPACE})\d{{3}}(?:(?P=sign)\d{{3}})*(?:[.,]\d+)?$"
+)
+_GROUPED_BY_POINTS = re.compile(r"\d{1,3}(?:\.\d{3})+")
 _GROUPED = re.compile(r"\d{1,3}(?:,\d{3})+")
 
 
@@ -68,8 +75,6 @@ def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] |
     decimal_comma = any(header.delimiter == ";" or not _GROUPED.fullmatch(cell) for cell in with_comma)
     if spaced and not any(sign.isdigit() for sign in printed[0]) and _TRAINING_COLUMN.match(columns[0]):
         return None
-    if header.is_csv and any(_is_grouped_otherwise(cell, decimal_comma) for cell in printed):
-        return None
     readable = text.replace(",", ".") if decimal_comma else text
     fields = []
     for column, span in zip(columns, cells, strict=True):
@@ -84,10 +89,24 @@ def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] |
     return ([field for field in fields if field.key or field.total], decimal_comma) if fields else None
 
 
-def _is_grouped_otherwise(cell: str, decimal_comma: bool) -> bool:
-    """`1.400` beside decimal commas, or `1 400`. Such a row is counted as damaged rather than guessed at."""
-    is_grouped = re.fullmatch(r"\d{1,3}(?:[. ]\d{3})+(?:,\d+)?", cell)
-    return bool(is_grouped) and (decimal_comma or not _PLAIN.fullmatch(cell))
+def without_grouping(row: bytes, header: TableHeader) -> bytes:
+    """A CSV row without the signs that group its digits. A step has no decimals, which settles `1.400`."""
+    text = row.decode("latin-1")
+    spans = _cells(text, header.delimiter)
+    cells = [text[start:end] for start, end in spans]
+    steps = [cell for cell, name in zip(cells, header.columns, strict=False) if _STEP_COLUMN.fullmatch(name)]
+    if any(map(_GROUPED.fullmatch, steps)):
+        signs = ","
+    elif any(map(_ANY_DECIMAL_COMMA.fullmatch, cells)) and (
+        header.delimiter == ";" or not any(map(_GROUPED.fullmatch, cells))
+    ):
+        signs = "," if any(map(_SURE_DECIMAL_POINT.fullmatch, cells)) else "."
+    else:
+        signs = "." if header.delimiter == ";" and any(map(_GROUPED_BY_POINTS.fullmatch, steps)) else ""
+    for (start, end), cell in zip(spans[::-1], cells[::-1], strict=True):
+        if (grouped := _GROUPS.match(cell)) and grouped["sign"] in (*signs, " ", "'", _NARROW_SPACE):
+            text = text[:start] + cell.replace(grouped["sign"], "") + text[end:]
+    return text.encode("latin-1")
 
 
 def _cells(text: str, delimiter: str) -> list[Span]:

@@ -61,6 +61,8 @@ class CounterCheck:
         self._lines = self._epochs = 0
         self._epoch: float | None = None
         self._numbers: dict[str, _Behaviour] = {}
+        self._distant: _Behaviour | None = None
+        self._under_heading = False
         # The numbers of the record's lines above its loss, by label.
         self._above: dict[str, tuple[Candidate, float]] = {}
 
@@ -70,8 +72,11 @@ class CounterCheck:
         if layout.only_pairs and layout.counter_kind is None and not layout.evaluating:
             self._above |= {k: v for k, v in _numbers_of(line).items() if NAMES_STEPS.search(k)}
 
-    def note_loss(self, line: LogLine, heading: LogLine | None) -> None:
-        """Take a line of the series. `heading` is the line with its counter, if that is another."""
+    def note_loss(self, line: LogLine, heading: LogLine | None, distant: LogLine | None) -> None:
+        """Take a line of the series.
+
+        `heading` is the line above with its counter, and `distant` any such line since the last loss.
+        """
         counted, above, self._above = heading or line, self._above, {}
         layout = counted.plan.layout
         if layout.bar or layout.from_pattern or layout.trainer_dict or layout.counter_word == "label":
@@ -83,6 +88,9 @@ class CounterCheck:
         own_epoch = counted.number(counted.plan.epoch)
         epoch = self._state.epoch if own_epoch is None else own_epoch
         self._epochs, self._epoch = self._epochs + (epoch != self._epoch), epoch
+        if distant and (count := distant.count()) is not None and distant.plan.layout.by_name:
+            self._check_distant(distant.plan.layout.by_name, count, epoch)
+        self._under_heading = heading is not None
         numbers = _numbers_of(counted) | ({} if layout.by_name else above)
         for label, (candidate, value) in numbers.items():
             # In `epoch/batch`, the number before the slash is the epoch.
@@ -94,10 +102,23 @@ class CounterCheck:
         named = self._numbers[layout.by_name.label] if layout.by_name else None
         self._decide(named, [self._numbers[label] for label in numbers])
 
+    def _check_distant(self, candidate: Candidate, count: float, epoch: float | None) -> None:
+        self._distant = self._distant or _Behaviour(candidate)
+        self._distant.add(count, epoch)
+        learned = self._learned
+        if (
+            self._distant.points == self._lines
+            and self._distant.rises_evenly
+            and not learned.distant_headings
+        ):
+            learned.distant_headings, learned.loss_key, learned.settled_until = True, None, 0
+            raise NeedsReparse
+
     def _decide(self, named: _Behaviour | None, numbers: list[_Behaviour]) -> None:
         learned, best = self._learned, self._best(named, numbers)
         if best is named:
-            choice = BY_NAME
+            # A heading whose counter was refused is no heading any more, so that cannot be checked again.
+            choice = BY_NAME if named or learned.counter.taken else learned.counter
         else:
             choice = CounterChoice(*(each.candidate.label if each else None for each in (best, named)))
         may_change = self._state.line_number > learned.counter_settled_until
@@ -118,6 +139,8 @@ class CounterCheck:
             return None
         repeats = max(_PATIENCE, self._job.world_size or 0)
         is_stuck = named.stands_still and self._lines > repeats * named.points
+        # An epoch's average follows the same last batch each time.
+        is_stuck |= named.stands_still and self._under_heading and named.points > 2
         return None if is_stuck or (named.is_erratic and self._lines > _PATIENCE) else named
 
     def _replaces(self, other: _Behaviour, named: _Behaviour | None) -> bool:
@@ -158,9 +181,13 @@ def _by_name(number: _Behaviour) -> tuple[int, bool, float]:
 
 def _notice(named: _Behaviour | None, taken: _Behaviour | None) -> str | None:
     if named is None:
-        guessed = taken and taken.candidate.field.key and not NAMES_STEPS.search(taken.candidate.label)
-        return f"names no step, so `{taken.candidate.label}` is taken for it" if taken and guessed else None
-    if taken is named or (taken and (taken.candidate.is_after_slash or not named.candidate.field.key)):
+        if taken is None or taken.candidate.label == "[N]" or NAMES_STEPS.search(taken.candidate.label):
+            return None
+        number = f"the number `{taken.candidate.label}`" if taken.candidate.field.key else "a number"
+        return f"names no step, so {number} that rises with each loss is taken for it"
+    if taken is named or (not taken and named.stands_still and named.points > 2):
+        return None
+    if taken and (taken.candidate.is_after_slash or not named.candidate.field.key):
         return None
     instead = f"`{taken.candidate.label}` is taken as the step" if taken else "it is not used as the step"
     return f"has a counter `{named.candidate.label}` that does not rise with each loss, so {instead}"

@@ -43,13 +43,17 @@ class LossSeries:
 
     def add(self, line: LogLine) -> bool:
         """Keep a line if it belongs to the series. False if it does not."""
+        uncounted = line.plan.loss and not line.heading and line.plan.layout.counter_kind is None
+        if uncounted and self._state.learned.distant_headings:
+            line.heading = self._record.distant
         if not (key := self._chooser.key_if_chosen(line, bool(self.bar.last_draw), self._steps.readings)):
             if self._check.active:
                 self._check.note_other(line)
             return False
         heading = line.heading if key.borrowed and key.counter != TRAINER_BAR else None
         if self._check.active:
-            self._check.note_loss(line, heading)
+            self._check.note_loss(line, heading, self._record.distant if uncounted else None)
+        self._record.distant = None
         plan, layout, state = line.plan, line.plan.layout, self._state
         self._job.note_loss_line(line)
         if layout.bare_label and plan.task and not plan.count and not state.labels_are_ranks:
@@ -110,6 +114,7 @@ class LossSeries:
         if not math.isnan(step) and line.record is not RecordState.EVALUATION:
             self._record.row = line.rank, step, line.time
             is_plain = not (line.plan.statements or line.plan.eval_loss or line.plan.wrapped_name)
+            is_plain &= not (line.plan.loss and self._state.learned.distant_headings)
             if meanings and is_plain and not self._check.active:
                 self._record.known_layouts[line.plan.layout] = meanings
         return step

@@ -1,5 +1,6 @@
 """Records of several lines, such as a line with a step and then one line for each metric."""
 
+from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.rows import Meanings, RowStart
 from parsers.text.series.state import LogLine, RecordState
@@ -13,6 +14,8 @@ class OpenRecord:
         self.rank: int | None = None
         # By rank: a line with a counter and no loss, whose loss may follow on a line of its own.
         self.headings: dict[int | None, LogLine] = {}
+        # The last heading with a step, until a loss follows it. Other lines do not end it.
+        self.distant: LogLine | None = None
         # For the reader's shortcut: the record's rank, step and time, and the layouts of earlier such lines.
         self.row: RowStart | None = None
         self.known_layouts: dict[LineLayout, Meanings] = {}
@@ -45,6 +48,8 @@ class OpenRecord:
         self.headings.pop(line.rank, None)
         if line.plan.count and not line.plan.loss and not layout.evaluating:
             self.headings[line.rank] = line
+            if layout.counter_kind is not CounterKind.BATCH and not layout.bar:
+                self.distant = line
         return line.rank in self.headings
 
     def join(self, line: LogLine) -> None:

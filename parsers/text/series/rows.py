@@ -6,6 +6,7 @@ import numpy as np
 
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Floats, Readings, Resumed
+from parsers.text.line.columns import ValueColumn, demoted
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.placeholder import PlaceholderFilter
 from parsers.text.series.state import LogLine, ReaderState
@@ -15,6 +16,8 @@ from parsers.vocabulary import MAX_METRICS, Meaning
 Meanings = tuple[Meaning | None, ...]
 # A rank, a step and a time.
 RowStart = tuple[int | None, float, float]
+# What a record may give several times: allocated and reserved, current and average.
+_SHARED_MEANINGS = {names.VRAM_BYTES, *names.RATES}
 
 
 class _RowBatch:
@@ -48,6 +51,7 @@ class RowBuffer:
         # Once a line is marked as rank 0's, unmarked ones are too, which keeps both in the file's order.
         self._unmarked: int | None = None
         self._placeholders = PlaceholderFilter()
+        self._priorities: dict[str, int] = {}
         self._names: set[str] = set()
         self.too_many_metrics = False
         self._events: list[Event] = []
@@ -77,6 +81,8 @@ class RowBuffer:
         return events
 
     def _new_batch(self, key: object, rank: int | None, meanings: Meanings, plan: LinePlan) -> _RowBatch:
+        if len(meanings) == 1 and meanings[0] and plan.layout.indented:
+            meanings = (self._best_of_record(meanings[0], plan.layout.columns[0]),)
         kept = tuple(each if each and self._has_room_for(each.name) else None for each in meanings)
         if rank == 0 and self._unmarked is None:
             self._unmarked = 0
@@ -84,6 +90,16 @@ class RowBuffer:
         self._open[key] = _RowBatch(self._unmarked if rank is None else rank, kept, plan.layout.decimal_comma)
         self._batches.append(self._open[key])
         return self._open[key]
+
+    def _best_of_record(self, meaning: Meaning, column: ValueColumn) -> Meaning:
+        """Of a record's lines with one meaning, the one with the highest priority keeps it."""
+        if meaning.name not in _SHARED_MEANINGS:
+            return meaning
+        best = self._priorities.get(meaning.name, -1)
+        if meaning.priority > best:
+            self._priorities[meaning.name] = meaning.priority
+            self._open.clear()
+        return demoted(column).meaning if meaning.priority < best else meaning
 
     def _has_room_for(self, name: str) -> bool:
         if len(self._names) < MAX_METRICS or name in self._names or name in names.ALL:

@@ -28,9 +28,33 @@ def test_a_damaged_row_of_a_csv_is_counted():
     assert (log.damaged, log.last("loss")) == (1, 0.1)
 
 
-def test_a_row_whose_points_group_thousands_is_counted_and_not_guessed():
-    log = read("step;loss\n900;2,5\n1.400;1,5\n1 900;1,25\n", "metrics.csv")
-    assert (log.get(), log.damaged) == ({900: 2.5}, 2)
+@pytest.mark.parametrize(
+    "row",
+    [
+        "1.400;1.234,5",
+        "1 400;1 234,5",
+        "1\u202f400;1\xa0234,5",
+        "1'400;1'234.5",
+        "1,400;1,234.5",
+        '"1,400","1,234.5"',
+        '"1.400","1.234,5"',
+        "1.400\t1.234,5",
+    ],
+)
+def test_grouped_digits_are_read_as_plain_ones(row):
+    mark = ";" if ";" in row else "\t" if "\t" in row else ","
+    log = read(f"step{mark}loss\n900{mark}2\n{row}\n", "metrics.csv")
+    assert (log.get(), log.damaged) == ({900: 2, 1400: 1234.5}, 0)
+
+
+def test_a_step_shows_which_sign_groups_the_digits():
+    assert read("step;loss\n1.400;2,500\n", "metrics.csv").get() == {1400: 2.5}
+    assert read("step;loss\n1,400;2.500\n", "metrics.csv").get() == {1400: 2.5}
+
+
+def test_a_row_that_unquoted_commas_have_split_is_counted_as_damaged():
+    log = read("step,loss\n900,2.5\n1,400,1.5\n", "metrics.csv")
+    assert (log.get(), log.damaged) == ({900: 2.5}, 1)
 
 
 def test_lightnings_epoch_means_are_not_the_curve():

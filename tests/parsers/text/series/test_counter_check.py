@@ -78,3 +78,25 @@ def test_the_total_may_stand_apart_from_the_counter(form):
 
 def test_a_total_that_rises_is_no_total():
     assert "total_steps" not in log_of("step {n} total_steps {n} loss 2.5").facts
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "=== Step {tens}/500 ===\nPreparing the batch\nResults:\n  Loss: 2.5",
+        "--------------\n| loss | 2.5 |\n| step | {tens} |\n--------------",
+        "Loss after {tens} steps: 2.5",
+        "步数: {tens}, 训练损失: 2.5\n验证集Loss: 3.5",
+    ],
+)
+def test_the_step_is_found_where_it_does_not_stand_before_the_loss(form):
+    assert log_of(form).get() == dict.fromkeys(range(10, 130, 10), 2.5)
+
+
+def test_a_step_that_follows_each_loss_is_not_given_to_the_next():
+    assert log_of("loss: 2.5\nsaved step {tens}\nsleeping").facts["step_unit"] == "reading"
+
+
+def test_an_epochs_average_does_not_take_the_last_batch_as_its_step():
+    log = log_of("Epoch {n}\nBatch 40 of 90\nBatch 80 of 90\nAverage training loss: 2.5")
+    assert (list(log.get()), log.facts["step_unit"], log.notices) == (list(range(1, 13)), "epoch", set())

@@ -104,3 +104,8 @@ def test_a_value_may_be_wrapped_onto_the_line_after_its_name():
     margin = "\n" + " " * 40
     log = read(f"Epoch 0/0 ━━━━━━ 8/8 4.00it/s v_num: 0{margin}loss: {margin}2.5 val_loss:{margin}3.5\n")
     assert (log.get(), log.get("eval_loss")) == ({8: 2.5}, {8: 3.5})
+
+
+def test_a_records_memory_in_use_is_preferred_to_the_reserved_on_a_later_line():
+    log = read("step 1\n  loss=2.5\n  active mem (GB)=3.0\n  reserved mem (GB)=4.0\n")
+    assert log.last("vram_bytes") == 3e9

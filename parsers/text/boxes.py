@@ -1,0 +1,39 @@
+"""Moves the step to the top of a box of `| name | value |` rows, which loggers sort by name."""
+
+import re
+from collections.abc import Sequence
+
+_BORDER = re.compile(rb"-{8,200}")
+_ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|")
+_STEP_ROW = re.compile(rb"\| +(?:\w+/)?(?:global_)?(?:step|iter|iteration)s? +\|", re.IGNORECASE)
+_MAX_ROWS = 1000
+
+
+class BoxSorter:
+    """Holds a box's rows back until the line that follows them."""
+
+    def __init__(self) -> None:
+        # None outside a box.
+        self._rows: list[tuple[bytes, int]] | None = None
+
+    def feed(
+        self, lines: list[bytes], numbers: Sequence[int], last: bool
+    ) -> tuple[list[bytes], Sequence[int]]:
+        if self._rows is None and b"\n--------" not in b"\n".join([b"", *lines]):
+            return lines, numbers
+        passed: list[tuple[bytes, int]] = []
+        for line, number in zip(lines, numbers, strict=True):
+            if self._rows is not None and len(self._rows) < _MAX_ROWS and _ROW.fullmatch(line):
+                self._rows.append((line, number))
+                continue
+            if self._rows:
+                passed += self._take_rows()
+            passed.append((line, number))
+            self._rows = [] if line[:1] == b"-" and _BORDER.fullmatch(line) else None
+        if last:
+            passed += self._take_rows()
+        return [line for line, _ in passed], [number for _, number in passed]
+
+    def _take_rows(self) -> list[tuple[bytes, int]]:
+        rows, self._rows = self._rows or [], None
+        return sorted(rows, key=lambda row: not _STEP_ROW.match(row[0]))
