@@ -68,4 +68,6 @@ class TextParser:
             notices.append(TOO_MANY_METRICS)
         if self._learned.counter_notice:
             notices.append(self._learned.counter_notice)
+        side_loop = "has a loop of {:,.0f} batches between its passes of training, whose losses are left out"
+        notices += map(side_loop.format, sorted(self._learned.side_totals))
         return list(map(Notice, notices))

@@ -25,10 +25,12 @@ _CLOSING = re.compile(
       )[^a-z\d]*$""",
     re.VERBOSE,
 )
-# With these, the line speaks of one part of the training, or is a sample or a script's own text.
+# With these, the line speaks of a part of the training or of what comes next, or is a sample or code.
 _NOT_THE_END = re.compile(
     r"epoch[ :#\[]*\d|fold|stage|phase|task|tokenizer|trial|round|client|warm|print|#.*[a-z].*['\"]"
-    rf"|^\s*#(?!#)|\becho\b|\b(?:if|when|until|not yet)\b|{SAMPLE_LABEL}[a-z]"
+    rf"|^\s*#(?!#)|\becho\b|\b(?:if|when|until|not yet)\b"
+    r"|\b(?:starting|running|now (?:eval|valid|test)\w*|(?:evaluat|validat|test)ing)\b"
+    rf"|{SAMPLE_LABEL}[a-z]"
 )
 # `Saving... done` and `loading: done` end something else.
 _END_OF_A_TASK = re.compile(

@@ -47,6 +47,9 @@ _A_SETTING = re.compile(r"[:=.] *(?:true|false|none|null)$", re.IGNORECASE)
 _LONG_LABEL = re.compile(r"\[(\d{5,12})\] ")
 # Rich wraps a bar's metrics in a column at the right, also between a name and its value.
 _WRAPPED_NAME = re.compile(r" {24,200}(?:[^ ]{1,60} ){0,6}([A-Za-z][\w/]{0,60}:) *")
+_FLAG = re.compile(r"[:=] ?(?:True|False|None)\b")
+_FLAGS_OF_SETTINGS = 4
+_PLAIN_LOSS = re.compile(r"loss['\"]? ?[:=] ?\D{0,8}\d+\.\d", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z]{2,}")
 # Beside its names and numbers, a line of a record has at most a logger's name and a few words.
 _MAX_LOOSE_WORDS = 3
@@ -141,12 +144,7 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         return layout
     elif dialect.header and dialect.header.is_csv and _TORN_ROW.fullmatch(body):
         return LineLayout(damaged=True)
-    elif (
-        _SETTINGS.search(text)
-        or _CODE.search(body)
-        or (is_error(text) and not layout.bar)
-        or _ENDINGS & layout.statements.keys()
-    ):
+    elif _holds_no_reading(layout, text):
         return layout
     else:
         layout.sentence = is_sentence(text)
@@ -156,6 +154,14 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         fields = find_fields(text)
     _read_numbers(layout, text, fields, dialect.counter)
     return layout
+
+
+def _holds_no_reading(layout: LineLayout, text: str) -> bool:
+    """True for settings, source code, an error's text and a closing line."""
+    if _SETTINGS.search(text) or _CODE.search(text.lstrip(GAP)) or _ENDINGS & layout.statements.keys():
+        return True
+    many_flags = len(_FLAG.findall(text)) >= _FLAGS_OF_SETTINGS and not _PLAIN_LOSS.search(text)
+    return (many_flags and not layout.format) or (is_error(text) and not layout.bar)
 
 
 def analyse_statements(line: str) -> LineLayout:

@@ -28,7 +28,7 @@ _SAMPLE = re.compile(
     rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?:(?! \| ).)*)",
     re.IGNORECASE,
 )
-_LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d{3}", re.IGNORECASE)
+_LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d", re.IGNORECASE)
 
 
 def is_sentence(text: str) -> bool:
@@ -42,7 +42,9 @@ def is_paragraph(line: bytes) -> bool:
 
 
 def is_error(text: str) -> bool:
-    return bool(_ERROR.search(text))
+    """Whether a line is an error's text. One that follows a loss on its line does not take that away."""
+    found = _ERROR.search(text)
+    return bool(found and not _LOSS_WITH_DECIMALS.search(text, 0, found.start()))
 
 
 def without_samples(text: str, gap: str) -> str:

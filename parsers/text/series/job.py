@@ -90,13 +90,22 @@ class JobTracker:
         self._state.launches += "resume" in said or (("rank" in said or "world" in said) and not plan.count)
         false = self._learned.false_endings
         trusted = len(false) < _MAX_FALSE_CLAIMS and self._state.line_number > max(false, default=0)
-        # A bare `Done` ends the job only straight after a reading, and not far from any total.
-        closes = "closing" in said and not self._state.gap and step >= _NEAR_TOTAL * (self._total or 0)
-        if (closes or "finished" in said or "stopped" in said) and trusted and not math.isnan(step):
+        if trusted and not math.isnan(step) and ("stopped" in said or self._is_the_finish(said, step)):
             if "stopped" in said or self._finished_at == math.inf:
                 self._outcome = "stopped" if "stopped" in said else "finished"
             self._finished_at = step
         self._update_limit()
+
+    def _is_the_finish(self, said: dict[str, bytes], step: float) -> bool:
+        epoch, epochs = self._state.epoch, self._state.epochs or self._stated_epochs
+        if "finished" in said:
+            # Some programs say so after each epoch. One that stops early has had more than the first.
+            is_first_of_many = epoch is not None and epoch <= 1 and (epochs or 0) > epoch + 1
+            return not is_first_of_many or (step == self._total and not self._total_is_doubtful())
+        # A bare `Done` ends the job only straight after a reading, and close to any end that is known.
+        in_last_epoch = epoch is None or (epochs and epoch >= epochs - 1)
+        is_near = in_last_epoch and step >= _NEAR_TOTAL * (self._total or 0)
+        return bool("closing" in said and not self._state.gap and is_near)
 
     def state_total(self, total: float) -> None:
         """Take a total that stands apart from the counter."""

@@ -6,6 +6,7 @@ from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.counter_check import CounterCheck
 from parsers.text.series.job import JobTracker
+from parsers.text.series.loops import LoopTotals
 from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
 from parsers.text.series.other_metrics import OtherMetrics, other_meanings
 from parsers.text.series.records import OpenRecord
@@ -36,6 +37,7 @@ class LossSeries:
         self._steps, self._metrics, self._rows = steps, metrics, rows
         self._chooser = LossChooser(state)
         self._check = CounterCheck(state, job)
+        self._loops = LoopTotals(state)
         self.bar = TrainerBar(state.learned)
         # Layouts that are known to belong to the series and to hold their own counter.
         self.known_layouts: set[LineLayout] = set()
@@ -80,6 +82,10 @@ class LossSeries:
     def add_counted(self, line: LogLine) -> None:
         """Keep a line of the series that holds its own counter."""
         if (step := self._steps.advance_steady(line)) is None:
+            if total := line.number(line.plan.total):
+                if total in self._state.learned.side_totals:
+                    return
+                self._loops.note(total)
             line.rank = self._job.rank_of(line.plan, line.text)
             step = self._steps.advance(line)
         if self._record.headings:

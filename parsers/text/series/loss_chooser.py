@@ -110,6 +110,7 @@ def _without_heading(key: LossKey) -> LossKey | None:
 def _key_without_loss(layout: LineLayout) -> LossKey | None:
     given = [column.meaning.name for column in layout.columns]
     signs = layout.format or layout.from_pattern or not _SIGNS_OF_TRAINING.isdisjoint(given)
+    signs = signs or any("reward" in name or name.endswith("return") for name in given)
     has_step = layout.counter_kind in (CounterKind.STEP, CounterKind.GLOBAL)
     trains = has_step and not (layout.evaluating and layout.bar) and signs
     evaluates_epochs = layout.counter_kind is CounterKind.EPOCH and names.EVAL_LOSS in given

@@ -89,6 +89,8 @@ class LearnedFormat:
     counter_changes: int = 0
     # Each loss takes the last step that was printed before it, whatever lines stand between them.
     distant_headings: bool = False
+    # The lengths of loops that print like the training loop, between its passes.
+    side_totals: set[float] = field(default_factory=set)
     # The steps between two lines of a counter that is rounded from the file's first line on.
     rounded_stride: float = 0.0
     # Up to this line, a counter that goes back is another process's block of buffered lines.

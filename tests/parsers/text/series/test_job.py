@@ -84,3 +84,17 @@ def test_a_total_that_may_be_one_epochs_is_marked(text, doubtful):
 )
 def test_a_formula_or_a_sentence_states_no_world_size(line):
     assert read(f"world size: 4\n{line}\n{STEPS}").facts["world_size"] == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("Epoch 1/5 loss 2.0\nTraining finished", None),
+        ("Epoch 3/5 loss 2.0\nTraining finished", "finished"),
+        ("Epoch 3 loss 2.0\nTraining finished, starting validation", None),
+        ("Epoch 3 loss 2.0\nDone", None),
+        ("Epoch 5/5 loss 2.0\nDone", "finished"),
+    ],
+)
+def test_a_closing_line_may_end_only_an_epoch(text, outcome):
+    assert read(text + "\n").facts.get("outcome") == outcome

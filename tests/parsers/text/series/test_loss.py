@@ -109,3 +109,14 @@ def test_a_value_may_be_wrapped_onto_the_line_after_its_name():
 def test_a_records_memory_in_use_is_preferred_to_the_reserved_on_a_later_line():
     log = read("step 1\n  loss=2.5\n  active mem (GB)=3.0\n  reserved mem (GB)=4.0\n")
     assert log.last("vram_bytes") == 3e9
+
+
+def test_steps_with_a_reward_and_no_loss_show_progress():
+    assert read("step=10, mean_reward=1.5\nstep=20, mean_reward=2.5\n").get("mean_reward") == {
+        10: 1.5,
+        20: 2.5,
+    }
+
+
+def test_a_line_of_many_flags_is_the_settings():
+    assert read("{'a': None, 'b': True, 'c': False, 'd': None, 'step': 5, 'loss_box': 1}\n").series == {}

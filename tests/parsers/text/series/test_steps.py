@@ -140,3 +140,17 @@ def test_a_restart_after_a_long_attempt_is_still_one():
 def test_dicts_that_the_bar_gives_no_steps_keep_its_total():
     log = read(bar(7, 40) + "\n" + "".join(map(trainer_dict, (3.0, 2.0, 1.0))))
     assert (len(log.get()), log.facts["step_unit"], log.facts["total_steps"]) == (3, "reading", 40)
+
+
+def loop(total, loss):
+    return "".join(f"[{n}/{total}] loss {loss}\n" for n in range(1, total + 1))
+
+
+def test_a_shorter_loop_between_two_passes_is_left_out_with_a_notice():
+    log = read((loop(8, 2.0) + loop(3, 9.0)) * 2)
+    assert (log.get(), log.attempts) == (dict.fromkeys(range(1, 17), 2.0), 1)
+    assert "3 batches" in log.notices.pop()
+
+
+def test_a_shorter_last_stage_is_kept():
+    assert read(loop(8, 2.0) + loop(3, 1.0)).last("loss") == 1.0
