@@ -1,17 +1,21 @@
 """The parser of every log that is made of lines: prints, progress bars, tables, CSV and JSON lines."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from parsers.events import Event, Notice, Reparse
 from parsers.lines.splitter import MAX_LINE_BYTES, LineSplitter
 from parsers.text.boxes import BoxSorter
 from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
+from parsers.text.line.plans import PlanCache
 from parsers.text.reader import LineReader
 from parsers.text.series.state import LearnedFormat, NeedsReparse
 from parsers.text.torn import RECENT_LINES, is_torn
 from parsers.vocabulary import TOO_MANY_METRICS
+
+# Bounds the memory that a log of ever new table headers can take.
+_MAX_DIALECTS = 16
 
 
 class TextParser:
@@ -21,7 +25,9 @@ class TextParser:
         """`format_name` is reported where no named format matches the loss's lines."""
         self._patterns = UserPatterns(patterns) if patterns else None
         self._learned = LearnedFormat()
-        self._new_reader = partial(LineReader, dialect, self._learned, self._patterns, format_name)
+        # Kept through a reparse, which then need not analyse the lines again.
+        plans_for = lru_cache(_MAX_DIALECTS)(PlanCache)
+        self._new_reader = partial(LineReader, dialect, self._learned, self._patterns, format_name, plans_for)
         self.rewind()
 
     def rewind(self) -> None:

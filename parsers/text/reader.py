@@ -1,11 +1,11 @@
 """One pass over the lines of a text log."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import nan
 
 from parsers.events import Event
+from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.line.plans import TO_SHAPE, LinePlan, PlanCache
@@ -20,8 +20,10 @@ from parsers.text.series.steps import StepTracker
 
 # No stream has so many writers at once, so a line with more prints than this is not a log's.
 _MAX_PRINTS = 64
-# These bound the memory that a log of ever new lines can take.
-_MAX_TABLES, _MAX_KNOWN_LAYOUTS = 16, 20_000
+# Bounds the memory that a log of ever new lines can take.
+_MAX_KNOWN_LAYOUTS = 20_000
+# Looking up an enum's member is slow on Python 3.11.
+_BATCH = CounterKind.BATCH
 
 
 class LineReader:
@@ -37,11 +39,16 @@ class LineReader:
     """
 
     def __init__(
-        self, dialect: Dialect, learned: LearnedFormat, patterns: UserPatterns | None, format_name: str
+        self,
+        dialect: Dialect,
+        learned: LearnedFormat,
+        patterns: UserPatterns | None,
+        format_name: str,
+        plans_for: Callable[[Dialect], PlanCache],
     ) -> None:
         self._patterns = patterns
-        self._plans_for = lru_cache(_MAX_TABLES)(PlanCache)
-        self._plans = PlanCache(
+        self._plans_for = plans_for
+        self._plans = plans_for(
             replace(dialect, labels_are_steps=learned.labels_are_steps, counter=learned.counter)
         )
         self._state = state = ReaderState(learned, loss_from_patterns=bool(patterns and patterns.give_loss))
@@ -153,5 +160,5 @@ class LineReader:
                 self._loss.add_held_dict()
         if layout.columns and not self._loss.add(line):
             self._metrics.add(line, self._loss.step_near(line))
-        if plan.total and not plan.loss:
+        if plan.total and not plan.loss and layout.counter_kind is not _BATCH:
             self._steps.note_total(line)

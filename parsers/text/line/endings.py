@@ -10,6 +10,7 @@ _KIND_OF_TRAINING = r"(?!(?:and|so|but|once|after|the|his|her|my|their|pre|of)\ 
 _OVER = r"(?:is\ |has\ |has\ been\ |was\ )?(?:now\ |successfully\ )?(?:completed?|finished|done|ended|over)"
 # An announcement opens its message: only a logger's marks, or the end of another sentence, stand before it.
 _OPENS = r"(?:^|(?<=[^a-z\s'\",])|(?<=info)|(?<=\.\.\.))\s*"
+_ANY_ENDING = re.compile(r"done|finish|complet|ended|end of|\ over|training time")
 _FINISHED = re.compile(
     rf"""{_OPENS}(?P<said>
         (?:(?:after|all|the)\ )?(?:{_KIND_OF_TRAINING}\ ){{0,2}}
@@ -40,9 +41,7 @@ _END_OF_A_TASK = re.compile(
 
 def find_ending(lower: str) -> dict[str, Span]:
     """`finished` where a line says that the training is over, or `closing` for a bare word such as `Done.`"""
-    if len(lower) > 400 or not any(
-        word in lower for word in ("done", "finish", "complet", "end", "over", "time")
-    ):
+    if len(lower) > 400 or not _ANY_ENDING.search(lower):
         return {}
     if (found := _FINISHED.search(lower)) and not _NOT_THE_END.search(lower):
         return {"finished": found.span("said")}

@@ -128,8 +128,8 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         layout.spans["wrapped_name"] = (wrapped.start(1) + shift, wrapped.end(1) + shift)
     layout.bar = bool(_BAR.search(text))
     layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%")[0])
-    if not layout.bar:
-        line, text = without_samples(line, GAP), without_samples(text, GAP)
+    if not layout.bar and (plain := without_samples(line, GAP)) != line:
+        line, text = plain, without_samples(text, GAP)
     layout.statements = read_statements(line)
     if dialect.named_formats and (matched := find_format(body)):
         (layout.format, found), shift = matched, len(text) - len(body)

@@ -18,16 +18,16 @@ _ERROR = re.compile(
     r"|File \"[^\"]{1,400}\", line \d"
 )
 _THREE_WORDS = r"(?:[a-z']{1,30}[,.]? ){2}[a-z]"
-SAMPLE_LABEL = (
-    r"\b(?:sample|completion|prompt|generated|generation|response|output|prediction|answer|question|text"
-    r"|assistant|user)(?:[ _](?:text|output|\#?\d{1,9}))?(?:\]:?|:|>|=) *"
-)
+_LABELS = "sample|completion|prompt|generated|generation|response|output|prediction|answer|question|text"
+SAMPLE_LABEL = rf"\b(?:{_LABELS})(?:[ _](?:text|output|\#?\d{{1,9}}))?(?:\]:?|:|>|=) *"
 _SAMPLE = re.compile(
     # Quoted text after a name, and the text after a sample's label.
     rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?=[^'"]{{0,200}}?{_THREE_WORDS})(?:(?!(?P=quote)[,}}\s]).)*"""
     rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?:(?! \| ).)*)",
     re.IGNORECASE,
 )
+# Far quicker than that pattern.
+_MAY_HOLD_A_SAMPLE = re.compile(rf"[:=] ?['\"]|{_LABELS}")
 _LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d", re.IGNORECASE)
 
 
@@ -49,6 +49,8 @@ def is_error(text: str) -> bool:
 
 def without_samples(text: str, gap: str) -> str:
     """The text with gaps for quoted sentences, and for what follows a label such as `sample:`."""
+    if not _MAY_HOLD_A_SAMPLE.search(text.lower()):
+        return text
     return _SAMPLE.sub(
         lambda found: found[0] if _LOSS_WITH_DECIMALS.search(found[0]) else gap * len(found[0]), text
     )
