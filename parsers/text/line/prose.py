@@ -10,7 +10,7 @@ _SMALL_WORDS = frozenset(
 # A line of readings has up to three different ones, as in `loss at step 5 on the test set`.
 _WORDS_OF_A_SENTENCE = 4
 # With this many, and this length, a line is running text.
-_WORDS_OF_A_PARAGRAPH, _PARAGRAPH_BYTES = 8, 240
+_WORDS_OF_A_PARAGRAPH, _PARAGRAPH_BYTES = 5, 240
 _NAMED_LOSS = re.compile(rb"loss['\"]? ?[:=]? ?-?\d")
 
 _ERROR = re.compile(

@@ -129,6 +129,8 @@ class CounterCheck:
             learned.loss_key, learned.settled_until = None, 0
             raise NeedsReparse
         settled = best.points >= _ENOUGH_POINTS if best else not numbers and self._lines >= _ENOUGH_POINTS
+        # A named counter that was set aside may yet move, once all ranks have printed its first value.
+        settled &= named is None or best is named
         self.active = not (settled and may_change) and self._lines < _MAX_LINES
 
     def _best(self, named: _Behaviour | None, numbers: list[_Behaviour]) -> _Behaviour | None:
@@ -158,6 +160,8 @@ class CounterCheck:
             return candidate.field.key == first.field.key and other.points > named.points
         if named.is_erratic:
             return True
+        if other.falls and not named.stands_still:
+            return False
         is_the_step = first.kind is not CounterKind.BATCH
         if is_the_step and self._lines <= (_PATIENCE if is_known else _PATIENCE_WITH_UNKNOWN):
             return False

@@ -100,3 +100,8 @@ def test_a_step_that_follows_each_loss_is_not_given_to_the_next():
 def test_an_epochs_average_does_not_take_the_last_batch_as_its_step():
     log = log_of("Epoch {n}\nBatch 40 of 90\nBatch 80 of 90\nAverage training loss: 2.5")
     assert (list(log.get()), log.facts["step_unit"], log.notices) == (list(range(1, 13)), "epoch", set())
+
+
+def test_the_number_of_a_process_does_not_pass_for_the_step():
+    log = read("".join(f"id {rank} step {step} loss 2.5\n" for step in (1, 2, 3) for rank in range(64)))
+    assert (list(log.get()), log.notices, log.attempts) == ([1, 2, 3], set(), 1)
