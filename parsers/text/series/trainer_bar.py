@@ -18,9 +18,9 @@ class TrainerBar:
         self._learned = learned
         self.last_draw: LogLine | None = None
         self._cleared = False
-        # A dict that waits for the bar's next draw; and the step and the values of the last one released.
+        # A dict that waits for the bar's next draw; and the step, loss and epoch of the last one released.
         self._held: LogLine | None = None
-        self._released: tuple[float, tuple[bytes, ...]] | None = None
+        self._released: tuple[float, list[bytes]] | None = None
         # The step and the total of each draw that followed a `clear`, and of the last such draw.
         self._redraws: deque[tuple[float, float]] = deque(maxlen=_MAX_WAITING)
         self._last_redraw = (0.0, 0.0)
@@ -57,7 +57,7 @@ class TrainerBar:
         line, self._held = self._held, None
         if line is None:
             return None
-        learned, (count, total), value = self._learned, self._position(), line.plan.cells(line.text)
+        learned, (count, total), value = self._learned, self._position(), _loss_and_epoch(line)
         if learned.dicts_lag and self._redraws:
             count, total = self._redraws.popleft()
         elif learned.dicts_lag and learned.loss_key:
@@ -82,3 +82,9 @@ class TrainerBar:
             if column.meaning.name == names.STEP_S:
                 return column.meaning.inverse and to_number(cell) * _STALE_BELOW_STEP_S > 1
         return True
+
+
+def _loss_and_epoch(line: LogLine) -> list[bytes]:
+    """What is the same in every node's copy of a dict. Its rates are not."""
+    cells = zip(line.plan.layout.columns, line.plan.cells(line.text), strict=True)
+    return [cell for column, cell in cells if column.meaning.name in (names.LOSS, "epoch")]

@@ -154,3 +154,10 @@ def test_a_shorter_loop_between_two_passes_is_left_out_with_a_notice():
 
 def test_a_shorter_last_stage_is_kept():
     assert read(loop(8, 2.0) + loop(3, 1.0)).last("loss") == 1.0
+
+
+def test_each_nodes_copy_of_a_dict_is_one_point_and_equal_losses_are_not():
+    form = "{{'loss': 0.0, 'speed': {}, 'epoch': {}}}\n"
+    copies = "".join(bar(s, 9) + "\n" + form.format(1.5, s / 10) + form.format(2.5, s / 10) for s in (1, 2))
+    assert list(read(copies).get()) == [1, 2]
+    assert len(read(bar(1, 9) + "\n" + "".join(form.format(1.5, s / 10) for s in (1, 2, 3))).get()) == 3
