@@ -7,6 +7,8 @@ _BORDER = re.compile(rb"-{8,200}")
 _ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|")
 _STEP_ROW = re.compile(rb"\| +(?:\w+/)?(?:global_)?(?:step|iter|iteration)s? +\|", re.IGNORECASE)
 _MAX_ROWS = 1000
+# Lines are searched in groups, so that a large chunk is not copied whole.
+_GROUP = 2000
 
 
 class BoxSorter:
@@ -19,7 +21,7 @@ class BoxSorter:
     def feed(
         self, lines: list[bytes], numbers: Sequence[int], last: bool
     ) -> tuple[list[bytes], Sequence[int]]:
-        if self._rows is None and b"\n--------" not in b"\n".join([b"", *lines]):
+        if self._rows is None and not _has_border(lines):
             return lines, numbers
         passed: list[tuple[bytes, int]] = []
         for line, number in zip(lines, numbers, strict=True):
@@ -37,3 +39,7 @@ class BoxSorter:
     def _take_rows(self) -> list[tuple[bytes, int]]:
         rows, self._rows = self._rows or [], None
         return sorted(rows, key=lambda row: not _STEP_ROW.match(row[0]))
+
+
+def _has_border(lines: list[bytes]) -> bool:
+    return any(b"--------" in b"\n".join(lines[at : at + _GROUP]) for at in range(0, len(lines), _GROUP))
