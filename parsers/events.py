@@ -44,6 +44,11 @@ class Facts(Struct, frozen=True, kw_only=True):
     # What the STEP column counts. With "reading", the log has no counter and rows are only numbered.
     step_unit: StepUnit | None = None
     outcome: Outcome | None = None
+    # The line of a text log that states the outcome: its number, and its text.
+    outcome_line: int | None = None
+    outcome_text: str | None = None
+    # True where the program stopped itself as it was told to at its start, as after a set time.
+    outcome_is_planned: bool | None = None
 
 
 class RankSeen(Struct, frozen=True):
