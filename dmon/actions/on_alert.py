@@ -48,7 +48,8 @@ def of_ending(run: Snapshot) -> Notification | None:
     """None for a run that has finished, or has stopped as planned."""
     fields: Notification = {"kind": run.state, "rank": None, "step": run.step, "end_step": None}
     if cause := run.diagnosis:
-        fields |= {"kind": cause.cause, "rank": cause.rank, "message": f"{cause.message} {cause.advice}"}
+        fields |= {"kind": cause.cause, "rank": cause.rank, "host": cause.host}
+        fields["message"] = f"{cause.message} {cause.advice}"
         return None if cause.planned else _notification(run, fields)
     fields["message"] = run.remark or f"The run has {run.state}."
     return None if run.state == "finished" else _notification(run, fields)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dmon.actions.writers import LogWriters
 from dmon.catalog import Query
 from dmon.catalog.job_run import JobRunFinder
 from dmon.health.silence import PAUSES_SEEN, UNTIMED_SILENCE_S
@@ -27,7 +28,12 @@ SETTLE_PAUSES = 3
 PLAIN_SILENCE_S = 1800.0
 # A batch script that requeues its job does so within this time of the training's end.
 REQUEUE_S = ASK_EVERY_S
+# A harness run has this long to write again once its full disk has room.
 DISK_GRACE_S = 60.0
+# A finished plain log is watched until it has been quiet this long, while a process here has it open.
+LAST_WORK_S = 300.0
+# The same while Slurm says that its job runs, as it also does for an idle allocation.
+LAST_WORK_IN_SLURM_S = 20.0
 # The states in which a run's remark says what it waits for.
 _BETWEEN = ("queued", "starting")
 
@@ -77,6 +83,7 @@ class _RunWaiter:
         self._job: SlurmJob | None = None
         self._job_id: str | None = None
         self._input_ended = False
+        self._writers: LogWriters | None = None
         self._disk_was_full = -math.inf
         # The attempt and step at which the log shows a failure, and since when.
         self._failed: tuple[tuple[int, int | None], float] | None = None
@@ -114,9 +121,28 @@ class _RunWaiter:
         if run.state in ("silent", "hung") and time.monotonic() < self._disk_was_full + DISK_GRACE_S:
             return False
         if run.state == "silent" and run.diagnosis is None:
-            return run.format == "harness" or bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
+            if run.format == "harness":
+                # Old times in a file that has just changed are those of a copy, or of a clock that is behind.
+                return out_of_time or self._unchanged_s() >= 2 * SETTLE_QUIET_S
+            return bool(self._query.hang_after) or run.quiet_s > PLAIN_SILENCE_S
+        if run.state == "finished" and run.format != "harness":
+            return out_of_time or not self._may_still_fail(run)
         # A run that has diverged and not recovered is alive, but has failed.
         return run.state in ("finished", "hung") or run.diagnosis is not None
+
+    def _unchanged_s(self) -> float:
+        return (
+            abs(time.time() - max(log.reader.modified for log in self._run.logs)) if self._run else math.inf
+        )
+
+    def _may_still_fail(self, run: Snapshot) -> bool:
+        """A plain log has finished at its last step, and a save or an upload may follow."""
+        if self._run is None or run.quiet_s >= LAST_WORK_S or (self._job and not self._job.active):
+            return False
+        if run.quiet_s < (LAST_WORK_IN_SLURM_S if self._job else SETTLE_QUIET_S):
+            return True
+        self._writers = self._writers or LogWriters([log.spec.path for log in self._run.logs])
+        return self._writers.any_left()
 
     def _has_settled(self, run: Snapshot) -> bool:
         if self._failed is None or self._failed[0] != (run.attempts, run.step):

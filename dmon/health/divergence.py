@@ -20,15 +20,22 @@ LEARNING_SHARE = 0.2
 
 
 def divergence(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
-    least = DIVERGED_AT_END if ended else DIVERGED_READINGS
-    for alert in alerts:
-        if alert.kind == "nan_loss" and alert.end_step is None and _has_lasted(at, alert, least):
+    for alert in (alert for alert in alerts if alert.kind == "nan_loss" and alert.end_step is None):
+        if _has_lasted(at, alert, _readings_at_end(at, alert) if ended else DIVERGED_READINGS):
             host = None if alert.rank is None else at.host_of(alert.rank)
             message = f"{alert.message.removesuffix('.')}, and the run has not recovered."
             return Diagnosis(
                 "nan_loss", alert.rank, host, message, ADVICE["nan_loss"], (*_evidence(at, alert),)
             )
     return None
+
+
+def _readings_at_end(at: RunAt, alert: Alert) -> int:
+    """One bad batch can explain neither an evaluation that is NaN, nor two readings that are steps apart."""
+    if not np.isfinite(at.attempt_curve(names.EVAL_LOSS).between(alert.step, np.inf).mean[-1:]).all():
+        return 1
+    steps_apart = np.diff(at.attempt_curve(alert.metric or names.LOSS).step[-2:]).sum() > 1
+    return DIVERGED_AT_END - bool(steps_apart or at.run.facts.step_unit == "epoch")
 
 
 def _has_lasted(at: RunAt, alert: Alert, least: int) -> bool:

@@ -18,8 +18,9 @@ UNTIMED_SILENCE_S = 300.0
 PAUSES_SEEN = 500
 # A step may be printed with a few lines of its own, such as its timers.
 LINES_OF_A_STEP = 2
-# Two programs that stamp their lines in different time zones differ by a multiple of this.
-TIME_ZONE_S = 1800.0
+# Two programs that stamp their lines in different time zones differ by a multiple of the first of these,
+# and by no more than the second.
+TIME_ZONE_S, LARGEST_ZONE_S = 1800.0, 14.25 * 3600
 # A file system with less room than this may refuse a log's next block.
 FULL_DISK_BYTES = 1 << 20
 
@@ -63,7 +64,8 @@ def before_stop_s(at: RunAt, hang_after: float | None) -> float | None:
     silent_s = _output_since_step_s(at)
     if stopped is not None and progress.timed:
         gap_s = stopped - float(progress.time[-1])
-        silent_s = max(silent_s, gap_s if gap_s > 0 and gap_s % TIME_ZONE_S > min(limit, HANG_FLOOR_S) else 0)
+        is_zone = gap_s < LARGEST_ZONE_S and gap_s % TIME_ZONE_S <= min(limit, HANG_FLOOR_S)
+        silent_s = max(silent_s, 0.0 if is_zone else gap_s)
     elif len(progress):
         # Slurm writes to the job's standard error, so the output's last write may be that of its last step.
         silent_s = max(silent_s, (step_age_s(at) or 0.0) - at.quiet_s)

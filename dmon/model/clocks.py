@@ -23,6 +23,9 @@ STEPS_COMPARED = 9
 # The last records of two hosts that both write are no further apart than this.
 LEVEL_S = 10.0
 
+# The harness writes a heartbeat this often.
+BEAT_S = 2.0
+
 # Adds seconds to all of a process's times after one of them, on its own clock.
 ShiftAfter = Callable[[RankProcess, float, float], None]
 
@@ -150,5 +153,5 @@ def _jumps_ahead(procs: dict[str, RankProcess]) -> Iterator[tuple[str, float, fl
         if ahead_s <= sum(seconds for _, seconds in skipped) + LEVEL_S:
             for time, seconds in reversed(skipped):
                 if ahead_s > LEVEL_S:
-                    yield host, time, min(ahead_s, seconds)
+                    yield host, time, seconds - BEAT_S
                     ahead_s -= seconds

@@ -1,16 +1,14 @@
 """Tells whether this process gets any work done outside training: output, traffic, or a working child."""
 
-import ctypes
 import math
 import os
-import socket
-import struct
 import sysconfig
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from dmon.probes.host import ChildProcess, child_processes, io_counts, main_thread_wrote
+from dmon.probes.sockets import tcp_bytes
 
 LOOK_EVERY_S = 2.0
 # Amounts fade by a factor of e in this time. So the thresholds are a single burst, or a tenth of that each
@@ -20,10 +18,8 @@ WORKING_BYTES, WORKING_CPU_S = 1 << 18, 1.5
 
 _THRESHOLDS = {"network": WORKING_BYTES, "disk": WORKING_BYTES, "child": 1, "output": 1}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-# Where Linux's `struct tcp_info` has `tcpi_bytes_acked` and `tcpi_bytes_received`.
-_TCP_BYTES = struct.Struct("=120x2Q")
 # Counters that only rise, by what they count for: a socket, a thread or a process.
-Counts = Iterator[tuple[Hashable, float]]
+Counts = Iterable[tuple[Hashable, float]]
 
 
 class _RecentAmount:
@@ -46,7 +42,7 @@ class _RecentAmount:
 
 
 class ActivityProbe:
-    """Looks at the process only while a step is overdue, and always from one thread."""
+    """Looks at the process only while a step is overdue."""
 
     def __init__(self) -> None:
         # What it was last seen doing since training stood still: `output`, `disk`, `network` or `child`.
@@ -64,8 +60,8 @@ class ActivityProbe:
         self._looked_at = now
         self._amounts = self._amounts or {kind: _RecentAmount(least) for kind, least in _THRESHOLDS.items()}
         children = list(child_processes())
-        counts = {
-            "network": _socket_bytes(),
+        counts: dict[str, Counts] = {
+            "network": tcp_bytes([os.getpid(), *(child.pid for child in children)]).items(),
             "disk": _own_bytes(),
             "child": _work_of(children),
             "output": _output_bytes(children, since=time.time() - (now - self._trained_at)),
@@ -82,7 +78,8 @@ def _output_bytes(children: list[ChildProcess], since: float) -> Counts:
     """Of the main thread, and of the programs started since. Other threads print even if it is stuck."""
     yield None, main_thread_wrote()
     for child in children:
-        if child.started >= since - 1:
+        # One that has only just begun may be a tool that a monitor runs now and then.
+        if since - 1 <= child.started <= time.time() - LOOK_EVERY_S:
             yield child.pid, io_counts(str(child.pid)).get("wchar", 0)
 
 
@@ -92,21 +89,15 @@ def _waits_in_torch(files: list[str]) -> bool:
     return bool({"torch", "harness"} & set(Path(next(own, "")).parts[:-1]))
 
 
+def _file_bytes(task: str) -> int:
+    """Reads count only if they reach a disk, since a monitor's reads of /proc are no work."""
+    counts = io_counts(task)
+    return counts.get("wchar", 0) + counts.get("read_bytes", 0)
+
+
 def _own_bytes() -> Counts:
-    whole, this_thread = io_counts("self"), io_counts("thread-self")
-    # The probe's own reads of /proc are left out.
-    yield "calls", sum(whole.get(name, 0) - this_thread.get(name, 0) for name in ("rchar", "wchar"))
-    # A file that is mapped into memory is read and written without any call.
-    yield "mapped", whole.get("read_bytes", 0)
-
-
-def _socket_bytes() -> Counts:
-    """`send` and `recv` are not in /proc's counts. A `socket` object could change the descriptor's mode."""
-    getsockopt = ctypes.CDLL(None).getsockopt
-    for path in Path("/proc/self/fd").glob("*"):
-        info, size = ctypes.create_string_buffer(_TCP_BYTES.size), ctypes.c_uint32(_TCP_BYTES.size)
-        if getsockopt(int(path.name), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
-            yield path.name, sum(_TCP_BYTES.unpack(info.raw))
+    yield "all threads", _file_bytes("self")
+    yield "main thread", io_counts(f"self/task/{os.getpid()}").get("rchar", 0)
 
 
 def _work_of(children: list[ChildProcess]) -> Counts:
@@ -114,8 +105,4 @@ def _work_of(children: list[ChildProcess]) -> Counts:
     times = os.times()
     yield None, (times.children_user + times.children_system) / WORKING_CPU_S
     for child in children:
-        counts = io_counts(str(child.pid))
-        yield (
-            child.pid,
-            child.cpu_s / WORKING_CPU_S + (counts.get("rchar", 0) + counts.get("wchar", 0)) / WORKING_BYTES,
-        )
+        yield child.pid, child.cpu_s / WORKING_CPU_S + _file_bytes(str(child.pid)) / WORKING_BYTES

@@ -19,6 +19,7 @@ _ENDINGS: dict[str, tuple[RunState, str | None]] = {
     "BOOT_FAIL": ("failed", "node_failure"),
     "OUT_OF_MEMORY": ("failed", "host_oom"),
 }
+_CRASHES = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")
 
 
 def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot:
@@ -27,7 +28,11 @@ def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot
         return _between_attempts(run, "queued", job.summary)
     if job and job.state == "RUNNING" and job.restarts and _shows_last_attempt(run, job, read):
         return _between_attempts(run, "starting", f"Job {job.id} has begun again. No step yet.")
-    if job is None or job.active or run.state in ENDED:
+    if job is None or job.active:
+        return run
+    # A plain log has finished at its last step, and may not show a crash in the last save.
+    died_later = run.state == "finished" and run.format != "harness" and job.state in _CRASHES
+    if run.state in ENDED and not died_later:
         return run
     state, cause = _ENDINGS.get(job.state, ("failed", None))
     if state == "finished" and (run.format == "harness" or run.diagnosis):

@@ -37,6 +37,7 @@ class TrainingLoop:
         self._steps = steps.StepWriter(recorder, self._losses, self.waits)
         self.has_optimizer = self._has_backward = self._has_read_step = False
         self._in_backward = self._in_step = False
+        self._updates, self._skipped_at = 0, -2
         self._gpu: Any = None
 
     @probe("step")
@@ -173,7 +174,7 @@ class TrainingLoop:
             self._has_read_step = True
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        is_outermost, self._in_step = self._in_step, False
+        is_outermost, self._in_step, self._updates = self._in_step, False, self._updates + 1
         for plugin in self.plugins:
             plugin.after_step(optimizer)
         self._count_step(optimizer, is_outermost)
@@ -229,8 +230,14 @@ class TrainingLoop:
     def _scaled_step(self, original: Function, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
         if isinstance(optimizer, Optimizer):
             self._note_first_step(optimizer)
-        result = original(scaler, optimizer, *args, **kw)
+        updates, result = self._updates, original(scaler, optimizer, *args, **kw)
         # After an overflow the optimizer is not called, but the script's loop has gone round.
         if self._steps.totals.backwards and isinstance(optimizer, Optimizer):
+            is_skipped = updates == self._updates
             self._after_step(optimizer)
+            self._skipped_at = self._progress.step if is_skipped else self._skipped_at
+        if (since := self._progress.step - self._skipped_at) in (0, 1):
+            self._recorder.log.write(
+                "metrics", step=self._progress.step, metrics={"update_skipped": 1 - since}
+            )
         return result

@@ -134,6 +134,24 @@ def test_a_long_evaluation_on_rank_0_alone_is_no_hang(tmp_path):
     assert (look(tmp_path).state, look(tmp_path).diagnosis) == ("finished", None)
 
 
+@pytest.mark.parametrize(("overflows", "state"), [("step >= 10", "failed"), ("step % 10 < 3", "finished")])
+def test_steps_that_the_scaler_all_skips_have_diverged(tmp_path, overflows, state):
+    source = f"""
+        import torch
+        model, scaler = torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for step in range(1, 66):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(1, 1)).square().sum()).backward()
+            model.bias.grad *= float("inf") if {overflows} else 1
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    run(tmp_path, "--nproc", 1, write_script(tmp_path, source))
+    found = look(tmp_path)
+    assert (found.state, [alert.step for alert in found.alerts]) == (state, [10] * (state == "failed"))
+
+
 UPLOADS = {
     "output": "for _ in range(22): print('uploading'); time.sleep(1)",
     "child": "subprocess.run(['timeout', '22', 'sh', '-c', 'while :; do :; done'])",

@@ -22,6 +22,8 @@ _ALERT_PRIORITY = (
     "gpu_throttle",
     "vram_high",
 )
+# An alert of these kinds that is still open at the end bears on the model that the run leaves.
+_IN_THE_RESULT = ("nan_loss", "loss_spike", "checkpoint_failed")
 
 
 def headline(run: Snapshot) -> tuple[Severity, str]:
@@ -34,8 +36,8 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
     if run.state in ENDED:
         at = "" if logged_step(run) is None else f" at {run.step_unit} {run.step:,}"
         text = f"{words.sentence(run.state)}{at}."
-        if unsaved := [alert for alert in run.open_alerts if alert.kind == "checkpoint_failed"]:
-            return "warning" if run.state == "finished" else "error", f"{text} {unsaved[0].message}"
+        if lasting := [alert for alert in run.open_alerts if alert.kind in _IN_THE_RESULT]:
+            return "warning" if run.state == "finished" else "error", f"{text} {lasting[-1].message}"
         return "success" if run.state == "finished" else "error", text + _history(run)
     if run.concern and run.remark:
         return "warning", run.remark

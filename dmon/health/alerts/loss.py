@@ -28,6 +28,8 @@ SPIKE_JITTERS, SPIKE_SHARE, SPIKE_SHARE_OF_FIRST = 4.0, 0.25, 0.05
 # Some healthy curves jump often, as at hard batches. Of the largest rises of each of this many blocks, take
 # the third largest: a spike rises three times as far. So two spikes do not hide a third.
 JUMP_BLOCKS, USUAL_JUMP_PLACE, SPIKE_JUMPS = 100, 3, 3.0
+# Or else it stays up for this many readings.
+STAYED_READINGS = 2 * BLOCK
 
 
 def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
@@ -68,9 +70,12 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         block, level = row // BLOCK, usual[row // BLOCK]
         earlier = np.sort(jumps[max(block - JUMP_BLOCKS, 0) : block])
         usual_jump = earlier[-USUAL_JUMP_PLACE] if len(earlier) >= USUAL_JUMP_PLACE else 0.0
-        rise = max(margin[block], SPIKE_JUMPS * usual_jump)
+        rise, seen = max(margin[block], SPIKE_JUMPS * usual_jump), row
+        if rise >= values[row] - level:
+            # However often the curve jumps, it is news when it stays up.
+            rise, seen = margin[block], row + STAYED_READINGS - 1
         # A loss that has always been 0, as a policy's may be, gives no measure of what is a large rise.
-        if not 0 < rise < values[row] - level:
+        if not rise or seen >= len(values) or not (values[row : seen + 1] > level + rise / 2).all():
             continue
         back = values[row : row + LASTING_READINGS + 1] <= level + rise / 2
         length, lasting = blocks.end_of_change(back, LASTING_READINGS)
@@ -79,6 +84,6 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         where = "" if rank is None else f", on {run.describe_rank(rank)} alone"
         step, end_step = int(loss.step[row]), blocks.step_at(loss, None if length is None else row + length)
         message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
-        yield Alert("loss_spike", rank, step, step, end_step, message, lasting=lasting)
+        yield Alert("loss_spike", rank, step, int(loss.step[seen]), end_step, message, lasting=lasting)
         # Two blocks later the usual level is the new one, and a further jump is measured from that.
         clear_from = row + min(length or math.inf, 2 * BLOCK)

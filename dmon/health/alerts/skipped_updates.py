@@ -24,7 +24,9 @@ READINGS_AFTER_UPDATE = 8
 # A log that prints few of its steps may show a skipped one twice in a row by chance.
 MIN_READINGS = 3
 
-_SKIPPED_COUNT = re.compile(r"(?:.*[_/])?skipped(?:_(?:steps|iterations|iters|updates))?")
+_SKIPPED_COUNT = re.compile(
+    r"update_skipped|(?:.*/|(?:num|number_of|total)_)?skipped(?:_(?:steps|iterations|iters|updates))?"
+)
 
 
 def skipped_updates(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
@@ -41,34 +43,39 @@ def _shown_by(attempt: Attempt, name: str, from_step: float) -> Iterator[Alert]:
     whole, loss = attempt.curve(name), attempt.curve(names.LOSS)
     readings = blocks.from_step(whole, from_step)
     skipped = ~np.isfinite(readings.mean) if name == names.GRAD_NORM else _all_skipped(name, readings)
-    for began, seen, ended in blocks.stretches(skipped, MIN_READINGS):
-        step = int(readings.step[began])
-        # The first of these readings may be a mean that began before the NaN did.
-        beside = loss.between(readings.step[began + 1], readings.step[seen] + 1)
+    # A loss of 0 beside it needs no second reading, unlike a loss that is left out after any overflow.
+    zero = skipped & (blocks.on_steps(loss, readings.step).mean == 0 if len(loss) else False)
+    for began, _, ended in blocks.stretches(skipped):
+        step, seen = int(readings.step[began]), began + MIN_READINGS - 1
         was_printed = bool(loss.between(readings.step[max(began - 1, 0)], step).last)
-        is_hidden = was_printed and not beside.mean.any()
-        if not is_hidden:
+        # The first of these readings may have a mean loss that began before the NaN did.
+        later = readings.step[began + 1 : seen + 1]
+        if was_printed and zero[began:ended][:2].any():
+            hidden, seen = ", with the loss printed as 0", began + int(zero[began:].argmax())
+        elif was_printed and len(later) and not len(loss.between(later[0], later[-1] + 1)):
+            hidden = ", with no loss printed"
+        else:
             lasted = int(readings.step.searchsorted(step + SCALER_STEPS))
-            seen = max(
-                seen, min(lasted, began + READINGS_AFTER_UPDATE - 1) if step > whole.step[0] else lasted
-            )
+            after_update = began + READINGS_AFTER_UPDATE - 1 if step > whole.step[0] else lasted
+            hidden, seen = "", max(seen, min(lasted, after_update))
         if seen >= (len(readings) if ended is None else ended):
             continue
         seen_step = int(readings.step[seen])
         # A loss that is printed as NaN has an alert of its own.
-        if not np.isfinite(loss.between(readings.step[seen - 1], seen_step + 1).mean).all():
+        if not np.isfinite(loss.between(readings.step[max(seen - 1, began)], seen_step + 1).mean).all():
             continue
         if name == names.GRAD_NORM:
             what = f"The gradient norm became {'NaN' if math.isnan(readings.mean[began]) else 'infinite'} at"
         else:
             what = "The optimizer began to skip every update at"
-        hidden = (", with the loss printed as 0" if len(beside) else ", with no loss printed") * is_hidden
         message, end_step = f"{what} step {step:,}{hidden}.", blocks.step_at(readings, ended)
         yield Alert("nan_loss", None, step, seen_step, end_step, message, metric=name)
 
 
 def _all_skipped(name: str, count: Curve) -> NDArray[np.bool_]:
-    """Megatron counts skipped iterations since its last line. DeepSpeed and others count from the start."""
+    """The harness logs a flag. Megatron counts since its last line, and DeepSpeed from the start."""
+    if name == "update_skipped":
+        return np.asarray(count.mean == 1)
     steps = np.diff(count.step, prepend=0)
     if name.endswith("iterations"):
         return np.asarray(count.mean == steps)

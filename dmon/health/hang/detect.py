@@ -86,10 +86,13 @@ def _busy(at: RunAt, ranks: list[RankStatus], since_s: float, limit: float) -> V
     opening = f"The last planned step ended {since} ago" if is_done else f"No step for {since}"
     for kind, doing in (LONG_PHASES | OTHER_WORK).items():
         if busy := [rank for rank in ranks if kind in (rank.phase, rank.other_work)]:
+            # A rank that waits for the others has background threads too.
+            busy = [rank for rank in busy if kind in LONG_PHASES or not rank.in_collective] or busy
+            places = {stacks.code_location(rank.stack) for rank in busy}
             who = words.ranks_phrase(rank.proc.rank for rank in busy) + (" is" if len(busy) == 1 else " are")
             # A loop that retries for ever also prints, so the user should look.
             in_doubt = kind in OTHER_WORK and since_s >= limit and not is_done
-            where = f", {place}" if in_doubt and (place := stacks.code_location(busy[0].stack)) else ""
+            where = f", {place}" if in_doubt and len(places) == 1 and (place := places.pop()) else ""
             concern: Concern | None = "no_steps" if in_doubt else None
             return Verdict("running", remark=f"{opening}: {who} {doing}{where}.", concern=concern)
     return Verdict("running", remark=f"{opening}.")

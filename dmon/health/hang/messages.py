@@ -66,7 +66,8 @@ def _fault(at: RunAt, culprits: list[RankStatus], one: bool, host: str | None) -
     if first.in_collective:
         what = f"{are} {first.activity}" + ", in a barrier" * stacks.is_in_barrier(first.place)
         return what, "Make every rank call the same collectives in the same order."
-    return f"{are} {first.activity}", "Find what that code waits for; the whole stack is in the evidence."
+    advice = "The whole stack is in the evidence. If that code is only slow, have it print its progress."
+    return f"{are} {first.activity}", advice
 
 
 def _collective_on_gpu(waiting: list[RankStatus]) -> str:

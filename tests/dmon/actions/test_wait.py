@@ -294,3 +294,19 @@ def test_a_plain_log_that_diverged_and_fell_silent_has_failed(dmon, tmp_path):
     )
     age(tmp_path / "job.log", 600)
     assert dmon("wait", "job.log", "--timeout", 20).code == 1
+
+
+@pytest.mark.parametrize(("last_words", "state"), [("", "finished"), (TRACEBACK, "failed")])
+def test_a_finished_plain_log_is_watched_while_its_writer_lives(tmp_path, monkeypatch, last_words, state):
+    monkeypatch.setattr(wait, "SETTLE_LONGEST_S", 0.0)
+    (tmp_path / "job.log").write_text("".join(f"step {n}/9 loss 2.{n}\n" for n in range(1, 10)))
+    with (tmp_path / "job.log").open("a") as log:
+        writer = subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=log, text=True)
+    assert outcome(tmp_path / "job.log", lambda: writer.communicate(last_words)) == state
+
+
+def test_a_clock_that_is_hours_behind_is_no_silence_while_the_log_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr(wait, "SETTLE_QUIET_S", 300.0)
+    last = logs.write_run(tmp_path, 1, 20, began=time.time() - 7200, end=None)
+    end = logs.record("end", last + 1, status="finished")
+    assert outcome(tmp_path, lambda: logs.append(tmp_path / "rank0.jsonl", end)) == "finished"

@@ -85,3 +85,18 @@ def test_a_nan_without_quotes_in_a_json_line_is_read(tmp_path):
     (tmp_path / "rank0.jsonl").write_text("".join(json.dumps(each) + "\n" for each in [start(0, 1), *steps]))
     run = snapshot(tmp_path)
     assert (run.bad_lines, run.step, run.diagnosis.cause) == (0, 30, "nan_loss")
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [
+        (["step 90/100 loss 1.2 grad_norm nan", "step 100/100 loss 0.0 grad_norm nan"], "failed"),
+        (["step 90/100 loss nan grad_norm nan", "step 100/100 loss nan grad_norm nan"], "failed"),
+        (["step 100/100 loss 0.0 grad_norm nan", "step 100/100 eval_loss nan"], "failed"),
+        (["step 100/100 loss nan grad_norm nan", "step 100/100 eval_loss 2.1"], "finished"),
+        (["step 100/100 loss 2.1 grad_norm nan"], "finished"),
+    ],
+)
+def test_a_nan_in_the_last_readings(tmp_path, ending, state):
+    good = [f"step {n}/100 loss {3 - n / 100} grad_norm 0.8" for n in range(10, 90, 10)]
+    assert printed(tmp_path, good + ending).state == state

@@ -86,3 +86,12 @@ def test_export_has_the_times_as_they_were_written(tmp_path):
         append(tmp_path / f"rank{rank}.jsonl", *records(rank, jump(150, by)))
     rows = [row for row in export.readings(observe(tmp_path).run) if (row.step, row.metric) == (200, "loss")]
     assert sorted(row.time - T0 for row in rows) == [-300, 200, 200, 700]
+
+
+def test_a_host_whose_clock_jumps_just_before_it_falls_silent_is_named(tmp_path):
+    for rank in range(4):
+        until = STEPS + 2 if rank == 2 else None
+        append(
+            tmp_path / f"rank{rank}.jsonl", *records(rank, jump(299, 600 * (rank == 2)), beats_until=until)
+        )
+    assert snapshot(tmp_path).diagnosis.rank == 2

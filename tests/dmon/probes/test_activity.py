@@ -28,13 +28,21 @@ def look():
 look(), look()
 {work}
 found = look(), probe.latest, look()
-assert os.get_blocking(client.fileno())
 print(*found, file=sys.stderr)
 """
 CHILD = """
     spin = "import time\\nwhile time.process_time() < 1.6: pass\\nprint(flush=True)\\ninput()"
     child = subprocess.Popen([sys.executable, "-S", "-c", spin], stdin=-1, stdout=-1, stderr=-1)
     child.stdout.readline()
+"""
+SENDING_CHILD = """
+    connect = f"import socket; s = socket.create_connection({server.getsockname()})"
+    upload = f"{connect}; s.sendall(bytes(400_000)); input()"
+    child = subprocess.Popen([sys.executable, "-S", "-c", upload], stdin=-1, stderr=-1)
+    with server.accept()[0] as far_end:
+        far_end.recv(400_000, socket.MSG_WAITALL)
+        # In flight, the connection stays open and belongs to no process.
+        socket.send_fds((pair := socket.socketpair())[0], [b"x"], [far_end.fileno()])
 """
 IN_TORCH = "/env/site-packages/torch/utils/data/dataloader.py"
 
@@ -48,6 +56,8 @@ IN_TORCH = "/env/site-packages/torch/utils/data/dataloader.py"
         ("on_thread(lambda: open('model.bin', 'wb').write(bytes(300_000)))", "train.py", "disk"),
         ("on_thread(lambda: send(300_000))", "train.py", "network"),
         ("on_thread(lambda: send(10_000))", "train.py", None),
+        ("on_thread(lambda: [open('/proc/self/maps').read() for _ in range(200)])", "train.py", None),
+        (SENDING_CHILD, "train.py", "network"),
         (CHILD, "train.py", "child"),
         (CHILD, IN_TORCH, None),
     ],
@@ -58,6 +68,8 @@ IN_TORCH = "/env/site-packages/torch/utils/data/dataloader.py"
         "disk",
         "network",
         "a trickle",
+        "a monitor",
+        "a child's upload",
         "child",
         "a loader's worker",
     ],

@@ -186,3 +186,9 @@ def test_a_curve_that_often_jumps_raises_next_to_no_spikes_but_a_far_larger_one(
     assert len(alerts(tmp_path)) <= 10
     assert sum(step > 1000 for _, _, step, _ in alerts(tmp_path)) <= 3
     assert ("loss_spike", None, 4000, 4001) in alerts(tmp_path)
+
+
+def test_a_jump_that_stays_is_raised_however_many_spikes_came_before(tmp_path):
+    write_run(tmp_path, 1, 600, change=lambda _, step: {"loss": 7 if step % 100 == 0 or step > 450 else 2})
+    assert [step for _, _, step, _ in alerts(tmp_path, at=469)] == [100, 200, 300]
+    assert alerts(tmp_path)[3:] == [("loss_spike", None, 451, None)]

@@ -1,0 +1,28 @@
+"""Tells whether a process on this host still has a run's files open for writing."""
+
+import contextlib
+from pathlib import Path
+
+import psutil
+
+
+class LogWriters:
+    """Searches this user's processes once, and after that watches only those that it found."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = {str(path.resolve()) for path in paths}
+        this = psutil.Process()
+        # In a batch script, dmon and the shell above it write to the job's output too.
+        own = {this.pid, *(parent.pid for parent in this.parents())}
+        processes = (each for each in psutil.process_iter(["uids"]) if each.info["uids"] == this.uids())
+        self._writers = [each for each in processes if each.pid not in own and self._writes(each)]
+
+    def any_left(self) -> bool:
+        self._writers = list(filter(self._writes, self._writers))
+        return bool(self._writers)
+
+    def _writes(self, process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.Error, OSError):
+            # Only Linux reports the mode of an open file.
+            return any(f.path in self._paths and getattr(f, "mode", "r") != "r" for f in process.open_files())
+        return False
