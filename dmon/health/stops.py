@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dmon import words
 from dmon.health import silence
-from dmon.health.results import Alert, Diagnosis
+from dmon.health.results import Alert, Diagnosis, Evidence
 from dmon.model.run_at import RunAt
 from parsers.events import Checkpoint, Signal
 
@@ -24,6 +24,22 @@ def as_planned(at: RunAt, cause: str) -> Diagnosis | None:
     after = next((f" after {name}" for name in signals if isinstance(name, str)), "")
     message = f"Saved step {saved.step:,}{after}, and stopped as planned."
     return Diagnosis(cause, None, None, message, "Start it again to go on from there.", planned=True)
+
+
+def as_stated(at: RunAt) -> Diagnosis | None:
+    """For a plain log in which the script only says that it has failed or stopped."""
+    facts = at.run.facts
+    path = next((each.path for each in at.run.parsed_logs if each.facts.outcome == facts.outcome), None)
+    if path is None or facts.outcome_text is None:
+        return None
+    evidence = (Evidence(path, facts.outcome_line, facts.outcome_text),)
+    if facts.outcome == "failed":
+        message = f"The log says that the job failed: {facts.outcome_text.rstrip('.')}."
+        return Diagnosis("exception", None, None, message, "Read the output above that line.", evidence)
+    planned = bool(facts.outcome_is_planned)
+    message = f"The log says that the job stopped{' as planned' * planned}: {facts.outcome_text.rstrip('.')}."
+    advice = "To go on, start it again from its last checkpoint."
+    return Diagnosis("interrupted", None, None, message, advice, evidence, planned)
 
 
 def with_failed_save(found: Diagnosis, at: RunAt, alerts: list[Alert]) -> Diagnosis:

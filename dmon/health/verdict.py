@@ -50,13 +50,14 @@ def _is_relaunched(at: RunAt) -> bool:
 
 
 def _judge_text(at: RunAt, hang_after: float | None) -> Verdict:
-    finished = at.is_latest and (at.run.facts.outcome == "finished" or _reached_total(at))
+    outcome = at.run.facts.outcome if at.is_latest else None
+    finished = outcome == "finished" or (at.is_latest and outcome is None and _reached_total(at))
     if dead := endings.judge_text(at, finished):
         return dead
     if finished:
         return Verdict("finished")
-    if at.is_latest and at.run.facts.outcome == "stopped":
-        return Verdict("stopped")
+    if outcome:
+        return Verdict(outcome, stops.as_stated(at))
     return silence.judge_unended_text(at, hang_after)
 
 
