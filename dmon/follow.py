@@ -26,6 +26,7 @@ MIN_GZIP_BYTES, MIN_GZIP_LINES = 64 << 20, 1_000_000
 # A preview reads a file's start, where the job prints its settings, and its last few hundred lines.
 FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
 
+_GZIP_MAGIC = b"\x1f\x8b"
 _LINE_END = re.compile(rb"[\r\n]")
 _NULS = re.compile(rb"\0+")
 
@@ -108,9 +109,9 @@ class GzipFile(PlainFile):
             self.damage = (
                 "is a gzip file that is cut short or damaged, so its last readings may be missing or wrong."
             )
-        except (gzip.BadGzipFile, zlib.error) as error:
+        except (gzip.BadGzipFile, zlib.error):
             # Only the checksum at the end shows some damage, after the wrong bytes have been given.
-            self.damage = f"is a damaged gzip file ({error}), so readings may be missing or wrong."
+            self.damage = "is a damaged gzip file, so readings may be missing or wrong."
         self.offset = min(self._file.tell(), self.size - 1)
         self._expanded += len(data)
         self._lines += data.count(b"\n") + data.count(b"\r")
@@ -149,9 +150,21 @@ class HeadAndTail(PlainFile):
 
 
 def open_log(path: Path, ends_only: bool = False) -> PlainFile:
-    if path.suffix == ".gz":
+    if is_gzip(path):
         return GzipFile(path)
     return HeadAndTail(path) if ends_only else PlainFile(path)
+
+
+def is_gzip(path: Path) -> bool:
+    """A browser may unpack a download and keep its name. A file that is still empty is taken at its name."""
+    if path.suffix != ".gz":
+        return False
+    try:
+        with os.fdopen(open_regular(path), "rb") as file:
+            return _GZIP_MAGIC.startswith(file.read(len(_GZIP_MAGIC)))
+    except OSError:
+        # Its reader reports why it cannot be read.
+        return True
 
 
 def open_regular(path: Path) -> int:

@@ -7,9 +7,17 @@ from pathlib import Path
 
 from dmon.discovery.files import FoundRuns, RunFile, RunFiles
 from dmon.discovery.groups import FileGroup, GroupedFile
-from dmon.discovery.naming import read_name
+from dmon.discovery.naming import read_name, unrotated, with_date_last
 from dmon.discovery.nodes import assign_declared_ranks, join_nodes
-from dmon.discovery.peek import is_evidence_name, is_other_text, peek, read_ends, reads_as_training
+from dmon.discovery.peek import (
+    LONG_LINE_BYTES,
+    has_long_lines,
+    is_evidence_name,
+    is_other_text,
+    peek,
+    read_ends,
+    reads_as_training,
+)
 from dmon.discovery.torchrun import is_torchrun_tree, join_torchrun_nodes
 from dmon.discovery.walk import FileEntry, Listing, entry_at, walk
 from parsers.events import MAX_RANKS
@@ -144,23 +152,42 @@ def _logs_and_evidence(
     if len(doubtful) > MAX_PEEKS:
         notices.append(f"{root} holds {len(doubtful):,} possible logs; only {MAX_PEEKS:,} were tried.")
         doubtful.sort(key=lambda entry: (not re.search("log|train|metric", entry.name), -entry.modified))
+    undecided: list[Path] = []
     for entry in doubtful[:MAX_PEEKS]:
         seen = peek(entry)
         if seen.evidence:
             evidence.append(entry)
         elif seen.harness or (seen.about_a_job and _may_be_a_log(entry)):
             logs.append(entry)
+        elif has_long_lines(entry) and not is_other_text(entry):
+            undecided.append(entry.path)
+    if undecided:
+        others = f" The same holds for {len(undecided) - 1:,} more." if len(undecided) > 1 else ""
+        notices.append(
+            f"{min(undecided)} has lines longer than {LONG_LINE_BYTES // 1024} kB, too long to tell whether"
+            f" it is a log, and is read only if you name it.{others}"
+        )
     return logs, evidence
 
 
 def _may_be_a_log(entry: FileEntry) -> bool:
-    return not is_other_text(entry) and (entry.size < _SMALL_BYTES or reads_as_training(entry))
+    if is_other_text(entry):
+        return False
+    return (
+        entry.size < _SMALL_BYTES
+        or reads_as_training(entry)
+        or (peek(entry).has_loss and has_long_lines(entry))
+    )
 
 
 def _group_by_name(logs: list[FileEntry], root: Path) -> list[FileGroup]:
     groups: dict[tuple[Path, str, str], FileGroup] = {}
+    paths = {entry.path for entry in logs}
     for entry in (entry for entry in logs if "tfevents" not in entry.name):
-        named = read_name(entry.path, root)
+        # Without `train.log` beside them, such names are as often those of different jobs.
+        renamed = with_date_last(entry.path)
+        is_rotated = renamed != entry.path and unrotated(renamed) in paths
+        named = read_name(renamed if is_rotated else entry.path, root)
         key = (named.folder, named.stem, named.table_kind)
         if key not in groups:
             job_ids = (named.job_id,) if named.job_id else ()

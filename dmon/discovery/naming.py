@@ -12,6 +12,11 @@ _ENDING = re.compile(
     r"|\.(?P<pbs>[oe])(?P<job>\d+))?(?:\.gz)?$",
     re.IGNORECASE,
 )
+# loguru rotates `train.log` to `train.2024-05-01_10-00-00_123456.log`, with a count if that name is taken.
+_DATE_BEFORE_ENDING = re.compile(
+    r"(?<=.)\.(?P<date>\d{4}-\d\d-\d\d(?:[_T-]\d[\d_.-]*)?)(?P<ending>\.(?:log|out|err|txt|jsonl))(?:\.gz)?$",
+    re.IGNORECASE,
+)
 _STREAM = re.compile(r"(?:^|[._-])(?:std)?(?P<stream>out|err)(?:put|or)?(?=$|[._-])", re.IGNORECASE)
 _RANK = re.compile(
     r"(?:^|[._-])(?<!lora.)(?:(?:global_?)?rank|proc|task|workerlog)[._=-]?(?P<rank>\d+)(?:[._-]?of[._-]?\d+)?(?=$|[._-])"
@@ -74,7 +79,8 @@ def read_name(path: Path, root: Path) -> NameParts:
     folder, rank, attempt = _read_folders(folder, root, rank)
     if folder != root and (place := _STREAM_FOLDER.fullmatch(folder.name)) and _job_id(stem, "out"):
         folder, is_stderr = folder.parent, is_stderr or place["stream"].lower() == "err"
-    rotation = re.sub(r"\D", "", ending["rotation"] or "")[:18]
+    digits = re.sub(r"\D", "", ending["rotation"] or "")
+    rotation = digits[:18]
     # logrotate counts back from the newest file, while dates count forward.
     age = 0 if not rotation else -int(rotation) if len(rotation) < 6 else int(rotation) - 10**18
     return NameParts(
@@ -85,15 +91,24 @@ def read_name(path: Path, root: Path) -> NameParts:
         rank=rank if rank is None or rank < MAX_RANKS else None,
         attempt=attempt,
         is_stderr=is_stderr,
-        order=(bool(pod and pod["master"]), age),
+        order=(bool(pod and pod["master"]), age, int(digits[18:] or 0)),
     )
 
 
 @lru_cache(maxsize=1 << 16)
 def unrotated(path: Path) -> Path:
     """The name under which a log was written: `train.log` for `train.log.2.gz`."""
-    ending = _ENDING.search(path.name)
-    return path.with_name(path.name[: ending.end("kind")]) if ending and ending["rotation"] else path
+    name = with_date_last(path).name
+    ending = _ENDING.search(name)
+    return path.with_name(name[: ending.end("kind")]) if ending and ending["rotation"] else path
+
+
+def with_date_last(path: Path) -> Path:
+    """`train.log.20240501` for `train.2024-05-01.log`, as logrotate would have named it."""
+    if not (found := _DATE_BEFORE_ENDING.search(path.name)):
+        return path
+    digits = re.sub(r"\D", "", found["date"])
+    return path.with_name(f"{path.name[: found.start()]}{found['ending']}.{digits}")
 
 
 def _read_folders(folder: Path, root: Path, rank: int | None) -> tuple[Path, int | None, int]:

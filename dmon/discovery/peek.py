@@ -8,13 +8,15 @@ from functools import lru_cache
 
 from dmon.discovery.documents import is_document_or_data
 from dmon.discovery.walk import FileEntry
-from dmon.follow import open_regular
-from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
+from dmon.follow import is_gzip, open_regular
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser, is_binary
 from parsers.events import RankSeen, Readings, Reparse, Unreadable
 from parsers.skim import FileSummary, skim
 
 # Past the start-up lines of most jobs, and enough of the end to hold a launcher's summary.
 END_BYTES = 48 * 1024
+# With lines this long, an end holds too few whole ones to show what the file is.
+LONG_LINE_BYTES = END_BYTES // 2
 _GZIP_PIECE_BYTES = 128
 
 _EVIDENCE_NAME = re.compile(
@@ -62,6 +64,13 @@ def is_other_text(entry: FileEntry) -> bool:
     return is_document_or_data(entry.path, read_ends(entry)[0])
 
 
+@lru_cache(maxsize=1 << 12)
+def has_long_lines(entry: FileEntry) -> bool:
+    head = read_ends(entry)[0]
+    longest = max(map(len, head.replace(b"\0", b"").splitlines()), default=0)
+    return longest > LONG_LINE_BYTES and not is_binary(entry.name, head[:HEAD_BYTES])
+
+
 def read_ends(entry: FileEntry) -> tuple[bytes, bytes]:
     """The first bytes, and the whole lines among the last ones that those do not include."""
     try:
@@ -75,7 +84,7 @@ def _ends(entry: FileEntry) -> tuple[bytes, bytes]:
     descriptor = open_regular(entry.path)
     try:
         head = os.pread(descriptor, END_BYTES, 0)
-        if entry.name.endswith(".gz"):
+        if is_gzip(entry.path):
             return _unpacked(head), b""
         if entry.size <= 2 * END_BYTES:
             return head + os.pread(descriptor, END_BYTES, len(head)), b""

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from dmon.follow import GzipFile, open_regular
+from dmon.follow import GzipFile, is_gzip, open_regular
 from dmon.output.files import OutputFile
 from dmon.output.lines import OutputLine, as_shown, split_rank
 from parsers.events import Unreadable
@@ -29,7 +29,7 @@ class FilePane:
 
     def __init__(self, file: OutputFile, only_rank: int | None = None, whole_lines: bool = False) -> None:
         path = file.path
-        self._path = _unpacked(path, path.stat().st_mtime) if path.suffix == ".gz" else path
+        self._path = _unpacked(path, path.stat().st_mtime) if is_gzip(path) else path
         self._only_rank = only_rank
         with self._open() as opened:
             self.end = os.fstat(opened.fileno()).st_size

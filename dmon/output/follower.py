@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dmon.discovery.naming import read_name, unrotated
+from dmon.discovery.naming import read_name, unrotated, with_date_last
 from dmon.output.file_pane import FilePane
 from dmon.output.files import OutputFile
 
@@ -102,9 +102,9 @@ def _bytes_up_to(pane: FilePane, end: int) -> tuple[bytes, bytes]:
 def _rotated_beside(file: OutputFile) -> list[OutputFile]:
     """The newest of a file's rotated predecessors that is not compressed."""
     folder = file.path.parent
-    beside = (path for path in folder.glob(f"{glob.escape(file.path.name)}?*") if path.suffix != ".gz")
+    beside = (path for path in folder.glob(f"{glob.escape(file.path.stem)}?*") if path.suffix != ".gz")
     rotated = sorted(
-        (path for path in beside if unrotated(path) == file.path),
-        key=lambda path: read_name(path, folder).order,
+        (path for path in beside if path != file.path == unrotated(path)),
+        key=lambda path: read_name(with_date_last(path), folder).order,
     )
     return [replace(file, path=path) for path in rotated[-1:]]

@@ -6,6 +6,8 @@ import pytest
 
 from dmon.discovery import find, walk
 from dmon.discovery.find import discover, discover_all
+from dmon.errors import InputError
+from tests.logs import snapshot
 
 LOSS = "step 1 loss 2.0\nstep 2 loss 1.0\n"
 
@@ -48,6 +50,8 @@ def runs(root, files):
         ["x/attempt_0/0/stdout.log@0", "x/attempt_0/1/stdout.log@1", "x/attempt_1/0/stdout.log@0"],
         ["gpt-worker-0.log", "gpt-worker-1.log", "gpt-master-0.log"],
         ["train.log.2", "train.log.1", "train.log"],
+        ["train.2024-05-01.log.gz", "train.2024-05-02.log", "train.log"],
+        [*(f"a.2024-05-01_09-30-00_000123{count}.log" for count in ("", ".2", ".10")), "a.log"],
         ["events.out.tfevents.5.h.9.2", "events.out.tfevents.5.h.9.10", "events.out.tfevents.6.h.1.0"],
     ],
     ids=lambda files: files[0],
@@ -62,6 +66,8 @@ def test_one_jobs_files_form_one_run_in_reading_order(tmp_path, files):
         ["slurm-7.out", "slurm-8.out"],
         ["slurm-7_0.out", "slurm-7_1.out"],
         ["run1.log", "run2.log"],
+        ["train.2024-05-01_09-30-00_000123.log", "train.2024-05-02_09-30-00_000123.log"],
+        ["train_2024-05-01.log", "train.log"],
         ["gpt_10000.out", "bert_10000.out"],
         ["train_gpu0.log", "train_gpu1.log"],
         ["lora_rank8.log", "lora_rank16.log"],
@@ -211,3 +217,24 @@ def test_a_document_or_a_data_set_is_a_run_only_when_it_is_named(tmp_path, name)
 @pytest.mark.parametrize("name", LOGS)
 def test_a_log_with_a_doubtful_ending_is_a_run(tmp_path, name):
     assert runs(tmp_path, {name: LOGS[name]}) == [[name]]
+
+
+@pytest.mark.parametrize("name", ["train.log.gz", "gpt.txt.gz"])
+def test_a_plain_file_named_as_a_compressed_one_is_read(tmp_path, name):
+    write(tmp_path, [name])
+    run = snapshot(tmp_path)
+    assert (run.step, run.loss.last, run.notices) == (2, 1, ())
+
+
+@pytest.mark.parametrize("words", ["step 1 loss 2.0 ", "0.25 "])
+def test_a_large_file_of_overlong_lines_is_named(tmp_path, words):
+    write(tmp_path, {"gpt.txt": "begin\n" + f"{words * 80_000}\n" * 4})
+    with pytest.raises(InputError, match=r"gpt\.txt has lines longer than"):
+        snapshot(tmp_path)
+
+
+def test_a_large_log_that_begins_and_ends_with_overlong_lines_is_read(tmp_path):
+    long = "step 0 loss 3.0 " * 40_000 + "\n"
+    write(tmp_path, {"gpt.txt": long + LOSS + long})
+    run = snapshot(tmp_path)
+    assert run.step == 2 and "lines longer than" in run.notices[0]

@@ -67,3 +67,21 @@ def test_a_rotated_file_that_is_compressed_is_not_given_again(tmp_path, new_line
     (tmp_path / "job.log.2.gz").write_bytes(gzip.compress(old.read_bytes()))
     old.unlink()
     assert new_lines() == []
+
+
+def test_a_file_that_is_renamed_with_a_date_before_its_ending_gives_each_line_once(tmp_path, new_lines):
+    (log := tmp_path / "job.log").write_text("a\n")
+    assert new_lines() == ["a"]
+    for day in "12":
+        append(log, f"old {day}\n")
+        log.rename(tmp_path / f"job.2024-05-0{day}_09-30-00_000123.log")
+        log.write_text(f"new {day}\n")
+        assert (new_lines(), new_lines()) == ([f"old {day}", f"new {day}"], [])
+
+
+def test_a_dated_log_that_was_never_rotated_is_followed(tmp_path):
+    follower = Follower(None, 10, whole_lines=True)
+    files = [OutputFile(log := tmp_path / "job.2024-05-01.log", None)]
+    for line in "ab":
+        append(log, f"{line}\n")
+        assert follower.read(files) == [(None, [line])]
