@@ -39,8 +39,10 @@ class TagContext:
 
     # The key under which `add_scalars` wrote the file, which only its folder's name holds.
     series: str = ""
-    # The names in `parsers.names` that another file's tag has.
-    outranked: frozenset[str] = frozenset()
+    # The names in `parsers.names` that another file's tag has, each with that tag.
+    held: frozenset[tuple[str, str]] = frozenset()
+    # Whether another file's loss has a step that moves, so that this file's readings must not be numbered.
+    has_steps: bool = False
 
 
 def is_binary(name: str, head: bytes) -> bool:
@@ -61,7 +63,7 @@ def choose_parser(
     if "tfevents" in name or (record_length(head) is not None and b"brain.Event" in head[:64]):
         from parsers.tensorboard.parser import TensorBoardParser
 
-        return TensorBoardParser(tags.series, tags.outranked) if tags else TensorBoardParser()
+        return TensorBoardParser(tags.series, tags.held, tags.has_steps) if tags else TensorBoardParser()
     if is_binary(name, head):
         return None
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip(b"\0 \t\r\n")

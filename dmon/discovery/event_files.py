@@ -5,11 +5,13 @@ from collections import defaultdict
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
+from typing import TypeAlias
 
 from dmon.discovery.event_peek import peek_events_start
-from dmon.discovery.event_writers import MANY_FILES, assign_attempts_and_ranks, process_of
+from dmon.discovery.event_writers import MANY_FILES, assign_attempts_and_ranks, loss_tag_of, process_of
 from dmon.discovery.groups import FileGroup, GroupedFile
 from dmon.discovery.walk import FileEntry
+from parsers import names
 from parsers.detect import TagContext
 
 # Six digits stay below the limit on ranks.
@@ -20,6 +22,9 @@ _TRAIN_FOLDERS = ("train", "training")
 _EVAL_FOLDERS = ("val", "valid", "validation", "eval", "test", "dev")
 # tensorboardX makes a folder of each part of a tag, and of the key.
 _MAX_SERIES_DEPTH = 4
+
+# For each name in `names`, the priority and the tag that has it.
+_Holders: TypeAlias = dict[str, tuple[int, str]]
 
 
 def group_event_files(entries: list[FileEntry], root: Path) -> list[FileGroup]:
@@ -46,8 +51,10 @@ def group_event_files(entries: list[FileEntry], root: Path) -> list[FileGroup]:
         by_process: dict[str, list[GroupedFile]] = defaultdict(list)
         for member in sorted(group.members, key=lambda member: (member.order, member.entry.path)):
             by_process[process_of(member)].append(member)
-        group.members = [each for own in by_process.values() for each in _with_one_tag_for_each_meaning(own)]
+        group.members = _with_one_tag_for_each_meaning(list(by_process.values()))
         assign_attempts_and_ranks(group)
+        _share_the_loss_axis(group)
+    _join_hparams(groups)
     return list(groups.values())
 
 
@@ -79,21 +86,80 @@ def _owner_and_series(
     return folder, None
 
 
-def _with_one_tag_for_each_meaning(members: list[GroupedFile]) -> list[GroupedFile]:
-    """A process's files are parsed apart, and each would take its loss, say `loss/kl`, for the run's."""
-    if len(members) == 1 or (len(members) > MANY_FILES and not any(each.tags for each in members)):
-        return members
-    claims = [_best_tags(member) for member in members]
-    holders: dict[str, tuple[int, str]] = {}
-    for name, claim in (each for own in claims for each in own.items()):
-        holders[name] = max(holders.get(name, claim), claim, key=itemgetter(0))
+def _share_the_loss_axis(group: FileGroup) -> None:
+    """Beside a loss that has steps, a file without the loss keeps its own, even if they stand still."""
+    without = [each for each in group.members if each.tags and names.LOSS in dict(each.tags.held)]
+    if without and any(map(_loss_step_moves, group.members)):
+        marked = {
+            each: each._replace(tags=replace(each.tags, has_steps=True)) for each in without if each.tags
+        }
+        group.members = [marked.get(each, each) for each in group.members]
+
+
+def _loss_step_moves(member: GroupedFile) -> bool:
+    if not (tag := loss_tag_of(member)):
+        return False
+    first, last = peek_events_start(member.entry).spans[tag]
+    return first.step != last.step
+
+
+def _join_hparams(groups: dict[Path, FileGroup]) -> None:
+    """Add the subfolders of `add_hparams` to the run above. Without one, they are the trials of a sweep."""
+    results: dict[Path, list[Path]] = defaultdict(list)
+    for folder, group in groups.items():
+        if folder.parent in groups and all(
+            peek_events_start(each.entry).is_hparams for each in group.members
+        ):
+            results[folder.parent].append(folder)
+    for owner, folders in results.items():
+        if owner in groups and any(peek_events_start(each.entry).spans for each in groups[owner].members):
+            for folder in folders:
+                # They are logged at step 0, so they must not join a curve, whatever their tags.
+                series = "hparams" if len(folders) == 1 else folder.name
+                tags = TagContext(series, frozenset((name, "") for name in names.ALL))
+                last = max(each.attempt for each in groups[owner].members)
+                groups[owner].members += [
+                    each._replace(tags=tags, attempt=last) for each in groups.pop(folder).members
+                ]
+
+
+def _with_one_tag_for_each_meaning(processes: list[list[GroupedFile]]) -> list[GroupedFile]:
+    """Files are parsed apart, and each would take its loss, say `loss/kl`, for the run's.
+
+    Each process that trains has its own tags, since a restart may rename them. Others give way to those.
+    """
+    marked: list[GroupedFile] = []
+    others: list[GroupedFile] = []
+    of_training: _Holders = {}
+    for members in processes:
+        if len(members) > MANY_FILES and not any(each.tags for each in members):
+            marked += members
+        elif names.LOSS in (holders := _holders(members)):
+            marked += _marked(members, holders)
+            of_training |= holders
+        else:
+            others += members
+    return marked + _marked(others, _holders(others) | of_training)
+
+
+def _holders(members: list[GroupedFile]) -> _Holders:
+    holders: _Holders = {}
+    for member in members:
+        for name, claim in _best_tags(member).items():
+            holders[name] = max(holders.get(name, claim), claim, key=itemgetter(0))
+    return holders
+
+
+def _marked(members: list[GroupedFile], holders: _Holders) -> list[GroupedFile]:
+    """Also with the names that a file's start does not claim, since it may do so further on."""
     marked = []
-    for member, own in zip(members, claims, strict=True):
-        if outranked := frozenset(name for name, claim in own.items() if claim != holders[name]):
-            member = member._replace(tags=replace(member.tags or TagContext(), outranked=outranked))
+    for member in members:
+        own = _best_tags(member)
+        if held := frozenset((name, claim[1]) for name, claim in holders.items() if own.get(name) != claim):
+            member = member._replace(tags=replace(member.tags or TagContext(), held=held))
         marked.append(member)
     return marked
 
 
-def _best_tags(member: GroupedFile) -> dict[str, tuple[int, str]]:
+def _best_tags(member: GroupedFile) -> _Holders:
     return peek_events_start(member.entry).best_tags(member.tags.series if member.tags else "")

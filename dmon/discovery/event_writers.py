@@ -92,16 +92,16 @@ def _writers(members: list[GroupedFile]) -> list[_Writer]:
 
 def _writer(members: list[GroupedFile], process: str) -> _Writer:
     start = peek_events_start(members[0].entry)
-    firsts = (peek_events_start(each.entry).spans[tag][0] for each in members if (tag := _loss_tag(each)))
-    lasts = (peek_last(each.entry, tag) for each in reversed(members) if (tag := _loss_tag(each)))
+    firsts = (peek_events_start(each.entry).spans[tag][0] for each in members if (tag := loss_tag_of(each)))
+    lasts = (peek_last(each.entry, tag) for each in reversed(members) if (tag := loss_tag_of(each)))
     opened = members[0].entry.modified if math.isnan(start.opened) else start.opened
     return _Writer(members, process, opened, start.purge_step, next(firsts, None), next(lasts, None))
 
 
-def _loss_tag(member: GroupedFile) -> str | None:
+def loss_tag_of(member: GroupedFile) -> str | None:
     """The tag of the run's training loss, if the file has it."""
     tags = member.tags or TagContext()
-    return None if names.LOSS in tags.outranked else peek_events_start(member.entry).loss_tag(tags.series)
+    return None if names.LOSS in dict(tags.held) else peek_events_start(member.entry).loss_tag(tags.series)
 
 
 def _continues(earlier: _Writer, later: _Writer) -> bool:

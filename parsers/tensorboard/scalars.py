@@ -34,7 +34,7 @@ class ScalarReader:
         self.purge_step: float | None = None
 
     def feed(self, data: bytes) -> dict[str, Floats]:
-        """The rows of each tag, tags and rows in the order of the file."""
+        """The rows of each tag, in the order of the file. LINE holds a row's place among these records."""
         buffer, starts = self.splitter.feed(data)
         return self._read(buffer, np.array(starts, dtype=np.int64)) if starts else {}
 
@@ -65,10 +65,7 @@ class ScalarReader:
                     parts[tag].append(np.column_stack((steps[records], times[records], position, values)))
         found = {tag: np.concatenate(pieces) for tag, pieces in parts.items()}
         found = {tag: rows[np.argsort(rows[:, LINE], kind="stable")] for tag, rows in found.items()}
-        found = dict(sorted(found.items(), key=lambda item: item[1][0, LINE]))
-        for rows in found.values():
-            rows[:, LINE] = np.nan
-        return found
+        return dict(sorted(found.items(), key=lambda item: item[1][0, LINE]))
 
     def _same_tags(self, bodies: _Bytes) -> Iterator[tuple[list[Scalar], _Indices]]:
         """Sort records of one length into those that are the same but for their values."""

@@ -26,6 +26,8 @@ class EventSummary:
     # The time of the first record, which a writer writes as it opens the file.
     opened: float = math.nan
     purge_step: float | None = None
+    # Whether it is what `add_hparams` writes: settings, and one closing value for each metric.
+    is_hparams: bool = False
 
     def best_tags(self, series: str = "") -> dict[str, tuple[int, str]]:
         """For each name in `names`, the priority and the tag, ended by `series`, that would hold it."""
@@ -49,4 +51,7 @@ def skim_events(data: bytes) -> EventSummary:
         tag: (LoggedAt(*rows[0, [STEP, TIME]].tolist()), LoggedAt(*rows[-1, [STEP, TIME]].tolist()))
         for tag, rows in reader.feed(data).items()
     }
-    return EventSummary(spans, reader.opened, reader.purge_step)
+    is_hparams = b"_hparams_/session_end_info" in data and all(
+        first == last for first, last in spans.values()
+    )
+    return EventSummary(spans, reader.opened, reader.purge_step, is_hparams)

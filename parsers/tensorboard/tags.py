@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from parsers import names
 from parsers.formats import FORMATS, meaning_in_any_log
-from parsers.vocabulary import BYTES_IN, MAIN_LOSS, STATED, Meaning, key_of, plain_name
+from parsers.vocabulary import BYTES_IN, EVAL_WORDS, MAIN_LOSS, STATED, Meaning, key_of, plain_name
 
 # All patterns are for a whole tag, in the spelling of `key_of`.
 _STATED = {
@@ -30,6 +30,9 @@ _SKIPPED = re.compile(
         ]
     )
 )
+_PHASE = rf"(?<![a-z])(?:train|training|{EVAL_WORDS})(?![a-z])"
+# The title of a chart of several phases, as in `training_vs_validation_loss` and `train/val_loss`.
+_PHASES = re.compile(rf"{_PHASE}(?:[_/+-]+(?:(?:vs|versus|and)[_/-]+)?{_PHASE})+")
 _PERPLEXITY = re.compile(r"(?<![a-z])(?:ppl|perplexity)(?![a-z])")
 
 
@@ -41,6 +44,10 @@ def meaning_of_tag(tag: str) -> Meaning | None:
         return None
     if stated := next((meaning for pattern, meaning in _STATED_TAGS if pattern.fullmatch(key)), None):
         return stated
+    # Under such a title, the series' own name says which phase it is.
+    title, _, series = key.rpartition("/")
+    if re.search(_PHASE, series) and _PHASES.search(title):
+        key = key_of(f"{key_of(_PHASES.sub('', title))}/{series}")
     # TensorBoard groups tags by what precedes the slash, so `grad-norm/grad-norm` is one name.
     group, _, name = key.partition("/")
     spellings = () if _PERPLEXITY.search(key) else (key, (name if name == group else key).replace("-", "_"))

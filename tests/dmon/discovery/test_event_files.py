@@ -101,3 +101,55 @@ def test_other_subfolders_stay_runs_of_their_own(write, tmp_path):
     for folder in folders:
         write(range(3), 2, folder=folder)
     assert sorted(run.name for run in discover(tmp_path).runs) == sorted(folders)
+
+
+@pytest.mark.parametrize("title", ["Training vs. Validation Loss", "train_val_loss", "Loss (train and test)"])
+def test_under_a_title_that_names_both_phases_each_series_has_its_own(write, tmp_path, title):
+    write(range(5), {"Validation": 7, "Training": 2}, tag=title)
+    run = logs.snapshot(tmp_path)
+    assert (run.loss.last, run.eval_loss.last, len(run.metric_names)) == (2, 7, 2)
+
+
+def test_an_evaluating_process_does_not_overwrite_the_trainers_evaluation(write, tmp_path):
+    write(range(5), {"train": 2, "val": 3})
+    write(range(5), 9, tag="test/loss", pid=2)
+    run = logs.snapshot(tmp_path)
+    assert set(points(run.eval_loss).values()) == {3} and "test/loss" in run.metric_names
+
+
+def test_a_tag_far_into_a_file_does_not_overwrite_another_files(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for step in range(500):
+            writer.add_scalar("loss", 2, step)
+        writer.add_scalars("loss", {"val": 3}, 499)
+        writer.add_scalar("test_loss", 9, 499)
+    run = logs.snapshot(tmp_path)
+    assert points(run.eval_loss) == {499: 3} and "test_loss" in run.metric_names
+
+
+@pytest.mark.parametrize("run_name", [None, "final"])
+def test_the_results_of_add_hparams_belong_to_the_run_and_stay_out_of_its_curves(tmp_path, run_name):
+    with SummaryWriter(tmp_path) as writer:
+        for step in range(3):
+            writer.add_scalar("loss", 2, step)
+        writer.add_hparams({"width": 8}, {"loss": 5, "val_loss": 6}, run_name=run_name)
+    run = logs.snapshot(tmp_path)
+    assert (points(run.loss), run.attempts, len(run.ranks)) == ({0: 2, 1: 2, 2: 2}, 1, 1)
+    assert set(run.metric_names) == {names.LOSS, "loss/hparams", "val_loss/hparams"}
+
+
+def test_trials_that_only_add_hparams_stay_runs_of_their_own(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        for width in (8, 16):
+            writer.add_hparams({"width": width}, {"loss": 1 / width}, run_name=f"w{width}")
+    assert [logs.snapshot(tmp_path, run=name).loss.last for name in ("w8", "w16")] == [1 / 8, 1 / 16]
+
+
+def test_series_without_a_step_are_numbered_unless_the_runs_loss_has_steps(write, tmp_path):
+    write([None] * 12, {"train": 2, "val": 3}, folder="a")
+    run = logs.snapshot(tmp_path / "a")
+    assert (run.step_unit, len(run.loss), len(run.eval_loss)) == ("reading", 12, 12)
+    write([None] * 12, 1, folder="b", tag="accuracy")
+    write([1, 2], {"train": 2, "val": 3}, folder="b")
+    run = logs.snapshot(tmp_path / "b")
+    assert (run.step_unit, run.step) == ("step", 2) and "many times at one step" in run.notices[0]

@@ -148,3 +148,29 @@ def test_deepspeeds_tags_count_samples_and_give_way_to_a_loss_by_step(cuts):
 def test_steps_that_go_back_within_a_file_are_named():
     data = b"".join(event(step, simple("loss", 1)) for step in (1, 2, 3, 1))
     assert "go back" in read(data, NAME).notices.pop()
+
+
+@pytest.mark.parametrize("cuts", [(), range(0, 2000, 17)])
+@pytest.mark.parametrize("step", [0, 7])
+def test_readings_at_a_step_that_stands_still_are_numbered_by_the_loss(step, cuts):
+    data = b"".join(event(step, simple("lr", value)) for value in range(4))
+    for value in (9, 8, 7, 6):
+        data += event(step, simple("loss", value)) + event(step, simple("val_loss", value)) * (value % 2 == 0)
+    log = read(data, NAME, cuts)
+    assert (log.get(), log.get("eval_loss")) == ({1: 9, 2: 8, 3: 7, 4: 6}, {2: 8, 4: 6})
+    assert (log.get("lr"), log.facts["step_unit"]) == ({0: 3}, "reading")
+    assert ["numbered" in notice for notice in log.notices] == [True]
+
+
+@pytest.mark.parametrize("cuts", [(), range(0, 2000, 17)])
+@pytest.mark.parametrize(("repeats", "notices"), [(4, 0), (12, 1)])
+def test_a_step_that_moves_after_all_is_kept(repeats, notices, cuts):
+    log = read(b"".join(event(step, simple("loss", step)) * repeats for step in (1, 2)), NAME, cuts)
+    assert (log.get(), log.facts["step_unit"], len(log.notices)) == ({1: 1, 2: 2}, "step", notices)
+
+
+def test_without_a_loss_each_tag_is_numbered_and_beside_one_with_steps_it_is_named():
+    rewards = b"".join(event(0, simple("reward", value)) for value in range(1, 13))
+    assert read(rewards, NAME).get("reward") == {value: value for value in range(1, 13)}
+    log = read(rewards + event(1, simple("loss", 2)) + event(2, simple("loss", 1)), NAME)
+    assert log.get("reward") == {0: 12} and "many times at one step" in log.notices.pop()
