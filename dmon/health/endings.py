@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dmon import words
 from dmon.health import stops
+from dmon.health.failure.caught_exit import error_before_clean_exit
 from dmon.health.failure.causes import ADVICE
 from dmon.health.failure.from_harness import evidence_from_harness, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
@@ -12,6 +13,7 @@ from dmon.health.failure.root_cause import diagnose
 from dmon.health.hang.detect import diagnose_hang, judge_alive
 from dmon.health.hang.status import STALE_S, last_record_time
 from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
+from dmon.model.reading.table import Derived
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Moment
 from parsers.events import Hang, Restart
@@ -33,7 +35,11 @@ def judge_text(at: RunAt, finished: bool) -> Verdict | None:
 
 def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
     """None for a run under the harness that is alive, or that ended well."""
+    caught = [rank for rank in at.ends if error_before_clean_exit(at, rank)]
     states = _ended_ranks(at)
+    # A launcher restarts only a job in which it sees a rank fail.
+    may_restart = not caught or "failed" in states.values()
+    states |= dict.fromkeys(caught, "failed")
     # A job that is killed whole writes nothing more, and only Slurm's message shows it.
     killed_whole = at.quiet_s > STALE_S and len(states) < len(at.procs) and bool(outside_findings(at))
     if not killed_whole and not {"failed", "stopped"} & set(states.values()):
@@ -53,7 +59,9 @@ def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
     if found and found.rank is not None:
         states = {rank: "stopped" if its == "failed" else its for rank, its in states.items()}
         states[found.rank] = "failed"
-    if state == "failed" and _will_restart(at):
+    if found and state == "failed" and (found.rank in caught or not may_restart):
+        found = replace(found, message=f"{found.message} The script caught the error and exited with 0.")
+    if state == "failed" and may_restart and _will_restart(at):
         return Verdict("starting", None, states, f"Restarting. {found.message if found else ''}".rstrip())
     return Verdict(state, found, states)
 
@@ -61,7 +69,7 @@ def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
 def cause_of_end(at: RunAt) -> Diagnosis | None:
     # Where --hang-timeout ended the attempt, the hang is the cause.
     timed_out = min((time for _, _, time in at.launcher_notes(Hang)), default=math.inf)
-    found = _refused(at) or _hang_at(at, timed_out) or diagnose(evidence_from_harness(at), _last_step(at))
+    found = _refused(at) or _hang_at(at, timed_out) or _from_errors(at)
     cause = found.cause if found else "interrupted"
     if cause in STOPPED_BY and (planned := stops.as_planned(at, cause)):
         return planned
@@ -71,6 +79,16 @@ def cause_of_end(at: RunAt) -> Diagnosis | None:
         hung = _hang_at(at, at.first_failure_time)
         if hung and hung.rank is not None:
             return replace(hung, cause=found.cause, evidence=hung.evidence + found.evidence)
+    return found
+
+
+def _from_errors(at: RunAt) -> Diagnosis | None:
+    failure = evidence_from_harness(at)
+    found = diagnose(failure, _last_step(at))
+    # The others may have trained on without a rank that exited with 0.
+    if found and found.rank is not None and error_before_clean_exit(at, found.rank):
+        steps = at.recent(found.rank).get(Derived.STEP)
+        return diagnose(failure, f"step {int(steps[-1]):,}" if steps else None)
     return found
 
 

@@ -1,27 +1,19 @@
 """Collects the evidence of a failure from the harness's records, which say how each rank ended."""
 
-import contextlib
-import os
 import signal
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
 
-from dmon.follow import open_regular
+from dmon.health.failure.caught_exit import error_before_clean_exit
 from dmon.health.failure.evidence import ERRORS, FailureEvidence, with_role
 from dmon.health.failure.from_text import since_last_restart
 from dmon.health.failure.rank_map import RankMap
-from dmon.model.reading.rank_process import OUT_BYTES, RankProcess
+from dmon.health.failure.rank_output import output_findings
+from dmon.model.reading.rank_process import RankProcess
 from dmon.model.run_at import RunAt
 from parsers.events import Error, Exit
 from parsers.failures.finding import Finding
 from parsers.failures.matching import signal_number
 from parsers.failures.scan import scan_failures
-
-# A failing process's error is within this many bytes of the end of its output.
-OUTPUT_TAIL_BYTES = 64 << 10
-# A rank's output is counted in lines only up to this size.
-MAX_COUNTED_BYTES = 64 << 20
 
 
 def evidence_from_harness(at: RunAt) -> FailureEvidence:
@@ -56,6 +48,8 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
             findings.append(_of_error(proc, end.error, end.line))
         elif status == "failed" and not record:
             findings.append(_exit_finding(rank, end.exit_code, end.line, proc.path, proc.ended))
+        elif caught := error_before_clean_exit(at, rank):
+            findings.append(replace(caught, time=proc.ended))
         # A signal after another rank's failure was the launcher's, whose record may not be written yet.
         elif status == "stopped" and not by_launcher and proc.ended < at.first_failure_time:
             text = f"Rank {rank} got {end.signal}." if end.signal else f"Rank {rank} logged no reason."
@@ -83,7 +77,7 @@ def _of_error(proc: RankProcess, error: Error, line: int) -> Finding:
     unknown = Finding("own", "exception", 0, summary.split("\n")[0], text)
     found = next(iter(roots + [each for each in known if each.cause != "exception"]), unknown)
     # Point to the same traceback in the rank's output, which is where a user would look.
-    printed = [each for each in _output_findings(proc) if each.text.startswith("Traceback") and each.line > 0]
+    printed = [each for each in output_findings(proc) if each.text.startswith("Traceback") and each.line > 0]
     file, line = (printed[-1].file, printed[-1].line) if printed else (proc.path, line)
     shown = found.summary.removeprefix("" if found is unknown else f"RuntimeError: {error.type}: ")
     last_line = printed[-1].chained.line if printed and printed[-1].chained else line
@@ -98,7 +92,7 @@ def _of_exit(at: RunAt, record: Exit, unexplained: RankProcess | None) -> list[F
         return []
     time = at.exit_time(record)
     # Native code aborts with its reason on stderr, as NCCL's watchdog does.
-    printed = _output_findings(unexplained) if unexplained and number != signal.SIGKILL else []
+    printed = output_findings(unexplained) if unexplained and number != signal.SIGKILL else []
     errors = [replace(each, time=time) for each in with_role(printed, *ERRORS) if each.fatal]
     return [*errors, _exit_finding(record.rank, code, record.line, at.attempt.exits[record.rank][1], time)]
 
@@ -111,25 +105,3 @@ def _signal_finding(text: str, name: str | int, line: int, path: str, time: floa
 def _exit_finding(rank: int, code: int | None, line: int, path: str, time: float) -> Finding:
     text = f"Rank {rank} ended with " + (f"signal {-code}." if code and code < 0 else f"exit code {code}.")
     return Finding("exit", "", line, text, text, code=code, file=path, time=time)
-
-
-def _output_findings(proc: RankProcess) -> list[Finding]:
-    """The findings at the end of a rank's output in this attempt."""
-    path = Path(proc.path).with_suffix(".out")
-    with contextlib.suppress(OSError):
-        lengths = proc.beats.data[OUT_BYTES, -3:].tolist()
-        # The last heartbeats may already have counted the error's first lines.
-        start = int(lengths[0]) if len(lengths) == 3 and lengths[0] >= 0 else 0
-        end = path.stat().st_size if proc.is_last else start + OUTPUT_TAIL_BYTES // 8
-        return _findings_between(path, start, end)
-    return []
-
-
-@lru_cache(maxsize=4096)
-def _findings_between(path: Path, start: int, end: int) -> list[Finding]:
-    start = max(min(start, end), end - OUTPUT_TAIL_BYTES)
-    with os.fdopen(open_regular(path), "rb") as file:
-        counted = start <= MAX_COUNTED_BYTES
-        lines = file.read(start).count(b"\n") if counted else 0
-        findings = scan_failures(os.pread(file.fileno(), end - start, start), lines + 1)
-    return [replace(each, file=str(path), line=each.line if counted else 0) for each in findings]
