@@ -14,10 +14,11 @@ _WRAPPED = {
     re.compile(
         r"noticed that process rank|has exited due to process rank|^= +(?:RANK|PID) \d|^MPI_ABORT was"
     ): 1,
+    re.compile(r"^ +Process name: \["): 1,
     re.compile(r"TE has lost communication with"): 3,
     re.compile(r"^An MPI communication peer"): 6,
 }
-_MAY_WRAP = re.compile(r"process rank|RUNNING AT|MPI|lost comm")
+_MAY_WRAP = re.compile(r"process rank|RUNNING AT|MPI|lost comm|Process name")
 
 
 def unwrapped(texts: list[str], index: int) -> str:

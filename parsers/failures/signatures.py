@@ -242,7 +242,7 @@ SIGNATURES = (
         "job.sh: line 9: 4711 Killed    python a.py",
     ),
     _exit(
-        r"^ +Process name: \[(?:\[[\d,]+\]|[\w@.-]+),(?P<rank>\d+)\]",
+        r"^ +Process name: \[(?:\[[\d,]+\]|[\w@.-]+),(?P<rank>\d+)\](?:\s+Exit code: +(?P<code>\d+))?",
         "  Process name: [[4711,1],3]",
     ),
     _exit(

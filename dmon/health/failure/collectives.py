@@ -60,8 +60,14 @@ def judge_timeout(waiting: list[Finding], findings: list[Finding], failure: Fail
         return timed_out(what=f"{who} timed out in a collective, {rest}", host=host)
     if odd := _waits_elsewhere(reports):
         return odd
+    if failure.rank_map.world_size != len(reports):
+        rest = "The log does not show how many ranks the job has, so a higher one may be missing"
+        return timed_out(what=f"{who} timed out in a collective. {rest}")
     if len(distinct) != 1 or len(numbers) < len(reports):
-        return timed_out(what=f"{who} timed out in a collective, so none was missing")
+        what = f"{who} timed out, so none was missing, but they may have waited in different collectives"
+        return timed_out(
+            what=what, advice="Run again with TORCH_DISTRIBUTED_DEBUG=DETAIL, which compares them."
+        )
     what = f"{who} timed out in a collective, all in the same one, so none was missing or behind"
     return timed_out(what=what, advice="Check the network and the GPUs; NCCL_DEBUG=INFO shows their errors.")
 

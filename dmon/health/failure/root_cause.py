@@ -92,10 +92,13 @@ def _silent_exit(causes: list[Finding], failure: FailureEvidence) -> RootCause |
     """Among ranks that lost a peer, one that exited with a code and printed nothing."""
     victims = with_role(causes, "victim")
     ranks = {each.rank for each in victims}
-    if not victims or None in ranks or (not failure.began and any(f.cause == "rendezvous" for f in victims)):
+    if not victims or (not failure.began and any(f.cause == "rendezvous" for f in victims)):
         return None
     others = [each for each in with_role(causes, "exit") if each.rank not in (None, *ranks)]
     others = [each for each in others if each.code and signal_of(each) in (None, signal.SIGABRT)]
+    # A victim exits with 1 or aborts. Where one has no rank, only another code shows a rank to be none.
+    if None in ranks:
+        others = [each for each in others if each.code != 1 and signal_of(each) is None]
     # Where several are silent, their output is more likely missing from this log.
     return _bare_exit(others, []) if len(ranks_of(others)) == 1 else None
 

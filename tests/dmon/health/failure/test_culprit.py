@@ -7,6 +7,7 @@ from tests.dmon.health.failure.printed import (
     cancelled,
     judge,
     labelled,
+    lost,
     marked,
     raised,
     steps,
@@ -251,3 +252,22 @@ def test_a_pods_number_gives_its_rank_and_another_jobs_pod_is_ignored(tmp_path):
     listing = "NAME READY STATUS\nold-worker-3 0/1 OOMKilled\nfit-worker-1 0/1 OOMKilled\n"
     found = pods(tmp_path, pods_txt=listing)
     assert (found.rank, found.host) == (2, "fit-worker-1")
+
+
+@pytest.mark.parametrize(("start", "is_whole"), [("", False), ("world_size=3\n", True)])
+def test_no_rank_is_said_to_be_missing_only_where_the_world_size_is_known(tmp_path, start, is_whole):
+    found = judge(tmp_path, job_out=start + steps(1, 9) + "".join(map(timeout, range(3)))).diagnosis
+    assert found.rank is None
+    assert ("none was missing" in found.message) == ("network" in found.advice) == is_whole
+
+
+@pytest.mark.parametrize(
+    ("victims", "code", "cause", "rank"),
+    [((0, 1), 3, "exception", 2), ((None,), 3, "exception", 2), ((None,), 1, "peer_lost", None)],
+)
+def test_the_first_process_that_mpirun_names_is_at_fault_if_it_is_no_victim(
+    tmp_path, victims, code, cause, rank
+):
+    report = f"  Process name: [[7,1],2]\n  Exit code:    {code}\n"
+    found = judge(tmp_path, job_out=steps(1, 9) + lost(*victims) + report).diagnosis
+    assert (found.cause, found.rank) == (cause, rank)
