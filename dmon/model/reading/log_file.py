@@ -40,6 +40,8 @@ class LogFile:
         self.last_write = -math.inf
         self.next_poll = -math.inf
         self._first_attempt, self._goes_back = spec.attempt, False
+        # False while the file has only carriage returns, which are then taken for its line ends.
+        self._has_newlines: bool | None = None
         self._start_over(None)
 
     @property
@@ -58,7 +60,7 @@ class LogFile:
         try:
             changed = self._read(now)
         except Rewritten:
-            self._goes_back = False
+            self._goes_back, self._has_newlines = False, None
             self._start_over(None)
             return True
         except OSError as error:
@@ -113,6 +115,8 @@ class LogFile:
             ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + offset + 1
             self.line_ends.append(ends[np.newaxis].astype(np.float64))
         parsed = self.parsed
+        if data and not self._has_newlines:
+            data = self._with_newlines(data, offset)
         if data:
             self._parse(data, last=False)
         if self.parsed is not parsed:
@@ -128,6 +132,17 @@ class LogFile:
             self._finished = True
             self._parse(b"", last=True)
         return first or bool(data)
+
+    def _with_newlines(self, data: bytes, offset: int) -> bytes:
+        """Nothing, if a first newline shows the earlier returns to be redraws. The file is read again."""
+        is_bar_or_binary = not offset and (data.startswith(b"\r") or "tfevents" in self.spec.path.name)
+        if is_bar_or_binary or b"\n" in data or b"\0" in data or self.spec.role == "output":
+            had_returns, self._has_newlines = self._has_newlines is False, True
+            if had_returns:
+                self._start_over(None)
+            return b"" if had_returns else data
+        self._has_newlines = False if b"\r" in data else self._has_newlines
+        return data.replace(b"\r", b"\n")
 
     def _parse(self, data: bytes, last: bool) -> None:
         if self.spec.role == "evidence":
