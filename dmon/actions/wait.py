@@ -10,6 +10,7 @@ import numpy as np
 from dmon.actions.writers import LogWriters
 from dmon.catalog import Query
 from dmon.catalog.job_run import JobRunFinder
+from dmon.health.failure.recovery import was_caught
 from dmon.health.silence import PAUSES_SEEN, UNTIMED_SILENCE_S
 from dmon.model.run import Run
 from dmon.slurm.jobs import ASK_EVERY_S, SlurmJob
@@ -23,6 +24,8 @@ SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
 # A traceback that nothing confirms may have been caught. The next step has this many of the log's longest
 # pauses to prove it.
 SETTLE_PAUSES = 3
+# A script that caught its error may go on with other work than steps, for as long as it prints this often.
+CAUGHT_QUIET_S = 30.0
 # A plain log can be quiet because Python buffers it, and `dmon wait || exit` must not end a healthy job.
 # By this time, NCCL's own timeout would have fired.
 PLAIN_SILENCE_S = 1800.0
@@ -113,7 +116,7 @@ class _RunWaiter:
         if self._input_ended:
             return True
         if run.state in ("failed", "stopped"):
-            return (out_of_time or self._has_settled(run)) and not self._may_be_requeued(run, out_of_time)
+            return self._has_settled(run, out_of_time) and not self._may_be_requeued(run, out_of_time)
         self._failed = None
         if run.concern == "disk_full":
             self._disk_was_full = time.monotonic()
@@ -144,20 +147,27 @@ class _RunWaiter:
         self._writers = self._writers or LogWriters([log.spec.path for log in self._run.logs])
         return self._writers.any_left()
 
-    def _has_settled(self, run: Snapshot) -> bool:
+    def _has_settled(self, run: Snapshot, out_of_time: bool) -> bool:
         if self._failed is None or self._failed[0] != (run.attempts, run.step):
             self._failed = ((run.attempts, run.step), time.time())
-        settle_s = self._settle_s(run)
-        return run.quiet_s >= settle_s or time.time() >= self._failed[1] + max(settle_s, SETTLE_LONGEST_S)
+        followed, since, settle_s = self._run, self._failed[1], SETTLE_QUIET_S
+        if followed and run.format != "harness" and (self._job is None or self._job.active):
+            findings = [each for log in followed.logs for each in log.findings_after_last_step]
+            errors = [each for each in findings if each.role != "hint"]
+            if errors and all(each.role != "outside" and was_caught(each) for each in errors):
+                prints_on = followed.last_write > since + SETTLE_QUIET_S
+                is_quiet = run.quiet_s >= max(self._next_step_s(run, followed), CAUGHT_QUIET_S)
+                return is_quiet or (out_of_time and not prints_on)
+            if not any(each.fatal or each.role in ("exit", "outside") for each in findings):
+                settle_s = self._next_step_s(run, followed)
+        return (
+            out_of_time or run.quiet_s >= settle_s or time.time() >= since + max(settle_s, SETTLE_LONGEST_S)
+        )
 
-    def _settle_s(self, run: Snapshot) -> float:
-        if self._run is None or run.format == "harness" or (self._job and not self._job.active):
-            return SETTLE_QUIET_S
-        findings = [each for log in self._run.logs for each in log.findings_after_last_step]
-        if any(each.fatal or each.role in ("exit", "outside") for each in findings):
-            return SETTLE_QUIET_S
+    def _next_step_s(self, run: Snapshot, followed: Run) -> float:
+        """How long the step that would prove an error harmless may take."""
         # The times in the log, and those at which its lines came, which buffering can make much rarer.
-        times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in self._run.arrivals])
+        times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in followed.arrivals])
         pauses = np.concatenate([np.diff(each) for each in times])
         if not len(pauses := pauses[pauses > 0]):
             # Inside a job, a wrong verdict is likely to cancel it.

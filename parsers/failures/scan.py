@@ -264,7 +264,9 @@ def _error_finding(origin: LineOrigin, traceback: _Traceback | None, text: str, 
         if finding.reach == "uncaught" and origin.pid and origin.task is None and not finding.fatal:
             # Ray's workers raise their own errors in the driver. What one prints is of code that it ran.
             finding.reach = "unknown"
-        tag = rank_tag(traceback.lead_in) if _ANNOUNCES.search(traceback.lead_in) else None
+        if is_logged := _ANNOUNCES.search(traceback.lead_in):
+            finding.facts["logged"] = "yes"
+        tag = rank_tag(traceback.lead_in) if is_logged else None
         if tag and not tag["device"] and finding.rank is None and not finding.relayed:
             finding.rank = int(tag["number"])
         survivable = is_in_thread(whole, traceback.lead_in)

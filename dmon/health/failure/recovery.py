@@ -1,5 +1,6 @@
 """Decides which errors of a plain log still stand, and which the job has trained on past."""
 
+import math
 import re
 from bisect import bisect
 
@@ -29,6 +30,7 @@ BAR_ADVANCES = 3
 RECENT_ROWS = 1000
 _BAR_COUNT = re.compile(rb"(\d+)(?:/\d+|it) \[\d+:\d\d")
 _REPEATS_A_STEP = re.compile(rb"(?i)summary|wandb:|\d%\||it/s|s/it")
+_SAVES = re.compile(r"(?i)save|saving|checkpoint|ckpt|serializ")
 _RESUMES = re.compile(
     rb"(?i)resum|restor|restart|relaunch|trying again|load\w* (?:\w+ ){0,3}(?:checkpoint|ckpt)"
 )
@@ -42,6 +44,13 @@ def is_uncaught(error: Finding) -> bool:
     """Whether the error ended its process, by its traceback's first frame or by torch's mark."""
     is_marked = error.fatal and error.reach == "unknown" and error.text.startswith("Traceback")
     return error.role != "hint" and (error.reach == "uncaught" or is_marked)
+
+
+def was_caught(error: Finding) -> bool:
+    """Whether the process outlived the error: a function caught it, or the top level logged it."""
+    if error.relayed or "spawned" in error.facts:
+        return False
+    return error.reach == "caught" or ("logged" in error.facts and not is_uncaught(error))
 
 
 def standing_among_steps(log: LogFile, findings: list[Finding], at: RunAt, finished: bool) -> list[Finding]:
@@ -162,12 +171,22 @@ def fails_at_the_end(log: LogFile, findings: list[Finding], at: RunAt) -> bool:
         return True
     reached_total = bool(at.total_steps and (at.step or 0) >= at.total_steps)
     if log.parsed.last_step_lines[1]:
-        return not (at.run.facts.outcome and reached_total) or any(
-            f.reach == "unknown" and f.text.startswith("Traceback") for f in faults
-        )
+        if any(f.reach == "unknown" and f.text.startswith("Traceback") for f in faults):
+            return True
+        if at.run.facts.outcome and reached_total:
+            return False
+        # Without a total, training is known to be over only if the closing line is above the error.
+        closing_line = log.parsed.facts.outcome_line or math.inf
+        is_over = reached_total or (not at.total_steps and closing_line < min(f.line for f in faults))
+        return not (is_over and all(map(_spares_the_result, faults)))
     # Nothing orders this file against the steps, so only an error that ends it counts.
     return any(
         f.reach == "unknown" and f.line + f.text.count("\n") >= log.tail.lines_read
         for f in faults
         if f.text.startswith("Traceback")
     )
+
+
+def _spares_the_result(error: Finding) -> bool:
+    """Whether an error after the last step was caught, and shows no sign that the model went unsaved."""
+    return error.reach == "caught" and error.cause == "exception" and not _SAVES.search(error.text)

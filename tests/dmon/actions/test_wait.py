@@ -19,6 +19,8 @@ from tests.harness.jobs import wait_until
 from tests.screens import DMON
 
 TRACEBACK = "Traceback (most recent call last):\n  File \"t.py\", line 3, in f\n    g()\nKeyError: 'a'\n"
+LOGGED = "ERROR no fused kernels\n" + TRACEBACK.replace("in f", "in <module>")
+UNCAUGHT = TRACEBACK.replace("in f", "in <module>").replace("g()", "main()")
 REQUEUED = "slurmstepd: error: *** JOB 7 ON node01 CANCELLED AT 2026-01-01T10:00:00 DUE TO JOB REQUEUE ***\n"
 
 
@@ -296,7 +298,7 @@ def test_a_plain_log_that_diverged_and_fell_silent_has_failed(dmon, tmp_path):
     assert dmon("wait", "job.log", "--timeout", 20).code == 1
 
 
-@pytest.mark.parametrize(("last_words", "state"), [("", "finished"), (TRACEBACK, "failed")])
+@pytest.mark.parametrize(("last_words", "state"), [("", "finished"), (UNCAUGHT, "failed")])
 def test_a_finished_plain_log_is_watched_while_its_writer_lives(tmp_path, monkeypatch, last_words, state):
     monkeypatch.setattr(wait, "SETTLE_LONGEST_S", 0.0)
     (tmp_path / "job.log").write_text("".join(f"step {n}/9 loss 2.{n}\n" for n in range(1, 10)))
@@ -310,3 +312,15 @@ def test_a_clock_that_is_hours_behind_is_no_silence_while_the_log_grows(tmp_path
     last = logs.write_run(tmp_path, 1, 20, began=time.time() - 7200, end=None)
     end = logs.record("end", last + 1, status="finished")
     assert outcome(tmp_path, lambda: logs.append(tmp_path / "rank0.jsonl", end)) == "finished"
+
+
+@pytest.mark.parametrize(("error", "state"), [(TRACEBACK, None), (LOGGED, None), (UNCAUGHT, "failed")])
+def test_other_output_keeps_the_wait_going_only_after_an_error_that_was_caught(
+    tmp_path, monkeypatch, error, state
+):
+    monkeypatch.setattr(wait, "SETTLE_LONGEST_S", 0.0)
+    log = tmp_path / "job.log"
+    log.write_text(steps_text(1, 5) + error + "scoring the held-out set\n")
+    assert outcome(log) == state
+    age(log, 100)
+    assert outcome(log) == "failed"

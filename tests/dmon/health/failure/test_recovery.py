@@ -34,7 +34,9 @@ DEAD = {
     "hydra prints it": steps(1, 9) + "Error executing job with overrides: []\n" + CAUGHT + steps(10, 30),
     "a summary follows": bar(1, 9) + "\n" + CAUGHT + SUMMARY,
     "a closing line follows": steps(1, 9) + CAUGHT + "Training finished\n",
+    "a closing line follows, and no total": steps(1, 9).replace("/100", "") + CAUGHT + "Training finished\n",
     "a crash follows the closing line": steps(1, 100) + "Training finished\n" + FLAT,
+    "the final save fails": steps(1, 100) + raised("OSError: read-only", "main", "save_model"),
     "a kill follows the last step": steps(1, 100) + summary(1, -9),
     "a warning stands above it": steps(1, 9) + "WARNING the cache is cold\n" + FLAT,
     "lsf says so": steps(1, 9) + "Exited with exit code 3.\n",
@@ -47,6 +49,7 @@ ALIVE = {
     "a caught error before any step": CAUGHT + steps(1, 1),
     "a caught error and a bar": steps(1, 9) + CAUGHT + bar(10, 14) + "\n",
     "a caught error after the end": steps(1, 100) + "Training finished\n" + CAUGHT,
+    "a caught error after the last step": steps(1, 100) + CAUGHT,
     "a child's error and timed steps": timed(1, 9) + DIED + timed(10, 12),
     "a child's error and a bar": steps(1, 9) + DIED + bar(10, 14) + "\n" + steps(14, 14),
     "a child's error and the job's end": steps(1, 9) + DIED + steps(10, 100),
@@ -116,3 +119,22 @@ def test_an_uncaught_error_in_the_err_file_is_over_only_after_later_steps(tmp_pa
     judge(tmp_path, job_out=out, job_err=DIED)
     age(tmp_path / "job.err", later_s)
     assert judge(tmp_path).state == state
+
+
+@pytest.mark.parametrize("log", [*DEAD.values(), *ALIVE.values()], ids=[*DEAD, *ALIVE])
+def test_a_log_whose_lines_end_in_returns_reads_the_same(tmp_path, log):
+    log = "job 1\n" + log
+    clean, returns = (judge(tmp_path, job_out=text) for text in (log, log.replace("\n", "\r")))
+    assert (returns.state, returns.step) == (clean.state, clean.step)
+    if clean.diagnosis:
+        assert returns.diagnosis.message == clean.diagnosis.message
+
+
+def test_returns_are_redraws_once_a_newline_follows(tmp_path):
+    log = tmp_path / "job.out"
+    log.write_text(steps(1, 3000, 9000).replace("\n", "\r"))
+    observer = observe(tmp_path)
+    assert observer.snapshot(time.time()).step == 3000
+    log.write_text(steps(1, 30000, 90000).replace("\n", "\r") + "\n" + DIED)
+    found = observe(tmp_path).snapshot(time.time())
+    assert (found.step, found.diagnosis.evidence[0].line) == (30000, 2)
