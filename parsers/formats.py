@@ -65,10 +65,6 @@ FORMATS = (
             "memory/(?:current_)?allocated_mem": _vram(_GB),
             "l2_norm/grad/global": Meaning(names.GRAD_NORM, priority=1),
         },
-        statements={
-            r"(?<![\w-])num_gpus_per_node: (?P<per_node>\d{1,3})$": "num_gpus_per_node: 8",
-            r"(?<![\w-])num_nodes: (?P<nodes>\d{1,6})$": "num_nodes: 2",
-        },
     ),
     NamedFormat(
         "deepspeed",
@@ -94,7 +90,7 @@ FORMATS = (
         {"allocated": _vram(_MIB)},
         # After --exit-duration-in-mins, --exit-interval or a signal.
         statements={
-            r"\[(?P<stopped>exiting program) (?:after|at)": "[exiting program at iteration 40] datetime: x"
+            r"\[(?P<planned>exiting program) (?:after|at)": "[exiting program at iteration 40] datetime: x"
         },
         # Copies of a series, against something other than the step.
         skipped_tags={".*_vs_(?:samples|tokens)": "lm loss vs samples"},
@@ -243,10 +239,22 @@ FORMATS = (
             r"starting with (?P<world>\d{1,7}) processes": "Starting with 4 processes",
             r"(?P<resume>(?:load|restor)(?:ed|ing) (?:the )?states from)": "Restoring states from last.ckpt",
             r"(?P<finished>trainer\.fit. stopped: .max_)": "`Trainer.fit` stopped: `max_epochs=2` reached.",
+            r"(?P<finished>signaling trainer to stop)": "Best score: 0.5. Signaling Trainer to stop.",
+            r"\] (?P<stopped>received sigterm): \d": "[rank: 1] Received SIGTERM: 15",
         },
         noise={r"\bv_num[=:] ?\w{1,12}": "v_num=17"},
         # A placeholder.
         skipped_tags={"hp_metric": "hp_metric"},
+    ),
+    NamedFormat(
+        "mlperf",
+        r':::MLLOG .{0,400}train_loss"',
+        ':::MLLOG {"key": "tracked_stats", "value": {"reduced_train_loss": 4.5}, "metadata": {"step": 31}}',
+        {"loss": 4.5},
+        statements={
+            r'"(?P<finished>run_stop)".{0,300}"status": "success"': '"run_stop", {"status": "success"}',
+            r'"(?P<stopped>run_stop)".{0,300}"status": "aborted"': '"run_stop", {"status": "aborted"}',
+        },
     ),
     NamedFormat(
         "hf-trainer",

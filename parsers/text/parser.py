@@ -72,8 +72,7 @@ class TextParser:
             notices.append(f"has lines longer than {MAX_LINE_BYTES // 1024} kB, which are skipped")
         if reader.rows.too_many_metrics:
             notices.append(TOO_MANY_METRICS)
-        if self._learned.counter_notice:
-            notices.append(self._learned.counter_notice)
+        notices += filter(None, (self._learned.counter_notice, reader.notice))
         side_loop = "has a loop of {:,.0f} batches between its passes of training, whose losses are left out"
         notices += map(side_loop.format, sorted(self._learned.side_totals))
         return list(map(Notice, notices))

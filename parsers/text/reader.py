@@ -12,6 +12,7 @@ from parsers.text.line.plans import TO_SHAPE, LinePlan, PlanCache
 from parsers.text.line.tables import without_grouping
 from parsers.text.series.job import JobTracker
 from parsers.text.series.loss import LossSeries
+from parsers.text.series.nulls import NullLosses
 from parsers.text.series.other_metrics import OtherMetrics
 from parsers.text.series.records import OpenRecord
 from parsers.text.series.rows import RowBuffer
@@ -55,6 +56,7 @@ class LineReader:
         self._job = JobTracker(state, format_name)
         self._record = OpenRecord()
         self._wrapped_name = b""
+        self._nulls = NullLosses()
         self.rows = RowBuffer(state)
         self._steps = StepTracker(state, self._job, self.rows)
         self._metrics = OtherMetrics(self.rows)
@@ -91,7 +93,11 @@ class LineReader:
         if last:
             state.index = len(state.line_numbers) - 1 / _MAX_PRINTS
             loss.add_held_dict()
-        return self.rows.flush() + self._job.flush()
+        return self.rows.flush() + self._job.flush(self._steps.readings)
+
+    @property
+    def notice(self) -> str | None:
+        return self._loss.kinds.notice
 
     def _read_after_name(self, text: bytes) -> None:
         """Read a line that may open with the value of the name that ended the line before."""
@@ -131,6 +137,10 @@ class LineReader:
             self._state.index += 1 / _MAX_PRINTS
 
     def _read_line(self, plan: LinePlan, text: bytes) -> None:
+        if text.endswith(b"}") and b"null" in text:
+            null_line = LogLine(plan, text, nan)
+            if with_nan := self._nulls.with_nan(null_line, self._loss.last, self._steps.readings):
+                plan, text = self._plan(with_nan, with_nan.translate(TO_SHAPE)), with_nan
         layout, self._record.row = plan.layout, None
         if layout.blank:
             self._loss.bar.clear()
@@ -141,7 +151,7 @@ class LineReader:
         self._state.labels_are_ranks |= layout.bare_label and not layout.columns
         if plan.statements:
             self._steps.steady.clear()
-            self._job.note_statements(plan, text, self._steps.step)
+            self._job.note_statements(plan, text, self._steps.step, self._steps.readings)
         if not (continues := self._record.continued_by(layout)):
             self._state.gap += not layout.columns and not layout.bar
             self._metrics.drop_early_record()
@@ -155,6 +165,8 @@ class LineReader:
             self._record.join(line)
         elif layout.counter_kind is not None:
             self._steps.note_epoch(line)
+            if layout.evaluating and layout.bar:
+                self._loss.validation.draw(line, self._loss.last)
             if self._record.begin(line) and layout.untitled_bar and plan.total:
                 self._loss.bar.draw(line)
                 self._loss.add_held_dict()

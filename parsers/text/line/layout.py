@@ -28,7 +28,7 @@ from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of
 # The groups of a pattern that give a line's position. Any other is a reading.
 POSITION_GROUPS = {"step", "epoch", "total", "rank"}
 
-_ENDINGS = {"finished", "closing", "stopped"}
+_ENDINGS = {"finished", "closing", "stopped", "planned", "failed", "exit_code"}
 _BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[|\d% \d+/\d+ \[\d")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
@@ -71,7 +71,7 @@ class Dialect:
 class LineLayout:
     """Where the parts of a line lie, and what they are."""
 
-    # Any of: count, total, epoch, epochs, rank, task, local_rank, host, unix_time, wrapped_name.
+    # Any of: count, total, epoch, epochs, rank, task, local_rank, node, host, unix_time, wrapped_name.
     spans: dict[str, Span | None] = field(default_factory=dict)
     # The parts of its dated timestamp, if it has one.
     stamp: list[Span] = field(default_factory=list)
@@ -184,6 +184,7 @@ def _read_marks(line: str, dialect: Dialect) -> tuple[LineLayout, str]:
     """A layout with the line's rank marks and timestamp, and its text with gaps in their place."""
     prefix = launcher_prefix(line)
     marks = {"task": prefix.task, "local_rank": prefix.local_rank, "rank": prefix.rank, "host": prefix.host}
+    marks["node"] = prefix.node
     layout = LineLayout(marks, bare_label=prefix.bare)
     if dialect.labels_are_steps and ((long := _LONG_LABEL.match(line)) or prefix.bare):
         marks["count"], marks["task"] = long.span(1) if long else prefix.task, None

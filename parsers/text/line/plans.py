@@ -29,7 +29,7 @@ _WORDS_OF_TRAINING = re.compile(
 )
 _NO_WORDS = re.compile(rb"[^a-zA-Z]*")
 
-_STEADY_PARTS = ("rank", "task", "local_rank", "total", "epoch", "epochs")
+_STEADY_PARTS = ("rank", "task", "local_rank", "node", "total", "epoch", "epochs")
 
 Getter = Callable[[bytes], tuple[bytes, ...]]
 
@@ -53,6 +53,7 @@ class LinePlan:
         self.epoch, self.epochs = at.get("epoch"), at.get("epochs")
         self.rank, self.task, self.local_rank = at.get("rank"), at.get("task"), at.get("local_rank")
         self.host, self.wrapped_name = at.get("host"), at.get("wrapped_name")
+        self.node = at.get("node")
         self.has_rank = bool(self.rank or self.task or self.local_rank)
         # Gives the parts that stay the same from one step to the next.
         self.steady = itemgetter(*[at[name] for name in _STEADY_PARTS if name in at] or [slice(0)])

@@ -22,11 +22,16 @@ _GENERAL = (
     rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|ddp_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
     rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
         (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?(?:steps|iters|iterations|updates?)
-          |train(?:ing)?[_.-](?:steps|iters))
+          |total\ number\ of\ (?:training\ )?(?:steps|iterations)|train(?:ing)?[_.-](?:steps|iters))
         {_IS}(?P<total>{_COUNT}){_END}""",
     rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$",
-    rf"(?<![a-z_.])(?<![a-z]\ )(?:(?:num|max|total|n)[_\ -]?)?(?:train[_\ -])?epochs"
+    rf"(?<![a-z_.])(?<![a-z]\ )(?:(?:num|max|total|n|scheduled)[_\ -]?)?(?:train[_\ -])?epochs"
     rf"{_IS}(?P<epochs>\d{{1,6}})(?:\.0)?{_END}",
+    rf"(?<![a-z_])(?:nproc|n_gpus|num_gpus)[_-]per[_-]node{_IS}(?P<per_node>\d{{1,3}}){_END}",
+    rf"(?<![a-z_])(?:nnodes|num_nodes){_IS}(?P<nodes>\d{{1,6}})(?!:){_END}",
+    r"\b(?:fold|trial|run|seed|repeat|experiment)[\ :\#\[]{1,3}(?P<part>\d{1,4})"
+    r"(?:\ ?/\ ?|\ of\ )(?P<parts>\d{1,4})(?![\w/.]\w)",
+    r"\bfold\ \#?(?P<part>\d{1,2})\b(?![.,]\d)",
     r"\bslurm_job_?id[=:\ ]{1,2}(?P<job>\d{1,12})\b",
     r"""(?P<resume>\bresum(?:ed|ing)\b[^|]{0,40}?(?:\bfrom\b|\bat\ (?:step|epoch|iter)|checkpoint)
         |\b(?:loaded|loading|restor(?:ed|ing))\ (?:the\ )?checkpoint(?!\ shards)
@@ -37,6 +42,7 @@ _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statem
 # For speed, only lines with one of these words are searched. A format's statement must hold one too.
 _ANY_SUBJECT = re.compile(
     r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train|epochs|exiting"
+    r"|nnodes|per.node|fold|trial|run[ :_]|seed|repeat|experiment|sigterm"
 )
 # What stands before a name that is one term of a formula, as in `batch * world_size = 64`.
 _IN_A_FORMULA = re.compile(
@@ -48,7 +54,8 @@ def read_statements(text: str) -> dict[str, Span]:
     """Where a line gives any of these.
 
     Of the job: rank, world, host, per_node, nodes, total, epochs, job, resume.
-    Of its end: finished, closing (see `find_ending`), and stopped, for a planned exit before the last step.
+    Of a job that trains several times, as for each fold: part, parts.
+    Of its end: those of `find_ending`, and planned, for an exit before the last step that was asked for.
     """
     lower = text.lower()
     found: dict[str, Span] = {}

@@ -139,7 +139,7 @@ class CounterCheck:
             return max(better, key=_by_name)
         if named is None:
             return None
-        repeats = max(_PATIENCE, self._job.world_size or 0)
+        repeats = max(_PATIENCE, self._job.world.size or 0)
         is_stuck = named.stands_still and self._lines > repeats * named.points
         # An epoch's average follows the same last batch each time.
         is_stuck |= named.stands_still and self._under_heading and named.points > 2

@@ -2,16 +2,23 @@
 
 import math
 
-from parsers.events import MAX_RANKS, Event, Facts, Outcome, RankSeen, StepUnit
+from parsers.events import MAX_RANKS, Event, Facts, Notice, RankSeen, StepUnit
 from parsers.text.line.plans import LinePlan
-from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, to_number
+from parsers.text.series.ending import EndingTracker, Progress
+from parsers.text.series.parts import Parts
+from parsers.text.series.state import (
+    MAX_COUNT,
+    MAX_FALSE_CLAIMS,
+    LogLine,
+    NeedsReparse,
+    ReaderState,
+    to_number,
+)
+from parsers.text.series.world import WorldSize
 
-# After this many false totals or endings, a file's totals or endings are no longer believed.
-_MAX_FALSE_CLAIMS = 3
-# The last logged step may fall this far short of the total.
-_NEAR_TOTAL = 0.9
 # A higher number in torchrun's tag is not taken as a sign of the node's size.
 _MAX_RANKS_PER_NODE = 64
+_NODES_GUESSED = "gives only local ranks, so its nodes are numbered in the order in which they first print"
 
 
 class JobTracker:
@@ -21,8 +28,9 @@ class JobTracker:
         self._state, self._learned, self._general_format = state, state.learned, general_format
         self.format_name: str | None = None
         self.step_unit: StepUnit | None = None
-        self.world_size: int | None = None
-        self._per_node: int | None = None
+        self.world = WorldSize()
+        # The nodes that torchrun's tags name, with their numbers.
+        self._nodes: dict[bytes, int] = {}
         self._job_id: str | None = None
         # The total in force is the counter's own, or else the one from start-up if the counter counts steps.
         self._total: float | None = None
@@ -32,9 +40,10 @@ class JobTracker:
         self._stated_epochs: int | None = None
         # The counter's total may be one epoch's; and the counter is known to run through the whole job.
         self._doubtful = self._whole_job = False
-        self._outcome: Outcome = "finished"
-        # The step at which the log announced its end, and the step past which that or the total is false.
-        self._finished_at = self.limit = math.inf
+        self._parts = Parts()
+        self.endings = EndingTracker(state)
+        # The step past which the total or the ending is false.
+        self.limit = math.inf
         self._hosts: dict[int, str | None] = {}
         self._events: list[Event] = []
         self._reported = Facts()
@@ -44,11 +53,13 @@ class JobTracker:
         if not (mark := plan.rank or plan.task or plan.local_rank):
             return None
         rank = to_number(text[mark])
-        if not plan.rank and plan.task and plan.local_rank:
+        if not plan.rank and plan.local_rank and (plan.task or plan.node):
             local = int(text[plan.local_rank])
             if self._learned.ranks_per_node <= local < _MAX_RANKS_PER_NODE:
                 self._learned.ranks_per_node = local + 1
                 raise NeedsReparse
+            if plan.node and not plan.task:
+                rank = self._number_of(text[plan.node])
             rank = rank * self._learned.ranks_per_node + local
         return int(rank) if 0 <= rank < MAX_RANKS else None
 
@@ -65,20 +76,17 @@ class JobTracker:
             self.format_name = "csv" if layout.table.is_csv else "table"
         else:
             self.format_name = self._general_format
-        if line.plan.host and line.rank is not None:
-            self._note_rank(line.rank, line.text[line.plan.host])
+        if (host := line.plan.host or line.plan.node) and line.rank is not None:
+            self._note_rank(line.rank, line.text[host])
 
-    def note_statements(self, plan: LinePlan, text: bytes, step: float) -> None:
+    def note_statements(self, plan: LinePlan, text: bytes, step: float, readings: int) -> None:
         said = {name: text[where] for name, where in plan.statements.items()}
-        if "world" in said and 0 < int(said["world"]) <= MAX_RANKS:
-            self.world_size = int(said["world"])
-        if "per_node" in said:
-            self._per_node = int(said["per_node"])
-        if "nodes" in said and self._per_node:
-            self.world_size = min(self._per_node * int(said["nodes"]), MAX_RANKS) or None
+        self.world.note(said, readings)
+        if "part" in said:
+            self._parts.note(int(said["part"]), int(said.get("parts", 0)), readings)
         if "job" in said:
             self._job_id = said["job"].decode()
-        if "rank" in said and int(said["rank"]) < (self.world_size or MAX_RANKS):
+        if "rank" in said and int(said["rank"]) < (self.world.stated or MAX_RANKS):
             self._note_rank(int(said["rank"]), said.get("host") or (text[plan.host] if plan.host else b""))
         if plan.loss:
             return
@@ -88,24 +96,20 @@ class JobTracker:
             self._stated_epochs = int(said["epochs"])
         self._state.resumes += "resume" in said
         self._state.launches += "resume" in said or (("rank" in said or "world" in said) and not plan.count)
-        false = self._learned.false_endings
-        trusted = len(false) < _MAX_FALSE_CLAIMS and self._state.line_number > max(false, default=0)
-        if trusted and not math.isnan(step) and ("stopped" in said or self._is_the_finish(said, step)):
-            if "stopped" in said or self._finished_at == math.inf:
-                self._outcome = "stopped" if "stopped" in said else "finished"
-            self._finished_at = step
+        if "resume" in said:
+            # A requeued job has other nodes.
+            self._nodes.clear()
+        epochs = self._state.epochs or self._stated_epochs
+        doubtful, parts_remain = self._total_is_doubtful(readings), self._parts.remain(readings)
+        self.endings.note(said, text, Progress(step, self._total, doubtful, epochs, parts_remain))
         self._update_limit()
 
-    def _is_the_finish(self, said: dict[str, bytes], step: float) -> bool:
-        epoch, epochs = self._state.epoch, self._state.epochs or self._stated_epochs
-        if "finished" in said:
-            # Some programs say so after each epoch. One that stops early has had more than the first.
-            is_first_of_many = epoch is not None and epoch <= 1 and (epochs or 0) > epoch + 1
-            return not is_first_of_many or (step == self._total and not self._total_is_doubtful())
-        # A bare `Done` ends the job only straight after a reading, and close to any end that is known.
-        in_last_epoch = epoch is None or (epochs and epoch >= epochs - 1)
-        is_near = in_last_epoch and step >= _NEAR_TOTAL * (self._total or 0)
-        return bool("closing" in said and not self._state.gap and is_near)
+    def note_first_loss(self, line: LogLine, step: float) -> None:
+        self.endings.note_first_loss(line, step)
+        self._update_limit()
+
+    def is_stated_total(self, total: float | None) -> bool:
+        return total == self._stated_total
 
     def state_total(self, total: float) -> None:
         """Take a total that stands apart from the counter."""
@@ -124,31 +128,41 @@ class JobTracker:
         if self._total and step > self._total:
             self._learned.false_totals.add(self._total)
             raise NeedsReparse
-        if self._finished_at < math.inf:
-            self._learned.false_endings.append(self._state.line_number)
-            raise NeedsReparse
+        self.endings.withdraw()
 
-    def flush(self) -> list[Event]:
+    def flush(self, readings: int) -> list[Event]:
         events, self._events = self._events, []
+        ending = self.endings.ending
+        # A finished job with as many numbered readings as its bar has steps logged every step.
+        logs_every_step = self.step_unit == "reading" and self._whole_job and self.endings.step == self._total
         facts = Facts(
             format=self.format_name,
-            world_size=self.world_size,
+            world_size=self.world.size,
             total_steps=int(self._total) if self._total else None,
-            total_is_doubtful=self._total_is_doubtful() if self._total else None,
+            total_is_doubtful=self._total_is_doubtful(readings) if self._total else None,
             job_id=self._job_id,
-            step_unit=self.step_unit,
-            outcome=self._outcome if self._finished_at < math.inf else None,
+            step_unit="step" if logs_every_step else self.step_unit,
+            outcome=ending.outcome if ending else None,
+            outcome_line=ending.line if ending else None,
+            outcome_text=ending.text if ending else None,
+            outcome_is_planned=ending.planned if ending else None,
         )
         if (self.step_unit or self._hosts) and facts != self._reported:
             self._reported = facts
             events.append(facts)
         return events
 
-    def _total_is_doubtful(self) -> bool:
+    def _total_is_doubtful(self, readings: int) -> bool:
+        if self._parts.may_remain(readings):
+            return True
         if self._total == self._stated_total or self._stated_epochs == 1:
             return False
-        counts_batches = not self._counts_steps and not self._whole_job and not self._state.epochs
-        return self._doubtful or (counts_batches and bool(self._stated_epochs))
+        return self._doubtful or bool(self._stated_epochs and not self._whole_job and not self._state.epochs)
+
+    def _number_of(self, node: bytes) -> int:
+        if node not in self._nodes and len(self._nodes) == 1:
+            self._events.append(Notice(_NODES_GUESSED))
+        return self._nodes.setdefault(node, len(self._nodes))
 
     def _note_rank(self, rank: int, printed_host: bytes) -> None:
         host = printed_host.decode("latin-1") or None
@@ -159,7 +173,7 @@ class JobTracker:
     def _update_limit(self) -> None:
         false = self._learned.false_totals
         for total in (self._counter_total, self._stated_total if self._counts_steps else None):
-            if total and 0 < total < MAX_COUNT and total not in false and len(false) < _MAX_FALSE_CLAIMS:
+            if total and 0 < total < MAX_COUNT and total not in false and len(false) < MAX_FALSE_CLAIMS:
                 self._total = total
                 break
-        self.limit = min(self._total or math.inf, self._finished_at)
+        self.limit = min(self._total or math.inf, self.endings.step)

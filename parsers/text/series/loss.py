@@ -6,6 +6,7 @@ from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
 from parsers.text.series.counter_check import CounterCheck
 from parsers.text.series.job import JobTracker
+from parsers.text.series.line_kinds import LineKinds
 from parsers.text.series.loops import LoopTotals
 from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
 from parsers.text.series.other_metrics import OtherMetrics, other_meanings
@@ -14,6 +15,7 @@ from parsers.text.series.rows import Meanings, RowBuffer
 from parsers.text.series.state import LogLine, NeedsReparse, ReaderState, RecordState
 from parsers.text.series.steps import StepTracker
 from parsers.text.series.trainer_bar import TrainerBar
+from parsers.text.series.validation_bar import ValidationBar
 
 # A bare number before each loss is a step if it rises this many times in a row: ranks would have repeated.
 _RISES_BY_ONE, _RISES_BY_MORE = 16, 2
@@ -39,6 +41,9 @@ class LossSeries:
         self._check = CounterCheck(state, job)
         self._loops = LoopTotals(state)
         self.bar = TrainerBar(state.learned)
+        self.validation = ValidationBar(state.learned)
+        self.kinds = LineKinds()
+        self.last: LogLine | None = None
         # Layouts that are known to belong to the series and to hold their own counter.
         self.known_layouts: set[LineLayout] = set()
         self._labels: list[int] = []
@@ -76,17 +81,23 @@ class LossSeries:
         else:
             if layout.trainer_dict and (total := self.bar.unfinished_total()):
                 self._job.set_counter_total(total, counts_steps=False, doubtful=True, whole_job=True)
+            self.kinds.note(line)
             self._keep(line, self._steps.advance_reading(line.rank))
         return True
 
     def add_counted(self, line: LogLine) -> None:
         """Keep a line of the series that holds its own counter."""
+        if self.validation.before and self._counts_validation(line):
+            return
         if (step := self._steps.advance_steady(line)) is None:
             if total := line.number(line.plan.total):
                 if total in self._state.learned.side_totals:
                     return
                 self._loops.note(total)
             line.rank = self._job.rank_of(line.plan, line.text)
+            self._steps.note_epoch(line)
+            if line.plan.node:
+                self._job.note_loss_line(line)
             step = self._steps.advance(line)
         if self._record.headings:
             self._record.headings.clear()
@@ -110,6 +121,15 @@ class LossSeries:
             self.add_held_dict()
         return self._steps.nearest(line)
 
+    def _counts_validation(self, line: LogLine) -> bool:
+        """True for a draw of the training bar that counts a validation batch. It is kept at the last step."""
+        line.rank = self._job.rank_of(line.plan, line.text)
+        if (batches := self.validation.batches_before(line)) is None:
+            self._keep(line, self._steps.by_rank.get(line.rank, math.nan))
+        elif batches:
+            self._steps.leave_out(line.rank, batches)
+        return batches is None
+
     def _step_of_heading(self, line: LogLine, heading: LogLine, meanings: Meanings | None) -> float:
         """With `meanings`, later lines of this layout take the reader's shortcut."""
         line.time = heading.time
@@ -128,6 +148,9 @@ class LossSeries:
     def _keep(self, line: LogLine, step: float) -> None:
         if math.isnan(step):
             return
+        if self.last is None:
+            self._job.note_first_loss(line, step)
+        self.last = line
         self._state.gap, self._state.interrupted = 0, False
         self._record.state, self._record.rank = _TRAINING, line.rank
         if self._metrics.early:

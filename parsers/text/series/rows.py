@@ -50,7 +50,7 @@ class RowBuffer:
         self._open: dict[object, _RowBatch] = {}
         # Once a line is marked as rank 0's, unmarked ones are too, which keeps both in the file's order.
         self._unmarked: int | None = None
-        self._placeholders = PlaceholderFilter()
+        self._placeholders = PlaceholderFilter(state.learned)
         self._priorities: dict[str, int] = {}
         self._names: set[str] = set()
         self.too_many_metrics = False

@@ -13,6 +13,10 @@ from parsers.text.line.plans import LinePlan
 
 # Larger counts are not steps, and would not fit the model's integers.
 MAX_COUNT = 1e13
+# After this many false totals or endings, a file's totals or endings are no longer believed.
+MAX_FALSE_CLAIMS = 3
+# Into a file, Rich draws its bar only once, when the program exits.
+RICH_BAR = "━".encode()
 
 
 def is_count(value: float) -> bool:
@@ -99,10 +103,15 @@ class LearnedFormat:
     numbered: set[LossKey] = field(default_factory=set)
     # The Trainer's dicts arrive in bursts, far behind its bar.
     dicts_lag: bool = False
+    # The training bar also counts the validation's batches.
+    bar_counts_validation: bool = False
+    # The loss takes several negative values, so a whole one is no pipeline stage's placeholder.
+    loss_is_negative: bool = False
     ranks_per_node: int = 1
     # Totals that the steps went past, and lines that announced an end that did not come.
     false_totals: set[float] = field(default_factory=set)
     false_endings: list[int] = field(default_factory=list)
+    false_failures: list[int] = field(default_factory=list)
 
 
 @dataclass

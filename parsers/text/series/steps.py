@@ -10,7 +10,7 @@ from parsers.text.series.axis import Scope, StepAxis
 from parsers.text.series.job import JobTracker
 from parsers.text.series.rounded import RoundedCounter
 from parsers.text.series.rows import RowBuffer
-from parsers.text.series.state import MAX_COUNT, LogLine, NeedsReparse, ReaderState, is_count
+from parsers.text.series.state import MAX_COUNT, RICH_BAR, LogLine, NeedsReparse, ReaderState, is_count
 
 # Where a log gives no world size, this many losses in an epoch are taken as one from each process.
 # Any other number is taken as one for each batch.
@@ -45,7 +45,8 @@ class StepTracker:
     def note_epoch(self, line: LogLine) -> None:
         """Take the epoch from a line, unless it is a statement's or counts an evaluation's batches."""
         plan, state = line.plan, self._state
-        if plan.epoch and not plan.statements and not (plan.layout.evaluating and plan.count):
+        is_statement = plan.statements and not plan.statements.keys() <= {"part", "parts"}
+        if plan.epoch and not is_statement and not (plan.layout.evaluating and plan.count):
             if (epoch := line.number(plan.epoch)) != state.epoch:
                 self.steady.clear()
             state.epoch, state.epochs = epoch, line.number(plan.epochs) or state.epochs
@@ -115,14 +116,21 @@ class StepTracker:
         if not is_count(count) or not is_count(total or 0):
             return math.nan
         axis, epoch = self._axis(line.rank, kind, bar, "step"), line.number(line.plan.epoch)
+        named = line.plan.layout.format
+        if axis.line is None and named and named.epochs_from_zero and RICH_BAR in line.text:
+            # The earlier epochs were not drawn.
+            axis.offset = min((epoch or 0) * (total or 0), MAX_COUNT)
         step = axis.advance(count, total, epoch, line)
         if (inputs := (total, epoch, axis.offset, axis.scope is Scope.JOB)) != self._total_inputs:
             self._total_inputs = inputs
             counts_steps = kind >= CounterKind.STEP and axis.scope is not Scope.EPOCH
             job_total = axis.job_total(total, epoch) if total else None
+            job_total = total if job_total is None and self._job.is_stated_total(total) else job_total
             batches = line.plan.layout.counter_word == "batch" and not line.plan.layout.format
             doubtful = job_total == total and axis.may_count_one_epoch(epoch, batches)
-            self._job.set_counter_total(job_total, counts_steps, doubtful, axis.scope is Scope.JOB)
+            # The frameworks' steps all run through the whole job.
+            whole_job = axis.scope is Scope.JOB or (counts_steps and bool(line.plan.layout.format))
+            self._job.set_counter_total(job_total, counts_steps, doubtful, whole_job)
         return self._record_step(line.rank, axis, step)
 
     def advance_epoch(self, rank: int | None, epoch: float, epochs: float | None) -> float:
@@ -133,6 +141,12 @@ class StepTracker:
         axis = self._axis(rank, CounterKind.EPOCH, False, "epoch")
         self._job.set_counter_total(epochs, counts_steps=False, doubtful=False, whole_job=True)
         return self._record_step(rank, axis, axis.advance(epoch, None, None, None))
+
+    def leave_out(self, rank: int | None, batches: float) -> None:
+        """The counter has counted this many batches that were no steps."""
+        if axis := self._axes.get(rank):
+            axis.offset -= batches
+            axis.count += batches
 
     def advance_reading(self, rank: int | None) -> float:
         """The number of a loss that has no counter."""
@@ -172,7 +186,7 @@ class StepTracker:
 
     def _check_one_loss_an_epoch(self, rank: int | None, epoch: float) -> None:
         """Number the losses instead, if an epoch has more of them than unlabelled processes explain."""
-        key, world = self._state.learned.loss_key, self._job.world_size
+        key, world = self._state.learned.loss_key, self._job.world.size
         assert key
         last, losses = self._losses_in_epoch.get(rank, (epoch, 0))
         expected = (1, world) if world else (1,) if key.borrowed else _USUAL_WORLD_SIZES

@@ -68,6 +68,12 @@ def test_a_planned_exit_is_a_stop_and_not_the_finish():
         ("Epoch 1\n[20/20] loss 1.0\nbatch 20/20 loss 1.0", True),
         ("batch 20/20 loss 1.0", True),
         ("epochs: 3\n[20/20] loss 1.0", True),
+        ("num_epochs: 3\nstep 20/20 loss 1.0", True),
+        ("Fold 1/2\nEpoch 3/3 loss 1.0", True),
+        ("Fold 1\nEpoch 3/3 loss 1.0", True),
+        ("Fold 1/2\nEpoch 3/3 loss 1.0\nFold 2/2", True),
+        ("Fold 1/2\nEpoch 3/3 loss 1.0\nFold 2/2\nEpoch 1/3 loss 2.0", False),
+        ("Fold 0/2 Epoch 3/3 loss 1.0\nFold 1/2 Epoch 1/3 loss 2.0", False),
         ("step 20/20 loss 1.0", False),
         ("Epoch 1/1 iter 20/20 loss 1.0", False),
         ("num_epochs: 1\nEpoch 0 iter 20/20 loss 1.0", False),
@@ -98,3 +104,33 @@ def test_a_formula_or_a_sentence_states_no_world_size(line):
 )
 def test_a_closing_line_may_end_only_an_epoch(text, outcome):
     assert read(text + "\n").facts.get("outcome") == outcome
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        (f"world size: 16\n  world_size ..... 4\n{STEPS}", 16),
+        (f"world_size=1\nworld size: 16\n{STEPS}", 16),
+        (f"world_size=16\nHello from rank 0 of 4\n{STEPS}", 4),
+        (f"world size: 16\n{STEPS}world size: 8\n", 8),
+        (f"torchrun --nnodes=3 --nproc-per-node 4 go.py\n{STEPS}", 12),
+        (f"num_gpus_per_node: 8\nnum_nodes: 2\n{STEPS}", 16),
+        (f"world size: 2\nnum_gpus_per_node: 8\nnum_nodes: 2\n{STEPS}", 2),
+        (f"torchrun --nnodes=1:3 --nproc_per_node=4 go.py\n{STEPS}", None),
+        (f"nnodes: 1\nnnodes: 2\nn_gpus_per_node: 8\n{STEPS}", None),
+    ],
+)
+def test_the_world_size_is_the_whole_jobs(text, size):
+    assert read(text).facts.get("world_size") == size
+
+
+def test_the_same_local_rank_on_two_nodes_is_two_ranks():
+    tags = {"gpu-a1:0": 1.5, "gpu-a1:1": 2.5, "gpu-a2:0": 3.5, "gpu-a2:1": 4.5}
+    log = read("".join(f"[{tag}]:step {s} loss {x}\n" for s in range(1, 30) for tag, x in tags.items()))
+    assert [set(log.get(rank=rank).values()) for rank in log.ranks()] == [{1.5}, {2.5}, {3.5}, {4.5}]
+    assert (log.hosts[1], log.hosts[2], len(log.notices)) == ("gpu-a1", "gpu-a2", 1)
+
+
+def test_a_bar_as_long_as_the_stated_total_is_the_whole_jobs():
+    log = read("max_steps: 8\nEpoch 0:  25%|##  | 2/8 [00:02<00:06, loss=2.5]\n")
+    assert (log.facts["total_steps"], log.facts["total_is_doubtful"]) == (8, False)

@@ -120,3 +120,55 @@ def test_steps_with_a_reward_and_no_loss_show_progress():
 
 def test_a_line_of_many_flags_is_the_settings():
     assert read("{'a': None, 'b': True, 'c': False, 'd': None, 'step': 5, 'loss_box': 1}\n").series == {}
+
+
+def test_a_placeholder_may_be_summed_over_microbatches():
+    log = read("".join(f"[rank0]:step {s} loss -8.0\n[rank1]:step {s} loss 2.5\n" for s in (1, 2)))
+    assert log.ranks() == [1]
+
+
+@pytest.mark.parametrize("cuts", [(), (17,)])
+def test_whole_negative_losses_that_change_are_real(cuts):
+    assert read("step 1 loss -80.0\nstep 2 loss -95.0\n", cuts=cuts).get() == {1: -80, 2: -95}
+
+
+def json_losses(*rows):
+    line = '{{"step": {}, "phase": "{}", "loss": {}, "val_acc": {}}}\n'
+    log = read("".join(line.format(*row.split()) for row in rows), "log.jsonl")
+    return " ".join(f"{step:.0f}:{loss}" for step, loss in log.get().items())
+
+
+@pytest.mark.parametrize(
+    ("row", "more"),
+    [
+        ("3 fit null null", " 3:nan"),
+        ("3 fit null 0.5", ""),
+        ("3 eval null null", ""),
+        ("2 fit null null", ""),
+    ],
+)
+def test_a_null_loss_is_nan_only_in_a_line_of_training(row, more):
+    assert json_losses("1 fit 2.5 null", "2 fit 1.5 null", row) == "1:2.5 2:1.5" + more
+
+
+def test_a_loss_that_is_logged_only_at_times_is_not_nan_in_between():
+    rows = [f"{step} fit {'null' if step % 2 else 1.5} null" for step in range(6)]
+    assert json_losses(*rows) == "0:1.5 2:1.5 4:1.5"
+
+
+def test_numbered_losses_from_two_kinds_of_line_get_a_notice():
+    [notice] = read("student | loss: 2.5\nteacher | loss: 0.5\n" * 5).notices
+    assert "student" in notice and "teacher" in notice
+    assert not read("student | loss: 2.5\n" * 5).notices
+
+
+@pytest.mark.parametrize(("counted", "total"), [(True, 5), (False, 3)])
+def test_validation_batches_in_the_training_bar_are_no_steps(counted, total):
+    text = ""
+    for epoch in (0, 1):
+        bar = f"Epoch {epoch}:  50%|##  | {{}}/{total} [00:01<00:01, 2.00it/s, loss={{}}, v_num=0]\n"
+        text += "".join(bar.format(batch, batch + 0.5) for batch in (1, 2, 3))
+        for batch in (1, 2):
+            text += f"Validation:  50%|##  | {batch}/2 [00:01<00:01, 2.00it/s]\n"
+            text += bar.format(3 + batch * counted, 3.5)
+    assert read(text).get() == {1: 1.5, 2: 2.5, 3: 3.5, 4: 1.5, 5: 2.5, 6: 3.5}
