@@ -46,9 +46,9 @@ def error_before_clean_exit(at: RunAt, rank: int) -> Finding | None:
     steps, times = recent.get(Derived.STEP, [0.0]), recent.get(Derived.TIME, [proc.began])
     # With --log-every, the last steps may have no record.
     reached = steps[-1] + float(np.diff(steps).max(initial=1)) - 1
-    if at.total_steps and reached >= at.total_steps:
-        return None
-    last = _read.get(proc) or _last_error(proc, steps[-1], times[-1] - proc.clock_offset, at)
+    last = None
+    if not at.total_steps or reached < at.total_steps:
+        last = _read.get(proc) or _last_error(proc, steps[-1], times[-1] - proc.clock_offset, at)
     if at.run.caught_up and (at.now or 0) > proc.ended + OUTPUT_WHOLE_S:
         _read[proc] = last
     if last is None:
