@@ -137,7 +137,7 @@ class LineReader:
             self._state.index += 1 / _MAX_PRINTS
 
     def _read_line(self, plan: LinePlan, text: bytes) -> None:
-        if text.endswith(b"}") and b"null" in text:
+        if text.endswith((b"}", b"},")) and b"null" in text:
             null_line = LogLine(plan, text, nan)
             if with_nan := self._nulls.with_nan(null_line, self._loss.last, self._steps.readings):
                 plan, text = self._plan(with_nan, with_nan.translate(TO_SHAPE)), with_nan

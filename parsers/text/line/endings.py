@@ -21,7 +21,11 @@ _JOB = (
 )
 _WAS = r"(?:\ \d{1,12})?\ (?:has\ |was\ |has\ been\ )?"
 _ENDS = r"(?:completed?|finished|done|ended|exited|terminated|stopped|failed)"
-_CLAUSE_ENDS = r"(?=\s*(?:$|[^\sa-z])|\ (?:with|at|after|by|due|because|on|in|early|unexpectedly)\b)"
+# With a value after it, the word is a setting's or a tally's name.
+_CLAUSE_ENDS = (
+    r"(?!\ ?[:=]\ ?(?:\d{1,9}\s*(?:$|[,|])|true|false|none))"
+    r"(?=\s*(?:$|[^\sa-z])|\ (?:with|at|after|by|due|because|on|in|early|unexpectedly)\b)"
+)
 # The code is a group of its own, since lines that differ only in their digits share one analysis.
 _EXIT_CODE = re.compile(
     rf"""{_OPENS}{_JOB}(?P<said>{_WAS}{_ENDS})?(?:[^a-z]{{1,4}}|\ (?:with|at|in|after)\ .{{0,60}}?)
@@ -48,7 +52,10 @@ _GOES_ON = re.compile(
     rf"|print|^\s*#(?!#)|\becho\b|{SAMPLE_LABEL}[a-z]"
 )
 # Before the word for the trouble, these make it a condition or a side task's.
-_NOT_THE_JOB = re.compile(r"\b(?:if|when|unless|previous|last|prior|no)\b|eval|valid|upload|sync|export")
+_NOT_THE_JOB = re.compile(
+    r"\b(?:if|when|unless|previous|last|prior|no|check|hook|(?:worker|attempt) \d+)\b"
+    r"|eval|valid|upload|sync|export"
+)
 # Printed at the end by some programs, and after each epoch by others.
 _SUMMARY = re.compile(rf"{_OPENS}(?:(?:total )?training time|best metric):? \d")
 _FINAL_SAVE = re.compile(

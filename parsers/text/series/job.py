@@ -28,7 +28,7 @@ class JobTracker:
         self._state, self._learned, self._general_format = state, state.learned, general_format
         self.format_name: str | None = None
         self.step_unit: StepUnit | None = None
-        self.world = WorldSize()
+        self.world = WorldSize(state.learned)
         # The nodes that torchrun's tags name, with their numbers.
         self._nodes: dict[bytes, int] = {}
         self._job_id: str | None = None

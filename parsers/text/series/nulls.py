@@ -35,4 +35,4 @@ class NullLosses:
 
 
 def _without_values(text: bytes) -> bytes:
-    return _VALUE.sub(b"", text).translate(None, _DIGITS)
+    return _VALUE.sub(b"", text).translate(None, _DIGITS).rstrip(b",")

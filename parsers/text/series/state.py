@@ -108,6 +108,8 @@ class LearnedFormat:
     # The loss takes several negative values, so a whole one is no pipeline stage's placeholder.
     loss_is_negative: bool = False
     ranks_per_node: int = 1
+    # The log gives several numbers of nodes, or of processes on each.
+    nodes_are_unclear: bool = False
     # Totals that the steps went past, and lines that announced an end that did not come.
     false_totals: set[float] = field(default_factory=set)
     false_endings: list[int] = field(default_factory=list)

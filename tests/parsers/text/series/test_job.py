@@ -134,3 +134,8 @@ def test_the_same_local_rank_on_two_nodes_is_two_ranks():
 def test_a_bar_as_long_as_the_stated_total_is_the_whole_jobs():
     log = read("max_steps: 8\nEpoch 0:  25%|##  | 2/8 [00:02<00:06, loss=2.5]\n")
     assert (log.facts["total_steps"], log.facts["total_is_doubtful"]) == (8, False)
+
+
+def test_a_derived_world_size_is_withdrawn_while_the_log_grows():
+    first = f"nnodes=2 nproc_per_node=4\n{STEPS}"
+    assert "world_size" not in read(first + "nnodes=3\n", cuts=[len(first)]).facts
