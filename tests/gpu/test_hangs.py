@@ -29,13 +29,17 @@ CASES = [
 ]
 
 
+def snapshot_now(run):
+    return observe(run.run_dir, hang_after=1.5).snapshot(time.time())
+
+
 def hung(run, is_stopped=False):
     """The run once it hangs at the fault. On a busy machine a heartbeat can be late, which is waited out."""
 
     def look():
         if len(run.records(0, "step")) < FAULT_STEP:
             return None
-        found = observe(run.run_dir, hang_after=1.5).snapshot(time.time())
+        found = snapshot_now(run)
         late = [rank.rank for rank in found.ranks if rank.state == "silent"]
         return found if found.state == "hung" and late == [1] * is_stopped else None
 
@@ -64,6 +68,27 @@ def test_a_rank_that_stands_at_loss_item_is_shown_to_wait_for_the_collective(tra
     assert found.message.endswith(f"rank 0 waits for it in a collective launched at train.py:{backward}.")
     host, _, gpu = found.evidence[1].text.partition("The GPU waits for the collective launched at:")
     assert f"line {item}," in host and f"line {backward}," in gpu
+
+
+def test_a_rank_that_prints_while_the_others_gpus_wait_is_named_only_once_it_falls_quiet(train):
+    source = """
+from dmon.probes import activity
+activity.LOOK_EVERY_S = 0.1
+def prints_then_sleeps():
+    while not Path("enough").exists():
+        print("copying a shard", flush=True)
+        time.sleep(0.05)
+    time.sleep(9999)
+"""
+    loop = LOOP.replace("def load_shard(): time.sleep(600)", "def load_shard(): prints_then_sleeps()")
+
+    def is_warned_of():
+        return run.records(0, "step") and (found := snapshot_now(run)).concern == "no_steps" and found
+
+    with train.started(QUICK_BEATS + source + loop, env={"MODE": "ddp", "FAULT": "data"}) as run:
+        assert "rank 1 is printing output, in prints_then_sleeps" in run.until(is_warned_of).remark
+        (run.run_dir.parent.parent / "enough").touch()
+        assert hung(run).diagnosis.rank == 1
 
 
 def test_a_host_that_waits_for_many_steps_of_its_gpu_is_not_hung(train):
