@@ -2,10 +2,10 @@
 
 import math
 import os
+import sys
 import sysconfig
 import time
 from collections.abc import Hashable, Iterable
-from pathlib import Path
 
 from dmon.probes.host import ChildProcess, child_processes, io_counts, main_thread_wrote
 from dmon.probes.sockets import tcp_bytes
@@ -86,7 +86,10 @@ def _output_bytes(children: list[ChildProcess], since: float) -> Counts:
 def _waits_in_torch(files: list[str]) -> bool:
     """Going by the innermost frame outside the standard library, since torch also calls the script."""
     own = (file for file in files if "-packages/" in file or not file.startswith(_STANDARD_LIBRARY))
-    return bool({"torch", "harness"} & set(Path(next(own, "")).parts[:-1]))
+    packages = (
+        sys.modules[name].__path__[0] + os.sep for name in ("torch", "harness") if name in sys.modules
+    )
+    return next(own, "").startswith(tuple(packages))
 
 
 def _file_bytes(task: str) -> int:

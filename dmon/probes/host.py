@@ -1,7 +1,7 @@
 """Processes of this host, through psutil and /proc."""
 
 import contextlib
-import threading
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +36,8 @@ def io_counts(task: str) -> dict[str, int]:
 
 def main_thread_wrote() -> int:
     """How many bytes this process's main thread has written, to files, pipes and terminals."""
-    return io_counts(f"self/task/{threading.main_thread().native_id}").get("wchar", 0)
+    # Its id is the pid. After a fork, Python's `native_id` is still the parent's.
+    return io_counts(f"self/task/{os.getpid()}").get("wchar", 0)
 
 
 def child_processes() -> Iterator[ChildProcess]:

@@ -173,6 +173,10 @@ def fails_at_the_end(log: LogFile, findings: list[Finding], at: RunAt) -> bool:
     if log.parsed.last_step_lines[1]:
         if any(f.reach == "unknown" and f.text.startswith("Traceback") for f in faults):
             return True
+        # Nothing shows that the script went on after a traceback that is its last output.
+        last_words = (f for f in faults if f.line > (log.parsed.facts.outcome_line or 0))
+        if any(_ends_the_file(f, log) and "logged" not in f.facts for f in last_words):
+            return True
         if at.run.facts.outcome and reached_total:
             return False
         # Without a total, training is known to be over only if the closing line is above the error.
@@ -180,11 +184,11 @@ def fails_at_the_end(log: LogFile, findings: list[Finding], at: RunAt) -> bool:
         is_over = reached_total or (not at.total_steps and closing_line < min(f.line for f in faults))
         return not (is_over and all(map(_spares_the_result, faults)))
     # Nothing orders this file against the steps, so only an error that ends it counts.
-    return any(
-        f.reach == "unknown" and f.line + f.text.count("\n") >= log.tail.lines_read
-        for f in faults
-        if f.text.startswith("Traceback")
-    )
+    return any(f.reach == "unknown" and _ends_the_file(f, log) for f in faults)
+
+
+def _ends_the_file(error: Finding, log: LogFile) -> bool:
+    return error.text.startswith("Traceback") and error.line + error.text.count("\n") >= log.tail.lines_read
 
 
 def _spares_the_result(error: Finding) -> bool:

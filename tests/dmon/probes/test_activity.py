@@ -7,10 +7,11 @@ import textwrap
 import pytest
 
 SCRIPT = """
-import os, socket, subprocess, sys, threading
+import os, socket, subprocess, sys, threading, types
 from concurrent.futures import ThreadPoolExecutor
 from dmon.probes import activity
 activity.LOOK_EVERY_S = 0
+sys.modules["torch"] = types.SimpleNamespace(__path__=["/env/site-packages/torch"])
 server = socket.create_server(("127.0.0.1", 0))
 client = socket.create_connection(server.getsockname())
 peer, _ = server.accept()
@@ -51,7 +52,7 @@ IN_TORCH = "/env/site-packages/torch/utils/data/dataloader.py"
     ("work", "file", "kind"),
     [
         ("pass", "train.py", None),
-        ("print('part 3 of 9', flush=True)", "train.py", "output"),
+        ("print('part 3 of 9', flush=True)", "/home/torch/train.py", "output"),
         ("on_thread(lambda: print('still alive', flush=True))", "train.py", None),
         ("on_thread(lambda: open('model.bin', 'wb').write(bytes(300_000)))", "train.py", "disk"),
         ("on_thread(lambda: send(300_000))", "train.py", "network"),

@@ -131,6 +131,14 @@ def test_the_controller_is_asked_twice_a_minute_at_most(dmon, scontrol, tmp_path
     assert asked.read_text() == "show job 5\n" * 4
 
 
+@pytest.mark.parametrize(("state", "code"), [("COMPLETED", 0), ("TIMEOUT", 0), ("OUT_OF_MEMORY", 1)])
+def test_a_plain_log_at_its_last_step_has_failed_if_its_job_then_died(dmon, scontrol, tmp_path, state, code):
+    (log := tmp_path / "slurm-5.out").write_text(steps_text(1, 100))
+    os.utime(log, (time.time() - 30,) * 2)
+    scontrol(answer(state, f"\n   StdOut={log}"))
+    assert dmon("wait", "--job", 5).code == code
+
+
 def test_a_controller_that_hangs_blocks_nothing(dmon, scontrol, tmp_path, monkeypatch):
     (tmp_path / "slurm-5.out").write_text(steps_text(1, 100))
     scontrol("exec /bin/sleep 999")

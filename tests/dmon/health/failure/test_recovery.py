@@ -48,10 +48,10 @@ ALIVE = {
     "a caught error and one step": steps(1, 9) + CAUGHT + steps(10, 10),
     "a caught error before any step": CAUGHT + steps(1, 1),
     "a caught error and a bar": steps(1, 9) + CAUGHT + bar(10, 14) + "\n",
-    "a caught error after the end": steps(1, 100) + "Training finished\n" + CAUGHT,
-    "a caught error after the last step": steps(1, 100) + CAUGHT,
+    "a caught error after the end": steps(1, 100) + "Training finished\nERROR:root:no tracker\n" + CAUGHT,
+    "a caught error after the last step": steps(1, 100) + "ERROR:root:no tracker\n" + CAUGHT,
     "a caught error after the end, and no total": steps(1, 9).replace("/100", "")
-    + "Training finished\n"
+    + "Training finished\nERROR:root:no tracker\n"
     + CAUGHT,
     "a child's error and timed steps": timed(1, 9) + DIED + timed(10, 12),
     "a child's error and a bar": steps(1, 9) + DIED + bar(10, 14) + "\n" + steps(14, 14),
