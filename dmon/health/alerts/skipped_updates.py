@@ -40,7 +40,9 @@ def skipped_updates(run: Run, attempt: Attempt, from_step: float) -> Iterator[Al
 
 
 def _shown_by(attempt: Attempt, name: str, from_step: float) -> Iterator[Alert]:
-    whole, loss = attempt.curve(name), attempt.curve(names.LOSS)
+    ranks, loss = attempt.tables_by_rank(name), attempt.curve(names.LOSS)
+    # All ranks skip an update together, and a curve over thousands of them takes long to keep.
+    whole = attempt.rank_curve(min(ranks), name) if len(ranks) > 1 else attempt.curve(name)
     readings = blocks.from_step(whole, from_step)
     skipped = ~np.isfinite(readings.mean) if name == names.GRAD_NORM else _all_skipped(name, readings)
     # A loss of 0 beside it needs no second reading, unlike a loss that is left out after any overflow.

@@ -34,6 +34,8 @@ class ClockJumps:
 
     def correct(self, events: list[Event]) -> None:
         """Changes the events' times in place."""
+        if not self.shift_s and self._takes_rising_times(events):
+            return
         starts = [index for index, event in enumerate(events) if isinstance(event, Start)]
         for first, end in pairwise([0, *starts, len(events)]):
             if first < end and isinstance(start := events[first], Start):
@@ -41,6 +43,29 @@ class ClockJumps:
                 self._host, self._last = start.host, {}
             if self._host is not None:
                 self._correct_attempt(events[first:end])
+
+    def _takes_rising_times(self, events: list[Event]) -> bool:
+        """The usual case, which is met once a second for each rank."""
+        if self._host is None:
+            return Start not in map(type, events)
+        last = self._last.copy()
+        for event in events:
+            kind: Hashable
+            if type(event) is Beat:
+                kind, first, latest = Beat, event.time, event.time
+            elif type(event) is Readings and len(rows := event.rows):
+                if len(rows) > 1 and _falls(rows[:, TIME]):
+                    return False
+                kind, first, latest = event.names, rows.item(0, TIME), rows.item(-1, TIME)
+            elif type(event) is Start:
+                return False
+            else:
+                continue
+            if first < last.get(kind, first) - MIN_JUMP_S:
+                return False
+            last[kind] = latest
+        self._last = last
+        return True
 
     def _correct_attempt(self, events: list[Event]) -> None:
         tables = [event for event in events if isinstance(event, Readings) and len(event.rows)]
@@ -74,4 +99,8 @@ class ClockJumps:
     def _goes_back(self, kind: Hashable, times: Floats) -> bool:
         if times[0] + self.shift_s < self._last.get(kind, -math.inf) - MIN_JUMP_S:
             return True
-        return len(times) > 1 and bool((times[1:] - times[:-1]).min() < -MIN_JUMP_S)
+        return len(times) > 1 and _falls(times)
+
+
+def _falls(times: Floats) -> bool:
+    return bool((times[1:] - times[:-1]).min() < -MIN_JUMP_S)
