@@ -102,6 +102,15 @@ FORMATS = (
         "step: 40  loss:  5.1250  memory: 10.00GiB(12.50%)  wps: 4,200",
         {"loss": 5.125, "tokens_per_s_per_device": 4200, "tokens_per_s": None, "vram_bytes": 10 * _GIB},
         dict.fromkeys(("tps", "wps"), Meaning(names.TOKENS_PER_S_PER_DEVICE)),
+        # Experts share the ranks of the other dimensions, so `ep` is no factor of the world size.
+        statements={
+            r"device mesh with parallelism: (?P<mesh>pp=\d{1,7}(?:, (?:dp_\w{1,9}|cp|tp)=\d{1,7}){4})\b": (
+                "device mesh with parallelism: pp=2, dp_replicate=1, dp_shard=4, cp=1, tp=2, ep=4"
+            ),
+            r"-d device mesh with \[[^\]]{1,200}\], \[(?P<mesh>\d{1,7}(?:, \d{1,7}){0,7})\]": (
+                "2-D device mesh with ['dp_shard', 'tp'], [4, 2]"
+            ),
+        },
     ),
     NamedFormat(
         "lingua",

@@ -45,11 +45,13 @@ _AVERAGED = {"avg", "average", "mean", "running", "smooth", "smoothed", "ema", "
 _MAIN = {"lm", "ce", "crossentropyloss", "crossentropy", "nll", "mlm", "pg", "policy", "actor"}
 
 _PER_SECOND = r"(?:/|per|_)_?s(?:ec|econd|ecs)?(?![a-z])"
+# Whose rate it is may stand inside its name, as in `tokens_per_gpu_per_sec`.
+_SCOPE = r"_?(?:(?:(?:/|per_?)?(?:gpu|device|rank)|global|total|local)_?)?"
 _TOKEN_RATE = re.compile(
-    rf"(?:tok(?:en)?s?|words)_?(?:(?:/|per_?)(?:gpu|device)_?)?{_PER_SECOND}|(?<![a-z])(?:tps|wps|tgs)(?![a-z])"
+    rf"(?:tok(?:en)?s?|words){_SCOPE}{_PER_SECOND}|(?<![a-z])(?:tps|wps|tgs)(?![a-z])"
     rf"|tok(?:en)?s?_throughput|tokens/train_{_PER_SECOND}"
 )
-_SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?)_?{_PER_SECOND}|(?<![a-z])ips$")
+_SAMPLE_RATE = re.compile(rf"(?:samples?|examples?|images?|imgs?|seqs?){_SCOPE}{_PER_SECOND}|(?<![a-z])ips$")
 _PER_DEVICE = re.compile(r"gpu|device|rank|chip|tgs|local")
 _NOT_THE_RATE = re.compile(r"prompt|generat|prefill|decode|infer|max|peak|effective|trainable")
 _STEP_TIME = re.compile(

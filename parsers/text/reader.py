@@ -165,6 +165,8 @@ class LineReader:
             self._record.join(line)
         elif layout.counter_kind is not None:
             self._steps.note_epoch(line)
+            if plan.epoch and (layout.evaluating or not plan.count):
+                self._steps.note_epoch_result(line)
             if layout.evaluating and layout.bar:
                 self._loss.validation.draw(line, self._loss.last)
             if self._record.begin(line) and layout.untitled_bar and plan.total:

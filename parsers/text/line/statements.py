@@ -20,6 +20,8 @@ _GENERAL = (
     rf"(?:(?<!node\ ){OWN_RANK}|from\ process[\ :=]{{1,2}}){_RANK}(?:{OF_WORLD}){_WORLD}\b{_ON_HOST}",
     rf"\b(?:running\ on|hello\ from|i\ am|initiali[sz]ed|starting)\ {OWN_RANK}{_RANK}\b{_ON_HOST}",
     rf"(?<![a-z_-])(?<!parallel\ )(?<!local\ )(?:dist_|ddp_|--)?world[_\ ]?size{_IS}{_WORLD}{_END}",
+    rf"\bcompleted\ store-based\ barrier\ for\ key:\S{{1,60}}\ with\ {_WORLD}\ nodes",
+    r"\b(?:using|(?:training|running)\ (?:on|with))\ (?P<gpus>\d{1,7})\ gpus(?=\W*$)",
     rf"""(?<![a-z_])(?<!warmup\ )(?<!eval\ )(?<!val\ )
         (?:(?:max|total|num)[_\ -](?:train(?:ing)?[_\ -]|optimization\ )?(?:steps|iters|iterations|updates?)
           |total\ number\ of\ (?:training\ )?(?:steps|iterations)|train(?:ing)?[_.-](?:steps|iters))
@@ -27,6 +29,7 @@ _GENERAL = (
     rf"(?<![\w.,])(?P<total>{_COUNT})\ (?:max|total)\ (?:steps|iterations)\ *$",
     rf"(?<![a-z_.])(?<![a-z]\ )(?:(?:num|max|total|n|scheduled)[_\ -]?)?(?:train[_\ -])?epochs"
     rf"{_IS}(?P<epochs>\d{{1,6}})(?:\.0)?{_END}",
+    r"(?:^|[^a-z\ ])\ *(?:max|total):?\ (?P<epochs>\d{1,6})\ epochs\W*$",
     rf"(?<![a-z_])(?:nproc|n_gpus|num_gpus)[_-]per[_-]node{_IS}(?P<per_node>\d{{1,3}}){_END}",
     rf"(?<![a-z_])(?:nnodes|num_nodes){_IS}(?P<nodes>\d{{1,6}})(?!:){_END}",
     r"\b(?:fold|trial|run|seed|repeat|experiment)[\ :\#\[]{1,3}(?P<part>\d{1,4})"
@@ -42,18 +45,20 @@ _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statem
 # For speed, only lines with one of these words are searched. A format's statement must hold one too.
 _ANY_SUBJECT = re.compile(
     r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train|epochs|exiting"
-    r"|nnodes|per.node|fold|trial|run[ :_]|seed|repeat|experiment|sigterm"
+    r"|nnodes|per.node|fold|trial|run[ :_]|seed|repeat|experiment|sigterm|gpus|mesh"
 )
 # What stands before a name that is one term of a formula, as in `batch * world_size = 64`.
 _IN_A_FORMULA = re.compile(
     r"(?:\w ?\*|\w [x/]|\xc3\x97|\btimes|\bper|\bby) ?(?:dist_|ddp_)?world[_ ]?size\W*$"
 )
+# A section of the settings that is switched off and not yet closed, whose values are unused defaults.
+_IN_A_DISABLED_SECTION = re.compile(r"\benabled?['\"]?: false,[^}]*$")
 
 
 def read_statements(text: str) -> dict[str, Span]:
     """Where a line gives any of these.
 
-    Of the job: rank, world, host, per_node, nodes, total, epochs, job, resume.
+    Of the job: rank, world, host, per_node, nodes, gpus, mesh, total, epochs, job, resume.
     Of a job that trains several times, as for each fold: part, parts.
     Of its end: those of `find_ending`, and planned, for an exit before the last step that was asked for.
     """
@@ -64,8 +69,7 @@ def read_statements(text: str) -> dict[str, Span]:
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
     for name in found.keys() & {"world", "total", "epochs"} if "rank" not in found else ():
         before = lower[: found[name][0]]
-        if _IN_A_FORMULA.search(before[-60:]) or (
-            is_sentence(text) and not before.rstrip().endswith(("=", ":"))
-        ):
+        is_prose = is_sentence(text) and not before.rstrip().endswith(("=", ":"))
+        if is_prose or _IN_A_FORMULA.search(before[-60:]) or _IN_A_DISABLED_SECTION.search(before[-400:]):
             del found[name]
     return find_ending(lower) | found

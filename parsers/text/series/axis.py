@@ -84,6 +84,15 @@ class StepAxis:
             return self.offset + (epochs - epoch + 1) * total
         return None
 
+    def is_in_pass(self, number: float) -> bool:
+        """Whether the counter has run through its total one time fewer than this, and begun again."""
+        return self.scope is Scope.EPOCH and self.offset == (number - 1) * (self._total or math.nan)
+
+    @property
+    def is_at_end_of_pass(self) -> bool:
+        """No further count of this pass will be logged."""
+        return self.count + max(self.stride, 1) > (self._total or math.inf)
+
     def may_count_one_epoch(self, own_epoch: float | None, batches: bool) -> bool:
         """Whether the total beside the counter may be only an epoch's. `batches` is what its name says."""
         if self.scope is not Scope.UNKNOWN or self._state.epochs == 1:

@@ -24,11 +24,12 @@ class _Behaviour:
         self.candidate = candidate
         self.value = -1.0
         self._epoch: float | None = None
-        # The points that it would give, and how often it has fallen within an epoch.
-        self.points = self.falls = 0
+        # The lines that had it, the points that it would give, and how often it has fallen within an epoch.
+        self.lines = self.points = self.falls = 0
         self.strides: Counter[float] = Counter()
 
     def add(self, value: float, epoch: float | None) -> None:
+        self.lines += 1
         if self.points and value > self.value:
             self.strides[value - self.value] += 1
         self.falls += value < self.value and epoch == self._epoch
@@ -140,7 +141,7 @@ class CounterCheck:
         if named is None:
             return None
         repeats = max(_PATIENCE, self._job.world.size or 0)
-        is_stuck = named.stands_still and self._lines > repeats * named.points
+        is_stuck = named.stands_still and named.lines > repeats * named.points
         # An epoch's average follows the same last batch each time.
         is_stuck |= named.stands_still and self._under_heading and named.points > 2
         return None if is_stuck or (named.is_erratic and self._lines > _PATIENCE) else named
@@ -163,7 +164,7 @@ class CounterCheck:
         if other.falls and not named.stands_still:
             return False
         is_the_step = first.kind is not CounterKind.BATCH
-        if is_the_step and self._lines <= (_PATIENCE if is_known else _PATIENCE_WITH_UNKNOWN):
+        if is_the_step and named.lines <= (_PATIENCE if is_known else _PATIENCE_WITH_UNKNOWN):
             return False
         # The job's own step is kept where it moves at all, though it gives fewer points.
         is_sure = first.kind is CounterKind.GLOBAL or first.field.total or first.field.multiple != 1

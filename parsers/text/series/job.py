@@ -38,6 +38,7 @@ class JobTracker:
         self._stated_total: float | None = None
         self._counts_steps = False
         self._stated_epochs: int | None = None
+        self._epochs_disagree = False
         # The counter's total may be one epoch's; and the counter is known to run through the whole job.
         self._doubtful = self._whole_job = False
         self._parts = Parts()
@@ -93,6 +94,7 @@ class JobTracker:
         if "total" in said and not plan.count:
             self._stated_total = to_number(said["total"])
         if "epochs" in said and not plan.count:
+            self._epochs_disagree |= self._stated_epochs not in (None, int(said["epochs"]))
             self._stated_epochs = int(said["epochs"])
         self._state.resumes += "resume" in said
         self._state.launches += "resume" in said or (("rank" in said or "world" in said) and not plan.count)
@@ -103,6 +105,18 @@ class JobTracker:
         doubtful, parts_remain = self._total_is_doubtful(readings), self._parts.remain(readings)
         self.endings.note(said, text, Progress(step, self._total, doubtful, epochs, parts_remain))
         self._update_limit()
+
+    @property
+    def planned_epochs(self) -> float | None:
+        """The number beside the epoch's counter, or else the settings' if they give only one."""
+        return self._state.epochs or (None if self._epochs_disagree else self._stated_epochs)
+
+    def note_last_epoch(self, text: bytes, step: float, readings: int) -> None:
+        """The line is a result of the last epoch, whose batches are all done."""
+        if step != self._total:
+            at = Progress(step, self._total, False, self.planned_epochs, self._parts.may_remain(readings))
+            self.endings.note({"finished": text}, text, at)
+            self._update_limit()
 
     def note_first_loss(self, line: LogLine, step: float) -> None:
         self.endings.note_first_loss(line, step)

@@ -34,6 +34,8 @@ class LossChooser:
         self._candidates: dict[LossKey, tuple[int, bytes | None]] = {}
         # The series' lines that were also counted for another kind.
         self._strays = 0
+        # The kinds that are the Trainer's own log of its steps.
+        self._of_trainer: set[LossKey] = set()
 
     def key_if_chosen(self, line: LogLine, bar_seen: bool, readings: int) -> LossKey | None:
         """The line's key, if it belongs to the loss series, which has `readings` so far.
@@ -53,6 +55,8 @@ class LossChooser:
             weight = (_STEP_WEIGHT if per_step else 1.0) * min(priority / TOTAL_LOSS, 1) ** 2
             weight *= _SENTENCE_WEIGHT if key.sentence else 1.0
             self._weights[key] = weight if key.name else _NO_LOSS_WEIGHT
+        if plan.layout.trainer_dict and plan.layout.format and plan.layout.column(names.LR):
+            self._of_trainer.add(key)
         if key == learned.loss_key:
             return key
         # A line that happens to follow a counter still belongs to a series that has none.
@@ -80,6 +84,12 @@ class LossChooser:
     def _leads(self, key: LossKey, count: int, readings: int) -> bool:
         if (chosen := self._learned.loss_key) is None:
             return True
+        is_trainers = key in self._of_trainer
+        if is_trainers != (chosen in self._of_trainer):
+            other = chosen if is_trainers else key
+            if other.borrowed or not other.counter:
+                # A model's own prints come with each micro-batch, so their number says nothing.
+                return is_trainers
         lines = readings - self._strays
         if _without_heading(key) == chosen or _without_heading(chosen) == key:
             # One kind of line, with a counter above some: the more usual form wins.

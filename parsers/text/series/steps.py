@@ -38,6 +38,9 @@ class StepTracker:
         self._total_inputs: object = None
         # The total and the step of the last line that `note_total` took.
         self._agreed: tuple[float | None, float] = (None, math.nan)
+        self._lowest_epoch = math.inf
+        # Lines that look like an epoch's result also come between the last epoch's batches.
+        self._results_within_epoch = False
         self._rounded = RoundedCounter(state.learned)
         self._sample_numbers: dict[float, int] = {}
         self._losses_in_epoch: dict[int | None, tuple[float, int]] = {}
@@ -49,7 +52,22 @@ class StepTracker:
         if plan.epoch and not is_statement and not (plan.layout.evaluating and plan.count):
             if (epoch := line.number(plan.epoch)) != state.epoch:
                 self.steady.clear()
+                self._lowest_epoch = min(self._lowest_epoch, epoch or 0)
             state.epoch, state.epochs = epoch, line.number(plan.epochs) or state.epochs
+
+    def note_epoch_result(self, line: LogLine) -> None:
+        """Take a line with an epoch and no training step. After the last batches, it ends the job."""
+        plan, epochs = line.plan, self._job.planned_epochs
+        # `Epoch 9/9` opens the tenth epoch where they count from 0.
+        if not epochs or line.number(plan.epoch) != epochs or self._lowest_epoch != 1:
+            return
+        axis = self._axes.get(line.rank) or next(iter(self._axes.values()), None)
+        if not axis or not axis.is_in_pass(epochs):
+            return
+        self._results_within_epoch |= not axis.is_at_end_of_pass
+        is_under_way = plan.total and line.count() != line.number(plan.total)
+        if not is_under_way and not self._results_within_epoch:
+            self._job.note_last_epoch(line.text, self.step, self.readings)
 
     def note_total(self, line: LogLine) -> None:
         """Take the total from a line without a loss, once its counter has twice agreed with the step."""

@@ -105,3 +105,8 @@ def test_an_epochs_average_does_not_take_the_last_batch_as_its_step():
 def test_the_number_of_a_process_does_not_pass_for_the_step():
     log = read("".join(f"id {rank} step {step} loss 2.5\n" for step in (1, 2, 3) for rank in range(64)))
     assert (list(log.get()), log.notices, log.attempts) == ([1, 2, 3], set(), 1)
+
+
+def test_a_counter_that_is_named_otherwise_on_one_line_does_not_stand_still():
+    log = read("".join(f"step: {step} loss: 2.5\n" for step in range(1, 15)) + "final step: 15 loss: 1.5\n")
+    assert (log.get()[15], log.notices) == (1.5, set())

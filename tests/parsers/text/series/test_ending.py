@@ -100,3 +100,46 @@ def test_the_last_epoch_is_known_in_a_long_run():
 
 def test_an_ending_before_the_first_step_is_about_something_else():
     assert "outcome" not in read("Training complete\nstep 10 loss 2.0\n").facts
+
+
+def epoch_of_batches(title=""):
+    return "".join(f"{title}batch {batch}/45 loss 1.5\n" for batch in (10, 20, 30, 40))
+
+
+def test_the_last_epochs_result_ends_a_job_whose_last_batch_is_not_logged():
+    epochs = [f"{epoch_of_batches()}Epoch {epoch}/3: accuracy 0.5\n" for epoch in (1, 2, 3)]
+    assert read("".join(epochs)).facts["outcome"] == "finished"
+    assert "outcome" not in read("".join(epochs[:2]) + epoch_of_batches()).facts
+
+
+@pytest.mark.parametrize("titles", [(1, 2, 3), (0, 1, 2, 3)])
+def test_the_last_epochs_title_is_not_its_result(titles):
+    log = epoch_of_batches().join(f"Epoch {epoch}/3\n" for epoch in titles)
+    assert "outcome" not in read(log).facts
+
+
+@pytest.mark.parametrize(
+    ("settings", "last", "outcome"),
+    [
+        ("max_epochs=2", "[2][6/6]", "finished"),
+        ("plan, total: 2 epochs", "[2][6/6]", "finished"),
+        ("max_epochs=2", "[2][3/6]", None),
+        ("max_epochs=3", "[2][6/6]", None),
+        ("epochs=9\nmax_epochs=2", "[2][6/6]", None),
+        ("seed=2", "[2][6/6]", None),
+    ],
+)
+def test_the_settings_tell_which_evaluation_is_the_last(settings, last, outcome):
+    batches = epoch_of_batches("epoch 1 ") + epoch_of_batches("epoch 2 ")
+    assert read(f"{settings}\n{batches}Epoch(val) {last} top1: 0.5\n").facts.get("outcome") == outcome
+
+
+def test_a_line_that_comes_with_each_batch_is_no_epochs_result():
+    lines = [f"epoch {e}/2 batch {b}/45 loss 1.5\nepoch {e}/2 top1 0.5\n" for e in (1, 2) for b in (20, 40)]
+    assert "outcome" not in read("".join(lines)).facts
+
+
+@pytest.mark.parametrize(("enabled", "outcome"), [(False, "finished"), (True, None)])
+def test_the_epochs_of_a_disabled_section_do_not_put_off_the_end(enabled, outcome):
+    settings = {"sampler": {"enabled": enabled, "num_epochs": 500}}
+    assert read(f"{settings}\nepoch 0\n{STEPS}Training done\n").facts.get("outcome") == outcome

@@ -139,3 +139,19 @@ def test_a_bar_as_long_as_the_stated_total_is_the_whole_jobs():
 def test_a_derived_world_size_is_withdrawn_while_the_log_grows():
     first = f"nnodes=2 nproc_per_node=4\n{STEPS}"
     assert "world_size" not in read(first + "nnodes=3\n", cuts=[len(first)]).facts
+
+
+@pytest.mark.parametrize(
+    ("line", "size"),
+    [
+        ("Rank 1: Completed store-based barrier for key:k:1 with 6 nodes.", 6),
+        ("device mesh with parallelism: pp=3, dp_replicate=1, dp_shard=2, cp=1, tp=2, ep=2", 12),
+        ("Building 2-D device mesh with ['pp', 'tp'], [3, 2]", 6),
+        ("Training on 48 GPUs.", 48),
+        ("Training on 4 GPUs.", None),
+        ("Using 48 GPUs would be faster", None),
+        ("world_size=24\nTraining on 48 GPUs.", 24),
+    ],
+)
+def test_other_lines_that_give_the_world_size(line, size):
+    assert read(f"{line}\nstep 1 loss 2.0\n").facts.get("world_size") == size

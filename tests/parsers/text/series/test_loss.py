@@ -172,3 +172,15 @@ def test_validation_batches_in_the_training_bar_are_no_steps(counted, total):
             text += f"Validation:  50%|##  | {batch}/2 [00:01<00:01, 2.00it/s]\n"
             text += bar.format(3 + batch * counted, 3.5)
     assert read(text).get() == {1: 1.5, 2: 2.5, 3: 3.5, 4: 1.5, 5: 2.5, 6: 3.5}
+
+
+@pytest.mark.parametrize("bar", ["", "  0%|   | 0/90 [00:00<?, ?it/s]\n"])
+def test_the_trainers_dicts_go_before_a_models_own_prints(bar):
+    dicts = [f"{{'loss': {loss}, 'learning_rate': 0.01, 'epoch': 0.1}}\n" for loss in (7.5, 6.5, 5.5)]
+    prints = "total loss 0.25 in this forward pass\n" * 20
+    assert list(read(bar + prints + prints.join(dicts) + prints).get().values()) == [7.5, 6.5, 5.5]
+
+
+def test_a_rates_scope_may_stand_inside_its_name():
+    log = read("step 1 loss 2.0 tokens_total_per_sec=800 tokens_per_rank_per_sec=200\n")
+    assert (log.last("tokens_per_s"), log.last("tokens_per_s_per_device")) == (800, 200)
