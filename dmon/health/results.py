@@ -68,6 +68,12 @@ class Alert:
     lasting: bool = False
 
     @property
+    def history(self) -> str:
+        """The message, and when the trouble ended if it has."""
+        has_passed = self.end_step is not None and not self.lasting
+        return f"{self.message} Ended at step {self.end_step:,}." if has_passed else self.message
+
+    @property
     def key(self) -> tuple[str, int | None, int, int]:
         """Stays the same while the alert lasts."""
         return self.kind, self.rank, self.attempt, self.seen_step

@@ -30,8 +30,9 @@ def run_events(at: RunAt, timeline: Timeline, verdict: Verdict, alerts: list[Ale
                 yield RunEvent("checkpoint", saved.step, time, f"Saved {saved.path}.")
     yield from _notes(at, position)
     for alert in alerts:
-        text = alert.message + ("" if alert.end_step is None else f" Ended at step {alert.end_step:,}.")
-        yield RunEvent("alert", alert.step, timeline.position_of(alert.seen_step, alert.attempt), text)
+        yield RunEvent(
+            "alert", alert.step, timeline.position_of(alert.seen_step, alert.attempt), alert.history
+        )
     if verdict.diagnosis:
         yield diagnosed_end(verdict.diagnosis, at.step, position)
     elif verdict.state in ENDED:

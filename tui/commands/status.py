@@ -107,8 +107,7 @@ def _alerts(run: Snapshot) -> Iterator[str]:
     if count := len(run.alerts):
         yield "Alerts:" if count <= MAX_ALERTS else f"The last {MAX_ALERTS} of {count:,} alerts:"
     for alert in run.alerts[-MAX_ALERTS:]:
-        ended = "" if alert.end_step is None else f" Ended at step {alert.end_step:,}."
-        yield f"  {alert.kind}: {alert.message}{ended}"
+        yield f"  {alert.kind}: {alert.history}"
 
 
 def _notes(run: Snapshot) -> Iterator[str]:

@@ -96,7 +96,8 @@ def _is_explained(slowdown: Alert, raised: list[Alert]) -> bool:
 
 def _as_of_step(alert: Alert, step: int, restarted: bool) -> Alert:
     if alert.end_step is not None and alert.end_step <= step:
-        return replace(alert, message=f"{alert.message} It has stayed there.") if alert.lasting else alert
+        stayed = f" It was still there at step {alert.end_step:,}, and became the usual level."
+        return replace(alert, message=alert.message + stayed) if alert.lasting else alert
     if restarted:
         return replace(alert, end_step=step, lasting=False)
     message = alert.message

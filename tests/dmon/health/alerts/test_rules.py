@@ -170,8 +170,8 @@ def test_alerts_go_on_after_a_lasting_change_of_level(tmp_path):
         ("loss_spike", None, 1900, 1901),
     ]
     assert alerts(tmp_path, at=1299)[0] == ("loss_spike", None, 300, None)
-    assert "stayed" not in snapshot(tmp_path, at=1299).alerts[0].message
-    assert snapshot(tmp_path).alerts[0].message.endswith("It has stayed there.")
+    assert "still" not in snapshot(tmp_path, at=1299).alerts[0].message
+    assert snapshot(tmp_path).alerts[0].history.endswith("at step 1,300, and became the usual level.")
 
 
 @pytest.mark.parametrize("seed", range(3))
