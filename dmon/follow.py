@@ -160,11 +160,15 @@ def is_gzip(path: Path) -> bool:
     if path.suffix != ".gz":
         return False
     try:
-        with os.fdopen(open_regular(path), "rb") as file:
-            return _GZIP_MAGIC.startswith(file.read(len(_GZIP_MAGIC)))
+        return _GZIP_MAGIC.startswith(read_at(path, 0, len(_GZIP_MAGIC)))
     except OSError:
         # Its reader reports why it cannot be read.
         return True
+
+
+def read_at(path: Path, offset: int, size: int) -> bytes:
+    with os.fdopen(open_regular(path), "rb") as file:
+        return os.pread(file.fileno(), size, offset)
 
 
 def open_regular(path: Path) -> int:

@@ -83,16 +83,17 @@ _CHINESE = {
     "训练": "train",
     "验证集": "valid",
     "验证": "valid",
-}
-_CHINESE |= {
     "测试集": "test",
     "测试": "test",
     "学习率": "lr",
     "轮次": "epoch",
     "步数": "step",
     "迭代": "iter",
+    "批次": "batch",
+    "平均": "avg",
+    "最佳": "best",
+    "训练次数": "step",
 }
-_CHINESE |= {"批次": "batch", "平均": "avg", "最佳": "best", "训练次数": "step"}
 _ENGLISH = {word.encode().decode("latin-1"): english for word, english in _CHINESE.items()}
 _IN_CHINESE = re.compile("|".join(sorted(_ENGLISH, key=len, reverse=True)))
 

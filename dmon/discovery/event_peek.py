@@ -1,10 +1,9 @@
 """Reads the two ends of an event file, to tell what it logs and when without reading all of it."""
 
-import os
 from functools import lru_cache
 
 from dmon.discovery.walk import FileEntry
-from dmon.follow import open_regular
+from dmon.follow import read_at
 from parsers.tensorboard.skim import EventSummary, LoggedAt, skim_events
 
 # A few steps of most jobs. The larger sizes are for a loss behind a graph, images or each layer's norms.
@@ -34,8 +33,7 @@ def peek_last(entry: FileEntry, tag: str) -> LoggedAt:
 
 def _read(entry: FileEntry, offset: int, size: int) -> bytes:
     try:
-        with os.fdopen(open_regular(entry.path), "rb") as file:
-            return os.pread(file.fileno(), min(size, entry.size), offset)
+        return read_at(entry.path, offset, min(size, entry.size))
     except OSError:
         # The model's reader reports why it cannot be read.
         return b""

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from dmon.follow import GzipFile, is_gzip, open_regular
+from dmon.follow import GzipFile, is_gzip, open_regular, read_at
 from dmon.output.files import OutputFile
 from dmon.output.lines import OutputLine, as_shown, split_rank
 from parsers.events import Unreadable
@@ -74,8 +74,7 @@ class FilePane:
         return offset if lines + 1 >= number else self.end
 
     def bytes_between(self, start: int, end: int) -> bytes:
-        with self._open() as file:
-            return os.pread(file.fileno(), end - start, start)
+        return read_at(self._path, start, end - start)
 
     def _open(self) -> BinaryIO:
         return os.fdopen(open_regular(self._path), "rb")

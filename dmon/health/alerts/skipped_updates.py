@@ -45,6 +45,8 @@ def _shown_by(attempt: Attempt, name: str, from_step: float) -> Iterator[Alert]:
     whole = attempt.rank_curve(min(ranks), name) if len(ranks) > 1 else attempt.curve(name)
     readings = blocks.from_step(whole, from_step)
     skipped = ~np.isfinite(readings.mean) if name == names.GRAD_NORM else _all_skipped(name, readings)
+    if not skipped.any():
+        return
     # A loss of 0 beside it needs no second reading, unlike a loss that is left out after any overflow.
     zero = skipped & (blocks.on_steps(loss, readings.step).mean == 0 if len(loss) else False)
     for began, _, ended in blocks.stretches(skipped):

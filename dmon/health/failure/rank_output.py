@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from dmon.follow import open_regular
+from dmon.follow import open_regular, read_at
 from dmon.model.reading.rank_process import OUT_BYTES, RankProcess
 from parsers.failures.finding import Finding
 from parsers.failures.scan import scan_failures
@@ -36,8 +36,7 @@ def output_findings(proc: RankProcess) -> list[Finding]:
 def bytes_between(path: Path, start: int, end: int) -> bytes:
     """At most the last OUTPUT_TAIL_BYTES of them."""
     start = max(min(start, end), end - OUTPUT_TAIL_BYTES)
-    with os.fdopen(open_regular(path), "rb") as file:
-        return os.pread(file.fileno(), end - start, start)
+    return read_at(path, start, end - start)
 
 
 @lru_cache(maxsize=4096)

@@ -98,8 +98,8 @@ def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankS
     beat, last_record = proc.last_beat(at.moment.time), last_record_time(at, proc)
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
     stale = (at.now or last_record) - last_record > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
-    status = RankStatus(proc, last_record, moved, stale, beat.line if beat else None)
-    status = replace(status, skipped_s=_skipped_s(beats[BEAT_TIME] + proc.clock_offset, max(moved, since)))
+    skipped_s = _skipped_s(beats[BEAT_TIME] + proc.clock_offset, max(moved, since))
+    status = RankStatus(proc, last_record, moved, stale, beat.line if beat else None, skipped_s=skipped_s)
     # A launcher that sees the heartbeat thread stand still knows sooner, and may have the stack.
     for stall, _, time in reversed(at.launcher_notes(Stall)):
         if stall.rank == proc.rank and time > last_record:
