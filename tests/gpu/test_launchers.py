@@ -5,9 +5,11 @@ import re
 import shutil
 import sys
 from importlib.util import find_spec
+from statistics import median
 
 import pytest
 
+from dmon.model.curve import RECENT_STEPS
 from tests.harness.jobs import HARNESS, PRIVATE, Job, environment, run
 from tests.slurm import need_namespaces, slurm  # noqa: F401
 
@@ -80,11 +82,14 @@ def train_on(rows):
 """
 LOOP = f"""
 held = torch.empty((rank + 1) * 2**30, dtype=torch.uint8, device=device)
-losses = []
+losses, ends = [], [torch.cuda.Event(enable_timing=True) for _ in range({STEPS})]
 for rows in DataLoader(TEXT.repeat(2, 1)[rank::size][: 2 * {STEPS}], 2):
     kernel({KERNEL_S})
     losses.append(train_on(rows))
+    ends[len(losses) - 1].record()
 seen = dict(losses=[loss.item() for loss in losses], uuid=str(torch.cuda.get_device_properties(device).uuid))
+torch.cuda.synchronize()
+seen["step_s"] = [began.elapsed_time(end) / 1000 for began, end in zip(ends, ends[1:])]
 Path(f"seen{{rank}}.json").write_text(json.dumps(seen | dict(contexts=contexts())))
 # The sensors are read every few seconds, and so short a job could end before a reading shows its memory.
 (log,) = Path("logs").glob(f"*/rank{{rank}}.jsonl")
@@ -104,7 +109,9 @@ def assert_shown(folder, hosts, devices):
     (status,) = json.loads(run(folder, "status", "logs", "--json", command=DMON).output)["runs"]
     assert (status["state"], status["world_size"], status["step"]) == ("finished", size, STEPS)
     assert (status["alerts"], status["diagnosis"]) == ([], None)
-    assert status["tokens_per_s"] == pytest.approx(size * TOKENS / KERNEL_S, rel=0.25)
+    # A busy host makes a step longer than its kernel, so the job times its steps with events of its own.
+    true_s = median(seen[0]["step_s"][-RECENT_STEPS:])
+    assert status["tokens_per_s"] == pytest.approx(size * TOKENS / true_s, rel=0.25)
     assert len({tuple(own["losses"]) for own in seen}) == len({own["uuid"] for own in seen}) == size
     for rank, (own, shown) in enumerate(zip(seen, status["ranks"], strict=True)):
         assert [step["loss"] for step in job.steps(rank)] == pytest.approx(own["losses"], rel=2e-3)
