@@ -12,18 +12,13 @@ import signal
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count, pairwise
-from types import FrameType
+from itertools import pairwise
 from typing import Any
 
 from harness import frames
 from harness.patching import Function, around, before_os_exit, probe, unless_forked
-
-# Far more than lie between the return of `main()` and the exit, and too few to slow a script that goes on.
-MAX_TRACE_EVENTS = 1000
 
 
 class ExitProbe:
@@ -49,28 +44,13 @@ class ExitProbe:
 
     @probe("exit")
     def watch_callers(self) -> None:
-        """Patching misses `raise SystemExit(main())`, and a `sys.exit(main())` that is already under way.
-
-        So such a caller is traced for a moment once `main()` returns, which frees that frame's `f_trace`.
-        """
+        """Patching misses `raise SystemExit(main())`, and a `sys.exit(main())` that is already under way."""
         for callee, caller in pairwise(frames.main_stack()):
             line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-            if callee.f_trace is None and re.search(r"\b(exit|SystemExit)\(", line):
-                callee.f_trace = lambda *_: None
-                weakref.finalize(callee.f_trace, self._trace, caller).atexit = False
+            if re.search(r"\b(exit|SystemExit)\(", line):
+                from harness.observe import exit_tracing
 
-    def _trace(self, caller: FrameType) -> None:
-        events = count()
-
-        def trace(frame: FrameType, event: str, argument: Any) -> None:
-            if event == "exception" and isinstance(argument[1], SystemExit):
-                self._exit(lambda code: None, argument[1].code)
-            if next(events) > MAX_TRACE_EVENTS and sys.gettrace() is trace:
-                sys.settrace(None)
-
-        if sys.gettrace() is None and threading.current_thread() is threading.main_thread():
-            caller.f_trace = trace
-            sys.settrace(trace)
+                exit_tracing.watch(callee, caller, lambda code: self._exit(lambda _: None, code))
 
     def _exit(self, original: Function, code: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
