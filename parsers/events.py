@@ -1,6 +1,6 @@
 """What a log can say, whatever its format. Parsers make these events and `dmon` builds a run from them."""
 
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -118,6 +118,8 @@ class Info(Record, tag="info", kw_only=True):
     gpu_uuid: str | None = None
     # The size of its GPU, as torch gives it.
     gpu_total_bytes: float | None = None
+    # Settings that are new or have changed.
+    config: dict[str, Any] | None = None
 
 
 class Gpu(Record, tag="gpu", kw_only=True):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
+import numpy as np
+
 from dmon.catalog import Query, read_runs
 from dmon.health.results import Alert
 from dmon.model.curve import Summary
@@ -16,6 +18,7 @@ from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import RankView, Snapshot
 from dmon.snapshot.slurm_state import with_slurm_state
+from parsers import names
 
 VERSION = 1
 _GPU_FIELDS = ("host", *(field.name for field in fields(GpuReading)))
@@ -39,6 +42,7 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
     at, tokens = RunAt(run, moment, time.time()), snapshot.tokens
     return {
         "name": snapshot.name,
+        "label": run.files.label,
         "path": str(snapshot.path),
         "format": snapshot.format,
         "state": snapshot.state,
@@ -54,6 +58,8 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "goodput": snapshot.goodput,
         "loss": _summary(Summary.of(snapshot.loss.mean)),
         "eval_loss": _summary(Summary.of(snapshot.eval_loss.mean)),
+        "metrics": {name: asdict(each) for name, each in metric_summaries(run, moment).items()},
+        "config": snapshot.config,
         "tokens_per_s": tokens.job if tokens else None,
         "tokens_per_s_per_device": tokens.per_device if tokens else None,
         "ranks": [_rank(rank, at, snapshot) for rank in snapshot.ranks],
@@ -65,11 +71,21 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
     }
 
 
+def metric_summaries(run: Run, moment: Moment = LATEST, only_own: bool = False) -> dict[str, Summary]:
+    """Each metric's mean over the ranks. `only_own` leaves out those that a report has a place for."""
+    at = RunAt(run, moment, time.time())
+    left_out = names.ALL | {at.eval_loss_name} if only_own else ()
+    with np.errstate(all="ignore"):
+        found = {name: Summary.of(at.curve(name).mean) for name in at.metric_names if name not in left_out}
+    return {name: summary for name, summary in found.items() if summary}
+
+
 def queued_report(job: SlurmJob) -> dict[str, Any]:
     """For a job that has no log yet."""
     unknown = (
         *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
         *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
+        *("label", "config"),
     )
     return {
         **dict.fromkeys(unknown),
@@ -77,6 +93,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         "name": f"job {job.id}",
         "state": "queued" if job.queued else "starting",
         "job_id": job.id,
+        "metrics": {},
         "ranks": [],
         "alerts": [],
         "notes": [],

@@ -9,6 +9,7 @@ from dmon import words
 from dmon.catalog.query import DEFAULT_PATH, Query
 from dmon.discovery.files import FoundRuns, RunFiles
 from dmon.discovery.find import discover_all
+from dmon.discovery.labels import named_by_label
 from dmon.errors import InputError
 from dmon.model.reading.log_file import ReadMode
 from dmon.model.run import ReadState, Run
@@ -24,7 +25,9 @@ PEEK_S = 0.05
 def find(query: Query) -> FoundRuns:
     """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
     found = discover_all(query.all_paths)
-    runs = {run.path.resolve(): run for each in found for run in each.runs if _is_wanted(run, query)}
+    runs = {run.path.resolve(): run for each in found for run in each.runs}
+    shown = dict(zip(runs, named_by_label(list(runs.values())), strict=True))
+    runs = {path: shown[path] for path, run in runs.items() if _is_wanted(run, shown[path].name, query)}
     if query.job:
         # Slurm's own file repeats what the harness has logged.
         runs = {path: run for path, run in runs.items() if any(f.role == "output" for f in run.files)} or runs
@@ -120,8 +123,8 @@ def nothing_found(query: Query, found: FoundRuns) -> str:
     return " ".join([f"{query.where} {what} training lines. {_TRY_PATTERN}", *found.notices])
 
 
-def _is_wanted(run: RunFiles, query: Query) -> bool:
-    named = query.run in (None, run.name, run.path.name, run.path.stem)
+def _is_wanted(run: RunFiles, shown_as: str, query: Query) -> bool:
+    named = query.run in (None, shown_as, run.label, run.name, run.path.name, run.path.stem)
     if query.job is None or run.job_id == query.job:
         return named
     if job := query.slurm_job:

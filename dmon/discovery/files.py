@@ -41,6 +41,8 @@ class RunFiles:
     job_id: str | None = None
     # What was guessed in joining the files, as sentences.
     notices: tuple[str, ...] = ()
+    # The name that the script gave the run in one of its tools.
+    label: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dmon.discovery.files import FoundRuns, RunFile, RunFiles
 from dmon.discovery.groups import FileGroup, GroupedFile
+from dmon.discovery.labels import label_among
 from dmon.discovery.naming import read_name, unrotated, with_date_last
 from dmon.discovery.nodes import assign_declared_ranks, join_nodes
 from dmon.discovery.peek import (
@@ -109,7 +110,9 @@ def _single_file_run(entry: FileEntry) -> RunFiles:
     entries = [entry] if twin is None else [entry, twin] if named.is_stderr else [twin, entry]
     job_id = named.job_id or (next(reversed(peek(entry).job_ids), None) if ".jsonl" in entry.name else None)
     files = tuple(RunFile(each.path, rank=named.rank) for each in entries)
-    return RunFiles(entries[-1].path, entries[-1].name, files, max(each.modified for each in entries), job_id)
+    label = label_among([entry]) if ".jsonl" in entry.name and peek(entry).harness else None
+    modified = max(each.modified for each in entries)
+    return RunFiles(entries[-1].path, entries[-1].name, files, modified, job_id, label=label)
 
 
 def _harness_run(folder: Path, entries: list[FileEntry]) -> tuple[FileGroup | None, list[FileEntry]]:

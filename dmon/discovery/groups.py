@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from dmon.discovery.files import FileRole, RunFile, RunFiles
+from dmon.discovery.labels import label_among
 from dmon.discovery.walk import FileEntry
 from parsers.detect import TagContext
 
@@ -64,9 +65,10 @@ class FileGroup:
         else:
             name = _run_name(path, root)
         files = tuple(RunFile(f.entry.path, f.role, f.rank, f.attempt, f.purge_step, f.tags) for f in members)
-        return RunFiles(
-            path, name, files, self.modified, self.job_ids[-1] if self.job_ids else None, self.notices
-        )
+        ranks = [member.entry for member in logs if member.rank is not None]
+        label = label_among(ranks) if self.is_harness else None
+        job_id = self.job_ids[-1] if self.job_ids else None
+        return RunFiles(path, name, files, self.modified, job_id, self.notices, label)
 
 
 def _reading_order(member: GroupedFile) -> tuple[object, ...]:

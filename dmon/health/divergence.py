@@ -32,7 +32,7 @@ def divergence(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
 
 def _readings_at_end(at: RunAt, alert: Alert) -> int:
     """One bad batch can explain neither an evaluation that is NaN, nor two readings that are steps apart."""
-    if not np.isfinite(at.attempt_curve(names.EVAL_LOSS).between(alert.step, np.inf).mean[-1:]).all():
+    if not np.isfinite(at.attempt_curve(at.eval_loss_name).between(alert.step, np.inf).mean[-1:]).all():
         return 1
     steps_apart = np.diff(at.attempt_curve(alert.metric or names.LOSS).step[-2:]).sum() > 1
     return DIVERGED_AT_END - bool(steps_apart or at.run.facts.step_unit == "epoch")

@@ -20,7 +20,7 @@ from dmon.model.reading.parsed_log import ParsedLog, stated
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
 from parsers.detect import ReadOptions
-from parsers.events import Exit, Facts
+from parsers.events import STEP, Exit, Facts
 
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
 QUIET_POLL_S_PER_FILE = 0.006
@@ -235,7 +235,8 @@ class Run:
         parsed_logs = self.parsed_logs
         outputs = [log.parsed for log in self.logs if log.spec.role == "output"]
         # Where the harness saw no step, the script's own lines are all that there is.
-        if not any(parsed.tables for parsed in parsed_logs) and self._has_only_printed_steps(outputs):
+        tables = (table for parsed in parsed_logs for table in parsed.tables.values())
+        if not any(table.data[STEP, -1:].any() for table in tables) and self._has_only_printed_steps(outputs):
             parsed_logs += outputs
         self.logs_with_readings = [parsed for parsed in parsed_logs if parsed.tables]
         self._tables = [table for parsed in parsed_logs for table in parsed.tables.values()]

@@ -1,8 +1,9 @@
 """A run as it stood at one moment."""
 
 import math
+from collections import ChainMap
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, End, Exit, LauncherNote, Signal
+from parsers.tensorboard.tags import meaning_of_tag
 
 Note = TypeVar("Note", bound=LauncherNote)
 # A job that ends this long after a signal other than SIGTERM or SIGINT has not ended of that signal.
@@ -109,6 +111,30 @@ class RunAt:
         total = total or self.run.facts.total_steps
         # A total that the run has passed is wrong.
         return total if total and total >= (self.step or 0) else None
+
+    @cached_property
+    def config(self) -> dict[str, Any] | None:
+        """That of the last attempt which has one. Where ranks differ, the lowest one's value counts."""
+        for attempt in reversed(self.attempts):
+            configs = [config for _, proc in sorted(attempt.procs.items()) if (config := proc.info.config)]
+            if configs:
+                return configs[0] | dict(ChainMap(*configs))
+        return None
+
+    @cached_property
+    def metric_names(self) -> tuple[str, ...]:
+        known = (name for attempt in self.attempts for name in attempt.names if isinstance(name, str))
+        return tuple(dict.fromkeys(known))
+
+    @cached_property
+    def eval_loss_name(self) -> str:
+        """A harness's log keeps the script's own names, such as `val/loss`. Other formats' parsers rename."""
+        logged = set(self.metric_names).difference(*(table.names for table in self.run.printed))
+        if names.EVAL_LOSS in logged or not self.attempt.procs:
+            return names.EVAL_LOSS
+        meanings = {name: meaning_of_tag(name) for name in sorted(logged - names.ALL)}
+        found = {name: it.priority for name, it in meanings.items() if it and it.name == names.EVAL_LOSS}
+        return max(found, key=found.__getitem__, default=names.EVAL_LOSS)
 
     @property
     def progress(self) -> Curve:

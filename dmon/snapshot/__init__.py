@@ -1,7 +1,7 @@
 """What a view draws: a run at one moment, as plain values. Views never touch the run itself."""
 
 from dmon.health.results import ENDED, Alert, Evidence
-from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.model.curve import EMPTY_CURVE, Curve, Summary
 from dmon.snapshot.values import TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
 from parsers import names
 from parsers.events import Floats

@@ -54,7 +54,6 @@ class OpenRun:
         # A job that hangs still spends wall time.
         until = at.now if verdict.state == "hung" else position
         events = [*self._earlier_failures(at), *run_events(at, timeline, verdict, alerts)]
-        metrics = [name for attempt in at.attempts for name in attempt.names if isinstance(name, str)]
         started = timeline.start if timeline.timed else None
         starts = [proc.start for proc in at.procs.values()]
         used = (run.gpu_of_process[proc] for proc in at.procs.values() if proc in run.gpu_of_process)
@@ -69,6 +68,7 @@ class OpenRun:
             concern=verdict.concern,
             job_id=None if job_id is None else str(job_id),
             argv=tuple(starts[0].argv) if starts and starts[0].argv else None,
+            config=at.config,
             world_size=at.world_size,
             step=at.step,
             step_unit=run.facts.step_unit or "step",
@@ -83,7 +83,7 @@ class OpenRun:
             goodput=pace.goodput(at, started, until) if timeline.timed else None,
             progress=at.progress,
             loss=at.curve(names.LOSS),
-            eval_loss=at.curve(names.EVAL_LOSS),
+            eval_loss=at.curve(at.eval_loss_name),
             tokens=tokens,
             throughput=tokens or pace.throughput(at, pace.SAMPLES) or pace.step_rate(at),
             memory=vram if len(vram) else at.curve(names.RAM_BYTES),
@@ -96,7 +96,7 @@ class OpenRun:
             notices=_notices(run),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
             events=tuple(sorted(events, key=lambda event: event.position)),
-            metric_names=tuple(dict.fromkeys(metrics)),
+            metric_names=at.metric_names,
             curves=curves,
         )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from dmon.health.results import Alert, Concern, Diagnosis, RunState
 from dmon.model.curve import Curve
@@ -88,6 +88,7 @@ class Snapshot:
     concern: Concern | None
     job_id: str | None
     argv: tuple[str, ...] | None
+    config: dict[str, Any] | None
     world_size: int | None
     step: int | None
     # "step", "epoch", or "reading" for a log that has no counter.

@@ -31,7 +31,7 @@ import torch
 from torch.jit._script import RecursiveScriptModule, ScriptModule
 
 from harness import frames
-from harness.files.imports import when_imported
+from harness.imports import when_imported
 from harness.observe.loader import this_thread
 from harness.patching import Function, around
 

@@ -1,4 +1,4 @@
-"""Keeps the secrets of a command line out of the log."""
+"""Keeps the secrets of a command line or a config out of the log."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,15 +6,17 @@ from collections.abc import Iterable, Sequence
 MASK = "***"
 # The name's last word decides, so --hf_token is a secret and --max_tokens and --tokenizer are not.
 SECRET_NAME = re.compile(
-    r"(token|secret|password|passwd|passphrase|credentials?|apikey|authorization"
+    r"(token|secrets?|passwords?|passwd|passphrase|credentials?|api[-_]?keys?|authorization|webhook(_url)?"
     r"|(^|[-_.])(key|pass|pwd|auth|pat))$",
     re.IGNORECASE,
 )
 ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(=|["']\s*:\s*["'])""")
 PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-# Keys that their issuers made recognisable: Hugging Face, OpenAI, GitHub, Weights & Biases, AWS.
+# Keys that their issuers made recognisable, from Hugging Face's to Databricks', and standard forms.
 KNOWN_KEY = re.compile(
-    r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w+|AKIA[A-Z0-9]{16})\b"
+    r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w+|A[KS]IA[A-Z0-9]{16}"
+    r"|(github_pat_|glpat-|xox[abp]-|AIza)[\w-]{20,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.eyJ[\w.-]+)\b"
+    r"|(?<=Bearer )\S+|(?<=PRIVATE KEY-----)[\s\S]+"
 )
 # Only what looks like a key is also masked in output, or `--text_key caption` would blank every "caption".
 KEY_LIKE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}|.{16,}")

@@ -1,6 +1,7 @@
 """`--log-every`: one record in N steps, without losing the step that went wrong."""
 
 import math
+import re
 from collections.abc import Iterator
 from statistics import fmean, median
 
@@ -12,6 +13,8 @@ AVERAGED = ("tokens", "samples", "step_s", "data_s", "wait_s")
 SPIKE_DEVIATIONS = 6.0
 # And this share above it, since a very smooth curve has next to no deviation.
 SPIKE_SHARE = 0.2
+# Every reading of these is kept, such as `eval_loss` and `Loss/val`.
+EVALUATION_LOSS = re.compile(r"(?=.*loss).*(?<![a-z])(e?val|test|dev(?![a-z]))", re.IGNORECASE)
 
 
 class ThinningWriter(LogWriter):
@@ -41,7 +44,7 @@ class Thinner:
         if record["event"] == "step":
             self._steps.append(record)
             return self.finish() if record["step"] % self._every == 0 else []
-        if record["event"] == "metrics" and "eval_loss" not in record["metrics"]:
+        if record["event"] == "metrics" and not any(map(EVALUATION_LOSS.match, record["metrics"])):
             return self._hold_metrics(record)
         return [record]
 

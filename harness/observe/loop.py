@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from harness import frames
 from harness.errors import Refusal
-from harness.observe import saves, steps, total_steps
+from harness.observe import saves, steps, total_steps, trackers
 from harness.observe.loader import LoaderProbe
 from harness.observe.loss import LossPart, LossProbe
 from harness.observe.passes import Backward, BatchSize, Epoch, ModelCall
@@ -54,6 +54,7 @@ class TrainingLoop:
         for each in (self.loaders, self.waits, self._losses, self._steps):
             each.install()
         saves.install(self._recorder)
+        trackers.install(self._recorder, self._find_total)
         self._tokens.arm()
         torch.cuda._lazy_call(unless_forked(self._observe_gpu))
 

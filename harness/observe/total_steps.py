@@ -30,9 +30,6 @@ def log(recorder: Recorder, resumes: Function) -> None:
 
 
 def _total(steps_before: int, resumes: Function) -> int | None:
-    for frame in frames.callers_in("transformers.trainer"):
-        if "self" in frame.f_locals:
-            return getattr(getattr(frame.f_locals["self"], "state", None), "max_steps", None)
     total, found, is_resumable = 1, False, False
     for frame in frames.callers():
         package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -66,12 +63,9 @@ def _statement_at(node: ast.AST, line: int) -> ast.stmt | None:
 
 
 def _is_resumable(source: ast.expr, frame: FrameType, resumes: Function) -> bool:
-    return (
-        isinstance(source, ast.Call)
-        and isinstance(source.func, ast.Attribute)
-        and source.func.attr in ("steps", "epochs")
-        and resumes(_value(source.func.value, frame))
-    )
+    if not (isinstance(source, ast.Call) and isinstance(method := source.func, ast.Attribute)):
+        return False
+    return method.attr in ("steps", "epochs") and bool(resumes(_value(method.value, frame)))
 
 
 def _iterations(source: ast.expr, frame: FrameType, resumes: Function) -> int:

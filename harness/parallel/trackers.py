@@ -4,7 +4,7 @@ import os
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from harness.files.imports import when_imported
+from harness.imports import when_imported
 from harness.parallel.mode import Mode
 
 

@@ -2,17 +2,19 @@
 
 import argparse
 import json
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
-from dmon.snapshot import Snapshot
+from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
 from tui.text import numbers, summary, tables
-from tui.text.columns import table_text
+from tui.text.columns import Column, table_text
 from tui.text.escapes import plain, warn
+from tui.text.settings import assignments
 from tui.text.tracebacks import evidence_lines
 
 EXAMPLES = """
@@ -22,6 +24,7 @@ EXAMPLES = """
 """
 MAX_RANK_ROWS, MAX_ALERTS, MAX_NOTES = 16, 10, 10
 MAX_EVIDENCE, MAX_EVIDENCE_LINES = 4, 24
+MAX_METRICS, MAX_SETTINGS, CONFIG_COLUMNS = 12, 16, 78
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +47,11 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
     found: list[tuple[float, Any, tables.RunRow]] = []
     for run, snapshot, moment in status.read_status(query, at, replayed, notices):
-        report = status.run_report(run, snapshot, moment) if as_json else status_lines(snapshot)
+        if as_json:
+            report: Any = status.run_report(run, snapshot, moment)
+        else:  # Several runs get a row each, so only the first one's metrics can be needed.
+            metrics = {} if found else status.metric_summaries(run, moment, only_own=True)
+            report = status_lines(snapshot, metrics)
         found.append((run.last_write, report, tables.run_row(snapshot)))
     _, reports, rows = zip(*sorted(found, key=lambda each: -each[0]), strict=True)
     if as_json:
@@ -62,12 +69,14 @@ def print_json(runs: list[dict[str, Any]]) -> None:
     print(json.dumps(status.document(runs), allow_nan=False))
 
 
-def status_lines(run: Snapshot) -> list[str]:
+def status_lines(run: Snapshot, metrics: dict[str, Summary] | None = None) -> list[str]:
     """One run in full."""
-    return [plain(line) for section in _sections(run) if section for line in ("", *section)][1:]
+    return [plain(line) for section in _sections(run, metrics or {}) if section for line in ("", *section)][
+        1:
+    ]
 
 
-def _sections(run: Snapshot) -> Iterator[list[str]]:
+def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]:
     facts = [
         run.name,
         run.state.upper(),
@@ -81,8 +90,7 @@ def _sections(run: Snapshot) -> Iterator[list[str]]:
     if readings := "  ".join(_readings(run)):
         yield [readings]
     if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:
-        hidden = len(run.ranks) - MAX_RANK_ROWS
-        more = [f"and {hidden:,} more ranks; --json has them all"] if hidden > 0 else []
+        more = _more(len(run.ranks) - MAX_RANK_ROWS, "rank")
         ranks = tables.notable_rows(run, run.ranks, MAX_RANK_ROWS)
         yield table_text(tables.rank_columns(run, ranks), ranks) + more
     gpus = tables.gpu_rows(run)
@@ -91,6 +99,8 @@ def _sections(run: Snapshot) -> Iterator[list[str]]:
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         yield evidence_lines(evidence, MAX_EVIDENCE_LINES)
     yield list(_notes(run))
+    yield _metrics(metrics)
+    yield _config(run)
     yield summary.notices(run)
 
 
@@ -101,6 +111,28 @@ def _readings(run: Snapshot) -> Iterator[str]:
         yield f"eval {numbers.number(run.eval_loss.last)}"
     if rate := run.throughput:
         yield f"{numbers.short(rate.latest)} {rate.unit}"
+
+
+def _metrics(metrics: dict[str, Summary]) -> list[str]:
+    columns: list[Column[str]] = [
+        Column("metric", plain, str, numeric=False),
+        Column("last", lambda name: metrics[name].last, numbers.number),
+        Column("min", lambda name: metrics[name].min, numbers.number),
+        Column("max", lambda name: metrics[name].max, numbers.number),
+    ]
+    return table_text(columns, list(metrics)[:MAX_METRICS]) + _more(len(metrics) - MAX_METRICS, "metric")
+
+
+def _config(run: Snapshot) -> list[str]:
+    """The script's own arguments come first, since they are logged first."""
+    if not (settings := assignments(run.config or {})):
+        return []
+    lines = textwrap.wrap("  ".join(settings[:MAX_SETTINGS]), CONFIG_COLUMNS, break_on_hyphens=False)
+    return ["Config:", *(f"  {line}" for line in lines + _more(len(settings) - MAX_SETTINGS, "setting"))]
+
+
+def _more(hidden: int, noun: str) -> list[str]:
+    return [f"and {words.counted(hidden, f'more {noun}')}; --json has them all"] if hidden > 0 else []
 
 
 def _alerts(run: Snapshot) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dmon.snapshot import RunEvent, Snapshot
 from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, box, wrapped
 from tui.text import numbers
+from tui.text.settings import assignments
 from tui.text.styles import DIM, EVENT_SYMBOLS
 from tui.text.summary import notices
 from tui.text.tracebacks import evidence_lines
@@ -66,10 +67,17 @@ def _line(run: Snapshot, event: RunEvent) -> Line:
     return [(f" {symbol} ", style), (when, DIM), (f"{step:<13} ", DIM), (event.text, "")]
 
 
+def _last_start(run: Snapshot) -> RunEvent:
+    """That of the attempt whose config the snapshot holds."""
+    return next(event for event in reversed(run.events) if event.kind in ("start", "restart"))
+
+
 def _detail(run: Snapshot, event: RunEvent, width: int) -> list[Line]:
     lines = wrapped(event.text, width)
     if event.kind == "start" and run.argv:
         lines += [[], *wrapped(" ".join(run.argv), width, DIM)]
+    if event.kind in ("start", "restart") and run.config and event is _last_start(run):
+        lines += [[], *(line for each in assignments(run.config) for line in wrapped(each, width))]
     # The diagnosed failure is at the snapshot's own position. Any before it ended an earlier attempt.
     if run.diagnosis and event.kind == "failure" and event.position == run.span.position:
         lines += wrapped(run.diagnosis.advice, width, "bold")

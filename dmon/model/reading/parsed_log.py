@@ -119,7 +119,9 @@ class ParsedLog:
             case events.Start():
                 self._begin(event)
             case events.Info() if self.procs:
-                self.procs[-1].info = msgspec.structs.replace(self.procs[-1].info, **stated(event))
+                known = self.procs[-1].info
+                config = {**(known.config or {}), **event.config} if event.config else known.config
+                self.procs[-1].info = msgspec.structs.replace(known, **stated(event) | {"config": config})
             case events.Checkpoint() if self.procs:
                 self.procs[-1].checkpoints.append(event)
             case events.CheckpointFailed() if self.procs:

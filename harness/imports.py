@@ -1,4 +1,4 @@
-"""Patches a module when the script imports it, since it may take seconds to import or not be installed."""
+"""Patches a module once the script has imported it. Uses Python's private `ModuleSpec._initializing`."""
 
 import importlib.util
 import sys
@@ -23,12 +23,21 @@ def when_imported(patches: dict[str, Function]) -> None:
 
     def load(original: Function, module: ModuleType) -> None:
         original(module)
-        patch(module)
+        patch(module.__name__)
 
-    def patch(module: ModuleType) -> None:
+    def patch(name: str) -> None:
         with suppress(KeyError, AttributeError):  # A loader may serve others, and a name may be the user's.
-            patches[module.__name__](module)
+            patches[name](sys.modules[name])
+
+    def finish(spec: Any, name: str, value: object) -> None:
+        object.__setattr__(spec, "__class__", type(spec).__base__)
+        setattr(spec, name, value)
+        patch(spec.name)
 
     for name in patches.keys() & sys.modules.keys():
-        patch(sys.modules[name])
+        if getattr(spec := getattr(sys.modules[name], "__spec__", None), "_initializing", False):
+            # Its own `import torch` has led here. Python clears the flag when the rest of it has run.
+            spec.__class__ = type("ModuleSpec", (type(spec),), {"__setattr__": finish})
+        else:
+            patch(name)
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
