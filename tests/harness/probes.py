@@ -16,7 +16,7 @@ def guarded_functions(on_gpu):
                     if isinstance(call, ast.Call) and call.func.id == "probe":
                         owner = "" if scope is tree else f"{scope.name}."
                         if (name := call.args[0].value).startswith("GPU") == on_gpu:
-                            yield name, f"{module}:{owner}{function.name}"
+                            yield name, f"{module.removesuffix('.__init__')}:{owner}{function.name}"
 
 
 BREAK = """

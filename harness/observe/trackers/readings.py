@@ -8,12 +8,11 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness.errors import notify
 from harness.observe import metrics, tensors
 from harness.observe.recorder import Recorder
-from harness.patching import probe, uncompiled, unless_forked
+from harness.patching import probe
 
 # The observer's own series, and the rates that dmon works out from them. A script's get a prefix.
 RESERVED = re.compile(
@@ -47,7 +46,6 @@ class Readings:
         self._held: dict[Series, tuple[str, Any]] = {}
         self._step, self._waits_for_gpu, self._has_warned = -1, False, False
         self._seen: Seen = {}
-        register_optimizer_step_pre_hook(unless_forked(uncompiled(probe("metrics")(self._release))))
         recorder.before_end.append(probe("metrics")(self._release_at_end))
 
     def add(self, tool: str, values: object) -> None:
@@ -56,10 +54,11 @@ class Readings:
             if name not in metrics.names and (series := self._series.get(name) or self._new_series(name)):
                 given[series] = tool, value
         if self._progress.steps_this_attempt:
-            self._release()
             self._write(given, self._progress.step)
         else:
             self._held.update(given)
+            # For one call, so that later steps cost nothing more.
+            vars(self._recorder)["write_step"] = self._write_first_step
 
     def _new_series(self, name: str) -> Series | None:
         if len(self._series) >= MAX_NAMES:
@@ -71,16 +70,16 @@ class Readings:
         logged_as = PREFIX + name if RESERVED.fullmatch(name) else name[:MAX_NAME_CHARS]
         return self._series.setdefault(name, Series(logged_as, words, len(self._series)))
 
-    def _release(self, *_: object) -> None:
-        if self._held:
-            held, self._held = self._held, {}
-            self._write(held, self._progress.step - self._progress.steps_this_attempt)
+    def _write_first_step(self, **fields: object) -> None:
+        del vars(self._recorder)["write_step"]
+        held, self._held = self._held, {}
+        probe("metrics")(self._write)(held, self._progress.step)
+        self._recorder.write_step(**fields)
 
     def _release_at_end(self) -> None:
         """For a rank that never steps. A GPU may have hung by now, so its values are not waited for."""
         if known := {series: each for series, each in self._held.items() if type(each[1]) is float}:
-            step = self._progress.step - self._progress.steps_this_attempt
-            self._recorder.log.write_now("metrics", step=step, metrics=_unseen({}, known))
+            self._recorder.log.write_now("metrics", step=self._progress.step, metrics=_unseen({}, known))
 
     def _write(self, given: dict[Series, tuple[str, Any]], step: int) -> None:
         if step != self._step:
