@@ -10,7 +10,7 @@ import msgspec
 
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.discovery.naming import unrotated
-from dmon.model import printed_metrics
+from dmon.model import eval_loss, printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
 from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
@@ -19,6 +19,7 @@ from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog, stated
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
+from parsers import names
 from parsers.detect import ReadOptions
 from parsers.events import STEP, Exit, Facts
 
@@ -306,6 +307,7 @@ class Run:
         if not spans or any(output.parsed in self.logs_with_readings for output in outputs):
             return
         logged = {name for parsed in self.parsed_logs for name in parsed.metric_names}
+        logged |= {names.EVAL_LOSS} if eval_loss.name_among(logged) else set()
         before, self.printed = self.printed, []
         for output in outputs:
             rank = output.spec.rank or 0

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dmon.model import curve
+from dmon.model import curve, eval_loss
 from dmon.model.attempt import Attempt
 from dmon.model.curve import RECENT_STEPS, Curve, Summary
 from dmon.model.reading.rank_process import RankProcess
@@ -16,7 +16,6 @@ from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, MAX_RANKS, STEP, TIME, End, Exit, LauncherNote, Signal
-from parsers.tensorboard.tags import meaning_of_tag
 
 Note = TypeVar("Note", bound=LauncherNote)
 # A job that ends this long after a signal other than SIGTERM or SIGINT has not ended of that signal.
@@ -128,13 +127,8 @@ class RunAt:
 
     @cached_property
     def eval_loss_name(self) -> str:
-        """A harness's log keeps the script's own names, such as `val/loss`. Other formats' parsers rename."""
-        logged = set(self.metric_names).difference(*(table.names for table in self.run.printed))
-        if names.EVAL_LOSS in logged or not self.attempt.procs:
-            return names.EVAL_LOSS
-        meanings = {name: meaning_of_tag(name) for name in sorted(logged - names.ALL)}
-        found = {name: it.priority for name, it in meanings.items() if it and it.name == names.EVAL_LOSS}
-        return max(found, key=found.__getitem__, default=names.EVAL_LOSS)
+        own = eval_loss.name_among(set(self.metric_names)) if self.attempt.procs else None
+        return own or names.EVAL_LOSS
 
     @property
     def progress(self) -> Curve:

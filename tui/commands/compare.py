@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
     ]
     print("\n".join(table_text(columns, compared)))
     if len(runs) > 1 and runs[0].tokens is None:
-        print(plain(f"\n{runs[0].name} does not log tokens per second, so there is no speed-up."))
+        print(f"\n{plain(runs[0].name)} does not log tokens per second, so there is no speed-up.")
     if step is None:
         print("\nThe runs have no step with a loss in common.")
     labels = list(map(label, compared))

@@ -109,7 +109,9 @@ def _unseen(seen: Seen, given: dict[Series, tuple[str, Any]]) -> dict[str, float
 def _numbers(values: object, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     """Nested names are joined with a dot, as W&B joins them."""
     for key, value in list(values.items()) if isinstance(values, Mapping) and depth else ():
-        if isinstance(value, Mapping):
+        if type(value) is float:
+            yield f"{prefix}{key}", value
+        elif isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{key}.", depth - 1)
         elif (number := _snapshot(value)) is not None:
             yield f"{prefix}{key}", number

@@ -72,3 +72,12 @@ def test_writing_goes_on_when_the_disk_comes_back(tmp_path):
     log.write("step", step=2)
     log.close()
     assert read_records(path)[0]["step"] == 2
+
+
+@pytest.mark.parametrize(("name", "kept"), [("eval_loss", 9), ("Loss/val", 9), ("interval_loss", 1)])
+def test_log_every_keeps_each_evaluation_loss_under_any_usual_name(name, kept):
+    thinner, written = Thinner(10), []
+    for step in range(1, 10):
+        written += thinner.feed({"event": "step", "step": step})
+        written += thinner.feed({"event": "metrics", "step": step, "metrics": {name: 1.0}})
+    assert sum(record["event"] == "metrics" for record in written + thinner.finish()) == kept

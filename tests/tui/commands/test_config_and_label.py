@@ -73,3 +73,10 @@ def test_printed_steps_still_count_where_the_log_has_only_readings_from_before_a
     append(tmp_path / "run/rank0.jsonl", start(0, 1), *logged)
     (tmp_path / "run/rank0.out").write_text("".join(f"step {n} loss {5 - n / 9:.3f}\n" for n in range(1, 9)))
     assert runs(dmon("status", "run", "--json"))[0]["loss"]["points"] == 8
+
+
+def test_an_evaluation_loss_that_is_logged_and_printed_counts_once(dmon, tmp_path):
+    printed = "".join(f"step {n} loss 0.{9 - n} val loss 2.0\n" for n in (1, 2, 3))
+    (write(tmp_path / "run", val_loss=2.04) / "rank0.out").write_text(printed)
+    (run,) = runs(dmon("status", "run", "--json"))
+    assert run["eval_loss"]["last"] == 2.04 and "eval_loss" not in run["metrics"]
