@@ -110,7 +110,7 @@ def _single_file_run(entry: FileEntry) -> RunFiles:
     entries = [entry] if twin is None else [entry, twin] if named.is_stderr else [twin, entry]
     job_id = named.job_id or (next(reversed(peek(entry).job_ids), None) if ".jsonl" in entry.name else None)
     files = tuple(RunFile(each.path, rank=named.rank) for each in entries)
-    label = label_among([entry]) if ".jsonl" in entry.name and peek(entry).harness else None
+    label = label_among([entry]) if ".jsonl" in entry.name.lower() and peek(entry).harness else None
     modified = max(each.modified for each in entries)
     return RunFiles(entries[-1].path, entries[-1].name, files, modified, job_id, label=label)
 

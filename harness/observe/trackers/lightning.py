@@ -49,11 +49,15 @@ class FitFollower:
         for source in (trainer.datamodule, trainer.lightning_module):
             if getattr(source, "_log_hyperparams", False):
                 self._log.add_config(source.hparams_initial)
-        # Another logger's `name` is its project's, and its tool tells the run's.
-        for logger in (each for each in trainer.loggers if isinstance(each, self._folder_loggers)):
-            version = logger._version if isinstance(logger._version, str) else None
-            parts = [part for part in (logger.name, version) if part and part != DEFAULT_NAME]
-            self._log.label.set("/".join(map(str, parts)), replaces=False)
+        for logger in trainer.loggers:
+            if isinstance(logger, self._folder_loggers):
+                version = logger._version if isinstance(logger._version, str) else None
+                parts = [part for part in (logger.name, version) if part and part != DEFAULT_NAME]
+                self._log.label.set("/".join(map(str, parts)), replaces=False)
+            else:
+                # W&B's and MLflow's `name` is the project's. Under spawn, the parent has opened the run.
+                given = vars(logger)
+                self._log.label.set(given.get("_wandb_init", {}).get("name") or given.get("_run_name"))
 
     def note_fit(self, loop: Any) -> None:
         if len(loop.trainer.optimizers) == 1:  # Its count is the sum of all optimizers' steps.
