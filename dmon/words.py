@@ -27,6 +27,13 @@ def ranks_phrase(ranks: Iterable[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {rank_ranges(ranks)}"
 
 
+def hosts_phrase(hosts: Iterable[str]) -> str:
+    """`node01 and node02`."""
+    names = sorted(hosts)
+    more = [f"{len(names) - MAX_RANGES:,} more"] if len(names) > MAX_RANGES else []
+    return listed(names[:MAX_RANGES] + more, "and")
+
+
 def short_host(host: str) -> str:
     """Slurm gives a host's short name where torchrun gives its full one."""
     return host.split(".")[0]

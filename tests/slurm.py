@@ -35,6 +35,7 @@ ACTIVE = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED"}
 class Cluster:
     def __init__(self, folder, cleanup):
         self._folder, self._cleanup = folder, cleanup
+        self.daemons = {}
         self._write_files()
         # Slurm looks up no IPv4 name while 127.0.0.1 is the only address.
         network = f"ip link set lo up && ip address add {ADDRESSES[LOGIN]}/8 dev lo"
@@ -90,6 +91,7 @@ class Cluster:
                 command, env=environment(PATH=SEARCH_PATH), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         self._cleanup.callback(_end, process)
+        self.daemons[name] = process
         return process
 
     def _write_files(self):

@@ -22,6 +22,7 @@ COMMANDS = {
     "tail": "print one rank's output, or all ranks' with shared lines folded",
     "export": "write every reading as CSV or JSON lines",
     "wait": "watch without a screen until the run ends or hangs",
+    "stacks": "print where every rank of a running job stands, the odd one first",
     "stop": "stop the job that writes a run",
     "record": "log this node's GPU readings, for a job that runs without the harness",
     "formats": "show a file's format, and how its lines are parsed",

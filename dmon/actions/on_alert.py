@@ -16,6 +16,7 @@ from dmon import words
 from dmon.actions.status import alert_report
 from dmon.health.results import Alert
 from dmon.snapshot import Snapshot
+from dmon.stacks.values import StackReport
 
 # A command is ended after this long. When `dmon wait` is done, it gives the alerts' commands the second time,
 # and the failure's the third.
@@ -53,6 +54,13 @@ def of_ending(run: Snapshot) -> Notification | None:
         return None if cause.planned else _notification(run, fields)
     fields["message"] = run.remark or f"The run has {run.state}."
     return None if run.state == "finished" else _notification(run, fields)
+
+
+def with_stacks(ending: Notification, stacks: StackReport) -> Notification:
+    """A silent run's ending, with what its stacks show."""
+    fields: Notification = {name: f"{ending[name]} {stacks.headline}" for name in ("message", "text")}
+    suspect = {"rank": stacks.suspect.rank, "host": stacks.suspect.host} if stacks.suspect else {}
+    return ending | fields | suspect
 
 
 def of_full_disk(run: Snapshot) -> Notification:

@@ -16,6 +16,7 @@ from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.run import Run
 from dmon.slurm.jobs import SlurmJob, run_slurm
 from dmon.slurm.log_paths import announced_folders, readable_outputs
+from dmon.slurm.steps import host_names
 from dmon.snapshot import Snapshot
 from dmon.words import short_host
 
@@ -101,8 +102,7 @@ def _began_within(job: SlurmJob, run: Run) -> bool:
     if not starts or job.started is None:
         return False
     last = max(starts, key=lambda start: start.time)
-    listed = run_slurm("scontrol", "show", "hostnames", job.nodes or "")
-    hosts = set(map(short_host, listed.stdout.split())) if listed else set()
+    hosts = set(map(short_host, host_names(job.nodes)))
     return last.time >= job.started - CLOCK_TOLERANCE_S and short_host(last.host) in hosts
 
 

@@ -1,5 +1,6 @@
 """`dmon wait`: watches one run, without a screen, until it ends or hangs."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -10,12 +11,15 @@ import numpy as np
 from dmon.actions.writers import LogWriters
 from dmon.catalog import Query
 from dmon.catalog.job_run import JobRunFinder
+from dmon.errors import InputError
 from dmon.health.failure.recovery import was_caught
 from dmon.health.silence import PAUSES_SEEN, UNTIMED_SILENCE_S
 from dmon.model.run import Run
 from dmon.slurm.jobs import ASK_EVERY_S, SlurmJob
 from dmon.snapshot import Snapshot
 from dmon.snapshot.slurm_state import with_slurm_state
+from dmon.stacks.target import Target, take_stacks
+from dmon.stacks.values import StackReport
 
 POLL_S, REST_COSTS = 0.5, 5
 # After a failure the other ranks report theirs, and a launcher may restart them. The verdict is final once
@@ -54,10 +58,12 @@ def wait(
     timeout_s: float | None,
     on_snapshot: Callable[[Snapshot], None],
     on_status: Callable[[str], None],
+    on_stacks: Callable[[StackReport], None],
 ) -> Snapshot | None:
     """The run as it ended or hung, or None if the time passed first.
 
     `on_snapshot` gets every snapshot of the run, and `on_status` each new reason why it is not yet training.
+    `on_stacks` gets the stacks of a plain job that is about to be called silent.
     """
     waiting = _RunWaiter(query)
     deadline, shown = time.monotonic() + (timeout_s or math.inf), None
@@ -67,6 +73,8 @@ def wait(
         if run is not None:
             on_snapshot(run)
             if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
+                if stacks := waiting.stacks_if_silent(run):
+                    on_stacks(stacks)
                 return run
         status = waiting.finder.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
         if status and status != shown:
@@ -132,6 +140,15 @@ class _RunWaiter:
             return out_of_time or not self._may_still_fail(run)
         # A run that has diverged and not recovered is alive, but has failed.
         return run.state in ("finished", "hung") or run.diagnosis is not None
+
+    def stacks_if_silent(self, run: Snapshot) -> StackReport | None:
+        """Whoever waits may cancel the job next, and a plain log would then never say where it hung."""
+        if self._run is None or self._input_ended or run.state != "silent" or run.format == "harness":
+            return None
+        # A job that has left no process here or in Slurm is only silent.
+        with contextlib.suppress(InputError, OSError):
+            return take_stacks(replace(Target.of_run(self._run, run), job_id=self._query.job or run.job_id))
+        return None
 
     def _unchanged_s(self) -> float:
         return (

@@ -1,41 +1,72 @@
 """Reads Python stacks, as tracebacks and faulthandler print them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
-_FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d+),? in (?P<function>\S+)')
-_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+)[/\\]|^<")
-_COLLECTIVE = re.compile(
-    r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]|in (?:_engine_run_)?backward\b|"
-    r"in (?:all_?reduce|all_?gather\w*|reduce_scatter\w*|barrier|broadcast\w*)\b"
+_FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
+_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<")
+_TORCH = re.compile(r"(?:^|/)torch/")
+_COLLECTIVE_FILE = re.compile(r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]")
+_COLLECTIVE_FUNCTION = re.compile(
+    r"(?:(?:_engine_run_)?backward|all_?reduce|all_?gather\w*|reduce_scatter\w*|barrier|broadcast\w*)\b"
 )
 
 
+class Frame(NamedTuple):
+    """One line of a stack."""
+
+    file: str
+    line: int
+    function: str
+
+
+def frames_of(stack: str | None) -> tuple[Frame, ...]:
+    """Innermost first."""
+    frames = tuple(Frame(file, int(line), function) for file, line, function in _FRAME.findall(stack or ""))
+    return frames if "most recent call first" in (stack or "") else frames[::-1]
+
+
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
+def is_torch(file: str) -> bool:
+    return bool(_TORCH.search(file))
+
+
+def is_collective(frame: Frame) -> bool:
+    return bool(_COLLECTIVE_FILE.search(frame.file) or _COLLECTIVE_FUNCTION.match(frame.function))
+
+
+def own_frame(frames: Sequence[Frame]) -> Frame:
+    """The innermost frame of the user's own code, or else of any."""
+    return next((each for each in frames if not is_library(each.file)), frames[0])
+
+
+def location(frames: Sequence[Frame]) -> str:
+    """`in load_shard (data.py:88)`."""
+    frame = own_frame(frames)
+    where = f"{PurePath(frame.file).name}:{frame.line}"
+    return f"at {where}" if frame.function == "<module>" else f"in {frame.function} ({where})"
+
+
 def code_location(stack: str | None) -> str | None:
-    """`in load_shard (data.py:88)`: the innermost frame of the user's own code, or else of any."""
-    if not (frames := _innermost_first(stack)):
-        return None
-    frame = next((each for each in frames if not _LIBRARY.search(each["file"])), frames[0])
-    where = f"{PurePath(frame['file']).name}:{frame['line']}"
-    return f"at {where}" if frame["function"] == "<module>" else f"in {frame['function']} ({where})"
+    return location(frames) if (frames := frames_of(stack)) else None
 
 
 def waits_in_collective(stack: str | None) -> bool:
-    return any(_COLLECTIVE.search(frame[0]) for frame in _innermost_first(stack)[:1])
+    return any(map(is_collective, frames_of(stack)[:1]))
 
 
 def is_in_torch(stack: str | None) -> bool:
-    return any("torch" in PurePath(frame["file"]).parts for frame in _innermost_first(stack)[:1])
+    return any(is_torch(frame.file) for frame in frames_of(stack)[:1])
 
 
 def is_in_barrier(stack: str | None) -> bool:
-    return any(frame["function"].endswith("barrier") for frame in _innermost_first(stack)[:1])
+    return any(frame.function.endswith("barrier") for frame in frames_of(stack)[:1])
 
 
 def is_in_synchronize(stack: str | None) -> bool:
-    return any(frame["function"] == "synchronize" for frame in _innermost_first(stack)[:1])
-
-
-def _innermost_first(stack: str | None) -> list[re.Match[str]]:
-    frames = list(_FRAME.finditer(stack or ""))
-    return frames if "most recent call first" in (stack or "") else frames[::-1]
+    return any(frame.function == "synchronize" for frame in frames_of(stack)[:1])

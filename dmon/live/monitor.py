@@ -13,18 +13,23 @@ from pathlib import Path
 from dmon import catalog, words
 from dmon.catalog import Query
 from dmon.catalog.live_runs import LiveRuns
+from dmon.errors import InputError
 from dmon.live.file_events import FileEvents
 from dmon.live.local_gpus import LocalGpus
 from dmon.live.playback import Playback
 from dmon.live.preview import preview
 from dmon.live.run_list import RunList
 from dmon.live.selection import Selection
+from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Timeline
 from dmon.output.files import OutputFile, output_files_at
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import CurveKey, RunEvent, Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import with_slurm_state
+from dmon.stacks.logged import logged_report
+from dmon.stacks.target import Target, take_stacks
+from dmon.stacks.values import StackReport
 
 # As seldom as still puts a new step on the screen within a second. A replay moves more smoothly.
 LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
@@ -150,6 +155,29 @@ class Monitor:
                 if self._replay and self._playback is None:
                     self._playback = Playback(timeline.end, before.speed, playing=False)
                 self._ticked = time.monotonic()
+
+        self._calls.put(call)
+
+    def take_stacks(self, post: Callable[[StackReport | InputError], object]) -> None:
+        """Posts the shown run's stacks, or why there are none, from a thread that ends with that."""
+
+        def take(target: Target) -> None:
+            try:
+                post(take_stacks(target))
+            except (InputError, OSError) as error:
+                post(InputError(str(error)))
+
+        def call() -> None:
+            if not (opened := self._selection.opened):
+                return
+            if self._playback:
+                # A replay has only what the log held at that moment.
+                moment = Timeline.of(opened.run).moment(self._playback.position)
+                logged = logged_report(RunAt(opened.run, moment, 0.0), opened.snapshot(0.0, moment).diagnosis)
+                post(logged or InputError("The log holds no stacks at this moment of the replay."))
+                return
+            target = Target.of_run(opened.run, opened.snapshot(time.time()))
+            threading.Thread(target=take, args=(target,), name="stacks", daemon=True).start()
 
         self._calls.put(call)
 

@@ -46,6 +46,17 @@ def read_one(uuid: str) -> GpuReading | None:
     return _read(gpu, _index_of(gpu), instance)
 
 
+def gpu_of_each_process() -> dict[int, int]:
+    """The GPU on which each pid holds the most memory. In a container, the pids are the host's."""
+    count = _ask(lambda: pynvml.nvmlDeviceGetCount()) if _driver_loaded() else None
+    held = []
+    for index in range(count or 0):
+        gpu = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        processes = gpu is not None and _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu)
+        held += [(process.usedGpuMemory or 0, process.pid, index) for process in processes or ()]
+    return {pid: index for _, pid, index in sorted(held)}
+
+
 @cache
 def _driver_loaded() -> bool:
     return pynvml is not None and _ask(lambda: pynvml.nvmlInit() or True) is not None

@@ -13,8 +13,10 @@ from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
 from dmon.actions.wait import EndedWithoutRun, wait
 from dmon.snapshot import Alert, Snapshot
+from dmon.stacks.shown import StackReport
 from tui.commands._arguments import add_query, positive, query_of
 from tui.text.escapes import plain
+from tui.text.stacks import report_lines
 from tui.text.summary import headline
 
 EXAMPLES = """
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     query, reporter = query_of(options, live=True), _Reporter(options.on_alert)
     try:
-        ended = wait(query, options.timeout, reporter.report_alerts, _warn)
+        ended = wait(query, options.timeout, reporter.report_alerts, _warn, reporter.report_stacks)
         if ended is None:
             _warn(f"Gave up after {options.timeout:g} s.")
             return TIMED_OUT
@@ -64,6 +66,7 @@ class _Reporter:
         self._command = on_alert.AlertCommand(command, _warn) if command else None
         self._printed: set[object] = set()
         self._has_told_of_disk = False
+        self._stacks: StackReport | None = None
 
     def report_alerts(self, run: Snapshot) -> None:
         if run.concern == "disk_full" and not self._has_told_of_disk:
@@ -76,8 +79,15 @@ class _Reporter:
         if run.diagnosis is None and run.state not in ("failed", "stopped", "silent"):
             self._deliver(run, self._print_new_alerts(run))
 
+    def report_stacks(self, stacks: StackReport) -> None:
+        self._stacks = stacks
+        for _, text in report_lines(stacks):
+            _print(f"dmon stacks: {text}".rstrip(), sys.stdout)
+
     def report_ending(self, run: Snapshot) -> None:
         new, ending = self._print_new_alerts(run), on_alert.of_ending(run)
+        if ending and self._stacks:
+            ending = on_alert.with_stacks(ending, self._stacks)
         _print(ending["text"] if ending else f"{run.name}: {headline(run)[1]}", sys.stdout)
         if ending:
             self.deliver_now(ending)

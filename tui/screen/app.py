@@ -22,6 +22,8 @@ from tui.views.overview import OverviewTab
 from tui.views.rank_detail import RankDetail
 from tui.views.ranks import RanksTab
 from tui.views.runs import RunPicker
+from tui.views.stacks import KEY as STACKS_KEY
+from tui.views.stacks import StacksView
 from tui.views.view import Prompt, ScreenState, View, ViewName
 
 TABS: dict[ViewName, type[View]] = {
@@ -31,7 +33,7 @@ TABS: dict[ViewName, type[View]] = {
     "output": OutputTab,
     "events": EventsTab,
 }
-VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker}
+VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker, "stacks": StacksView}
 
 
 @dataclass
@@ -73,6 +75,14 @@ class DmonApp(App[None]):
     @property
     def _tab(self) -> ViewName:
         return "ranks" if self.state.view == "rank" else self.state.view
+
+    @property
+    def _offer(self) -> str:
+        """What follows the headline of a live job whose steps have stopped for no known reason."""
+        run = self.state.update.run
+        is_unexplained = run and not run.diagnosis and (run.state == "silent" or run.concern == "no_steps")
+        is_offered = is_unexplained and not self.state.update.playback and self.state.view != "stacks"
+        return f" Press {STACKS_KEY} to see where each rank stands." if is_offered else ""
 
     def compose(self) -> ComposeResult:
         yield self.canvas
@@ -135,6 +145,8 @@ class DmonApp(App[None]):
             self.state.view = tabs[(current + (1 if key == "tab" else -1)) % len(tabs)]
         elif key == "r":
             self.state.view = "runs"
+        elif key == STACKS_KEY and isinstance(stacks := self._views["stacks"], StacksView):
+            stacks.open()
         elif key == "?":
             self._help_top = 0
         elif move := playback_keys.move_for(key, self.state.update):
@@ -169,7 +181,7 @@ class DmonApp(App[None]):
 
     def _draw(self, width: int, height: int) -> list[Line]:
         update = self.state.update
-        top, bar = header(update, width, height, self._label), seek_bar(update, width)
+        top, bar = header(update, width, height, self._label, self._offer), seek_bar(update, width)
         self._view_top, room = len(top), max(height - len(top) - len(bar) - 1, 0)
         content: list[Line] | str = []
         if self._help_top is not None:

@@ -15,10 +15,11 @@ HEADLINE_SHARE = 1 / 7
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 30
 
 
-def header(update: Update, width: int, screen_height: int, label: str) -> list[Line]:
+def header(update: Update, width: int, screen_height: int, label: str, offer: str = "") -> list[Line]:
     if (run := update.run) is None:
         return [[(" dmon", "bold")]]
     severity, text = summary.headline(run)
+    text += offer
     if update.loading is not None:
         severity = "information"
         text = f"Reading the log: {update.loading:.0%}. Only its end is shown until that is done."

@@ -7,6 +7,7 @@ KEYS: dict[str, list[tuple[str, str]]] = {
     "Everywhere": [
         ("1-5 tab", "switch view"),
         ("r", "pick a run"),
+        ("S", "every rank's stack"),
         ("↑↓ enter", "move and open"),
         ("? q", "help, quit"),
     ],

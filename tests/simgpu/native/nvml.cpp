@@ -7,7 +7,7 @@ using namespace sim;
 
 namespace {
 
-enum Result { kOk, kInvalid = 2, kUnsupported = 3, kNoPermission = 4, kNotFound = 6, kNoDriver = 9 };
+enum Result { kOk, kInvalid = 2, kUnsupported, kNoPermission, kNotFound = 6, kTooSmall, kNoDriver = 9 };
 
 // A GPU's handle is its index plus one, so that none is null. Its slice's is kSlice more.
 using Handle = long;
@@ -44,6 +44,12 @@ struct Memory {
 
 struct Utilization {
   unsigned gpu, memory;
+};
+
+struct ProcessInfo {
+  unsigned pid;
+  unsigned long long bytes;
+  unsigned gpu_instance, compute_instance;
 };
 
 struct PciInfo {
@@ -119,6 +125,18 @@ Result nvmlDeviceGetMemoryInfo(Handle handle, Memory* memory) {
 Result nvmlDeviceGetUtilizationRates(Handle handle, Utilization* rates) {
   unsigned percent = std::lround(100 * load(handle));
   return is_mig() ? kUnsupported : answer(rates, Utilization{percent, percent / 2});
+}
+
+Result nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned* count, ProcessInfo* infos) {
+  unsigned room = *count;
+  *count = 0;
+  for (auto& row : process_table()) {
+    unsigned long long bytes = row.gpus[gpu_of(handle)].bytes;
+    if (row.machine != machine() || !is_alive(row.pid) || !bytes) continue;
+    if (*count < room) infos[*count] = ProcessInfo{unsigned(row.pid), bytes, ~0u, ~0u};
+    ++*count;
+  }
+  return *count > room ? kTooSmall : kOk;
 }
 
 Result nvmlDeviceGetPowerUsage(Handle handle, unsigned* milliwatts) {

@@ -42,7 +42,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   static inline int global_rank = 0;
 
   void start() {
-    std::thread(&Watchdog::watch_works, shared_from_this()).detach();
+    std::thread watching(&Watchdog::watch_works, shared_from_this());
+    pthread_setname_np(watching.native_handle(), "pt_nccl_watchdg");
+    watching.detach();
     if (id == 0 && setting("TORCH_NCCL_DUMP_ON_TIMEOUT", 1))
       std::thread(&Watchdog::watch_store, shared_from_this()).detach();
   }

@@ -1,0 +1,88 @@
+"""`dmon stacks`: where every rank of a job stands now, and the JSON that says so."""
+
+import os
+import time
+from typing import Any
+
+import psutil
+
+from dmon import catalog
+from dmon.catalog import Query
+from dmon.catalog.runs import PEEK_S, nothing_found
+from dmon.errors import InputError
+from dmon.model.run import ReadState
+from dmon.stacks import search
+from dmon.stacks.target import Target, report_or_refuse, take_stacks
+from dmon.stacks.values import RankStack, Stack, StackReport
+
+# With less time than this, a healthy node would count as one that does not answer.
+SHORTEST_S = 10.0
+
+
+def of_pid(pid: int, limit_s: float) -> StackReport:
+    try:
+        if psutil.Process(pid).uids().real != os.getuid():
+            raise InputError(f"Process {pid} belongs to another user.")
+    except (psutil.Error, OverflowError):
+        raise InputError(f"This host has no process {pid}.") from None
+    nothing = f"Neither process {pid} nor any below it is a Python process that could be a rank."
+    return report_or_refuse(search.look_at_pid(pid, limit_s), nothing)
+
+
+def of_query(query: Query, limit_s: float, notices: list[str]) -> StackReport:
+    """Of several runs it takes the most recently active, and says so in `notices`."""
+    catalog.require_paths(query)
+    job, found = query.slurm.wait_for(query.job), catalog.find(query)
+    target = None
+    for files in found.runs:
+        opened = catalog.open_run(files, query, "once")
+        # A plain log is not read any further: only who writes it matters.
+        while opened.run.state is ReadState.UNDECIDED:
+            opened.run.refresh(time.time(), PEEK_S)
+        if opened.run.facts.format == "harness":
+            opened.run.refresh(time.time())
+            target = Target.of_run(opened.run, opened.snapshot(time.time()), job)
+        elif opened.run.has_training or target is None:
+            target = Target.of_files(files, job)
+        if opened.run.has_training:
+            break
+    if target and len(found.runs) > 1 and not job:
+        notices.append(f"Looking at {target.name}, the latest in {query.where}. --run NAME picks another.")
+    if target is None and job:
+        target = Target(f"job {job.id}", job=job)
+    # A job that hangs as it starts may have printed nothing at all.
+    if target is None and (path := next((path for path in query.paths if path.is_file()), None)):
+        target = Target(path.name, (path,), path.stat().st_mtime)
+    if target is None:
+        raise InputError(nothing_found(query, found))
+    return take_stacks(target, limit_s)
+
+
+def stacks_json(report: StackReport) -> dict[str, Any]:
+    suspect = report.suspect
+    return {
+        "v": 1,
+        "groups": list(map(_group, report.groups)),
+        "suspect": suspect and {"rank": suspect.rank, "host": suspect.host},
+        "message": report.headline,
+        "origin": report.origin,
+        "findings": list(report.findings),
+    }
+
+
+def _group(ranks: tuple[RankStack, ...]) -> dict[str, Any]:
+    first = ranks[0]
+    fields = ("rank", "host", "pid", "state", "wchan", "gpu_util_pct")
+    return {
+        "ranks": [rank.rank for rank in ranks],
+        "hosts": sorted({rank.host for rank in ranks}),
+        "stack": _frames(first.stack),
+        "motion": None if first.motion == "unknown" else first.motion,
+        "problem": first.problem,
+        "processes": [{name: getattr(rank, name) for name in fields} for rank in ranks],
+        "workers": [{"pid": w.pid, "state": w.state, "stack": _frames(w.stack)} for w in first.workers],
+    }
+
+
+def _frames(stack: Stack) -> list[dict[str, Any]]:
+    return [frame._asdict() for frame in stack]

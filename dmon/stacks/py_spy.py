@@ -1,0 +1,116 @@
+"""Reads a process's stacks with py-spy.
+
+It always runs with --nonblocking, and so only reads memory. It never attaches to the process or signals it,
+so however py-spy or dmon ends, the process runs on, or stays stopped, as it was.
+"""
+
+import json
+import re
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from dmon.health.stacks import Frame, is_library
+from dmon.stacks.values import Stack
+
+# A rank is watched this long, and this many times a second, which shows a step of a few seconds to go on.
+WATCH_S, LOOKS_PER_S = 3, 50
+# The innermost frames say where a rank is, and deep recursion must not swell a node's answer.
+MAX_FRAMES = 200
+FORBIDDEN = "ptrace is forbidden"
+_HARNESS = re.compile(
+    r"/harness/(?:(?:rank|observe|parallel|checkpoint|files|store)/|(?:patching|__main__)\.py)"
+)
+
+
+class Unreadable(Exception):
+    """py-spy gave no stack. The message says why."""
+
+
+@dataclass(frozen=True)
+class Dump:
+    """One look at the thread that trains."""
+
+    stack: Stack
+    thread_id: int | None
+    holds_gil: bool
+    # The script's own variables of these names, in the function that `multiprocessing` has called.
+    rank: int | None
+    world_size: int | None
+
+
+def dump(pid: int) -> Dump:
+    threads = json.loads(_run("dump", "--json", "--locals", pid=pid))
+    if not (threads := [thread for thread in threads if thread["frames"]]):
+        raise Unreadable("it runs no Python code")
+    stacks = [_stack((f["filename"], f["line"], f["name"]) for f in thread["frames"]) for thread in threads]
+
+    def merit(at: int) -> tuple[bool, bool, int]:
+        """The main thread, which py-spy lists last, unless the script runs on another, as under Ray."""
+        runs_script = any(not is_library(frame.file) for frame in stacks[at])
+        is_main = threads[at]["thread_name"] == "MainThread" or threads[at]["os_thread_id"] == pid
+        return runs_script, is_main, at
+
+    best = max(range(len(threads)), key=merit)
+    thread, numbers = threads[best], _spawned_functions_numbers(threads[best]["frames"])
+    rank = numbers.get("global_rank", numbers.get("rank"))
+    return Dump(stacks[best], thread["os_thread_id"], thread["owns_gil"], rank, numbers.get("world_size"))
+
+
+def watch(pid: int, thread_id: int | None) -> list[Stack]:
+    """A thread's stack at each look, in order."""
+    options = ["--idle", f"--duration={WATCH_S}", f"--rate={LOOKS_PER_S}", "--format=speedscope"]
+    printed = _run("record", *options, "--output=/dev/stdout", pid=pid)
+    if not (recording := re.search(r"^\{.*", printed, re.MULTILINE)):
+        raise Unreadable("py-spy recorded nothing")
+    record = json.loads(recording[0])
+    frames = [(each["file"], each["line"], each["name"]) for each in record["shared"]["frames"]]
+    named = (f"Thread {thread_id or pid} ", '"MainThread"')
+    threads = [each for name in named for each in record["profiles"] if name in each["name"] + " "]
+    samples = [sample for thread in (threads or record["profiles"])[:1] for sample in thread["samples"]]
+    return [stack for sample in samples if (stack := _stack(frames[at] for at in reversed(sample)))]
+
+
+def _stack(frames: Iterable[tuple[str, int, str]]) -> Stack:
+    shown = (Frame(*frame) for frame in frames if not _HARNESS.search(frame[0]))
+    return tuple(shown)[:MAX_FRAMES]
+
+
+def _spawned_functions_numbers(frames: list[dict[str, Any]]) -> dict[str, int]:
+    """Only whole numbers leave this function, since other locals may hold secrets."""
+    entry = next(
+        (at for at, f in enumerate(frames) if f["filename"].endswith("multiprocessing/process.py")), 0
+    )
+    own = [frame for frame in frames[:entry] if not is_library(frame["filename"])]
+    values = {each["name"]: each["repr"] or "" for frame in own[-1:] for each in frame["locals"] or ()}
+    return {name: int(text) for name, text in values.items() if text.isdecimal() and len(text) < 10}
+
+
+def _run(*arguments: str, pid: int) -> str:
+    command = [_program(), *arguments, "--nonblocking", "--full-filenames", f"--pid={pid}"]
+    done = subprocess.run(
+        command, capture_output=True, stdin=subprocess.DEVNULL, encoding="utf-8", errors="replace"
+    )
+    if done.returncode == 0:
+        return done.stdout
+    try:
+        # The kernel makes the same check for this as for ptrace, and py-spy's message does not always tell.
+        Path(f"/proc/{pid}/mem").open("rb").close()
+    except PermissionError:
+        raise Unreadable(FORBIDDEN) from None
+    except OSError:
+        raise Unreadable("it has ended") from None
+    raise Unreadable("py-spy: " + done.stderr.strip().partition("\n")[0].removeprefix("Error: "))
+
+
+@cache
+def _program() -> str:
+    """Where pip put it. Under pipx that is not on PATH."""
+    try:
+        return next(str(file.locate()) for file in metadata.files("py-spy") or () if file.name == "py-spy")
+    except (metadata.PackageNotFoundError, StopIteration):
+        raise Unreadable("py-spy is not installed beside dmon") from None

@@ -1,0 +1,3 @@
+from tests.harness.conftest import train, warm_process
+
+__all__ = ["train", "warm_process"]
