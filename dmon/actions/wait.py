@@ -1,6 +1,5 @@
 """`dmon wait`: watches one run, without a screen, until it ends or hangs."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -73,8 +72,11 @@ def wait(
         if run is not None:
             on_snapshot(run)
             if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
-                if stacks := waiting.stacks_if_silent(run):
-                    on_stacks(stacks)
+                try:
+                    if stacks := waiting.stacks_if_silent(run):
+                        on_stacks(stacks)
+                except (InputError, OSError) as error:
+                    on_status(f"No stacks were taken. {error}")
                 return run
         status = waiting.finder.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
         if status and status != shown:
@@ -145,10 +147,7 @@ class _RunWaiter:
         """Whoever waits may cancel the job next, and a plain log would then never say where it hung."""
         if self._run is None or self._input_ended or run.state != "silent" or run.format == "harness":
             return None
-        # A job that has left no process here or in Slurm is only silent.
-        with contextlib.suppress(InputError, OSError):
-            return take_stacks(replace(Target.of_run(self._run, run), job_id=self._query.job or run.job_id))
-        return None
+        return take_stacks(replace(Target.of_run(self._run, run), job_id=self._query.job or run.job_id))
 
     def _unchanged_s(self) -> float:
         return (

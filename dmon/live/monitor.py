@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dmon import catalog, words
 from dmon.catalog import Query
@@ -20,16 +21,15 @@ from dmon.live.playback import Playback
 from dmon.live.preview import preview
 from dmon.live.run_list import RunList
 from dmon.live.selection import Selection
-from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Timeline
 from dmon.output.files import OutputFile, output_files_at
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import CurveKey, RunEvent, Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import with_slurm_state
-from dmon.stacks.logged import logged_report
-from dmon.stacks.target import Target, take_stacks
-from dmon.stacks.values import StackReport
+
+if TYPE_CHECKING:
+    from dmon.stacks.values import StackReport
 
 # As seldom as still puts a new step on the screen within a second. A replay moves more smoothly.
 LIVE_TICK_S, PLAYING_TICK_S = 0.7, 0.2
@@ -158,26 +158,16 @@ class Monitor:
 
         self._calls.put(call)
 
-    def take_stacks(self, post: Callable[[StackReport | InputError], object]) -> None:
-        """Posts the shown run's stacks, or why there are none, from a thread that ends with that."""
-
-        def take(target: Target) -> None:
-            try:
-                post(take_stacks(target))
-            except (InputError, OSError) as error:
-                post(InputError(str(error)))
+    def take_stacks(self, post: "Callable[[StackReport | InputError], object]") -> None:
+        """Posts the shown run's stacks, or why there are none, once they are in."""
 
         def call() -> None:
-            if not (opened := self._selection.opened):
-                return
-            if self._playback:
-                # A replay has only what the log held at that moment.
-                moment = Timeline.of(opened.run).moment(self._playback.position)
-                logged = logged_report(RunAt(opened.run, moment, 0.0), opened.snapshot(0.0, moment).diagnosis)
-                post(logged or InputError("The log holds no stacks at this moment of the replay."))
-                return
-            target = Target.of_run(opened.run, opened.snapshot(time.time()))
-            threading.Thread(target=take, args=(target,), name="stacks", daemon=True).start()
+            # Not at the top, where it would delay the first frame.
+            from dmon.live import stacks
+
+            if opened := self._selection.opened:
+                position = self._playback.position if self._playback else None
+                stacks.take(opened, position, post)
 
         self._calls.put(call)
 

@@ -14,7 +14,7 @@ from dmon.stacks import py_spy
 from dmon.stacks.places import LOADER_FILE, motion_of, place_of
 from dmon.stacks.processes import GLOO_THREAD, Process, link, read, state_of
 from dmon.stacks.threads import map_until
-from dmon.stacks.values import STOPPED, RankStack, Stack, Worker
+from dmon.stacks.values import STOPPED, WATCH_S, RankStack, Stack, Worker
 
 # The script's disk may be the very thing that hangs.
 SOURCE_S = 2.0
@@ -45,7 +45,7 @@ class RankWatch:
         except py_spy.Unreadable as error:
             self._problem = str(error)
             # The state and the GPU are still to be watched.
-            time.sleep(max(began + py_spy.WATCH_S - time.monotonic(), 0))
+            time.sleep(max(began + WATCH_S - time.monotonic(), 0))
         if stack := self._usual_stack():
             map_until(time.monotonic() + SOURCE_S, self._read_line, [stack[0], stacks.own_frame(stack)])
             if LOADER_FILE in next((frame.file for frame in stack if stacks.is_torch(frame.file)), ""):

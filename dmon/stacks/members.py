@@ -34,9 +34,9 @@ def _is_in_job(process: Process, selector: Selector) -> bool:
 
 
 def _is_on_another_node(process: Process) -> bool:
-    """Several nodes can share a kernel. Either sign alone may be that of a container or a copied variable."""
-    node = os.environ.get("SLURMD_NODENAME")
-    has_other_name = process.variables.get("SLURMD_NODENAME", node) != node
+    """Nodes and clusters can share a kernel. Either sign alone may be a container's or a copied variable."""
+    own = {name: os.environ.get(name) for name in ("SLURMD_NODENAME", "SLURM_CONF")}
+    has_other_name = any(process.variables.get(name, value) != value for name, value in own.items())
     return has_other_name and link(process.pid, "ns/uts") != link(os.getpid(), "ns/uts")
 
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from dmon.health.stacks import Frame, is_library
-from dmon.stacks.values import Stack
+from dmon.stacks.values import WATCH_S, Stack
 
-# A rank is watched this long, and this many times a second, which shows a step of a few seconds to go on.
-WATCH_S, LOOKS_PER_S = 3, 50
+# Often enough to catch a rank that spends only a small part of a step outside its usual wait.
+LOOKS_PER_S = 50
 # The innermost frames say where a rank is, and deep recursion must not swell a node's answer.
 MAX_FRAMES = 200
 FORBIDDEN = "ptrace is forbidden"
@@ -38,7 +38,8 @@ class Dump:
     stack: Stack
     thread_id: int | None
     holds_gil: bool
-    # The script's own variables of these names, in the function that `multiprocessing` has called.
+    # The script's function that `multiprocessing` has called, and its variables of these two names.
+    entry: str | None
     rank: int | None
     world_size: int | None
 
@@ -56,9 +57,9 @@ def dump(pid: int) -> Dump:
         return runs_script, is_main, at
 
     best = max(range(len(threads)), key=merit)
-    thread, numbers = threads[best], _spawned_functions_numbers(threads[best]["frames"])
-    rank = numbers.get("global_rank", numbers.get("rank"))
-    return Dump(stacks[best], thread["os_thread_id"], thread["owns_gil"], rank, numbers.get("world_size"))
+    thread, (entry, numbers) = threads[best], _spawned_function(threads[best]["frames"])
+    rank, size = numbers.get("global_rank", numbers.get("rank")), numbers.get("world_size")
+    return Dump(stacks[best], thread["os_thread_id"], thread["owns_gil"], entry, rank, size)
 
 
 def watch(pid: int, thread_id: int | None) -> list[Stack]:
@@ -80,14 +81,17 @@ def _stack(frames: Iterable[tuple[str, int, str]]) -> Stack:
     return tuple(shown)[:MAX_FRAMES]
 
 
-def _spawned_functions_numbers(frames: list[dict[str, Any]]) -> dict[str, int]:
-    """Only whole numbers leave this function, since other locals may hold secrets."""
-    entry = next(
-        (at for at, f in enumerate(frames) if f["filename"].endswith("multiprocessing/process.py")), 0
+def _spawned_function(frames: list[dict[str, Any]]) -> tuple[str | None, dict[str, int]]:
+    """Its name and its locals. Only whole numbers leave this function, since other values may be secrets."""
+    starts = (
+        at for at, frame in enumerate(frames) if frame["filename"].endswith("multiprocessing/process.py")
     )
-    own = [frame for frame in frames[:entry] if not is_library(frame["filename"])]
-    values = {each["name"]: each["repr"] or "" for frame in own[-1:] for each in frame["locals"] or ()}
-    return {name: int(text) for name, text in values.items() if text.isdecimal() and len(text) < 10}
+    if not (own := [frame for frame in frames[: next(starts, 0)] if not is_library(frame["filename"])]):
+        return None, {}
+    values = {each["name"]: each["repr"] or "" for each in own[-1]["locals"] or ()}
+    return own[-1]["name"], {
+        name: int(text) for name, text in values.items() if re.fullmatch(r"[0-9]{1,9}", text)
+    }
 
 
 def _run(*arguments: str, pid: int) -> str:

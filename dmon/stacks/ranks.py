@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from dmon.stacks.processes import Process, ProcessTree
 from dmon.stacks.py_spy import Dump
@@ -26,6 +27,8 @@ _WAITS_FOR_CHILD = (
     "/multiprocessing/popen_forkserver.py",
 )
 
+Dumper: TypeAlias = Callable[[Process], Dump | None]
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -35,7 +38,7 @@ class Rank:
     variables: RankVariables
 
 
-def find_ranks(processes: list[Process], dump: Callable[[Process], Dump | None]) -> list[Rank]:
+def find_ranks(processes: list[Process], dump: Dumper) -> list[Rank]:
     """`dump` is called only for the few processes whose stack decides what they are."""
     tree = ProcessTree(processes)
     candidates = [
@@ -45,15 +48,13 @@ def find_ranks(processes: list[Process], dump: Callable[[Process], Dump | None])
     ]
     ranks = _Search(tree, candidates, dump).outermost_ranks()
     ranks = _without_inherited(tree, ranks)
-    return _best(_numbered_by_script(_numbered_by_node(ranks), dump))
+    return _best(_numbered_by_script(_numbered_by_node(ranks), dump), dump)
 
 
 class _Search:
     """Goes down the tree. A process is a helper of the rank above it, a launcher, or else a rank."""
 
-    def __init__(
-        self, tree: ProcessTree, candidates: list[Process], dump: Callable[[Process], Dump | None]
-    ) -> None:
+    def __init__(self, tree: ProcessTree, candidates: list[Process], dump: Dumper) -> None:
         self._tree, self._dump = tree, dump
         self._variables = {each: read_rank(each.variables) for each in candidates}
 
@@ -151,7 +152,7 @@ def _numbered_by_node(ranks: list[Rank]) -> list[Rank]:
     return numbered
 
 
-def _numbered_by_script(ranks: list[Rank], dump: Callable[[Process], Dump | None]) -> list[Rank]:
+def _numbered_by_script(ranks: list[Rank], dump: Dumper) -> list[Rank]:
     """A script that uses `mp.spawn` may keep the rank in a variable of its own, and nowhere else."""
     numbered = []
     for rank in ranks:
@@ -164,7 +165,7 @@ def _numbered_by_script(ranks: list[Rank], dump: Callable[[Process], Dump | None
     return numbered
 
 
-def _best(ranks: list[Rank]) -> list[Rank]:
+def _best(ranks: list[Rank], dump: Dumper) -> list[Rank]:
     """Leaves out the job's other programs, such as a monitor that srun has numbered too."""
     best: dict[int | None, int] = {}
     for rank in ranks:
@@ -175,7 +176,8 @@ def _best(ranks: list[Rank]) -> list[Rank]:
     sure = [rank for rank in unnumbered if rank.process.has_group]
     if not (kept or sure):
         return [rank for rank in unnumbered if _tier(rank.process) == best[None]]
-    # A rank that has not yet joined the others has been started in the same way as they were.
-    starts = {(rank.process.parent, rank.process.command[:3]) for rank in kept + sure}
-    late = [rank for rank in unnumbered if (rank.process.parent, rank.process.command[:3]) in starts]
-    return kept + sure + [rank for rank in late if rank not in sure and rank.process.has_torch]
+    # A spawned rank that has not yet joined the others runs the same function as they do.
+    late = [rank for rank in unnumbered if rank.process.has_torch and not rank.process.has_group]
+    dumps = (dump(rank.process) for rank in (kept + sure)[:1] if late)
+    entries = {each.entry for each in dumps if each and each.entry}
+    return kept + sure + [rank for rank in late if (own := dump(rank.process)) and own.entry in entries]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from dmon import words
 from dmon.health import stacks
-from dmon.stacks.py_spy import WATCH_S
-from dmon.stacks.values import DISK_WAIT, STOPPED, Answers, RankStack, Suspect
+from dmon.stacks.values import DISK_WAIT, STOPPED, WATCH_S, Answers, RankStack, Suspect
 
 Judgement = tuple[Suspect | None, str]
 

@@ -51,7 +51,7 @@ class Target:
 
 def take_stacks(target: Target, limit_s: float = ANSWER_S) -> StackReport:
     logged = target.logged
-    if logged and (target.has_ended or all(group[0].stack for group in logged.groups)):
+    if logged and (target.has_ended or not logged.findings):
         return logged
     if target.has_ended:
         raise InputError(f"{target.name} has ended, and its log holds no stacks.")
@@ -90,5 +90,5 @@ def _nothing_found(target: Target) -> str:
         return f"Job {target.job.id} runs no Python process of yours that could be a rank."
     return (
         f"No Python process of yours writes {target.name}, here or in a Slurm job. If the job still runs, "
-        "pass --job ID, or --pid PID on its host."
+        "try dmon stacks --job ID, or dmon stacks --pid PID on its host."
     )

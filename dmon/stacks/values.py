@@ -12,6 +12,8 @@ Motion: TypeAlias = Literal["still", "loops", "moves", "unknown"]
 # What keeps a rank where it is: a collective, its GPU, or its own code.
 Place: TypeAlias = Literal["collective", "gpu", "host", "unclear"]
 
+# A rank is watched this long, which covers a whole step of most jobs.
+WATCH_S = 3
 # A node is given this long to answer. Python alone can take seconds to start from a shared file system.
 ANSWER_S = 30.0
 # The states of /proc that are findings when they last, in psutil's words.

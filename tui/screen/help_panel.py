@@ -6,8 +6,7 @@ from tui.text.styles import KEY
 KEYS: dict[str, list[tuple[str, str]]] = {
     "Everywhere": [
         ("1-5 tab", "switch view"),
-        ("r", "pick a run"),
-        ("S", "every rank's stack"),
+        ("r S", "pick a run; ranks' stacks"),
         ("↑↓ enter", "move and open"),
         ("? q", "help, quit"),
     ],

@@ -1,18 +1,20 @@
 """The view of every rank's stack, which `S` opens."""
 
 import time
+from typing import TYPE_CHECKING
 
 from dmon.errors import InputError
 from dmon.snapshot import Snapshot
-from dmon.stacks.shown import StackReport
 from tui.draw.lines import Line, box, wrapped
 from tui.text import numbers
-from tui.text.stacks import Role, report_lines, shorten_path
 from tui.text.styles import DIM
 from tui.views.view import FooterKeys, ScreenState, View
 
+if TYPE_CHECKING:
+    from dmon.stacks.shown import StackReport
+
 KEY = "S"
-_STYLES: dict[Role, str] = {
+_STYLES = {
     "headline": "bold",
     "finding": "yellow",
     "suspect": "bold red",
@@ -37,7 +39,7 @@ class StacksView(View):
             return
         self._asked, self._taken, self._top = run.path, None, 0
 
-        def keep(outcome: StackReport | InputError) -> None:
+        def keep(outcome: "StackReport | InputError") -> None:
             if self._asked == run.path:
                 self._taken = outcome, time.time()
                 self.state.redraw()
@@ -52,6 +54,9 @@ class StacksView(View):
         report, when = self._taken
         if isinstance(report, InputError):
             return str(report)
+        # Not at the top, where it would delay the first frame.
+        from tui.text.stacks import report_lines, shorten_path
+
         lines: list[Line] = []
         for role, text in report_lines(report):
             if role in ("own", "library", "blank"):

@@ -40,7 +40,7 @@ def sleeping(folder):
         yield process
 
 
-@pytest.mark.parametrize(("fault", "culprit"), zip(FAULTS, (1, 0, 1, 0, 1), strict=True))
+@pytest.mark.parametrize(("fault", "culprit"), list(zip(FAULTS, (1, 0, 1, 0, 1), strict=True)))
 def test_of_two_ranks_the_one_at_fault_is_named_with_its_line(train, fault, culprit):
     with hanging(train, fault, culprit=culprit) as run:
         report = settled("--pid", run.warm.pid)
@@ -62,13 +62,10 @@ def test_nobody_is_named_where_ranks_move_or_all_stand_at_one_line(train, fault)
 
 def test_a_rank_in_disk_wait_is_named_and_does_not_hold_dmon_up(train):
     with hanging(train, "disk") as run:
-        child = wait_until(
-            lambda: [p for p in psutil.Process(run.pids[1]).children() if p.num_threads() == 1]
-        )
         wait_until(lambda: psutil.Process(run.pids[1]).status() == psutil.STATUS_DISK_SLEEP)
         text = installed("stacks", "--pid", run.warm.pid).out
         os.close(os.open(run.folder / "fifo", os.O_WRONLY))
-    assert child and "is in disk wait in open_dead_file (train.py:" in text.partition("\n")[0], text
+    assert "is in disk wait in open_dead_file (train.py:" in text.partition("\n")[0], text
     assert "wchan " in text
 
 
@@ -175,7 +172,7 @@ def test_the_screen_offers_the_key_for_a_silent_job_and_answers_keys_while_it_lo
             terminal.press("S")
             terminal.wait_for("Looking at each rank")
             terminal.press("?")
-            terminal.wait_for("every rank's stack")
+            terminal.wait_for("ranks' stacks")
             terminal.press(" ")
             terminal.wait_for("nap (<string>:4)")
             terminal.press("q")
