@@ -30,8 +30,7 @@ class Lit(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 def fit(resume=None, model=None, **options):
     trainer = lightning.Trainer(accelerator="cpu", devices=1, enable_progress_bar=False, **options)
-    model = Lit() if model is None else model
-    trainer.fit(model, DataLoader(DATA, 4), DataLoader(DATA, 12), ckpt_path=resume)
+    trainer.fit(model or Lit(), DataLoader(DATA, 4), DataLoader(DATA, 12), ckpt_path=resume)
     return trainer
 """
 
@@ -97,9 +96,9 @@ def test_a_resumed_fit_goes_on_from_its_checkpoint(train):
 
 
 @needs("pytorch_lightning", "wandb")
-def test_the_older_package_with_a_compiled_module_and_a_loggers_name(train):
+def test_lightnings_older_package_and_a_loggers_name(train):
     source = LIT.replace("lightning.pytorch", "lightning").replace("lightning", "pytorch_lightning")
-    source += "fit(model=torch.compile(Lit(), backend='eager'), logger=WandbLogger('wide'), max_steps=2)"
+    source += "fit(logger=WandbLogger('wide'), max_steps=2)"
     job = train(source, ranks=1, plain=True, env=OFFLINE | {"WANDB_MODE": "disabled"})
     assert readings(records(job, "metrics"))["index_step"] == [(1, 0), (2, 1)]
     assert (told(job, "total_steps"), told(job, "label")) == ([2], ["wide"])

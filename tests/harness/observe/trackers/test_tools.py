@@ -227,3 +227,17 @@ def test_a_module_that_is_still_being_imported_is_patched_when_it_is_whole(tmp_p
     )
     job = run(tmp_path, "-c", "import tool; print(type(tool.__spec__).__module__)", command=[sys.executable])
     assert job.output.split() == ["patched", "1", "_frozen_importlib"]
+
+
+@needs("wandb")
+def test_a_call_inside_a_compiled_function(train):
+    source = """
+        @torch.compile(backend="eager")
+        def double(value):
+            wandb.log({"inner": value + 1})
+            return value * 2
+        report(doubled=[double(torch.tensor(float(step))).item() for step in steps(2)])
+    """
+    job = train(script(WANDB.format(""), source), ranks=1, env=OFFLINE)
+    assert readings(job.records(0, "metrics")) == {"inner": [(1, 2), (2, 3)]}
+    assert job.result() == {"doubled": [2, 4]} and job.out() == ""
