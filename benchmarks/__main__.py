@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import against_tensorboard, at_rest, figures, live, stacks
+from benchmarks import against_tensorboard, at_rest, figures, live, python_start, stacks
 from benchmarks.made_up import write_history
 from benchmarks.programs import DMON, keep_bytecode, on_screen, run_to_end
 
@@ -38,6 +38,7 @@ ROWS: dict[str, Row] = {
     "stacks": stacks.measure,
     "formats": script("formats.py"),
     "harness-log": script("harness_log.py"),
+    "python-start": python_start.measure,
     "harness-cost": script("harness_cost.py"),
 }
 

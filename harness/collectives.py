@@ -15,6 +15,12 @@ def process_groups() -> list[Any]:
     return [] if world is None else list(world.pg_map)
 
 
+def open_group() -> tuple[int, int] | None:
+    """This process's rank in the default group, and that group's size."""
+    group = getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
+    return None if group is None else (group.rank(), group.size())
+
+
 def count(groups: Iterable[Any]) -> int | None:
     """The sum over these groups. None if there is none whose backend keeps a count."""
     total = None

@@ -17,6 +17,8 @@ from types import FrameType, TracebackType
 # This file must stay in the package's top folder.
 _HARNESS = str(Path(__file__).parent) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# The innermost frames say where a rank is, and deep recursion must not swell every record.
+MAX_FRAMES = 60
 
 
 def is_harness(filename: str) -> bool:
@@ -53,6 +55,12 @@ def main_stack() -> list[FrameType]:
     """Innermost first. No variable here holds a frame, since that cycle would keep the callers alive."""
     tops = (top for ident, top in sys._current_frames().items() if ident == threading.main_thread().ident)
     return [frame for top in tops for frame, _ in walk_stack(top)]
+
+
+def main_stack_text() -> str:
+    return format_stack(
+        (f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in main_stack()[:MAX_FRAMES]
+    )
 
 
 def callers_in(module: str) -> Iterator[FrameType]:

@@ -18,13 +18,13 @@ T = TypeVar("T")
 # The names of the probes that have raised, and the callbacks that hear of each.
 failed_probes: set[str] = set()
 on_probe_failure: list[Callable[[str], None]] = []
-_forks = 0
+forks = 0
 
 
 def unless_forked(function: Function, otherwise: Function = lambda *args, **kwargs: None) -> Function:
     """A process that is forked from this one, such as a loader's worker, is no rank and calls `otherwise`."""
-    forks = _forks
-    return lambda *args, **kwargs: (function if forks == _forks else otherwise)(*args, **kwargs)
+    at_first = forks
+    return lambda *args, **kwargs: (function if at_first == forks else otherwise)(*args, **kwargs)
 
 
 def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
@@ -93,4 +93,4 @@ def _is_from_signal_handler(error: Exception) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-os.register_at_fork(after_in_child=lambda: globals().update(_forks=_forks + 1))
+os.register_at_fork(after_in_child=lambda: globals().update(forks=forks + 1))

@@ -59,6 +59,8 @@ class RankConfig:
     launcher_pid: int = 0
     messages_fd: int = -1
     stack_fd: int = -1
+    # A file that appears when ranks that the script has started take the run over.
+    handover: str = ""
 
     def send(self, message: RankMessage, detail: object = "") -> None:
         with suppress(OSError):

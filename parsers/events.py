@@ -105,6 +105,12 @@ class Start(Record, tag="start", kw_only=True):
     job_id: str | int | None = None
     argv: list[str] | None = None
     total_steps: int | None = None
+    # How long the process ran before it was known to be a rank.
+    waited_s: float | None = None
+    # torchrun starts the ranks again if this attempt fails.
+    may_restart: bool | None = None
+    # It takes the place of the file's last start, in the same attempt.
+    supersedes: bool | None = None
 
 
 class Info(Record, tag="info", kw_only=True):
@@ -214,6 +220,8 @@ class Exit(Record, tag="exit", kw_only=True):
     attempt: int | None = None
     # True where the launcher itself ended the rank, so that the rank is not the cause.
     by_launcher: bool | None = None
+    # The rank ended abruptly, and its exit status could not be read.
+    unexplained: bool | None = None
 
 
 class LauncherNote(Record, kw_only=True):
@@ -227,6 +235,15 @@ class Stall(LauncherNote, tag="stall", kw_only=True):
 
     rank: int
     state: str | None = None
+    stack: str | None = None
+
+
+class Starting(LauncherNote, tag="starting", kw_only=True):
+    """Where a process under `dmon run` stands, while nothing has trained."""
+
+    # What a launcher has given it, if it should come to train.
+    rank: int | None = None
+    parent: int | None = None
     stack: str | None = None
 
 
@@ -245,7 +262,7 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
 
 
 _OF_RANKS = (Start, Info, Gpu, Beat, Checkpoint, CheckpointFailed, Note, End)
-RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Hang, Signal, Restart)
+RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Starting, Hang, Signal, Restart)
 Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 
 

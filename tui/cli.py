@@ -2,10 +2,12 @@
 
 import argparse
 import codecs
+import contextlib
 import gc
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from dmon.errors import InputError
@@ -15,6 +17,7 @@ from tui.text.stand_ins import stand_in
 
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
 COMMANDS = {
+    "run": "run a launch command, and log each process that trains as a rank",
     "status": "print the state of each run, and exit",
     "replay": "play a run back on the screen",
     "demo": "replay a recorded run; needs neither torch nor a GPU",
@@ -27,6 +30,8 @@ COMMANDS = {
     "record": "log this node's GPU readings, for a job that runs without the harness",
     "formats": "show a file's format, and how its lines are parsed",
 }
+# In the first release these were paths, as they still are where one exists and the line was valid then.
+_WERE_PATHS = ("run", "stacks")
 # These pass on a log's own text, which must not lose characters to the locale.
 _COPY_TEXT = ("tail", "export")
 USAGE_ERROR = 2
@@ -62,8 +67,30 @@ def main(argv: list[str] | None = None) -> int:
         process.flush_or_discard_output()
 
 
+def _opens_paths(arguments: list[str]) -> bool:
+    if arguments[0] not in _WERE_PATHS or not Path(arguments[0]).exists():
+        return False
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    importlib.import_module("tui.commands.watch").add_arguments(parser)
+    with contextlib.suppress(argparse.ArgumentError):
+        options, unknown = parser.parse_known_intermixed_args(arguments)
+        # `dmon run ./train.sh` names two paths that exist, but a program is no log.
+        paths = [Path(word) for word in options.paths if word != "-"]
+        is_program = any(map(_is_program, paths[1:2]))
+        return not unknown and all(map(Path.exists, paths)) and not (arguments[0] == "run" and is_program)
+    return False
+
+
+def _is_program(path: Path) -> bool:
+    """On some file systems every file is executable."""
+    if not (path.is_file() and os.access(path, os.X_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF"))
+
+
 def _run(arguments: list[str]) -> int:
-    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    name = arguments[0] if arguments and arguments[0] in COMMANDS and not _opens_paths(arguments) else None
     # Imports leave no garbage, so collecting during them only costs time.
     gc.disable()
     command = importlib.import_module(f"tui.commands.{name or 'watch'}")
@@ -78,7 +105,9 @@ def _run(arguments: list[str]) -> int:
         allow_abbrev=False,
     )
     command.add_arguments(parser)
-    options = parser.parse_intermixed_args(arguments[1:] if name else arguments)
+    # Everything after the first word of a launch line belongs to that line.
+    parse = parser.parse_args if name == "run" else parser.parse_intermixed_args
+    options = parse(arguments[1:] if name else arguments)
     # Standard output's encoding is what both the printed reports and the screen follow.
     is_ascii = getattr(options, "ascii", False) or (name not in _COPY_TEXT and process.asks_for_c_locale())
     codecs.register_error("stand-in", stand_in)

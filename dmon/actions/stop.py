@@ -19,6 +19,7 @@ from dmon.slurm.log_paths import announced_folders, readable_outputs
 from dmon.slurm.steps import host_names
 from dmon.snapshot import Snapshot
 from dmon.words import short_host
+from parsers.events import Launch, Start
 
 # psutil works a start time out from the boot time, which drifts as the clock is adjusted.
 START_TOLERANCE_S = 1.0
@@ -26,6 +27,9 @@ START_TOLERANCE_S = 1.0
 CLOCK_TOLERANCE_S = 30.0
 # A launcher holds this file in its run's folder open for as long as it lives.
 LOCK_NAME = ".lock"
+# Every process under the command of `dmon run` has this.
+COMMAND_VARIABLE = "DMON_COMMAND_PID"
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "tcsh")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     job_id = query.job or snapshot.job_id
     if job := query.slurm.wait_for(job_id):
         return _slurm_target(job, run, here)
+    if launcher := _followed_launcher(run, this_host):
+        return _process_target(launcher, snapshot.name)
     if here:
         return _process_target(_launcher(here[-1], snapshot.name), snapshot.name)
     if snapshot.state in ENDED:
@@ -93,11 +99,13 @@ def _wrote(job: SlurmJob, run: Run, here: list[ParsedLog]) -> bool:
         with contextlib.suppress(InputError, psutil.Error):
             if _launcher(parsed, run.files.name).environ().get("SLURM_JOB_ID") == job.number:
                 return True
-    return not outputs and _began_within(job, run)
+    # `dmon run` prints nothing that would name its folder.
+    is_followed = any(proc.start.waited_s is not None for proc in run.attempts[-1].procs.values())
+    return (is_followed or not outputs) and _began_within(job, run)
 
 
 def _began_within(job: SlurmJob, run: Run) -> bool:
-    """For a job without an output file: the run began after the job did, and on one of its nodes."""
+    """Whether the run began after the job did, and on one of its nodes."""
     starts = [proc.start for proc in run.attempts[-1].procs.values()]
     if not starts or job.started is None:
         return False
@@ -116,12 +124,40 @@ def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
             raise InputError(f"Process {launch.pid} belongs to another user.")
         if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
             raise InputError(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
-        # Only Linux reports the mode of an open file.
-        if not any(Path(f.path) in own and getattr(f, "mode", "w") != "r" for f in process.open_files()):
+        if not _writes(process, own):
             raise InputError(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
     except (psutil.Error, ValueError, OverflowError):
         raise InputError(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
     return process
+
+
+def _followed_launcher(run: Run, this_host: str) -> psutil.Process | None:
+    """Under `dmon run`: the outermost process of the command above a writer of the log."""
+    for parsed in run.parsed_logs:
+        starts: list[Start | Launch] = [*parsed.launches, *(proc.start for proc in parsed.procs)]
+        for writer in (each for each in starts[-1:] if short_host(each.host) == this_host):
+            with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+                process = psutil.Process(writer.pid)
+                if _writes(process, {Path(parsed.path).resolve()}) and (found := _outermost(process)):
+                    return found
+    return None
+
+
+def _outermost(process: psutil.Process) -> psutil.Process | None:
+    """It stops short of a shell, which would die of the signal and leave the job running."""
+    found = None
+    with contextlib.suppress(psutil.Error):
+        for each in (process, *process.parents()):
+            is_shell = Path(each.exe()).name in SHELLS
+            if is_shell or each.uids().real != os.getuid() or COMMAND_VARIABLE not in each.environ():
+                break
+            found = each
+    return found
+
+
+def _writes(process: psutil.Process, paths: set[Path]) -> bool:
+    # Only Linux reports the mode of an open file.
+    return any(Path(f.path) in paths and getattr(f, "mode", "w") != "r" for f in process.open_files())
 
 
 def _process_target(process: psutil.Process, name: str) -> StopTarget:

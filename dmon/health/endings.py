@@ -95,7 +95,7 @@ def _from_errors(at: RunAt) -> Diagnosis | None:
 def _ended_ranks(at: RunAt) -> dict[int, str]:
     states: dict[int, str] = {rank: end.status for rank, end in at.ends.items()}
     for rank, record in at.exits.items():
-        if rank not in states and (record.exit_code or record.signal):
+        if rank not in states and (record.exit_code or record.signal or record.unexplained):
             states[rank] = "stopped" if record.by_launcher else "failed"
     return states
 
@@ -112,6 +112,8 @@ def _last_step(at: RunAt) -> str | None:
 def _will_restart(at: RunAt) -> bool:
     if at.quiet_s > RESTART_S:
         return False
+    if any(proc.start.may_restart for proc in at.procs.values()):
+        return True
     if at.attempt is not at.run.attempts[-1]:
         following = at.run.attempts[len(at.attempts)].number
         notes = (note for parsed in at.run.parsed_logs for note in parsed.notes)

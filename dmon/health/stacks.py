@@ -56,6 +56,10 @@ def code_location(stack: str | None) -> str | None:
     return location(frames) if (frames := frames_of(stack)) else None
 
 
+def is_in_users_code(stack: str | None) -> bool:
+    return any(not is_library(frame.file) for frame in frames_of(stack))
+
+
 def waits_in_collective(stack: str | None) -> bool:
     return any(map(is_collective, frames_of(stack)[:1]))
 

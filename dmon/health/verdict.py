@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from dmon.health import endings, silence, stops
+from dmon.health import endings, silence, startup, stops
 from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
@@ -12,7 +12,10 @@ from dmon.model.run_at import RunAt
 
 
 def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
-    verdict = _judge_harness(at, hang_after) if at.procs or at.exits else _judge_text(at, hang_after)
+    if at.procs or at.exits:
+        verdict = _judge_harness(at, hang_after)
+    else:
+        verdict = startup.judge_without_ranks(at, HANG_FLOOR_S) or _judge_text(at, hang_after)
     verdict = silence.explained_by_full_disk(at, verdict)
     diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
     if (found := verdict.diagnosis) is None and diverged:
@@ -26,12 +29,15 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
 
 def _judge_harness(at: RunAt, hang_after: float | None) -> Verdict:
     if _is_relaunched(at):
-        return Verdict("starting", remark="A new launcher has begun, and its ranks are starting.")
+        relaunched = Verdict("starting", remark="A new launcher has begun, and its ranks are starting.")
+        return startup.judge_without_ranks(at, HANG_FLOOR_S) or relaunched
     if dead := endings.judge_harness(at, hang_after):
         return dead
     if not at.alive:
         return Verdict("finished")
     verdict = judge_alive(at, hang_after)
+    if verdict.state == "starting":
+        verdict = replace(verdict, remark=startup.remark(at))
     ended = at.procs.keys() - {proc.rank for proc in at.alive}
     return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
 

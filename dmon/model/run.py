@@ -258,7 +258,9 @@ class Run:
             attempts[proc.attempt].procs[proc.rank] = proc
         for parsed in parsed_logs:
             for record in parsed.exits:
-                self._attempt_of(record).exits[record.rank] = (record, parsed.path)
+                # A script that starts its own ranks exits after them, and its launcher takes it for rank 0.
+                exits, new = self._attempt_of(record).exits, (record, parsed.path)
+                exits[record.rank] = min(new, exits.get(record.rank, new), key=lambda each: each[0].time)
         self.gpus = [track for parsed in parsed_logs for track in parsed.gpus.values()]
         self.gpu_of_process = match_gpus(self.gpus, sorted(procs, key=lambda proc: proc.attempt))
         self.gpu_of = {proc.rank: track for proc, track in self.gpu_of_process.items()}

@@ -66,7 +66,8 @@ class RunAt:
         times = [self.procs[rank].ended for rank, end in self.ends.items() if end.status == "failed"]
         for rank, record in self.exits.items():
             proc = self.procs.get(rank)
-            if (record.signal or record.exit_code) and not record.by_launcher and not (proc and proc.end):
+            has_failed = record.signal or record.exit_code or record.unexplained
+            if has_failed and not record.by_launcher and not (proc and proc.end):
                 times.append(self.exit_time(record))
         return min(times, default=math.inf)
 

@@ -1,15 +1,14 @@
-"""Processes of this host, through psutil and /proc."""
+"""Processes of this host, through /proc, since a training environment may lack psutil."""
 
 import contextlib
 import os
+import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-try:
-    import psutil
-except ImportError:  # A training container may hold only torch.
-    psutil = None  # type: ignore[assignment]
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class ChildProcess(NamedTuple):
@@ -22,7 +21,9 @@ class ChildProcess(NamedTuple):
 
 def ram_bytes() -> int | None:
     """This process's resident memory."""
-    return None if psutil is None else psutil.Process().memory_info().rss
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return None
 
 
 def io_counts(task: str) -> dict[str, int]:
@@ -42,16 +43,31 @@ def main_thread_wrote() -> int:
 
 def child_processes() -> Iterator[ChildProcess]:
     """This process's descendants."""
-    for child in psutil.Process().children(recursive=True) if psutil else ():
-        with contextlib.suppress(psutil.Error):
-            yield ChildProcess(child.pid, child.create_time(), sum(child.cpu_times()[:4]))
+    children: defaultdict[int, list[ChildProcess]] = defaultdict(list)
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            pid, fields = int(path.name), _stat(path.name)
+            children[int(fields[1])].append(
+                ChildProcess(pid, _started(fields), sum(map(int, fields[11:15])) / _TICKS)
+            )
+    found = children.pop(os.getpid(), [])
+    for child in found:
+        found += children.pop(child.pid, [])
+        yield child
 
 
 def started_at(pid: int) -> float | None:
     """When a process began, in Unix seconds, which tells it from a later one with the same pid."""
-    if psutil is None:
-        return None
-    try:
-        return psutil.Process(pid).create_time()
-    except psutil.Error:
-        return None
+    with contextlib.suppress(OSError):
+        return _started(_stat(str(pid)))
+    return None
+
+
+def _stat(pid: str) -> list[bytes]:
+    """The fields of /proc/PID/stat from the third on, since the second may hold anything."""
+    return Path("/proc", pid, "stat").read_bytes().rpartition(b") ")[2].split()
+
+
+def _started(fields: list[bytes]) -> float:
+    # The kernel gives its boot time in whole seconds, and psutil, which `dmon stop` asks, counts from that.
+    return int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) + int(fields[19]) / _TICKS

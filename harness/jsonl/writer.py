@@ -21,7 +21,8 @@ class LogWriter:
 
     def __init__(self) -> None:
         self._waiting: deque[Record] = deque()
-        self._warned = False
+        # While it is paused, another process writes the file.
+        self._warned = self.is_paused = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-log", daemon=True)
 
@@ -33,12 +34,14 @@ class LogWriter:
 
     def write(self, event: str, **fields: object) -> None:
         """Queue one record. A value may be a callable, which the writer calls, and may wait for a GPU."""
-        self._waiting.append({"event": event, "time": time.time(), **fields})
+        if not self.is_paused:
+            self._waiting.append({"event": event, "time": time.time(), **fields})
 
     def write_now(self, event: str, **fields: object) -> None:
         """Like `write`, but ahead of the records that wait for a GPU."""
         record = {"event": event, "time": time.time(), **fields}
-        self._file.append(lambda: _line(self._resolve_all(record)))
+        if not self.is_paused:
+            self._file.append(lambda: _line(self._resolve_all(record)))
 
     def discard(self) -> None:
         """Drop all records, since the file will never be opened."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import rank_env
 from harness.errors import Refusal
-from harness.launch import kubeflow, torch_check
+from harness.launch import kubeflow, own_ranks, torch_check
 from harness.launch.options import Options
 from harness.rank_env import Variables
 from harness.store import LOOPBACK
@@ -137,7 +137,9 @@ def _ranks_here(options: Options, own: LauncherEnv, env: Variables) -> int:
         starter = "RANK is set, so a launcher" if own.outer == "env" else own.outer
         other_way = ", or start one task on each node" if starts_tasks else ""
         raise Refusal(f"{starter} already starts a process for each rank. Leave out --nproc{other_way}.")
-    return options.nproc or (1 if gives_ranks else _default_nproc(env))
+    return options.nproc or (
+        1 if gives_ranks or own_ranks.always_spawns(options.script) else _default_nproc(env)
+    )
 
 
 def _default_nproc(env: Variables) -> int:

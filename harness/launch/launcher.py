@@ -8,11 +8,13 @@ import os
 import socket
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from dmon.probes import host
 from harness.errors import notify
+from harness.follow_settings import Settings
 from harness.jsonl import last_record
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.launch import environment, option_checks, run_folder
@@ -88,6 +90,10 @@ class Launcher:
         for rank in self._ranks():
             config = RankConfig(rank, str(self._run_dir), number, last_step, store_address, **shared)
             variables = self._variables(rank, master_port, restarts)
+            # Where it is this host's only rank, the script may start others itself.
+            if rank.local_world_size == 1:
+                settings = self._settings_for_children(config)
+                config, variables = replace(config, handover=settings.scratch), settings.added_to(variables)
             ranks.append(RankChild(config, command, variables, self._on_disk_error))
         attempt = AttemptSupervisor(number, ranks, group, self._options, self._log)
         try:
@@ -98,6 +104,12 @@ class Launcher:
         finally:
             attempt.shutdown.kill()
         return end
+
+    def _settings_for_children(self, config: RankConfig) -> Settings:
+        """A child that trains apart from the script's ranks gets a run of its own, named after this one."""
+        run_dir = self._run_dir
+        settings = Settings(str(run_dir.parent), run_dir.name, "child", os.urandom(6).hex())
+        return replace(settings, harness_run=str(run_dir), attempt=config.attempt, last_step=config.last_step)
 
     def _plan(self) -> tuple[int, int, int, int | None]:
         """On the first launcher: the attempt's number, the last step logged, and two ports for the ranks."""

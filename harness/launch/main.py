@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import replace
 
+from harness import follow_settings
 from harness.errors import Refusal, notify
 from harness.launch import environment, option_checks, options, report_once, torch_check
 from harness.launch.group import Interrupted, LauncherGroup, store_errors
@@ -15,6 +16,7 @@ from harness.rank_config import EXIT_REFUSED
 
 
 def main() -> int:
+    follow_settings.step_aside()
     given = options.parse(sys.argv[1:])
     signals = SignalQueue()
     try:

@@ -40,8 +40,7 @@ class Pipe:
     """A descriptor for a rank to write to, and a thread that hands what comes out to `sink`."""
 
     def __init__(self, sink: Callable[[bytes], None], like: int | None = None) -> None:
-        is_terminal = like is not None and os.isatty(like)
-        self._reader, self.writer = _terminal_like(like or 1) if is_terminal else os.pipe()
+        self._reader, self.writer = os.pipe() if like is None else open_like(like)
         self._sink = sink
         self._ended = False
         self._thread = threading.Thread(target=self._run, name="harness-pipe", daemon=True)
@@ -69,20 +68,13 @@ class Pipe:
         os.close(self._reader)
 
 
-class RankOutput:
-    """A rank's stdout and stderr, into its `.out` file and, if `shown`, onto the console."""
+class OutputFile:
+    """A rank's `.out` file, with the secrets of its command line masked."""
 
-    def __init__(self, path: Path, shown: bool, on_error: OnError) -> None:
+    def __init__(self, path: Path, secrets: list[str], on_error: OnError) -> None:
         self.tail = b""
-        self._secrets = [os.fsencode(secret) for secret in secrets_in(sys.argv)]
+        self._secrets = [os.fsencode(secret) for secret in secrets]
         self._file = Appender(path, on_error)
-        if not shown:
-            self._pipes = [Pipe(self.keep)]
-        else:
-            # One pipe keeps the order of the two streams, and serves where they go to one place anyway.
-            consoles = [1] if os.path.sameopenfile(1, 2) else [1, 2]
-            self._pipes = [Pipe(partial(self.keep, console=console), like=console) for console in consoles]
-        self.stdout, self.stderr = self._pipes[0].writer, self._pipes[-1].writer
 
     def keep(self, data: bytes, console: int | None = None) -> None:
         masked = data
@@ -94,9 +86,26 @@ class RankOutput:
             write_all(console, data)
 
     def close(self) -> None:
+        self._file.close()
+
+
+class RankOutput(OutputFile):
+    """A rank's stdout and stderr, into its `.out` file and, if `shown`, onto the console."""
+
+    def __init__(self, path: Path, shown: bool, on_error: OnError) -> None:
+        super().__init__(path, secrets_in(sys.argv), on_error)
+        if not shown:
+            self._pipes = [Pipe(self.keep)]
+        else:
+            # One pipe keeps the order of the two streams, and serves where they go to one place anyway.
+            consoles = [1] if os.path.sameopenfile(1, 2) else [1, 2]
+            self._pipes = [Pipe(partial(self.keep, console=console), like=console) for console in consoles]
+        self.stdout, self.stderr = self._pipes[0].writer, self._pipes[-1].writer
+
+    def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
-        self._file.close()
+        super().close()
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -107,8 +116,10 @@ def write_all(fd: int, data: bytes) -> None:
             data = data[os.write(fd, data) :]
 
 
-def _terminal_like(console: int) -> tuple[int, int]:
-    """Progress bars and colours need the script to see a terminal wherever plain Python would."""
+def open_like(console: int) -> tuple[int, int]:
+    """A pipe, or a terminal wherever plain Python would see one, as progress bars and colours need."""
+    if not os.isatty(console):
+        return os.pipe()
     reader, writer = os.openpty()
     fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8)))
     modes = termios.tcgetattr(writer)

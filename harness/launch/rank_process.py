@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,14 +11,12 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from harness import frames
 from harness.jsonl.appender import OnError
+from harness.launch import process_state
 from harness.launch.lifeline import Lifeline
 from harness.launch.output import INHERITED_FDS, Pipe, RankOutput
 from harness.launch.signal_queue import name_of
 from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
-
-DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class RankChild:
@@ -67,12 +64,7 @@ class RankChild:
         return name_of(-code) if code < 0 else None
 
     def survives(self, number: int, if_unknown: bool = False) -> bool:
-        """Whether it has a handler for the signal, in Python or in C, or ignores it. Only Linux tells."""
-        with suppress(OSError):
-            status = Path(f"/proc/{self.process.pid}/status").read_bytes()
-            if masks := re.findall(rb"^Sig(?:Cgt|Ign):\s*(\w+)", status, re.MULTILINE):
-                return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
-        return if_unknown
+        return process_state.survives(self.process.pid, number, if_unknown)
 
     def signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -92,15 +84,11 @@ class RankChild:
             self.process.send_signal(STACK_SIGNAL)
 
     def stack(self) -> str | None:
-        """The answer to `request_stack`, in the form and the order of a traceback."""
-        return frames.format_stack(DUMPED_FRAME.findall(self._dump.decode(errors="replace"))) or None
+        """The answer to `request_stack`."""
+        return process_state.stack_in(self._dump)
 
     def state(self) -> str | None:
-        states = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "stopped"}
-        try:
-            return states.get(Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(") ")[2][:1])
-        except OSError:
-            return None
+        return process_state.state(self.process.pid)
 
     def close(self, with_children: bool) -> None:
         if with_children:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import rank_env
+from harness.collectives import open_group
 from harness.errors import notify
 from harness.jsonl.last_record import last_step
 from harness.jsonl.writer import LogWriter
@@ -52,15 +53,20 @@ class Attachment:
         self._recorder, self._log_dir, self._name = recorder, log_dir, name
         self._has_tried = self._is_logging = False
         self._loop: Any = None
+        warn = cache(lambda: notify(f"warning: cannot write to {recorder.path.parent}, so the log has gaps."))
+        self._warn_of_disk = lambda reason: warn()
         # Spawn imports the script again in every child, the workers of pools and loaders included.
         self._may_be_worker = getattr(multiprocessing.current_process(), "_inheriting", False)
-        recorder.ensure_started = self._ensure_started
         self._exit = ExitProbe(self._end)
+        self._begin()
+
+    def _begin(self) -> None:
+        self._recorder.ensure_started = self._ensure_started
         self._exit.install()
         self._install()
         is_child = self._may_be_worker or multiprocessing.parent_process() is not None
         # A child inherits these variables, and without LOCAL_RANK the other two may count nodes.
-        if _group_is_open() or (not is_child and {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()):
+        if open_group() or (not is_child and {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()):
             self._ensure_started()
 
     @probe("step")
@@ -95,28 +101,35 @@ class Attachment:
 
     @probe("log")
     def _start(self) -> bool:
-        rank = rank_env.detect(os.environ) or RankInfo()
-        if _group_is_open():
-            group = sys.modules["torch.distributed"].group.WORLD
-            rank = replace(rank, rank=group.rank(), world_size=group.size())
+        rank = self._find_rank()
         file = f"rank{rank.rank}.jsonl"
         try:
-            run_dir = self._log_dir / self._name if self._name else _default_folder(self._log_dir, rank, file)
-            run_dir.mkdir(parents=True, exist_ok=True)
+            run_dir = self._find_folder(rank)
         except OSError as error:
             notify(f"warning: cannot write to {self._log_dir} ({error.strerror}), so this run is not logged.")
             return False
         # The ranks of a group step together, so none has logged a step yet. Others may have.
-        step = last_step(run_dir) if _group_is_open() else last_step(run_dir, file)
+        step = last_step(run_dir) if open_group() else last_step(run_dir, file)
         if not _lock(run_dir / f".rank{rank.rank}.lock"):
             notify(f"warning: a live process writes {run_dir / file}, so this one is not logged.")
             return False
-        warn = cache(lambda: notify(f"warning: cannot write to {run_dir}, so the log has gaps."))
-        self._recorder.start(rank, run_dir, step, lambda reason: warn(), launcher=rank.launcher)
+        self._open_log(rank, run_dir, step)
+        return True
+
+    def _find_rank(self) -> RankInfo:
+        rank, group = rank_env.detect(os.environ) or RankInfo(), open_group()
+        return replace(rank, rank=group[0], world_size=group[1]) if group else rank
+
+    def _find_folder(self, rank: RankInfo) -> Path:
+        run_dir = self._log_dir / self._name if self._name else _default_folder(self._log_dir, rank)
+        run_dir.mkdir(parents=True, exist_ok=True)
+        return run_dir
+
+    def _open_log(self, rank: RankInfo, run_dir: Path, step: int) -> None:
+        self._recorder.start(rank, run_dir, step, self._warn_of_disk, launcher=rank.launcher)
         HeartbeatProbe(self._recorder)
         if rank.rank == 0:
             notify(f"logging to {run_dir}")
-        return True
 
     def _end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
         """A process that never trained is logged too, unless it may be the ranks' parent or a worker."""
@@ -127,11 +140,7 @@ class Attachment:
             self._recorder.end(status, code, signal, error)
 
 
-def _group_is_open() -> bool:
-    return getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None) is not None
-
-
-def _default_folder(log_dir: Path, rank: RankInfo, file: str) -> Path:
+def _default_folder(log_dir: Path, rank: RankInfo) -> Path:
     """The latest folder of this job's name if it still lacks this rank's file, or else the next one."""
     is_restart = any(os.getenv(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM"))
     script = Path(sys.argv[0]).stem.strip("-") or "python"
@@ -145,7 +154,7 @@ def _default_folder(log_dir: Path, rank: RankInfo, file: str) -> Path:
             latest.mkdir(parents=True, exist_ok=True)
             with suppress(FileExistsError):
                 if is_restart or time.time() - latest.stat().st_mtime < JOIN_S:
-                    (latest / file).touch(exist_ok=is_restart)
+                    (latest / f"rank{rank.rank}.jsonl").touch(exist_ok=is_restart)
                     return latest
         latest = following
 

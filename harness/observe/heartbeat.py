@@ -16,8 +16,6 @@ TICK_S = 0.5
 BEAT_S = 2.0
 # A beat carries the stack once a step has taken this much longer than the last one.
 OVERDUE_S = 5.0
-# The innermost frames say where a rank is, and deep recursion must not swell every beat.
-MAX_FRAMES = 60
 # A thread with one of these on its stack is compiling. Compiled code that merely runs has none of them.
 COMPILERS = (
     "torch/_dynamo/convert_frame.py",
@@ -91,7 +89,7 @@ class HeartbeatProbe:
             moving=moving,
             activity=self._activity.latest,
             collectives=_collectives(self._recorder),
-            stack=_stack() if is_overdue else None,
+            stack=frames.main_stack_text() if is_overdue else None,
             out_bytes=lambda: out.stat().st_size if out.exists() else None,
         )
 
@@ -103,8 +101,3 @@ _is_at_work = probe("activity")(ActivityProbe.is_at_work)
 @probe("collective count")
 def _collectives(recorder: Recorder) -> int | None:
     return collectives.count([*collectives.process_groups(), *recorder.private_groups])
-
-
-def _stack() -> str:
-    innermost = frames.main_stack()[:MAX_FRAMES]
-    return frames.format_stack((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in innermost)

@@ -62,27 +62,22 @@ class Recorder:
         self.rank, self.path = rank, run_dir / f"rank{rank.rank}.jsonl"
         if not self.progress.step_is_known:
             self.progress.step = last_step
-        self.log.open(
-            self.path,
-            on_error,
-            "start",
-            v=FORMAT_VERSION,
-            rank=rank.rank,
-            world_size=rank.world_size,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            job_id=os.environ.get("SLURM_JOB_ID"),
-            argv=mask(self._argv),
-            **fields,
-        )
+        self.log.open(self.path, on_error, "start", **self.start_fields(), **fields)
+
+    def start_fields(self) -> dict[str, Any]:
+        place = {"rank": self.rank.rank, "world_size": self.rank.world_size, "host": socket.gethostname()}
+        process = {"pid": os.getpid(), "job_id": os.environ.get("SLURM_JOB_ID"), "argv": mask(self._argv)}
+        return {"v": FORMAT_VERSION, **place, **process}
 
     def end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
+        """With an empty status, another process logs the end."""
         self._first_step_is_final.set()
-        self.log.drain(FINISH_TIMEOUT_S if status == "finished" else CLOSE_TIMEOUT_S)
+        self.log.drain(FINISH_TIMEOUT_S if status in ("finished", "") else CLOSE_TIMEOUT_S)
         for callback in self.before_end:
             callback()
         described = None if error is None else _describe(error, secrets_in(self._argv))
-        self.log.write_now("end", status=status, exit_code=code, signal=signal, error=described)
+        if status:
+            self.log.write_now("end", status=status, exit_code=code, signal=signal, error=described)
         self.log.close()
 
     def write_step(self, **fields: object) -> None:

@@ -4,13 +4,12 @@ A permanent module hook would slow every layer, make torch.compile recompile and
 So one global hook waits for an outermost call, and is removed until that call returns.
 
 Uses torch's private tables of hooks, where a fixed key keeps compiled code valid, the local `kwargs` of
-`Module._call_impl`, `_is_tracing`, `_opt_mod_attributes`, and autograd's sequence numbers.
+`Module._call_impl`, `_is_tracing`, `_opt_mod_attributes`, and `_get_sequence_nr`.
 """
 
 import sys
 import warnings
 import weakref
-from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
@@ -81,7 +80,9 @@ class TokenProbe:
         """The calls that lead to these, of the first module that has any. With no outputs, all of those."""
         calls, self.calls, self._trials_left = self.calls, [], self._trials_left - 1
         if len(calls) > 1 or self._has_unreached:
-            reached = _reached(calls, outputs) if outputs else set(calls)
+            from harness.observe.trained_calls import reached_from
+
+            reached = reached_from(calls, outputs) if outputs else set(calls)
             self.calls, calls = [c for c in calls if c not in reached], [c for c in calls if c in reached]
             calls = [call for call in calls if call.module() is calls[0].module()]
         self.model, self._has_unreached = calls[0].module if calls else self.model, bool(self.calls)
@@ -168,16 +169,3 @@ def _measure(given: list[Tensor], info: ModelInfo) -> tuple[Tensor, int | None, 
     # Where time may come first, the shape cannot say how many samples there are.
     rows = first.shape[0] if first.ndim and not info.time_first else None
     return first, 1 if first.shape == (info.in_features,) and first.is_floating_point() else rows, tokens
-
-
-def _reached(calls: list[ModelCall], outputs: list[Tensor]) -> set[ModelCall]:
-    """Breadth first, so that the search ends at the model's output if every call is trained on."""
-    nodes, found, seen = [output.grad_fn for output in outputs], set[ModelCall](), set()
-    for node in nodes:
-        if node is not None and node not in seen and len(found) < len(calls):
-            seen.add(node)
-            place = bisect(calls, number := node._sequence_nr(), key=lambda call: call.begin)
-            if place and number < calls[place - 1].end:
-                found.add(calls[place - 1])
-            nodes += (each for each, _ in node.next_functions)
-    return found

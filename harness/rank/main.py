@@ -7,10 +7,12 @@ import signal
 import sys
 from collections.abc import Callable
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from harness import frames
+from harness.collectives import open_group
 from harness.errors import Refusal, notify
 from harness.jsonl.writer import LogWriter
 from harness.observe import recorder as recorders
@@ -53,7 +55,10 @@ class RankRunner:
             log_every=config.log_every if config.log_every > 1 else None,
         )
         messages = {True: RankMessage.MADE_PROGRESS, False: RankMessage.ALIVE}
-        HeartbeatProbe(self._recorder, lambda moved: config.send(messages[moved]))
+        self._parent: Any = None
+        HeartbeatProbe(self._recorder, lambda moved: config.send(messages[self._tell("tick") or moved]))
+        self._recorder.ensure_started = partial(self._tell, "before_training")
+        os.register_at_fork(before=lambda: config.handover and import_module("harness.follow.forks").follow())
         self._end = unless_forked(self._write_end)
         self._signals = StopSignals(config.send, before_dying=lambda: self._end(None))
         self._signals.install()
@@ -64,6 +69,13 @@ class RankRunner:
         from harness.context import RankContext
 
         return RankContext(self._config, self._recorder, self._loop, self._signals)
+
+    def _tell(self, event: str, *args: Any) -> bool:
+        """Calls a method of `ScriptProcess`, once the script has started ranks itself."""
+        config, has_peers = self._config, (open_group() or (0, 0))[1] > self._config.rank.world_size
+        if not self._parent and config.handover and (has_peers or Path(config.handover).exists()):
+            self._parent = import_module("harness.follow.handover").ScriptProcess(self._recorder, config)
+        return bool(self._parent and getattr(self._parent, event)(*args))
 
     def run(self) -> int:
         """Run the script, and give its exit code."""
@@ -133,6 +145,7 @@ class RankRunner:
         is_stopped = code in (None, EXIT_REQUEUE) or received in (signal.SIGTERM, signal.SIGINT)
         is_stopped = (is_stopped or self._signals.is_obeyed) and not isinstance(error, Refusal)
         status = "stopped" if is_stopped else "failed" if code else "finished"
+        self._tell("before_end", status)
         self._recorder.end(status, code, received.name if received else None, error)
         self._signals.is_held = False
 

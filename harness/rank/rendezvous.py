@@ -7,7 +7,6 @@ import torch.distributed as dist
 
 from harness.patching import Function, around
 from harness.rank_info import RankInfo
-from harness.store import LOOPBACK
 
 _servers: list[object] = []
 
@@ -15,11 +14,12 @@ _servers: list[object] = []
 def install(rank: RankInfo) -> None:
     if dist.is_available() and rank.launcher is None:
         around(dist.distributed_c10d, "init_process_group", dist)(_init_alone)
-    elif dist.is_available() and rank.rank == 0 and os.environ["MASTER_ADDR"] == LOOPBACK:
-        from harness.store import server
+    elif dist.is_available() and rank.rank == 0:
+        from harness.store import LOOPBACK, server
 
         # torch would listen on every interface, but it joins a server that its process already has.
-        _servers.append(server.serve(LOOPBACK, int(os.environ["MASTER_PORT"])))
+        if os.environ["MASTER_ADDR"] == LOOPBACK:
+            _servers.append(server.serve(LOOPBACK, int(os.environ["MASTER_PORT"])))
 
 
 def _init_alone(

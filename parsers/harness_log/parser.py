@@ -155,7 +155,7 @@ def _is_valid(record: Any) -> bool:
         _check_version(record.v)
     if type(record) is Start and not 0 < record.world_size <= MAX_RANKS:
         return False
-    step, rank = getattr(record, "step", 0), getattr(record, "rank", 0)
+    step, rank = getattr(record, "step", 0), getattr(record, "rank", 0) or 0
     return bool(in_range(step, record.time) and 0 <= rank < MAX_RANKS)
 
 

@@ -88,7 +88,7 @@ def _of_error(proc: RankProcess, error: Error, line: int) -> Finding:
 
 def _of_exit(at: RunAt, record: Exit, unexplained: RankProcess | None) -> list[Finding]:
     number = signal_number(record.signal) if record.signal else None
-    if not (code := -number if number else record.exit_code):
+    if not (code := -number if number else record.exit_code) and not record.unexplained:
         return []
     time = at.exit_time(record)
     # Native code aborts with its reason on stderr, as NCCL's watchdog does.
@@ -104,4 +104,5 @@ def _signal_finding(text: str, name: str | int, line: int, path: str, time: floa
 
 def _exit_finding(rank: int, code: int | None, line: int, path: str, time: float) -> Finding:
     text = f"Rank {rank} ended with " + (f"signal {-code}." if code and code < 0 else f"exit code {code}.")
+    text = f"Rank {rank} ended abruptly." if code is None else text
     return Finding("exit", "", line, text, text, code=code, file=path, time=time)

@@ -71,7 +71,9 @@ def _root_cause(failure: FailureEvidence) -> RootCause | None:
 
 def _crash_or_kill(exits: list[Finding], findings: list[Finding]) -> RootCause | None:
     """A crash in native code, or a SIGKILL that did not come from the launcher."""
-    by_launcher = {(each.pid, each.host) for each in findings if each.cause == "ended_by_launcher"}
+    by_launcher = {
+        (each.pid, each.host) for each in findings if each.cause == "ended_by_launcher" and each.pid
+    }
     victims = set(ranks_of(with_role(findings, "victim", "waiting")))
     exits = [f for f in exits if not by_launcher & {(f.pid, f.host), (f.pid, None)} and f.rank not in victims]
     for cause, signals in (("segfault", CRASH_SIGNALS), ("killed", (signal.SIGKILL,))):

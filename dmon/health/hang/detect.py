@@ -52,7 +52,7 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
             return Verdict("running" if len(progress) else "starting")
         return _silent(at, hang_after, now - last_record)
     if not len(progress):
-        return Verdict("starting", remark=_missing(at))
+        return Verdict("starting")
     # Measured between records, so that a log that is late to arrive cannot lengthen it.
     moved = max(rank.moved for rank in ranks)
     # Time that all ranks skip is a clock that jumped, or a job that was suspended.
@@ -72,11 +72,6 @@ def _silent(at: RunAt, hang_after: float | None, silent_s: float) -> Verdict:
         if hung := then.diagnosis:
             return replace(then, diagnosis=replace(hung, message=f"{hung.message} {remark}"))
     return Verdict("silent", remark=remark)
-
-
-def _missing(at: RunAt) -> str | None:
-    absent = set(range(at.world_size or 0)) - at.procs.keys()
-    return f"Waiting for {words.ranks_phrase(absent)} to start." if absent else None
 
 
 def _busy(at: RunAt, ranks: list[RankStatus], since_s: float, limit: float) -> Verdict:

@@ -132,6 +132,8 @@ class ParsedLog:
                 self.procs[-1].end = event
             case events.Launch():
                 self.launches.append(event)
+            case events.Starting():
+                self.notes = [event]
             case events.LauncherNote():
                 self.notes.append(event)
             case events.Exit():
@@ -150,7 +152,7 @@ class ParsedLog:
                 self.notice(event.text)
 
     def _begin(self, start: events.Start) -> None:
-        following = self.procs[-1].attempt + 1 if self.procs else 0
+        following = self.procs[-1].attempt + (not start.supersedes) if self.procs else 0
         self.rank, self.attempt = start.rank, max(following, start.attempt or 0)
         info = msgspec.convert(msgspec.structs.asdict(start), events.Info)
         for earlier in self.procs[-1:]:

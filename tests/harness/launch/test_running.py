@@ -2,19 +2,15 @@
 
 import json
 import shutil
-import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ProcessPoolExecutor
-from importlib import metadata
-from pathlib import Path
 
 import pexpect
 import pytest
-from packaging.requirements import Requirement
 
 from harness.launch import run_folder
 from harness.launch.options import Options
+from tests.harness.environments import only_torch
 from tests.harness.jobs import HARNESS, PATIENCE_S, ROOT, environment, run, started, write_script
 
 SELF_PORTRAIT = """
@@ -176,21 +172,8 @@ def test_the_launcher_of_a_one_rank_job_imports_no_torch(tmp_path):
     run(tmp_path, write_script(tmp_path, source), env={"CUDA_VISIBLE_DEVICES": "0"})
 
 
-def needed_by(name):
-    distribution = metadata.distribution(name)
-    yield distribution
-    for requirement in map(Requirement, distribution.requires or []):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            yield from needed_by(requirement.name)
-
-
 @pytest.mark.slow
 def test_runs_from_a_mounted_checkout_where_only_torch_is_installed(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "image"], check=True)
-    packages = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path / "image")}))
-    tops = {file.parts[0]: each for each in needed_by("torch") for file in each.files}
-    for top in tops.keys() - {"..", "__pycache__"}:
-        (packages / top).symlink_to(tops[top].locate_file(top))
     for package in ("harness", "dmon"):
         shutil.copytree(ROOT / package, tmp_path / "mount" / package)
     script = write_script(
@@ -205,7 +188,7 @@ def test_runs_from_a_mounted_checkout_where_only_torch_is_installed(tmp_path):
             optimizer.step()
         """,
     )
-    python = [tmp_path / "image/bin/python", "-m", "harness"]
+    python = [only_torch(tmp_path / "image"), "-m", "harness"]
     job = run(tmp_path, "--nproc", 2, script, command=python, env={"PYTHONPATH": str(tmp_path / "mount")})
     assert [len(job.steps(rank)) for rank in (0, 1)] == [3, 3]
     assert job.records(0, "checkpoint")

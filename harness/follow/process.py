@@ -1,0 +1,231 @@
+"""One Python process under a followed command, from its import of torch until it proves to be a rank.
+
+Uses torch's private `distributed_c10d.rendezvous`, which `init_process_group` calls before it waits.
+"""
+
+import atexit
+import importlib.util
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, update_wrapper
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from harness import patching
+from harness.collectives import open_group
+from harness.follow import folders, forks, handover, parents
+from harness.follow.sidecar_link import SidecarLink
+from harness.follow.starting import StartupLog
+from harness.follow_settings import SETTINGS_VARIABLE, Settings
+from harness.imports import when_imported
+from harness.jsonl.last_record import last_field
+from harness.jsonl.writer import LogWriter
+from harness.observe import recorder as recorders
+from harness.observe.attach import Attachment
+from harness.observe.heartbeat import HeartbeatProbe
+from harness.observe.recorder import Recorder
+from harness.patching import Function, around, probe
+from harness.rank_info import RankInfo
+
+_RAY_RUNNER = "ray.train.v2._internal.execution.worker_group.thread_runner"
+
+_startup: StartupLog | None = None
+_current: "FollowedProcess | None" = None
+_began = time.monotonic()
+
+
+def before_torch() -> None:
+    """The import itself may take minutes on a busy file server."""
+    global _startup
+    if (settings := Settings.read()).harness_run is None and recorders.current is None:
+        _startup = StartupLog(settings, parents.given_rank())
+
+
+def after_torch() -> None:
+    global _current
+    torch = sys.modules["torch"]
+    if torch.__version__ < "2.6":
+        if _startup:
+            _startup.stop()
+        raise ImportError(f"it needs torch 2.6 or newer, and this is {torch.__version__}")
+    # The script may have called `harness.attach()`.
+    if recorders.current is None:
+        _current = FollowedProcess(Settings.read())
+        forks.follow()
+
+
+def follow_forked() -> None:
+    """The patches that a rank's child inherits are off, so it gets new ones."""
+    global _current
+    if recorders.current is None and SETTINGS_VARIABLE in os.environ:
+        _current = FollowedProcess(Settings.read())
+
+
+class FollowedProcess(Attachment):
+    """It becomes a rank when it trains, joins a group of several, or fails where a rank was expected."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._url: str | None = None
+        self._group: tuple[int, int] | None = None
+        self._sidecar: SidecarLink | None = None
+        self._has_trained = False
+        recorders.current = Recorder(sys.argv, LogWriter())
+        super().__init__(recorders.current, Path(settings.log_dir), settings.name)
+
+    def _begin(self) -> None:
+        """A launcher's signals and exit stay untouched, so the exit probe waits for `_ensure_started`."""
+        self._install()
+        self._recorder.ensure_started = self._on_training
+        atexit.register(patching.unless_forked(self._log_early_failure))
+        os.register_at_fork(after_in_child=self._after_fork)
+        when_imported({_RAY_RUNNER: self._follow_ray, "dmon.probes.nvidia": self._lend_pynvml})
+        if (dist := sys.modules["torch.distributed"]).is_available():
+            around(dist.distributed_c10d, "rendezvous")(self._rendezvous)
+        if group := open_group():
+            self._on_group(group)
+
+    def _after_fork(self) -> None:
+        """The child of a process that is no rank may become one, with the patches that it has inherited."""
+        global _startup
+        _startup = None
+        if _current is self and not self._has_tried:
+            patching.forks -= 1
+            recorders.current = self._recorder
+
+    def _rendezvous(self, original: Function, url: str, rank: int = -1, size: int = -1, **kw: Any) -> Any:
+        self._url = url
+        with suppress(KeyError, TypeError, ValueError):  # torch is about to say what is wrong.
+            group = (
+                int(os.environ["RANK"]) if rank < 0 else rank,
+                int(os.environ["WORLD_SIZE"]) if size < 0 else size,
+            )
+            # Another kind of URL may hold both numbers itself.
+            if 0 <= group[0] < group[1] and (url.startswith("env:") or group == (rank, size)):
+                self._on_group(group)
+        return original(url, rank, size, **kw)
+
+    def _update_default_pg(self, original: Function, group: Any) -> None:
+        original(group)
+        if group is not None:
+            self._on_group((group.rank(), group.size()))
+
+    def _on_group(self, group: tuple[int, int]) -> None:
+        self._group = group
+        # Under the harness, the script's own process is the rank until another one trains.
+        if group[1] > 1 and self._settings.harness_run is None:
+            self._ensure_started()
+
+    def _on_training(self) -> None:
+        # A data set may run a backward pass of its own.
+        if sys.modules["torch.utils.data"].get_worker_info() is None:
+            self._ensure_started()
+            if self._is_logging and not self._has_trained:
+                self._has_trained = True
+                self._settings.mark(self._recorder.path.parent, has_trained=True)
+
+    def _log_early_failure(self) -> None:
+        """A script that fails before it trains is a failed run, unless its error is that of another rank."""
+        error = getattr(sys, "last_value", None)
+        is_script = sys.argv[0] not in ("-c", "-", "") and self._settings.harness_run is None
+        if isinstance(error, Exception) and is_script and not self._has_tried:
+            rank, is_first = parents.given_rank(), not self._settings.marked_runs(has_trained=False)
+            # A task of srun's or MPI's may be a launcher itself, whose ranks have failed before it.
+            is_given = rank is not None and rank.launcher not in ("srun", "mpirun")
+            if (
+                is_given
+                or (is_first and not parents.python_parents_variables())
+                or (rank and self._is_awaited(rank))
+            ):
+                self._ensure_started()
+                self._end("failed", 1, None, error)
+
+    def _is_awaited(self, rank: RankInfo) -> bool:
+        """Whether the ranks that have started are this task's peers."""
+        runs = self._settings.marked_runs(has_trained=False)
+        logs = [log for run in runs[-1:] for log in run.glob("rank*.jsonl")]
+        is_missing = f"rank{rank.rank}.jsonl" not in (log.name for log in logs)
+        return is_missing and any(
+            last_field(log, "start", "world_size", 0) == rank.world_size for log in logs
+        )
+
+    def _ensure_started(self) -> None:
+        if not self._has_tried:
+            self._exit.install()
+        super()._ensure_started()
+
+    def _find_rank(self) -> RankInfo:
+        given = parents.given_rank()
+        if (group := open_group() or self._group) is None:
+            return given or RankInfo()
+        return replace(given or RankInfo(), rank=group[0], world_size=group[1])
+
+    def _find_folder(self, rank: RankInfo) -> Path:
+        if self._takes_over():
+            return Path(str(self._settings.harness_run))
+        folder = folders.join(self._settings, rank, self._url, time.monotonic() - _began)
+        self._settings.mark(folder, has_trained=False)
+        return folder
+
+    def _takes_over(self) -> bool:
+        return self._group is not None and handover.take(self._settings)
+
+    def _open_log(self, rank: RankInfo, run_dir: Path, step: int) -> None:
+        restarts, limit = (
+            int(os.getenv(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS")
+        )
+        fields = {
+            "launcher": rank.launcher,
+            "attempt": restarts or None,
+            "may_restart": restarts < limit or None,
+            "waited_s": round(time.monotonic() - _began, 1),
+        }
+        if takes_over := self._takes_over():
+            fields |= {"attempt": self._settings.attempt, "supersedes": True}
+        self._recorder.start(rank, run_dir, step, self._warn_of_disk, **fields)
+        # The harness's launcher keeps the output of the script's process, and so of its first rank.
+        self._sidecar = _start_sidecar(run_dir, rank.rank, copies_output=not (takes_over and rank.rank == 0))
+        HeartbeatProbe(self._recorder, self._sidecar.on_tick if self._sidecar else lambda _: None)
+        if _startup:
+            _startup.stop()
+
+    def _end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
+        if self._is_logging:
+            self._is_logging = False
+            # Python tells nobody the code of a SystemExit, but the sidecar sees the process's.
+            is_known = code is not None or signal is not None or self._sidecar is None
+            if self._sidecar:
+                self._sidecar.finish(has_end_record=is_known)
+            self._recorder.end(status if is_known else "", code, signal, error)
+
+    def _follow_ray(self, module: ModuleType) -> None:
+        """Ray Train kills its workers when their function has ended, so that function's end is the rank's."""
+
+        def train(target: Function) -> Any:
+            try:
+                result = target()
+            except Exception as error:
+                self._end("failed", 1, None, error)
+                raise
+            self._end("finished", 0, None, None)
+            return result
+
+        @around(module.ThreadRunner, "run")
+        def run(original: Function, runner: Any, target: Function) -> Any:
+            return original(runner, update_wrapper(partial(train, target), target))
+
+    def _lend_pynvml(self, nvidia: ModuleType) -> None:
+        """Under a name of its own, so that the script finds no module that it did not install."""
+        spec = importlib.util.spec_from_file_location("_dmon_pynvml", self._settings.pynvml or os.devnull)
+        with suppress(OSError):  # A container may not have the monitor's folder.
+            if spec and spec.loader:
+                sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+                vars(nvidia)["pynvml"] = module
+
+
+_start_sidecar = probe("output")(SidecarLink)

@@ -1,0 +1,107 @@
+"""What the processes under a followed command learn through their environment, and the marks they leave."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+# DeepSpeed hands the variables that begin with PYTHON on to other hosts.
+SETTINGS_VARIABLE = "PYTHON_DMON_RUN"
+PID_VARIABLE = "DMON_COMMAND_PID"
+SITE = str(Path(__file__).with_name("follow") / "site")
+# A job that began on another host may be in that command's folder, which is among the latest of its kind.
+LATEST_RUNS = 32
+
+
+def _nvml_module() -> str | None:
+    spec = find_spec("pynvml")
+    return spec.origin if spec else None
+
+
+def _scratch() -> str:
+    return str(Path(os.environ.get("TMPDIR") or "/tmp", f"dmon-{os.urandom(8).hex()}").absolute())
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same in every process under one command."""
+
+    log_dir: str
+    # A run that the user has not named is called `stem-suffix`, or `stem-` and Slurm's job id.
+    stem: str
+    suffix: str
+    # Tells this command from others. Commands that are the tasks of one srun or mpirun share it.
+    command_id: str
+    name: str | None = None
+    # Another task of the same srun or mpirun prints what there is to say.
+    is_quiet: bool = False
+    # Under `python -m harness`: the run that the script's own ranks take over, and where it stands.
+    harness_run: str | None = None
+    attempt: int = 0
+    last_step: int = 0
+    # The monitor's copy of NVML's bindings, since the job's Python may have none.
+    pynvml: str | None = field(default_factory=_nvml_module)
+    # The stem of the files that this command's processes share on one host.
+    scratch: str = field(default_factory=_scratch)
+
+    @classmethod
+    def read(cls) -> "Settings":
+        return cls(**json.loads(os.environ[SETTINGS_VARIABLE]))
+
+    def added_to(self, env: Mapping[str, str]) -> dict[str, str]:
+        others = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry != SITE]
+        path = os.pathsep.join([SITE] if others == [""] else [SITE, *others])
+        return {**env, "PYTHONPATH": path, SETTINGS_VARIABLE: json.dumps(asdict(self))}
+
+    def mark(self, run_dir: Path, has_trained: bool) -> None:
+        """Note in a run's folder that this command has ranks there."""
+        with suppress(OSError):
+            (run_dir / self._mark_name(has_trained)).touch()
+
+    def marked_runs(self, has_trained: bool) -> list[Path]:
+        """The runs in which this command has ranks, oldest first."""
+        with suppress(OSError):
+            folders = [Path(self.log_dir, self.name)] if self.name else self._runs_of_stem()
+            return [folder for folder in folders if (folder / self._mark_name(has_trained)).exists()]
+        return []
+
+    def claim_the_line(self) -> bool:
+        """A command gets one line of dmon's at most. True for the first process to ask."""
+        with suppress(OSError):
+            if not self.is_quiet:
+                Path(f"{self.scratch}.said").touch(0o600, exist_ok=False)
+                return True
+        return False
+
+    def say(self, message: str) -> None:
+        if self.claim_the_line():
+            with suppress(OSError):
+                os.write(2, f"dmon: {message}\n".encode(errors="backslashreplace"))
+
+    def say_if_nothing_trained(self) -> None:
+        if not self.marked_runs(has_trained=True):
+            self.say(
+                "nothing trained under this command: no process that dmon reached through PYTHONPATH ran a "
+                "backward pass or an optimizer step of torch's."
+            )
+
+    def _mark_name(self, has_trained: bool) -> str:
+        return f".{'trained' if has_trained else 'started'}-{self.command_id}"
+
+    def _runs_of_stem(self) -> list[Path]:
+        runs = [path for path in Path(self.log_dir).iterdir() if path.name.startswith(f"{self.stem}-")]
+        runs.sort(key=lambda path: [part.zfill(12) for part in path.name.split("-")])
+        own = f"{self.stem}-{self.suffix}"
+        return [path for path in runs[:-LATEST_RUNS] if path.name.startswith(own)] + runs[-LATEST_RUNS:]
+
+
+def step_aside() -> None:
+    """For `dmon run python -m harness …`, where the harness writes the log."""
+    if SETTINGS_VARIABLE in os.environ:
+        settings = Settings.read()
+        del os.environ[SETTINGS_VARIABLE]
+        settings.claim_the_line()
+        os.environ.update({"DMON_LOG_DIR": settings.log_dir, "DMON_RUN": settings.name or ""})
