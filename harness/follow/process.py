@@ -52,10 +52,15 @@ def after_torch() -> None:
         if _startup:
             _startup.stop()
         raise ImportError(f"it needs torch 2.6 or newer, and this is {torch.__version__}")
-    # The script may have called `harness.attach()`.
+    settings = Settings.read()
     if recorders.current is None:
-        _current = FollowedProcess(Settings.read())
+        _current = FollowedProcess(settings)
         forks.follow()
+    elif settings.harness_run is None:
+        # The script has called `harness.attach()`, which writes the log. Its launcher must stop waiting.
+        with suppress(OSError):
+            (folder := folders.expected(settings)).mkdir(parents=True, exist_ok=True)
+            settings.mark(folder, has_trained=True)
 
 
 def follow_forked() -> None:

@@ -1,5 +1,6 @@
 """A rank's side of its sidecar: starts that process, and sends the rank's output through it."""
 
+import atexit
 import faulthandler
 import json
 import os
@@ -57,6 +58,8 @@ class SidecarLink:
         faulthandler.register(STACK_SIGNAL, stacks_writer, all_threads=False)
         if not faulthandler.is_enabled():
             faulthandler.enable(stacks_writer)
+        # Under `python -m`, Python would flush only after `finish`, and the file would lack the last lines.
+        atexit.register(_flush)
         # Or a loader's worker would hide the rank's death.
         os.register_at_fork(after_in_child=self._link.close)
         for fds, console, _, writer in self._pipes:
@@ -129,3 +132,8 @@ class SidecarLink:
 
         for name in ("fsync", "fdatasync"):
             around(os, name)(sync)
+
+
+def _flush() -> None:
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()

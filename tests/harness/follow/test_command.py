@@ -12,7 +12,7 @@ import pytest
 from harness.follow.command import stem_of
 from tests.harness.environments import only_torch
 from tests.harness.followed import DMON, DMON_RUN, STEPS, TRAIN, assert_finished, runs
-from tests.harness.jobs import HARNESS, ROOT, environment, run, started, wait_until, write_script
+from tests.harness.jobs import HARNESS, ROOT, Job, environment, run, started, wait_until, write_script
 from tests.logs import write_run
 from tests.screens import Terminal
 
@@ -218,3 +218,17 @@ def test_before_the_harness_it_only_passes_its_options_on(tmp_path):
     done = piped(tmp_path, "--name", "gpt", *HARNESS, script, PYTHONPATH=str(ROOT))
     assert [(each["name"], each["step"]) for each in runs(tmp_path)] == [("gpt", STEPS)]
     assert "dmon:" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_modules_buffered_last_lines_reach_its_file(tmp_path):
+    write_script(tmp_path, TRAIN)
+    done = piped(tmp_path, PYTHON, "-m", "train", AFTER="print('the end')", PYTHONUNBUFFERED="")
+    assert done.stdout.endswith("the end\n") and Job(tmp_path).out().endswith("the end\n")
+
+
+@pytest.mark.slow
+def test_a_script_that_has_attached_before_it_imports_torch_keeps_its_own_log(tmp_path):
+    script = write_script(tmp_path, f"import harness; harness.attach(name='gpt')\n{TRAIN}")
+    assert "dmon:" not in piped(tmp_path, PYTHON, script).stderr
+    assert [(each["name"], each["step"]) for each in runs(tmp_path)] == [("gpt", STEPS)]

@@ -215,3 +215,16 @@ def test_dmon_stop_ends_the_launcher_below_a_shell_script(tmp_path):
         run(tmp_path, "stop", "--yes", command=DMON)
         assert job.wait().output.endswith("ended\n")
     assert runs(tmp_path)[0]["state"] == "stopped"
+
+
+@pytest.mark.parametrize("source", ["import absent", TRAIN], ids=["fails before torch", "hangs"])
+def test_the_manuals_batch_script_ends_its_job(slurm, tmp_path, source):  # noqa: F811
+    write_script(tmp_path, source)
+    script = re.search(r"```sh\n(dmon wait .*?)```", (ROOT / "docs/run.md").read_text(), re.DOTALL)[1]
+    script = script.replace("dmon ", f"{shlex.join(DMON)} ").replace("logs/", "logs/ --hang-after 12")
+    env = {"AT_STEP_3": "if rank == 1: time.sleep(999)"}
+    job_id = slurm.submit(tmp_path, script, "--nodes=2", "--ntasks-per-node=1", env=env)
+    assert slurm.wait(job_id) == "FAILED"
+    assert ("absent" if "absent" in source else "rank 1 (node02)") in (
+        tmp_path / f"slurm-{job_id}.out"
+    ).read_text()
