@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from harness.follow_settings import SETTINGS_VARIABLE, Settings
 from harness.jsonl.masking import mask, scrub, secrets_in
 from harness.observe.recorder import Recorder
 
@@ -36,5 +37,7 @@ class Label:
         endings = [r"\d{8}-\d{6}", "[0-9a-f]{6}", *(rf"{re.escape(job)}(_\d+)?" for job in jobs if job)]
         found = re.fullmatch(rf"(.+?)-({'|'.join(endings)})(-\d+)?", self._recorder.path.parent.name)
         module = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
-        scripts = (self._script.stem.strip("-") or "python", self._script.resolve().stem)
+        scripts = [self._script.stem.strip("-") or "python", self._script.resolve().stem]
+        if SETTINGS_VARIABLE in os.environ:  # `dmon run` names it after the command, such as a shell script.
+            scripts.append(Settings.read().stem)
         return bool(found and found[1] in (*scripts, module.removesuffix(".__main__")))

@@ -1,9 +1,13 @@
 """Lightning, the Trainer and Accelerate hand each number on to other tools, and the log still has it once."""
 
+import sys
+
 import pytest
 
-from tests.harness.jobs import read_records
+from tests.harness.followed import DMON_RUN
+from tests.harness.jobs import read_records, run, write_script
 from tests.harness.tools import OFFLINE, STEPS, config, needs, readings
+from tests.logs import snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -172,3 +176,29 @@ for step in steps(2):
     job = train(STEPS + source, flags=["--observe"])
     assert [readings(job.records(rank, "metrics")) for rank in (0, 1)] == [{"acc": [(1, 1), (2, 2)]}, {}]
     assert config(job.records(0, "info")) == {"width": 8}
+
+
+@needs("accelerate", "wandb")
+def test_under_dmon_run_where_the_tools_own_import_of_torch_starts_the_observer(tmp_path):
+    source = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", type=float, default=0.5)
+        args = parser.parse_args()
+        from accelerate import Accelerator
+        import torch
+        accelerator = Accelerator(cpu=True, log_with="wandb")
+        accelerator.init_trackers("project", init_kwargs={"wandb": {"name": "wide"}})
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], args.lr)
+        for step in range(2):
+            weight.sum().backward()
+            optimizer.step()
+            accelerator.log({"weight": weight})
+    """
+    launch = write_script(tmp_path, f"{sys.executable} {write_script(tmp_path, source)}", "launch.sh")
+    env = OFFLINE | {"WANDB_MODE": "disabled"}
+    job = run(tmp_path, "sh", launch, command=DMON_RUN, env=env)
+    assert readings(job.records(0, "metrics")) == {"weight": [(1, 0.5), (2, -0.5)]}
+    found = snapshot(job.run_dir)
+    assert (found.name, found.config) == ("wide", {"lr": 0.5})
