@@ -69,6 +69,8 @@ class _Search:
     def _helps(self, process: Process, owner: Process) -> bool:
         """Lightning's first rank starts the others, with variables of their own."""
         own = self._variables[process].identity
+        if process.has_group and process.variables.get("LOCAL_RANK") != owner.variables.get("LOCAL_RANK"):
+            return False
         return not process.has_group if own is None else own == self._variables[owner].identity
 
     def _launches(self, process: Process) -> bool:

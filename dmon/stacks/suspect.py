@@ -30,11 +30,8 @@ def judge(ranks: list[RankStack], absent: dict[int, str | None], answers: Answer
         return None, _with_moving(moving, waiting, ranks)
     if not any(rank.stack for rank in ranks):
         return None, "No rank's stack could be read."
-    if (
-        not (absent or answers.silent or answers.failed)
-        and (odd := _odd_one(ranks))
-        and odd.place != "collective"
-    ):
+    odd = None if absent or answers.silent or answers.failed else _odd_one(ranks)
+    if odd and (odd.place == "host" or any(rank.place == "collective" for rank in ranks if rank is not odd)):
         rest = [rank for rank in ranks if rank is not odd]
         return _only([odd]), f"{_subject([odd])} {_doing([odd])}, while {names(rest)} are {_doing(rest)}."
     return None, _without_suspect(ranks)
@@ -67,7 +64,7 @@ def _among_waiting(ranks: list[RankStack], absent: dict[int, str | None], answer
     # Ranks that only wait for their GPUs stop at whichever line synchronises first, which shows nothing.
     if odd and any(rank.place == "collective" and not _is_in_backward(rank) for rank in ranks):
         rest = [rank for rank in ranks if rank is not odd]
-        text = f"{_subject([odd])} waiting{_at([odd])}, but {_wait(rest)}{_at(rest)}"
+        text = f"{_subject([odd])} waiting{_exactly_at([odd])}, but {_wait(rest)}{_exactly_at(rest)}"
         return _only([odd]), f"{text}: their collectives do not match."
     return None, _without_suspect(ranks)
 
@@ -76,7 +73,7 @@ def _odd_one(ranks: list[RankStack]) -> RankStack | None:
     """The one rank that is elsewhere, while two or more stand still at one line."""
     by_line = defaultdict(list)
     for rank in ranks:
-        by_line[_line(rank)].append(rank)
+        by_line[_line(rank), rank.stack[:1]].append(rank)
     few, *many = sorted(by_line.values(), key=len)
     if len(many) != 1 or len(few) != 1 or len(many[0]) < 2 or not few[0].stack or not _is_stuck(few[0]):
         return None
@@ -118,6 +115,13 @@ def _at(ranks: list[RankStack]) -> str:
     return f" {stacks.location(ranks[0].stack)}" if is_one_line else ""
 
 
+def _exactly_at(ranks: list[RankStack]) -> str:
+    """Under a framework, the script's own line is that of `trainer.fit()` wherever a rank is."""
+    where, innermost = _at(ranks), {rank.stack[:1] for rank in ranks}
+    is_below = where and len(innermost) == 1 and ranks[0].stack[0] != _line(ranks[0])
+    return f"{where}, inside {ranks[0].stack[0].function}" if is_below else where
+
+
 def _doing(ranks: list[RankStack]) -> str:
     first = ranks[0]
     if len(ranks) > 1:
@@ -130,7 +134,7 @@ def _doing(ranks: list[RankStack]) -> str:
         return f"in disk wait{_at(ranks)}"
     if not first.stack:
         return "leaving its GPU idle"
-    return ("looping" * (first.motion == "loops") + _at(ranks)).strip()
+    return ("looping" * (first.motion == "loops") + _exactly_at(ranks)).strip()
 
 
 def _wait(ranks: list[RankStack]) -> str:
@@ -143,7 +147,7 @@ def _wait_for(waiting: list[RankStack], others: list[RankStack]) -> str:
 
 def _with_moving(moving: list[RankStack], waiting: list[RankStack], ranks: list[RankStack]) -> str:
     if len(moving) == len(ranks):
-        return "No rank is stuck: each one moved while dmon looked."
+        return "Every rank moved while dmon looked, so none stands out."
     if len(moving) + len(waiting) == len(ranks):
         return f"{_subject(moving)} at work{_at(moving)}; {_wait_for(waiting, moving)}."
     return f"{words.sentence(names(moving))} moved while dmon looked, so no one rank is shown to be at fault."
