@@ -3,3 +3,4 @@
 from dmon.health.stacks import Frame, is_library, location, own_frame
 from dmon.stacks.suspect import names
 from dmon.stacks.values import ANSWER_S, DISK_WAIT, STOPPED, RankStack, Stack, StackReport
+from parsers.lines.splitter import STACKS_PREFIX

@@ -12,16 +12,19 @@ SRUN_CUT_BYTES = 1024
 
 _ESCAPE = re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\([A-Z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))")
 _BAR_GLYPHS = re.compile(rb"%\|[^|\n]{1,600}\|")
+# `dmon wait` prints stacks into the job's own log. They quote the script, whose lines are not its output.
+STACKS_PREFIX = "dmon stacks:"
+_STACKS = re.compile(STACKS_PREFIX.encode() + rb"[^\r\n]*")
 _SRUN_LABEL = re.compile(rb" {0,6}\d{1,7}: ")
 _BACKSPACE_AS_RETURN = bytes.maketrans(b"\b", b"\r")
 _AS_ASCII = {"\ufeff": b"", "：": b":", "，": b",", "│": b"|", "┃": b"|", "−": b"-", "\xa0": b" "}
 
 
 def clean(text: bytes) -> bytes:
-    """Text without colour codes, byte-order marks and the filling of progress bars."""
+    """Text without colour codes, byte-order marks, the filling of progress bars and dmon's own stacks."""
     if b"\x1b" in text:
         text = _ESCAPE.sub(b"", text)
-    text = _BAR_GLYPHS.sub(b"%||", text)
+    text = _BAR_GLYPHS.sub(b"%||", _STACKS.sub(b"", text))
     if not text.isascii():
         for sign, plain in _AS_ASCII.items():
             text = text.replace(sign.encode(), plain)

@@ -23,12 +23,14 @@ print(json.dumps(stacks_json(folding.report_of(values.Answers((answer,))))))
 """
 
 
-def report_on(train, gpus, env, ranks=2, program=("-m", "tui", "stacks", "--json", "--pid"), sees_gpus=True):
+def report_on(
+    train, gpus, env, ranks=2, program=("-m", "tui", "stacks", "--json", "--pid"), sees_gpus=True, tries=10
+):
     source = LOOP.replace("    note_end()\n", ARRIVES)
     seen = gpus.env(ranks) if sees_gpus else {}
     with train.started(source, ranks=ranks, plain=True, env=env) as run:
         run.until(lambda: all((run.folder / f"arrived{rank}").exists() for rank in range(ranks)))
-        for _ in range(10):
+        for _ in range(tries):
             command = [sys.executable, *program, str(run.warm.pid)]
             report = json.loads(subprocess.check_output(command, env=environment(**seen)))
             shares = [each["gpu_util_pct"] or 0 for group in report["groups"] for each in group["processes"]]
@@ -72,3 +74,10 @@ def test_without_ptrace_the_idle_gpu_shows_the_process(train, gpus):
     idle, busy = (group["processes"][0] for group in report["groups"])
     assert "leaving its GPU idle" in report["message"] and report["suspect"], report
     assert idle["gpu_util_pct"] < 1 < 95 < busy["gpu_util_pct"] and idle["wchan"]
+
+
+@pytest.mark.slow
+def test_a_slow_rank_of_a_job_that_trains_on_is_not_named(train, gpus):
+    env = {"MODE": "ddp", "WORK_S": 0.1, "LATE_DATA_S": 0.3}
+    report = report_on(train, gpus, env, tries=1)
+    assert report["suspect"] is None and {group["motion"] for group in report["groups"]} == {"moves"}, report

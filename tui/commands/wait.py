@@ -13,7 +13,7 @@ from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
 from dmon.actions.wait import EndedWithoutRun, wait
 from dmon.snapshot import Alert, Snapshot
-from dmon.stacks.shown import StackReport
+from dmon.stacks.shown import STACKS_PREFIX, StackReport
 from tui.commands._arguments import add_query, positive, query_of
 from tui.text.escapes import plain
 from tui.text.stacks import report_lines
@@ -82,7 +82,7 @@ class _Reporter:
     def report_stacks(self, stacks: StackReport) -> None:
         self._stacks = stacks
         for _, text in report_lines(stacks):
-            _print(f"dmon stacks: {text}".rstrip(), sys.stdout)
+            _print(f"{STACKS_PREFIX} {text}".rstrip(), sys.stdout)
 
     def report_ending(self, run: Snapshot) -> None:
         new, ending = self._print_new_alerts(run), on_alert.of_ending(run)

@@ -22,7 +22,6 @@ _STATES = {shown.STOPPED: "stopped", shown.DISK_WAIT: "in disk wait"}
 
 
 def report_lines(report: StackReport) -> Lines:
-    """No line looks like a traceback's, since `dmon wait` prints them into the job's own log."""
     lines: Lines = [("headline", report.headline)]
     lines += [("finding", finding) for finding in report.findings]
     for at, group in enumerate(report.groups):

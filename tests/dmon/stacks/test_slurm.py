@@ -1,6 +1,7 @@
 """Jobs on two real Slurm nodes, seen from the login node and from their own batch script."""
 
 import json
+import shutil
 import sys
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from dmon.slurm.steps import overlap
-from tests.commands import installed, refused
+from tests.commands import installed, refused, running
 from tests.dmon.stacks.hangs import FAULTS, SCRIPT, arrived, functions, kill, ranks_in, settled, stacks_of
 from tests.harness.jobs import wait_until, write_script
 from tests.screens import DMON
@@ -109,8 +110,14 @@ def test_a_rank_that_has_vanished_is_named(cluster, tmp_path):
 
 def test_wait_in_the_batch_script_leaves_the_stacks_in_the_cancelled_jobs_log(cluster, tmp_path):
     wait = f"until [ -e arrived0 -a -e arrived1 ]; do sleep 0.1; done; {DMON} wait slurm-$SLURM_JOB_ID.out"
+    # The line that is quoted must not count as a step.
+    source = LIGHT.replace(
+        "shard(): time.sleep(600)", "shard(): time.sleep(600); print('step 9/100 loss 0.5')"
+    )
     line = f"srun python train.py & {wait} --hang-after 2; echo $? > code; scancel $SLURM_JOB_ID; wait"
-    with submitted(cluster, tmp_path, line, *TWO_NODES, "--gres=gpu:2", "--cpus-per-task=16") as job:
+    with submitted(
+        cluster, tmp_path, line, *TWO_NODES, "--gres=gpu:2", "--cpus-per-task=16", source=source
+    ) as job:
         assert cluster.wait(job) == "CANCELLED"
     log = tmp_path / f"slurm-{job}.out"
     assert "Rank 1 (node02) is in wait_for_shard (train.py:6); rank 0 waits for it." in log.read_text()
@@ -148,3 +155,22 @@ def test_a_node_that_does_not_answer_is_the_finding_and_the_other_still_answers(
             slurmd.resume()
     assert report["suspect"] == {"rank": 1, "host": "node02"} and ranks_in(report) == [[0]], report
     assert report["findings"][0] == "node02 did not answer in 20 s."
+
+
+def test_an_srun_that_has_made_its_own_job_leads_to_it(cluster, tmp_path):
+    write_script(tmp_path, LIGHT)
+    line = f"srun --nodes=2 {sys.executable} train.py > train.log"
+    with running(*cluster.enter, "sh", "-c", f"exec {line}", cwd=tmp_path) as srun:
+        wait_until(lambda: arrived(tmp_path, 2))
+        report = stacks_of(tmp_path / "train.log", enter=cluster.enter)
+        kill(arrived(tmp_path, 2))
+        srun.wait()
+    assert_rank_1_is_named(report)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+def test_mpiruns_ranks_in_an_arrays_task(cluster, tmp_path):
+    line = "mpirun --allow-run-as-root --mca oob_tcp_if_include lo --bind-to none python train.py"
+    source = LIGHT.replace("SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+    with submitted(cluster, tmp_path, line, *TWO_NODES, "--array=3", source=source) as job:
+        assert_rank_1_is_named(stacks_of("--job", f"{job}_3", enter=cluster.login))
