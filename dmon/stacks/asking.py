@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ def ask_nodes(nodes: Sequence[tuple[str, str]], selector: Selector, limit_s: flo
 
 
 class _Call:
-    """One run of the program. Its streams are files in memory, so that nothing blocks on a full pipe."""
+    """One run of the program. Its streams are temporary files, so that nothing blocks on a full pipe."""
 
     def __init__(self, command: list[str], hosts: list[str], request: Request) -> None:
         self.command, self.hosts, self.request = command, hosts, request
@@ -66,7 +67,7 @@ class _Call:
         self.is_late = False
 
     def start(self, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
-        given, out, err = (cleanup.enter_context(os.fdopen(os.memfd_create("dmon"), "w+b")) for _ in range(3))
+        given, out, err = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))
         given.write(msgspec.json.encode(self.request))
         given.seek(0)
         cleanup.callback(self._keep, out, err)
@@ -107,7 +108,7 @@ def _run(calls: list[_Call], limit_s: float) -> list[_Call]:
         finally:
             # These groups hold only srun, or the program and its py-spy.
             for number in (signal.SIGTERM, signal.SIGKILL):
-                for process in processes:
+                for process in (each for each in processes if each.poll() is None):
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, number)
                 _wait(processes, CANCEL_S)

@@ -3,6 +3,7 @@
 It is a process of its own on dmon's host too, so that a read that never returns cannot hold dmon up.
 """
 
+import contextlib
 import os
 import socket
 import statistics
@@ -14,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from dmon.probes import nvidia
 from dmon.probes.gpus import read_gpus
@@ -133,10 +135,17 @@ def _ptrace_advice() -> str:
     return advice + " A script can allow it for itself; see docs/stacks.md." * (scope == "1")
 
 
-if __name__ == "__main__":
-    sys.stdout.buffer.write(
-        msgspec.json.encode(look(msgspec.json.decode(sys.stdin.read(), type=Request))) + b"\n"
-    )
+def main() -> None:
+    answer = look(msgspec.json.decode(sys.stdin.read(), type=Request))
+    sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
+    # Any py-spy that has not answered.
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            child.kill()
     sys.stdout.flush()
     # Python's own exit would wait for the locks of threads that are still in a read.
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -22,9 +22,11 @@ def judge(ranks: list[RankStack], absent: dict[int, str | None], answers: Answer
         ), f"{_subject(stopped)} stopped, as by SIGSTOP or a debugger{_at(stopped)}.{resume}"
     waiting = [rank for rank in ranks if rank.place in ("collective", "gpu") and rank.motion != "moves"]
     others = [rank for rank in ranks if rank.place not in ("collective", "gpu") or rank.motion == "moves"]
-    if waiting and not others:
+    # One look alone does not show that a rank waits.
+    is_watched = all(rank.motion != "unknown" or not rank.stack for rank in waiting)
+    if waiting and is_watched and not others:
         return _among_waiting(ranks, absent, answers)
-    if waiting and all(rank.place == "host" and _is_stuck(rank) for rank in others):
+    if waiting and is_watched and all(rank.place == "host" and _is_stuck(rank) for rank in others):
         return _only(others), f"{_subject(others)} {_doing(others)}; {_wait_for(waiting, others)}."
     if moving := [rank for rank in ranks if rank.motion == "moves"]:
         return None, _with_moving(moving, waiting, ranks)
@@ -154,6 +156,8 @@ def _with_moving(moving: list[RankStack], waiting: list[RankStack], ranks: list[
 
 
 def _without_suspect(ranks: list[RankStack]) -> str:
+    if unwatched := [rank for rank in ranks if rank.motion == "unknown"]:
+        return f"dmon could not watch {names(unwatched)}, so no one rank is shown to be at fault."
     if len(ranks) == 1:
         return f"{_subject(ranks)} {_doing(ranks)}, and did not get further in {WATCH_S} s."
     if where := _at(ranks):

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -112,6 +112,20 @@ def test_the_job_is_never_stopped_or_traced_and_nothing_is_left_when_dmon_is_end
         wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in helpers))
         # A stop would have woken it.
         assert (watched.status(), watched.num_ctx_switches()) == ("sleeping", switches)
+
+
+def test_a_py_spy_that_never_returns_is_ended_and_what_was_seen_is_shown(tmp_path):
+    def recording():
+        with suppress(psutil.Error):
+            return [each for each in psutil.Process(looking.pid).children(True) if "record" in each.cmdline()]
+
+    arguments = ("stacks", "--timeout=20", "--pid")
+    with sleeping(tmp_path) as job, running(DMON, *arguments, job.pid, stdout=subprocess.PIPE) as looking:
+        (py_spy,) = wait_until(recording)
+        py_spy.suspend()
+        text = looking.communicate()[0]
+    assert looking.returncode == 0 and "nap (<string>:4)" in text and "did not get further" not in text
+    wait_until(lambda: not py_spy.is_running() or py_spy.status() == "zombie")
 
 
 def test_py_spy_is_found_without_path_and_a_log_may_be_empty(dmon, tmp_path):  # noqa: F811
