@@ -67,7 +67,7 @@ class _Call:
         self.is_late = False
 
     def start(self, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes]:
-        given, out, err = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+        given, out, err = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))  # noqa: SIM115
         given.write(msgspec.json.encode(self.request))
         given.seek(0)
         cleanup.callback(self._keep, out, err)

@@ -18,6 +18,7 @@ _HOST_MODULES = re.compile(
     r"/python3\.\d+t?/(?:threading|queue|subprocess|socket|ssl|selectors|shutil|pathlib|multiprocessing|asyncio)\b"
     r"|^<frozen "
 )
+_BLOCKS_HOST = re.compile(r"barrier|object|_group|rendezvous")
 # Calls into native code leave no frame, so only the line's text shows them.
 _WAITS_FOR_WORK = re.compile(r"\b(?:work|handle|req|request|fut|future)\w*\.wait\(\)")
 _SYNCHRONISES = re.compile(r"\.(?:item|cpu|tolist|numpy|nonzero|synchronize|to|cuda|copy_)\(")
@@ -56,9 +57,12 @@ def place_of(
     if state in (STOPPED, DISK_WAIT):
         return "host"
     caller = next((frame for frame in stack if not _STANDARD_LIBRARY.search(frame.file)), None)
+    is_idle = gpu_pct is not None and gpu_pct < IDLE_PCT
     if (caller and stacks.is_collective(caller)) or _WAITS_FOR_WORK.search(line):
-        return "collective"
-    if gpu_pct is not None and gpu_pct < IDLE_PCT:
+        # Most of NCCL's collectives return at once, so a rank in one has only found its launch queue full.
+        blocks = any(stacks.is_collective(frame) and _BLOCKS_HOST.search(frame.function) for frame in stack)
+        return "gpu" if on_gpu and not (blocks or is_idle) else "collective"
+    if is_idle:
         return "host"
     if not stack:
         return "gpu" if gpu_pct is not None and gpu_pct >= BUSY_PCT else "unclear"

@@ -17,9 +17,8 @@ def judge(ranks: list[RankStack], absent: dict[int, str | None], answers: Answer
         return None, "Several processes have the same rank, so these are several jobs. Pick one with --pid."
     if stopped := [rank for rank in ranks if rank.state == STOPPED]:
         resume = f" kill -CONT {stopped[0].pid} resumes it." if len(stopped) == 1 else ""
-        return _only(
-            stopped
-        ), f"{_subject(stopped)} stopped, as by SIGSTOP or a debugger{_at(stopped)}.{resume}"
+        text = f"{_subject(stopped)} stopped{_at(stopped)}, as by SIGSTOP or a debugger.{resume}"
+        return _only(stopped), text
     waiting = [rank for rank in ranks if rank.place in ("collective", "gpu") and rank.motion != "moves"]
     others = [rank for rank in ranks if rank.place not in ("collective", "gpu") or rank.motion == "moves"]
     # One look alone does not show that a rank waits.

@@ -4,7 +4,7 @@ import pytest
 
 from dmon.health.stacks import Frame
 from dmon.stacks.folding import report_of
-from dmon.stacks.places import motion_of
+from dmon.stacks.places import motion_of, place_of
 from dmon.stacks.rank_variables import read_rank
 from dmon.stacks.values import Answers, NodeAnswer, RankStack
 from tui.text.stacks import report_text, shorten_path
@@ -46,6 +46,11 @@ def report(*stacks, size=None, motions=(), **answers):
 def test_a_rank_is_named_only_where_the_stacks_single_it_out(stacks, rank):
     suspect = report(*stacks).suspect
     assert (suspect and suspect.rank) == rank
+
+
+def test_on_a_busy_gpu_only_a_collective_that_blocks_the_host_counts_as_one():
+    places = [place_of(stack, "", "running", 100.0, True, False) for stack in (REDUCE, BARRIER, LAUNCH)]
+    assert places == ["gpu", "collective", "gpu"]
 
 
 def test_a_rank_is_not_named_while_any_other_moves():
