@@ -242,6 +242,9 @@ def _read_numbers(layout: LineLayout, text: str, fields: list[NumberField], choi
 def _is_only_pairs(text: str, fields: list[NumberField], readings: list[NumberField], counted: bool) -> bool:
     if not readings or not all(each.tied or each.unit or not each.whole for each in readings):
         return False
+    # `Gave up after 0.1 s.` is a short sentence, whose words name no metric.
+    if text.rstrip().endswith(".") and all(not each.tied and each.key.count("_") >= 2 for each in readings):
+        return False
     mostly_named = 2 * sum(not each.name_span[1] for each in readings) <= len(readings) + 1
     if not counted and not (mostly_named and all(each.key or each.total for each in fields)):
         return False

@@ -202,9 +202,7 @@ def test_its_own_lines_in_the_jobs_output_change_nothing(dmon, tmp_path):
     before, said = logs.report(logs.observe(log)), dmon("wait", log, "--timeout", 0.1)
     assert said.out.count("\n") == len(before["alerts"]) == 2
     add(log, said.out + said.err)
-    # The text parser takes the number in any short sentence for a metric of that name.
-    others = {"quiet_s": 0, "metrics": None}
-    assert logs.report(logs.observe(log)) | others == before | others
+    assert logs.report(logs.observe(log)) | {"quiet_s": 0} == before | {"quiet_s": 0}
 
 
 def test_it_ends_with_its_standard_input():
