@@ -23,7 +23,7 @@ LOOKS_PER_S = 50
 MAX_FRAMES = 200
 FORBIDDEN = "ptrace is forbidden"
 _HARNESS = re.compile(
-    r"/harness/(?:(?:rank|observe|parallel|checkpoint|files|store)/|(?:patching|__main__)\.py)"
+    r"/harness/(?:(?:rank|follow|observe|parallel|checkpoint|files|store)/|(?:patching|imports|__main__)\.py)"
 )
 
 
