@@ -121,7 +121,7 @@ class Sidecar:
             # A console that has blocked this process may have kept it from reading the link.
             if not process_state.has_input(self._link.fileno()):
                 self._asked_at, self._dump = now, b""
-                if process_state.state(pid) != "stopped" and process_state.survives(pid, STACK_SIGNAL):
+                if process_state.is_safe_to_signal(pid, STACK_SIGNAL):
                     with suppress(OSError):
                         os.kill(pid, STACK_SIGNAL)
         elif self._asked_at is not None and now - self._asked_at >= ANSWER_S:

@@ -37,6 +37,16 @@ def survives(pid: int, number: int, if_unknown: bool = False) -> bool:
     return if_unknown
 
 
+def is_safe_to_signal(pid: int, number: int) -> bool:
+    """A stopped process would only queue it, and Linux does not resume a sleep or a poll after one."""
+    with suppress(OSError):
+        if re.search(
+            "nanosleep|poll|select|sigsuspend|sigtimedwait|pause", Path(f"/proc/{pid}/wchan").read_text()
+        ):
+            return False
+    return state(pid) != "stopped" and survives(pid, number)
+
+
 def stack_in(dump: bytes) -> str | None:
     """faulthandler's dump, in the form and the order of a traceback."""
     return frames.format_stack(DUMPED_FRAME.findall(dump.decode(errors="replace"))) or None

@@ -232,3 +232,12 @@ def test_a_script_that_has_attached_before_it_imports_torch_keeps_its_own_log(tm
     script = write_script(tmp_path, f"import harness; harness.attach(name='gpt')\n{TRAIN}")
     assert "dmon:" not in piped(tmp_path, PYTHON, script).stderr
     assert [(each["name"], each["step"]) for each in runs(tmp_path)] == [("gpt", STEPS)]
+
+
+@pytest.mark.slow
+def test_a_native_sleep_that_holds_the_gil_is_not_cut_short(tmp_path):
+    at_step_3 = "print('seconds left', __import__('ctypes').PyDLL(None).sleep(9))"
+    assert (
+        "seconds left 0" in piped(tmp_path, PYTHON, write_script(tmp_path, TRAIN), AT_STEP_3=at_step_3).stdout
+    )
+    assert Job(tmp_path).node_records("stall")
