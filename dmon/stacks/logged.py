@@ -3,7 +3,7 @@
 import math
 
 from dmon import words
-from dmon.health import stacks
+from dmon.health import stacks, startup
 from dmon.health.hang.detect import judge_alive
 from dmon.health.hang.status import STALE_S, RankStatus, status_of
 from dmon.health.results import Diagnosis
@@ -30,7 +30,8 @@ def logged_report(at: RunAt, diagnosis: Diagnosis | None) -> StackReport | None:
     remark = None
     if at.alive and not (diagnosis and diagnosis.cause == "hang"):
         verdict = judge_alive(at, LOGGED_AFTER_S)
-        diagnosis, remark = verdict.diagnosis, verdict.remark
+        diagnosis = verdict.diagnosis
+        remark = startup.remark(at) if verdict.state == "starting" else verdict.remark
     named = diagnosis.rank if diagnosis and diagnosis.cause == "hang" else None
     proc = None if named is None else at.procs.get(named)
     suspect = Suspect(proc.rank, proc.host, proc.start.pid) if proc else None
@@ -41,6 +42,8 @@ def logged_report(at: RunAt, diagnosis: Diagnosis | None) -> StackReport | None:
         findings.append(f"These stacks are old: the job has logged nothing for {words.duration(quiet_s)}.")
     if missing := [rank for rank in ranks if not rank.stack]:
         findings.append(f"The log has no stack of {names(missing)}.")
+    if absent := set(range(at.world_size or 0)) - at.procs.keys():
+        findings.append(f"The log has no start of {words.ranks_phrase(absent)}.")
     headline = diagnosis.message if diagnosis else remark or "The log shows no hang."
     return StackReport("log", headline, suspect, fold(ranks, suspect), tuple(findings))
 

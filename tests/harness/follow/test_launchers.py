@@ -1,5 +1,7 @@
 """Two words before a real launch line give one run, with each process that trains as a rank."""
 
+import json
+import os
 import re
 import shlex
 import shutil
@@ -164,7 +166,8 @@ def test_the_rank_that_hangs_is_named_with_its_line(tmp_path, fault):
 def test_a_job_that_is_still_starting_says_where_each_rank_stands(tmp_path):
     need_namespaces()
     write_script(tmp_path, TRAIN)
-    env = ENV | {"BEFORE": "while rank == 1 and not Path('go').exists(): time.sleep(0.1)"}
+    os.mkfifo(tmp_path / "go")
+    env = ENV | {"BEFORE": "rank == 1 and open('go').read()"}
     with started(tmp_path, *shlex.split(f"{RUN} {TORCHRUN} train.py"), command=PRIVATE, env=env) as job:
         wanted = (
             "STARTING",
@@ -177,7 +180,9 @@ def test_a_job_that_is_still_starting_says_where_each_rank_stands(tmp_path):
             return " ".join(run(tmp_path, "status", command=DMON, check=False).output.split())
 
         job.until(lambda: (shown := status()) and all(words in shown for words in wanted))
-        (tmp_path / "go").touch()
+        job.until(lambda: any("stack" in beat for beat in job.records(0, "beat")))
+        assert json.loads(run(tmp_path, "stacks", "--json", command=DMON).output)["suspect"]["rank"] == 1
+        (tmp_path / "go").write_text("")
         assert_finished(job.wait())
 
 
