@@ -2,11 +2,13 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 # DeepSpeed hands the variables that begin with PYTHON on to other hosts.
 SETTINGS_VARIABLE = "PYTHON_DMON_RUN"
@@ -14,6 +16,8 @@ PID_VARIABLE = "DMON_COMMAND_PID"
 SITE = str(Path(__file__).with_name("follow") / "site")
 # A job that began on another host may be in that command's folder, which is among the latest of its kind.
 LATEST_RUNS = 32
+# dmon/discovery/commands.py reads the first and the last.
+Stage = Literal["started", "trained", "failed", "ended"]
 
 
 def _nvml_module() -> str | None:
@@ -42,6 +46,7 @@ class Settings:
     harness_run: str | None = None
     attempt: int = 0
     last_step: int = 0
+    began: float = field(default_factory=time.time)
     # The monitor's copy of NVML's bindings, since the job's Python may have none.
     pynvml: str | None = field(default_factory=_nvml_module)
     # The stem of the files that this command's processes share on one host.
@@ -56,16 +61,16 @@ class Settings:
         path = os.pathsep.join([SITE] if others == [""] else [SITE, *others])
         return {**env, "PYTHONPATH": path, SETTINGS_VARIABLE: json.dumps(asdict(self))}
 
-    def mark(self, run_dir: Path, has_trained: bool) -> None:
-        """Note in a run's folder that this command has ranks there."""
+    def mark(self, run_dir: Path, stage: Stage) -> None:
+        """Note in a run's folder how far this command has come there."""
         with suppress(OSError):
-            (run_dir / self._mark_name(has_trained)).touch()
+            (run_dir / f".{stage}-{self.command_id}").touch()
 
-    def marked_runs(self, has_trained: bool) -> list[Path]:
-        """The runs in which this command has ranks, oldest first."""
+    def marked_runs(self, stage: Stage) -> list[Path]:
+        """Oldest first."""
         with suppress(OSError):
             folders = [Path(self.log_dir, self.name)] if self.name else self._runs_of_stem()
-            return [folder for folder in folders if (folder / self._mark_name(has_trained)).exists()]
+            return [folder for folder in folders if (folder / f".{stage}-{self.command_id}").exists()]
         return []
 
     def claim_the_line(self) -> bool:
@@ -76,20 +81,16 @@ class Settings:
                 return True
         return False
 
+    def said(self) -> str | None:
+        with suppress(OSError):
+            return Path(f"{self.scratch}.said").read_text()
+        return None
+
     def say(self, message: str) -> None:
         if self.claim_the_line():
             with suppress(OSError):
+                Path(f"{self.scratch}.said").write_text(message)
                 os.write(2, f"dmon: {message}\n".encode(errors="backslashreplace"))
-
-    def say_if_nothing_trained(self) -> None:
-        if not self.marked_runs(has_trained=True):
-            self.say(
-                "nothing trained under this command: no process that dmon reached through PYTHONPATH ran a "
-                "backward pass or an optimizer step of torch's."
-            )
-
-    def _mark_name(self, has_trained: bool) -> str:
-        return f".{'trained' if has_trained else 'started'}-{self.command_id}"
 
     def _runs_of_stem(self) -> list[Path]:
         runs = [path for path in Path(self.log_dir).iterdir() if path.name.startswith(f"{self.stem}-")]

@@ -247,6 +247,13 @@ class Starting(LauncherNote, tag="starting", kw_only=True):
     stack: str | None = None
 
 
+class CommandExit(LauncherNote, tag="command_exit", kw_only=True):
+    """The command of `dmon run` has failed, or has ended with no rank. A negative code is a signal."""
+
+    exit_code: int | None = None
+    error: Error | None = None
+
+
 class Hang(LauncherNote, tag="hang", kw_only=True):
     """--hang-timeout has passed."""
 
@@ -262,7 +269,7 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
 
 
 _OF_RANKS = (Start, Info, Gpu, Beat, Checkpoint, CheckpointFailed, Note, End)
-RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Starting, Hang, Signal, Restart)
+RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Starting, CommandExit, Hang, Signal, Restart)
 Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 
 

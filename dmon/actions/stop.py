@@ -54,10 +54,10 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     job_id = query.job or snapshot.job_id
     if job := query.slurm.wait_for(job_id):
         return _slurm_target(job, run, here)
-    if launcher := _followed_launcher(run, this_host):
-        return _process_target(launcher, snapshot.name)
+    if followed := _followed_launchers(run, this_host):
+        return _process_target(followed, snapshot.name)
     if here:
-        return _process_target(_launcher(here[-1], snapshot.name), snapshot.name)
+        return _process_target([_launcher(here[-1], snapshot.name)], snapshot.name)
     if snapshot.state in ENDED:
         raise InputError(f"{snapshot.name} has already ended ({snapshot.state}).")
     if job_id:
@@ -131,28 +131,31 @@ def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
     return process
 
 
-def _followed_launcher(run: Run, this_host: str) -> psutil.Process | None:
-    """Under `dmon run`: the outermost process of the command above a writer of the log."""
+def _followed_launchers(run: Run, this_host: str) -> list[psutil.Process]:
+    """Under `dmon run`: those above a process of this host that writes the log."""
     for parsed in run.parsed_logs:
         starts: list[Start | Launch] = [*parsed.launches, *(proc.start for proc in parsed.procs)]
         for writer in (each for each in starts[-1:] if short_host(each.host) == this_host):
             with contextlib.suppress(psutil.Error, ValueError, OverflowError):
                 process = psutil.Process(writer.pid)
-                if _writes(process, {Path(parsed.path).resolve()}) and (found := _outermost(process)):
+                if _writes(process, {Path(parsed.path).resolve()}) and (found := _launchers_above(process)):
                     return found
-    return None
+    return []
 
 
-def _outermost(process: psutil.Process) -> psutil.Process | None:
-    """It stops short of a shell, which would die of the signal and leave the job running."""
-    found = None
+def _launchers_above(process: psutil.Process) -> list[psutil.Process]:
+    """The command's processes above this one that must get a signal themselves, outermost first.
+
+    A launcher passes a signal on. A shell does not, and would go on to its next line.
+    """
+    family: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error):
         for each in (process, *process.parents()):
-            is_shell = Path(each.exe()).name in SHELLS
-            if is_shell or each.uids().real != os.getuid() or COMMAND_VARIABLE not in each.environ():
+            if each.uids().real != os.getuid() or COMMAND_VARIABLE not in each.environ():
                 break
-            found = each
-    return found
+            family.insert(0, each)
+    is_shell = [Path(each.exe()).name in SHELLS for each in family]
+    return [each for at, each in enumerate(family) if at == 0 or is_shell[at] or is_shell[at - 1]]
 
 
 def _writes(process: psutil.Process, paths: set[Path]) -> bool:
@@ -160,12 +163,18 @@ def _writes(process: psutil.Process, paths: set[Path]) -> bool:
     return any(Path(f.path) in paths and getattr(f, "mode", "w") != "r" for f in process.open_files())
 
 
-def _process_target(process: psutil.Process, name: str) -> StopTarget:
+def _process_target(processes: list[psutil.Process], name: str) -> StopTarget:
     def terminate() -> None:
-        # psutil checks again that the pid still is this process.
-        try:
-            process.terminate()
-        except psutil.NoSuchProcess:
-            raise InputError(f"{name} has ended in the meantime.") from None
+        ended = 0
+        for process in processes:
+            # psutil checks again that the pid still is this process.
+            try:
+                process.terminate()
+            except psutil.NoSuchProcess:
+                ended += 1
+        if ended == len(processes):
+            raise InputError(f"{name} has ended in the meantime.")
 
-    return StopTarget(f"send SIGTERM to the launcher, process {process.pid}", terminate)
+    *outer, launcher = processes
+    above = "".join(f", and to {each.name()}, process {each.pid}" for each in outer)
+    return StopTarget(f"send SIGTERM to the launcher, process {launcher.pid}{above}", terminate)

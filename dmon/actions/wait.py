@@ -10,6 +10,7 @@ import numpy as np
 from dmon.actions.writers import LogWriters
 from dmon.catalog import Query
 from dmon.catalog.job_run import JobRunFinder
+from dmon.discovery import commands
 from dmon.errors import InputError
 from dmon.health.failure.recovery import was_caught
 from dmon.health.silence import PAUSES_SEEN, UNTIMED_SILENCE_S
@@ -40,6 +41,8 @@ DISK_GRACE_S = 60.0
 LAST_WORK_S = 300.0
 # The same while Slurm says that its job runs, as it also does for an idle allocation.
 LAST_WORK_IN_SLURM_S = 20.0
+# A run that is still starting, or takes no steps, is reported again after this long.
+REPEAT_S = 300.0
 # The states in which a run's remark says what it waits for.
 _BETWEEN = ("queued", "starting")
 
@@ -66,25 +69,44 @@ def wait(
     """
     waiting = _RunWaiter(query)
     deadline, shown = time.monotonic() + (timeout_s or math.inf), None
+    command, was_open, repeat_at = commands.CommandWatch(), False, 0.0
+    shown_kind: object = None
     while True:
         began = time.thread_time()
         run = waiting.poll()
         if run is not None:
             on_snapshot(run)
-            if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
+            # The command of `dmon run` may train again, or fail, after its ranks have finished.
+            is_open = run.state == "finished" and command.is_running(run.path)
+            if run.state == "finished" and (following := commands.next_run(run.path)):
+                is_open = not (query.run or run.path in query.paths)
+                if is_open:
+                    on_status(f"{run.name} has finished. Its command goes on with {following.name}.")
+                    waiting = _RunWaiter(replace(query, paths=(following.parent,), run=following.name))
+                    continue
+            # What it has logged at its end is read once more.
+            if not (is_open or was_open) and waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
                 try:
                     if stacks := waiting.stacks_if_silent(run):
                         on_stacks(stacks)
                 except (InputError, OSError) as error:
                     on_status(f"No stacks were taken. {error}")
                 return run
-        status = waiting.finder.waiting_for if run is None else run.remark if run.state in _BETWEEN else None
-        if status and status != shown:
+            was_open = is_open
+        status = waiting.finder.waiting_for if run is None else _status_of(run)
+        # A remark holds a duration, and so changes all the time.
+        kind = run and status and (run.state, run.concern, run.attempts, status.split()[0])
+        if status and status != shown and (not kind or kind != shown_kind or time.monotonic() >= repeat_at):
+            shown_kind, repeat_at = kind, time.monotonic() + REPEAT_S
             on_status(shown := status)
         if time.monotonic() >= deadline:
             return None
         rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
         time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+
+
+def _status_of(run: Snapshot) -> str | None:
+    return run.remark if run.state in _BETWEEN or run.concern == "no_steps" else None
 
 
 class _RunWaiter:

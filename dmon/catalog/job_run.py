@@ -7,6 +7,7 @@ from pathlib import Path
 from dmon.catalog.live_runs import LiveRuns
 from dmon.catalog.query import Query
 from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
+from dmon.discovery import commands
 from dmon.discovery.files import RunFiles
 from dmon.errors import InputError
 from dmon.model.run import ReadState, Run
@@ -75,6 +76,8 @@ class JobRunFinder:
                 f"Waiting for the run of job {self.enclosing[0]} in {self._query.where}. "
                 "To watch another job's, pass --job ID."
             )
+        if first := commands.in_turn([files.path for files in runs])[:1]:
+            runs = [files for files in runs if files.path in first]
         if len(runs) > 1:
             raise several_runs(self._query, [files.name for files in runs])
         self._runs.keep_only({files.path for files in runs})

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from dmon import words
 from dmon.health import stops
+from dmon.health.command_exit import last_exit
 from dmon.health.failure.caught_exit import error_before_clean_exit
 from dmon.health.failure.causes import ADVICE
-from dmon.health.failure.from_harness import evidence_from_harness, outside_findings
+from dmon.health.failure.from_harness import evidence_from_harness, has_crashed, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
 from dmon.health.failure.root_cause import diagnose
 from dmon.health.hang.detect import diagnose_hang, judge_alive
@@ -95,7 +96,9 @@ def _from_errors(at: RunAt) -> Diagnosis | None:
 def _ended_ranks(at: RunAt) -> dict[int, str]:
     states: dict[int, str] = {rank: end.status for rank, end in at.ends.items()}
     for rank, record in at.exits.items():
-        if rank not in states and (record.exit_code or record.signal or record.unexplained):
+        if states.get(rank) == "finished" and has_crashed(record):
+            states[rank] = "failed"
+        elif rank not in states and (record.exit_code or record.signal or record.unexplained):
             states[rank] = "stopped" if record.by_launcher else "failed"
     return states
 
@@ -110,7 +113,7 @@ def _last_step(at: RunAt) -> str | None:
 
 
 def _will_restart(at: RunAt) -> bool:
-    if at.quiet_s > RESTART_S:
+    if at.quiet_s > RESTART_S or last_exit(at):
         return False
     if any(proc.start.may_restart for proc in at.procs.values()):
         return True

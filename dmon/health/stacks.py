@@ -6,7 +6,11 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
-_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<")
+# The harness's own files are in a checkout as often as in site-packages.
+_LIBRARY = re.compile(
+    r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<"
+    r"|/harness/(?:patching\.py|(?:checkpoint|files|follow|observe|parallel)/)"
+)
 _TORCH = re.compile(r"(?:^|/)torch/")
 _COLLECTIVE_FILE = re.compile(r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]")
 _COLLECTIVE_FUNCTION = re.compile(

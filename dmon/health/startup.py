@@ -66,7 +66,9 @@ def _place(stack: str | None) -> str | None:
     place = stacks.code_location(stack)
     if place and "in init_process_group" in (stack or ""):
         return f"waiting in init_process_group, called {place}"
-    return f"importing a module {place}" if place and "in _find_and_load" in (stack or "") else place
+    if place and "in _find_and_load" in (stack or ""):
+        return f"importing a module {place}" if stacks.is_in_users_code(stack) else "importing a module"
+    return place
 
 
 def _who(ranks: list[int | None], world_size: int | None) -> str:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from dmon.health import endings, silence, startup, stops
+from dmon.health.command_exit import explained_by_command
 from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
@@ -16,7 +17,7 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
         verdict = _judge_harness(at, hang_after)
     else:
         verdict = startup.judge_without_ranks(at, HANG_FLOOR_S) or _judge_text(at, hang_after)
-    verdict = silence.explained_by_full_disk(at, verdict)
+    verdict = silence.explained_by_full_disk(at, explained_by_command(at, verdict))
     diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
     if (found := verdict.diagnosis) is None and diverged:
         state = "failed" if verdict.state == "finished" else verdict.state

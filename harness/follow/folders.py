@@ -27,13 +27,8 @@ def expected(settings: Settings) -> Path:
     """The folder that a process which is no rank yet will most likely log to."""
     if settings.name:
         return Path(settings.log_dir, settings.name)
-    started = settings.marked_runs(has_trained=False)
+    started = settings.marked_runs("started")
     return started[-1] if started else _requeued(settings) or next(filter(_is_free, _numbered(settings)))
-
-
-def remove_if_unused(settings: Settings) -> None:
-    with suppress(OSError):
-        expected(settings).rmdir()
 
 
 def join(settings: Settings, rank: RankInfo, url: str | None, age_s: float) -> Path:
@@ -45,7 +40,7 @@ def join(settings: Settings, rank: RankInfo, url: str | None, age_s: float) -> P
     log_dir = Path(settings.log_dir)
     log_dir.mkdir(parents=True, exist_ok=True)
     if settings.name or rank.world_size == 1:
-        folder = _choose(settings)
+        folder = claim_next(settings)
     else:
         key = hashlib.sha256(repr([rank.world_size, _job_of(rank, url)]).encode()).hexdigest()[:12]
         meetings = (log_dir / f".joining-{key}-{number}" for number in count())
@@ -64,7 +59,7 @@ def _meet(settings: Settings, meeting: Path, rank: RankInfo, age_s: float) -> Pa
         if (folder := _read_choice(choice, age_s)) is None:
             return None
     else:
-        folder = _choose(settings)
+        folder = claim_next(settings)
         choice.write_bytes(os.fsencode(folder.name) + b"/")
     try:
         own.touch(exist_ok=False)
@@ -123,14 +118,15 @@ def _job_of(rank: RankInfo, url: str | None) -> object:
     return place, str(port)
 
 
-def _choose(settings: Settings) -> Path:
+def claim_next(settings: Settings) -> Path:
+    Path(settings.log_dir).mkdir(parents=True, exist_ok=True)
     if settings.name:
         folder = Path(settings.log_dir, settings.name)
         folder.mkdir(exist_ok=True)
         return folder
     if agent := rank_env.torchrun_agent(os.environ):
         # torchrun has started its ranks again.
-        for folder in reversed(settings.marked_runs(has_trained=False)):
+        for folder in reversed(settings.marked_runs("started")):
             if (folder / f".torchrun-{agent}-{_script()}").exists():
                 return folder
     if (requeued := _requeued(settings)) and _claim(requeued):

@@ -3,11 +3,11 @@
 Uses torch's private `distributed_c10d.rendezvous`, which `init_process_group` calls before it waits.
 """
 
-import atexit
 import importlib.util
 import os
 import sys
 import time
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, update_wrapper
@@ -27,6 +27,7 @@ from harness.jsonl.writer import LogWriter
 from harness.observe import recorder as recorders
 from harness.observe.attach import Attachment
 from harness.observe.heartbeat import HeartbeatProbe
+from harness.observe.process_exit import ExitProbe
 from harness.observe.recorder import Recorder
 from harness.patching import Function, around, probe
 from harness.rank_info import RankInfo
@@ -60,7 +61,7 @@ def after_torch() -> None:
         # The script has called `harness.attach()`, which writes the log. Its launcher must stop waiting.
         with suppress(OSError):
             (folder := folders.expected(settings)).mkdir(parents=True, exist_ok=True)
-            settings.mark(folder, has_trained=True)
+            settings.mark(folder, "trained")
 
 
 def follow_forked() -> None:
@@ -68,6 +69,21 @@ def follow_forked() -> None:
     global _current
     if recorders.current is None and SETTINGS_VARIABLE in os.environ:
         _current = FollowedProcess(Settings.read())
+
+
+def at_exit() -> None:
+    if _current:
+        _current.at_exit()
+
+
+class LateExitProbe(ExitProbe):
+    """Ends the log after the script's own exit handlers, since one of those may hang or crash."""
+
+    def _at_exit(self) -> None:
+        pass
+
+    def after_handlers(self) -> None:
+        super()._at_exit()
 
 
 class FollowedProcess(Attachment):
@@ -86,7 +102,10 @@ class FollowedProcess(Attachment):
         """A launcher's signals and exit stay untouched, so the exit probe waits for `_ensure_started`."""
         self._install()
         self._recorder.ensure_started = self._on_training
-        atexit.register(patching.unless_forked(self._log_early_failure))
+        self._exit = self._late_exit = LateExitProbe(self._end)
+        self.at_exit = patching.unless_forked(self._at_exit)
+        # The observer's threads are the cause, and they hold nothing that a child needs.
+        warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
         os.register_at_fork(after_in_child=self._after_fork)
         when_imported({_RAY_RUNNER: self._follow_ray, "dmon.probes.nvidia": self._lend_pynvml})
         if (dist := sys.modules["torch.distributed"]).is_available():
@@ -122,8 +141,11 @@ class FollowedProcess(Attachment):
     def _on_group(self, group: tuple[int, int]) -> None:
         self._group = group
         # Under the harness, the script's own process is the rank until another one trains.
-        if group[1] > 1 and self._settings.harness_run is None:
-            self._ensure_started()
+        if group[1] > 1 and self._settings.harness_run is None and not self._has_tried:
+            # A group that follows the training is as often an evaluation's.
+            is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+            if is_restart or not self._settings.marked_runs("trained"):
+                self._ensure_started()
 
     def _on_training(self) -> None:
         # A data set may run a backward pass of its own.
@@ -131,14 +153,20 @@ class FollowedProcess(Attachment):
             self._ensure_started()
             if self._is_logging and not self._has_trained:
                 self._has_trained = True
-                self._settings.mark(self._recorder.path.parent, has_trained=True)
+                self._settings.mark(self._recorder.path.parent, "trained")
+
+    def _at_exit(self) -> None:
+        if self._has_tried:
+            self._late_exit.after_handlers()
+        else:
+            self._log_early_failure()
 
     def _log_early_failure(self) -> None:
         """A script that fails before it trains is a failed run, unless its error is that of another rank."""
         error = getattr(sys, "last_value", None)
         is_script = sys.argv[0] not in ("-c", "-", "") and self._settings.harness_run is None
         if isinstance(error, Exception) and is_script and not self._has_tried:
-            rank, is_first = parents.given_rank(), not self._settings.marked_runs(has_trained=False)
+            rank, is_first = parents.given_rank(), not self._settings.marked_runs("started")
             # A task of srun's or MPI's may be a launcher itself, whose ranks have failed before it.
             is_given = rank is not None and rank.launcher not in ("srun", "mpirun")
             if (
@@ -151,7 +179,7 @@ class FollowedProcess(Attachment):
 
     def _is_awaited(self, rank: RankInfo) -> bool:
         """Whether the ranks that have started are this task's peers."""
-        runs = self._settings.marked_runs(has_trained=False)
+        runs = self._settings.marked_runs("started")
         logs = [log for run in runs[-1:] for log in run.glob("rank*.jsonl")]
         is_missing = f"rank{rank.rank}.jsonl" not in (log.name for log in logs)
         return is_missing and any(
@@ -161,7 +189,18 @@ class FollowedProcess(Attachment):
     def _ensure_started(self) -> None:
         if not self._has_tried:
             self._exit.install()
+            for name in ("execv", "execve"):
+                around(os, name)(self._exec)
         super()._ensure_started()
+        if not (self._is_logging or self._has_trained):
+            self._has_trained = True
+            self._settings.claim_the_line()  # A warning has said why nothing is logged.
+
+    def _exec(self, original: Function, program: Any, *args: Any, **kwargs: Any) -> None:
+        """The next program is followed by itself."""
+        if os.access(program, os.X_OK):
+            self._end("finished", 0, None, None)
+        original(program, *args, **kwargs)
 
     def _find_rank(self) -> RankInfo:
         given = parents.given_rank()
@@ -173,7 +212,7 @@ class FollowedProcess(Attachment):
         if self._takes_over():
             return Path(str(self._settings.harness_run))
         folder = folders.join(self._settings, rank, self._url, time.monotonic() - _began)
-        self._settings.mark(folder, has_trained=False)
+        self._settings.mark(folder, "started")
         return folder
 
     def _takes_over(self) -> bool:

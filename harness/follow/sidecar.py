@@ -10,7 +10,6 @@ import os
 import select
 import signal
 import socket
-import struct
 import termios
 import time
 from collections.abc import Sequence
@@ -28,8 +27,7 @@ from harness.rank_config import STACK_SIGNAL
 ALIVE, ENDED, ENDING = b"a", b"e", b"x"
 # A rank whose heartbeat thread has not run for this long holds the GIL or is stopped.
 STALL_S, ANSWER_S = 5.0, 0.5
-# Linux 6.15 keeps the exit status of a process for those who hold its pidfd.
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 
 
 @dataclass
@@ -59,9 +57,7 @@ class Sidecar:
         self._last_message, self._heard_at = ALIVE, time.monotonic()
         self._asked_at: float | None = None
         self._dump = b""
-        self._pidfd = -1
-        with suppress(OSError, AttributeError):
-            self._pidfd = os.pidfd_open(orders.pid)
+        self._status = process_state.ExitStatus(orders.pid)
 
     def run(self) -> None:
         sources = [self._link.fileno(), self._orders.stacks, *self._consoles]
@@ -88,7 +84,7 @@ class Sidecar:
         except OSError:
             messages = b""
         if not messages:
-            self._log_death(self._exit_status())
+            self._log_death(self._status.read())
             return False
         self._heard_at = time.monotonic()
         if last := messages.replace(ALIVE, b"")[-1:]:
@@ -136,22 +132,12 @@ class Sidecar:
                         reader, termios.TIOCSWINSZ, fcntl.ioctl(console, termios.TIOCGWINSZ, bytes(8))
                     )
 
-    def _exit_status(self) -> int | None:
-        """As `wait` gives it. /proc has it only until the rank's parent has waited."""
-        with suppress(OSError):
-            return int(Path(f"/proc/{self._orders.pid}/stat").read_bytes().split()[-1])
-        with suppress(OSError, ValueError):
-            asked = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
-            mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, asked))
-            return int(status) if mask & _PIDFD_INFO_EXIT else None
-        return None
-
-    def _log_death(self, status: int | None) -> None:
-        if self._last_message == ENDED:
+    def _log_death(self, code: int | None) -> None:
+        # A rank can still crash in a library's clean-up, after its `end` record.
+        if self._last_message == ENDED and -(code or 0) not in CRASHES:
             return
-        if status == 0 and not self._has_ended_within(ANSWER_S):
-            return  # The rank has called `exec`, or closed its descriptors.
-        code = None if status is None else os.waitstatus_to_exitcode(status)
+        if code == 0 and not self._has_ended_within(ANSWER_S):
+            return  # The rank has closed its descriptors.
         if code is None and self._last_message == ENDING:
             # No other process writes the rank's file any more.
             log, path = LogWriter(), Path(self._orders.run_dir, f"rank{self._orders.rank}.jsonl")
@@ -177,17 +163,14 @@ class Sidecar:
         self._log.write_now(event, rank=orders.rank, **fields)
 
 
+def ignore_job_signals() -> None:
+    """Slurm signals every process of a job, and much may be left to log after that."""
+    for name in ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2"):
+        signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
+
+
 def main() -> None:
-    # Slurm signals every process of a job, and a rank may have much to print after that.
-    for number in (
-        signal.SIGTERM,
-        signal.SIGINT,
-        signal.SIGHUP,
-        signal.SIGQUIT,
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-    ):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_job_signals()
     link, line = socket.socket(fileno=0), b""
     while not line.endswith(b"\n") and (more := link.recv(1)):
         line += more

@@ -59,8 +59,8 @@ class StartupLog:
             log.close()
             path.unlink(missing_ok=True)
         # The job's ranks may have met in another command's folder.
-        if self._settings.marked_runs(has_trained=False):
+        if self._settings.marked_runs("started"):
             path.parent.rmdir()
 
     def _is_over(self, after_s: float) -> bool:
-        return self._stopped.wait(after_s) or bool(self._settings.marked_runs(has_trained=True))
+        return self._stopped.wait(after_s) or bool(self._settings.marked_runs("trained"))

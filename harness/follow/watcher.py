@@ -1,17 +1,18 @@
-"""A process beside the command of `dmon run`, which says in one line why no training was logged."""
+"""A process beside the command of `dmon run`, which logs its end, and says why no training was logged."""
 
 import os
 import re
 import select
-import signal
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from harness.follow import folders
+from harness.follow import ending
+from harness.follow.sidecar import ignore_job_signals
 from harness.follow_settings import SETTINGS_VARIABLE, SITE, Settings
+from harness.launch.process_state import ExitStatus
 
 # It looks at the command's processes often at first, and then seldom.
 FIRST_LOOK_S, LONGEST_PAUSE_S = 0.25, 5.0
@@ -22,7 +23,7 @@ _FLAGS_WITHOUT_SITE = re.compile(r"-[bBdiOPqRsuvx]*([IES])[bBdiOPqRsuvxIES]*")
 
 def start(settings: Settings) -> None:
     """It is neither the command's child nor in its session, so the command cannot tell that it is there."""
-    command = psutil.Process()
+    command, status = psutil.Process(), ExitStatus(os.getpid())
     if child := os.fork():
         with suppress(ChildProcessError):
             os.waitpid(child, 0)
@@ -30,45 +31,40 @@ def start(settings: Settings) -> None:
     try:
         os.setsid()
         if not os.fork():
-            # Slurm signals every process of a job.
-            for number in (signal.SIGUSR1, signal.SIGUSR2):
-                signal.signal(number, signal.SIG_IGN)
-            for fd in (0, 1):
-                os.dup2(os.open(os.devnull, os.O_RDWR), fd)
-            os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)  # noqa: PTH208
-            _watch(settings, command)
+            ignore_job_signals()
+            null = os.open(os.devnull, os.O_RDWR)
+            for fd in {int(each.name) for each in Path("/dev/fd").iterdir()} - {2, null, status.pidfd}:
+                os.dup2(null, fd)
+            _watch(settings, command, status, null)
     finally:
         os._exit(0)
 
 
-def _watch(settings: Settings, command: psutil.Process) -> None:
-    pause_s = FIRST_LOOK_S
+def _watch(settings: Settings, command: psutil.Process, status: ExitStatus, null: int) -> None:
+    pause_s, has_trained = FIRST_LOOK_S, False
     try:
-        while not _ends_within(command, pause_s):
-            if settings.marked_runs(has_trained=True):
-                return
-            if reason := _unreached(command):
-                settings.say(reason)
+        while not _ends_within(command, status.pidfd, pause_s):
             pause_s = min(pause_s * 1.2, LONGEST_PAUSE_S)
-        settings.say_if_nothing_trained()
-        folders.remove_if_unused(settings)
+            for run in settings.marked_runs("started")[-1:]:
+                settings.mark(run, "started")  # Tells `dmon wait` that the command is alive.
+            if has_trained := has_trained or bool(settings.marked_runs("trained")):
+                os.dup2(null, 2)
+            elif reason := _unreached(command):
+                settings.say(reason)
+        ending.after_command(settings, status.read())
     finally:
         Path(f"{settings.scratch}.said").unlink(missing_ok=True)
 
 
-def _ends_within(command: psutil.Process, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+def _ends_within(command: psutil.Process, pidfd: int, seconds: float) -> bool:
+    if pidfd >= 0:
+        return bool(select.select([pidfd], [], [], seconds)[0])
     with suppress(psutil.Error):
-        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                return False
-            try:
-                with os.fdopen(os.pidfd_open(command.pid)) as process:
-                    if select.select([process], [], [], left_s)[0]:
-                        break
-            except (OSError, AttributeError):
-                time.sleep(POLL_S)
-    return True
+        for _ in range(round(seconds / POLL_S)):
+            if command.status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(POLL_S)
+    return not command.is_running()
 
 
 def _unreached(command: psutil.Process) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 MASK = "***"
 # The name's last word decides, so --hf_token is a secret and --max_tokens and --tokenizer are not.
 SECRET_NAME = re.compile(
-    r"(token|secrets?|passwords?|passwd|passphrase|credentials?|api[-_]?keys?|authorization|webhook(_url)?"
+    r"((?<!(?:eos|bos|pad|unk|sep|cls)_)token|secrets?|passwords?|passwd|passphrase|credentials?|api[-_]?keys?|authorization|webhook(_url)?"
     r"|(^|[-_.])(key|pass|pwd|auth|pat))$",
     re.IGNORECASE,
 )

@@ -1,8 +1,10 @@
 """What a process beside a rank can see of it."""
 
+import fcntl
 import os
 import re
 import select
+import struct
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,27 @@ from harness import frames
 
 DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STATES = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "stopped"}
+# Linux 6.15 keeps the exit status of a process for those who hold its pidfd.
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+
+
+class ExitStatus:
+    """How a process that is not a child has ended. It must be made while that process lives."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self.pidfd = pid, -1
+        with suppress(OSError, AttributeError):
+            self.pidfd = os.pidfd_open(pid)
+
+    def read(self) -> int | None:
+        """Negative for a signal. /proc has it only until the process's parent has waited."""
+        with suppress(OSError, ValueError):
+            return os.waitstatus_to_exitcode(int(Path(f"/proc/{self._pid}/stat").read_bytes().split()[-1]))
+        with suppress(OSError, ValueError):
+            asked = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
+            mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, asked))
+            return os.waitstatus_to_exitcode(status) if mask & _PIDFD_INFO_EXIT else None
+        return None
 
 
 def state(pid: int) -> str | None:

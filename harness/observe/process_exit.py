@@ -56,7 +56,7 @@ class ExitProbe:
         if threading.current_thread() is threading.main_thread():
             self._code = (code or 0) % 256 if code is None or isinstance(code, int) else 1
             # `mp.spawn` exits from the handler of the script's exception.
-            self._error = self._error or sys.exc_info()[1]
+            self._error = self._error or (SystemExit(code) if isinstance(code, str) else sys.exc_info()[1])
         original(code)
 
     def _print_exc(self, original: Function, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +86,7 @@ class ExitProbe:
             if not self._has_ended:
                 self._has_ended = True
                 status = "stopped" if self._signal or code is None else "failed" if code else "finished"
-                error = self._error if status == "failed" and isinstance(self._error, Exception) else None
+                error = self._error if status == "failed" else None
                 self._on_end(status, code, self._signal.name if self._signal else None, error)
 
     def _listen(self) -> None:

@@ -75,7 +75,7 @@ class Recorder:
         self.log.drain(FINISH_TIMEOUT_S if status in ("finished", "") else CLOSE_TIMEOUT_S)
         for callback in self.before_end:
             callback()
-        described = None if error is None else _describe(error, secrets_in(self._argv))
+        described = None if error is None else describe(error, secrets_in(self._argv))
         if status:
             self.log.write_now("end", status=status, exit_code=code, signal=signal, error=described)
         self.log.close()
@@ -108,7 +108,7 @@ class Recorder:
         return self._first_step
 
 
-def _describe(error: BaseException, secrets: list[str]) -> dict[str, str]:
+def describe(error: BaseException, secrets: list[str]) -> dict[str, str]:
     summary = traceback.TracebackException(type(error), error, frames.from_script(error.__traceback__))
     return {
         "type": type(error).__name__,

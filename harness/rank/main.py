@@ -86,7 +86,7 @@ class RankRunner:
         try:
             self._run_script()
         except SystemExit as leaving:
-            code = _exit_code(leaving)
+            code, error = _exit_code(leaving), leaving if isinstance(leaving.code, str) else None
         except Refusal as refusal:
             code, error = EXIT_REFUSED, refusal
             notify(str(refusal))

@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 
 from dmon.health.failure.caught_exit import error_before_clean_exit
+from dmon.health.failure.causes import CRASH_SIGNALS
 from dmon.health.failure.evidence import ERRORS, FailureEvidence, with_role
 from dmon.health.failure.from_text import since_last_restart
 from dmon.health.failure.rank_map import RankMap
@@ -39,6 +40,12 @@ def outside_findings(at: RunAt) -> list[Finding]:
     ]
 
 
+def has_crashed(record: Exit) -> bool:
+    """This counts also after the rank has logged its end."""
+    number = signal_number(record.signal) if record.signal else None
+    return number in (*CRASH_SIGNALS, signal.SIGABRT) and not record.by_launcher
+
+
 def _of_rank(at: RunAt, rank: int) -> list[Finding]:
     proc, end, record = at.procs.get(rank), at.ends.get(rank), at.exits.get(rank)
     status, by_launcher = end and end.status, record and record.by_launcher
@@ -56,7 +63,7 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
             findings.append(_signal_finding(text, end.signal or 0, end.line, proc.path, proc.ended))
     if by_launcher or status == "stopped":
         findings.append(Finding("hint", "ended_by_launcher", 0, "", ""))
-    elif record and status in (None, "failed"):
+    elif record and (status in (None, "failed") or has_crashed(record)):
         findings += _of_exit(at, record, None if findings else proc)
     host = at.host_of(rank)
     return [

@@ -100,19 +100,22 @@ def say_once(message):
         pass
 
 
-def at_command_exit(pid):
-    # type: (int) -> None
-    """The command's watcher would say the same, but only after the shell has printed its prompt."""
-    if pid == os.getpid() and SETTINGS_VARIABLE in os.environ:
-        try:
+def at_exit():
+    # type: () -> None
+    """It is registered before the script's handlers, and so runs after them."""
+    try:
+        if "harness.follow.process" in sys.modules:
+            sys.modules["harness.follow.process"].at_exit()
+        if os.environ.get(PID_VARIABLE) == str(os.getpid()) and SETTINGS_VARIABLE in os.environ:
             from importlib.util import find_spec
 
             if not is_users(find_spec("harness")):
+                from harness.follow import ending
                 from harness.follow_settings import Settings
 
-                Settings.read().say_if_nothing_trained()
-        except Exception:
-            pass
+                ending.in_command(Settings.read())
+    except Exception:
+        pass
 
 
 def run_next_sitecustomize():
@@ -134,7 +137,6 @@ finally:
     # A rank that the harness has started is observed already. Python 2 has another kind of finder.
     if CONFIG_VARIABLE not in os.environ and sys.version_info[0] > 2:
         sys.meta_path.insert(0, Finder())
-        if os.environ.get(PID_VARIABLE) == str(os.getpid()):
-            atexit.register(at_command_exit, os.getpid())
+        atexit.register(at_exit)
         if "torch" in sys.modules:
             attempt("after_torch")

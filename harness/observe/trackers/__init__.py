@@ -10,7 +10,7 @@ from harness import frames
 from harness.observe.recorder import Recorder
 from harness.patching import Function, around, probe, unless_forked
 
-PACKAGES = "accelerate hydra lightning mlflow pytorch_lightning tensorboard tensorboardX transformers wandb"
+PACKAGES = "accelerate click fire hydra lightning mlflow tensorboard tensorboardX transformers wandb"
 
 
 @probe("trackers")
@@ -26,7 +26,7 @@ def install(recorder: Recorder, find_total: bool) -> None:
     def find_spec(name: str, *_: Any) -> Any:
         return probe("trackers")(call)("tools", "watch", awaited, name) if name in awaited else None
 
-    awaited = set(PACKAGES.split())
+    awaited = {*PACKAGES.split(), "pytorch_lightning"}
     sys.meta_path.insert(0, SimpleNamespace(find_spec=unless_forked(find_spec)))
     find_spec(min(awaited & sys.modules.keys(), default=""))
     # Arguments that were parsed before now, or by the process that spawned this one.

@@ -1,13 +1,17 @@
-"""A script's parsed arguments: argparse's, HfArgumentParser's and Hydra's.
+"""A script's parsed arguments: those of argparse, HfArgumentParser, Hydra, click and Fire.
 
-Uses the private `_args` of a spawned process, which holds what its parent passed to it.
+Uses the private `_args` of a spawned process, which holds what its parent passed to it, and Fire's
+private `_MakeParseFn`.
 """
 
 import dataclasses
+import inspect
 import multiprocessing
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from harness import frames
@@ -25,6 +29,13 @@ DATACLASS_ENDINGS = ("Arguments", "Args", "Config", "Options", "Settings")
 def install(log: ScriptLog, module: Any) -> None:
     if module.__name__.startswith("hydra"):
         log.before("arguments", module.HydraConfig, "set_config", lambda _, cfg: _note_hydra(log, cfg))
+        return
+
+    if module.__name__ == "click.core":
+        around(module.Command, "parse_args")(partial(_parse_click, log))
+        return
+    if module.__name__ == "fire.core":
+        around(module, "_MakeParseFn")(partial(_fire_parser, log))
         return
 
     # Its JSON and YAML files come through here, and not through argparse.
@@ -67,6 +78,36 @@ def _is_settings(value: object) -> bool:
     kind = type(value)
     is_dataclass = dataclasses.is_dataclass(kind) and kind.__name__.endswith(DATACLASS_ENDINGS)
     return is_dataclass or issubclass(kind, Namespace) or kind.__name__ == "DictConfig"
+
+
+def _parse_click(log: ScriptLog, original: Function, command: Any, ctx: Any, args: list[str]) -> Any:
+    @probe("arguments")
+    def note() -> None:
+        """A launcher's or a tracker's own command is left out."""
+        module = sys.modules.get(getattr(command.callback, "__module__", ""))
+        if frames.is_script(getattr(module, "__file__", None) or "<none>"):
+            log.add_config(ctx.params)
+
+    rest = original(command, ctx, args)
+    note()
+    return rest
+
+
+def _fire_parser(
+    log: ScriptLog, original: Function, function: Function, *args: Any, **kwargs: Any
+) -> Function:
+    @probe("arguments")
+    def note(given: list[Any], named: dict[str, Any]) -> None:
+        with suppress(TypeError, ValueError):  # Fire is about to say what is wrong.
+            log.add_config(dict(inspect.signature(function).bind(*given, **named).arguments))
+
+    def parse(words: list[str]) -> Any:
+        parsed = parser(words)
+        note(*parsed[0])
+        return parsed
+
+    parser = original(function, *args, **kwargs)
+    return parse
 
 
 def _note_hydra(log: ScriptLog, config: Any) -> None:

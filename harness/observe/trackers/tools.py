@@ -14,7 +14,7 @@ from harness.patching import probe
 # Each file here, and the modules that it patches. `PACKAGES` has the packages whose import leads to them.
 TOOLS = {
     "accelerate": ["accelerate.accelerator"],
-    "arguments": ["hydra.core.hydra_config", "transformers.hf_argparser"],
+    "arguments": ["click.core", "fire.core", "hydra.core.hydra_config", "transformers.hf_argparser"],
     "lightning": ["lightning.pytorch", "pytorch_lightning"],
     "mlflow": ["mlflow.tracking.client"],
     "tensorboard": ["torch.utils.tensorboard.writer", "tensorboardX.writer"],

@@ -67,3 +67,21 @@ def test_a_rank_that_vanishes_is_named_though_its_peer_was_only_terminated(tmp_p
 def test_a_failure_is_not_final_while_torchrun_has_restarts_left(tmp_path):
     write_run(tmp_path, end="failed", may_restart=True)
     assert [snapshot(tmp_path, later_s=seconds).state for seconds in (10, 300)] == ["starting", "failed"]
+
+
+@pytest.mark.parametrize(("code", "state"), [(2, "failed"), (-15, "finished"), (130, "finished")])
+def test_a_command_that_ends_badly_after_its_ranks_have_finished(tmp_path, code, state):
+    last = write_run(tmp_path)
+    launch = record("launch", T0 - 5, v=1, host="node01", pid=5)
+    append(tmp_path / "node-node01-command.jsonl", launch, record("command_exit", last + 1, exit_code=code))
+    assert snapshot(tmp_path).state == state
+    write_run(tmp_path, first=51, steps=60, began=last + 100)
+    assert snapshot(tmp_path).state == "finished"
+
+
+def test_a_crash_after_a_ranks_end_record_is_a_failure(tmp_path):
+    last = write_run(tmp_path)
+    launch = record("launch", T0, v=1, host="node01", pid=5)
+    append(tmp_path / "node-node01-rank1.jsonl", launch, record("exit", last + 1, rank=1, signal="SIGSEGV"))
+    found = snapshot(tmp_path)
+    assert (found.state, found.diagnosis.rank, found.diagnosis.cause) == ("failed", 1, "segfault")

@@ -40,7 +40,7 @@ def test_input_output_and_the_exit_code_are_the_commands_and_one_line_says_that_
 
 
 def test_the_command_has_dmons_pid_its_signals_and_three_more_variables(tmp_path):
-    show = ["sh", "-c", "grep ^Sig[IB] /proc/$$/status; env; cat /proc/$$/task/*/children | wc -w"]
+    show = ["sh", "-c", "grep ^Sig[IB] /proc/self/status; env; cat /proc/$$/task/*/children | wc -w"]
     plain, followed = (
         set(piped(tmp_path, *show, prefix=each, LANG="C").stdout.splitlines()) for each in ([], DMON_RUN)
     )
@@ -241,3 +241,69 @@ def test_a_native_sleep_that_holds_the_gil_is_not_cut_short(tmp_path):
         "seconds left 0" in piped(tmp_path, PYTHON, write_script(tmp_path, TRAIN), AT_STEP_3=at_step_3).stdout
     )
     assert Job(tmp_path).node_records("stall")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "env", "rank", "message"),
+    [
+        (["fork"], {"AFTER": "open('best.pt')"}, None, "the command raised FileNotFoundError"),
+        ([], {"AFTER": "sys.exit('the loss is NaN')"}, 0, "the loss is NaN"),
+        ([], {"AT_START": "import atexit; atexit.register(os.abort)"}, 0, "aborted"),
+    ],
+    ids=["the ranks' parent", "an exit's message", "an exit handler"],
+)
+def test_a_failure_after_the_last_step(tmp_path, words, env, rank, message):
+    script = write_script(tmp_path, f"import os; exec(os.environ.get('AT_START', ''))\n{TRAIN}")
+    assert piped(tmp_path, PYTHON, script, *words, **env).returncode
+    (found,) = wait_until(lambda: [each for each in runs(tmp_path) if each["state"] != "running"])
+    assert (found["state"], found["diagnosis"]["rank"]) == ("failed", rank)
+    assert message in found["diagnosis"]["message"]
+
+
+@pytest.mark.slow
+def test_wait_follows_a_command_from_run_to_run(tmp_path):
+    write_script(tmp_path, TRAIN)
+    line = f"{PYTHON} train.py; until [ -e go ]; do sleep 0.1; done; AT_STEP_3='1 / 0' {PYTHON} train.py"
+    with started(tmp_path, "sh", "-c", line, command=DMON_RUN) as job:
+        job.until(lambda: job.records(0, "end"))
+        assert run(tmp_path, "wait", "--timeout", 1, command=DMON, check=False).code == 4
+        (tmp_path / "go").touch()
+        waited = run(tmp_path, "wait", command=DMON, check=False)
+    assert waited.code == 1 and "ZeroDivisionError" in waited.output
+    assert run(tmp_path, "wait", command=DMON, check=False).code == 1
+
+
+@pytest.mark.slow
+def test_a_script_that_replaces_itself_begins_another_run(tmp_path):
+    after = "os.execve(sys.executable, [sys.executable, __file__], os.environ | {'AFTER': ''})"
+    piped(tmp_path, PYTHON, write_script(tmp_path, TRAIN), AFTER=after)
+    assert [(each["state"], each["step"], each["attempts"]) for each in runs(tmp_path)] == [
+        ("finished", STEPS, 1)
+    ] * 2
+
+
+@pytest.mark.slow
+def test_a_group_that_does_not_train_after_one_that_has_is_no_run(tmp_path):
+    write_script(tmp_path, TRAIN)
+    evaluate = TRAIN.replace("    torch.manual_seed(0)", "    return dist.barrier()").replace(
+        "store", "other"
+    )
+    write_script(tmp_path, evaluate, "evaluate.py")
+    job = run(tmp_path, "sh", "-c", f"{PYTHON} train.py fork; {PYTHON} evaluate.py fork", command=DMON_RUN)
+    assert_finished(job)
+    assert run(tmp_path, "wait", command=DMON).code == 0
+
+
+@pytest.mark.slow
+def test_a_log_folder_that_cannot_be_made_costs_one_line(tmp_path):
+    done = piped(tmp_path, "--log-dir", "train.py/logs", PYTHON, write_script(tmp_path, TRAIN))
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 0 and "cannot write" in line
+
+
+@pytest.mark.parametrize(("in_slurm", "found"), [({}, []), ({"SLURM_JOB_ID": "7"}, [("train-7", "failed")])])
+def test_a_batch_job_that_fails_before_it_imports_torch_leaves_a_run_to_wait_for(tmp_path, in_slurm, found):
+    piped(tmp_path, PYTHON, write_script(tmp_path, "import flash_attn_absent"), **in_slurm)
+    assert [(each["name"], each["state"]) for each in runs(tmp_path)] == found
+    assert all("flash_attn_absent" in each["diagnosis"]["message"] for each in runs(tmp_path))

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -211,14 +212,15 @@ def test_two_slurm_nodes(slurm, tmp_path, line, size):  # noqa: F811
     assert "dmon" not in job.output
 
 
-def test_dmon_stop_ends_the_launcher_below_a_shell_script(tmp_path):
+def test_dmon_stop_ends_a_shell_script_and_its_launcher(tmp_path):
     need_namespaces()
     write_script(tmp_path, TRAIN)
     line, env = f"{RUN} bash -c '{TORCHRUN} train.py; echo ended'", ENV | {"AT_STEP_3": "time.sleep(999)"}
     with started(tmp_path, *shlex.split(line), command=PRIVATE, env=env) as job:
         job.until(lambda: job.steps(0) and job.steps(1))
         run(tmp_path, "stop", "--yes", command=DMON)
-        assert job.wait().output.endswith("ended\n")
+        assert job.wait().code == -signal.SIGTERM
+        wait_until(lambda: job.records(0, "end") and job.records(1, "end"))
     assert runs(tmp_path)[0]["state"] == "stopped"
 
 

@@ -95,3 +95,28 @@ def test_hydras_configuration(tmp_path):
     job = run(tmp_path, "--observe", write_script(tmp_path, source), "model.width=16")
     settings = {"model.width": 16, "model.sizes": [1, 2], "home": "${oc.env:HOME}", "later": "???"}
     assert config(job.records(0, "info")) == settings
+
+
+CLICK = """
+import click
+@click.command()
+@click.option("--lr", type=float)
+@click.option("--eos-token", default="</s>")
+def main(lr, eos_token): list(steps(1))
+main(["--lr", "0.3"], standalone_mode=False)
+"""
+FIRE = """
+import fire
+def main(lr, eos_token="</s>"): list(steps(1))
+fire.Fire(main, ["--lr", "0.3"])
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [pytest.param(CLICK, marks=needs("click")), pytest.param(FIRE, marks=needs("fire"))],
+    ids=["click", "fire"],
+)
+def test_the_arguments_of_a_function(train, source):
+    job = train(f"{STEPS}{ATTACH}{source}", ranks=1, plain=True)
+    assert config(job.records(0, "info")) == {"lr": 0.3, "eos_token": "</s>"}

@@ -241,3 +241,15 @@ def test_a_call_inside_a_compiled_function(train):
     job = train(script(WANDB.format(""), source), ranks=1, env=OFFLINE)
     assert readings(job.records(0, "metrics")) == {"inner": [(1, 2), (2, 3)]}
     assert job.result() == {"doubled": [2, 4]} and job.out() == ""
+
+
+@needs("tensorboard")
+def test_writers_that_share_their_tags_are_told_apart_by_their_folders(train):
+    source = """
+        writers = {name: SummaryWriter(f"tb/{name}") for name in ("val", "train", "ema")}
+        for step in steps(2):
+            for value, writer in enumerate(writers.values()):
+                writer.add_scalar("accuracy", value, step)
+    """
+    shown = status(train(script(WRITER, source), ranks=1).run_dir)["metrics"]
+    assert [shown[name]["last"] for name in ("val/accuracy", "accuracy", "ema/accuracy")] == [0, 1, 2]
