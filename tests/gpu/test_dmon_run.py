@@ -1,7 +1,10 @@
 """`dmon run` on GPUs, in an environment that has torch and nothing else."""
 
 import json
+import os
+import signal
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -42,7 +45,9 @@ if __name__ == "__main__":
 def test_each_rank_has_its_gpus_readings_and_the_one_that_hangs_is_named(gpus, tmp_path, method):
     python = only_torch(tmp_path / "env") if gpus.simulated else sys.executable
     command, script = [*DMON_RUN, python], write_script(tmp_path, SCRIPT)
-    with started(tmp_path, script, method, command=command, env=gpus.env(2)) as job:
+    with started(tmp_path, script, method, command=command, env=gpus.env(2)) as job, ExitStack() as ending:
+        # A rank that waits for its GPU outlives its parent, and would hold memory during later tests.
+        ending.callback(os.killpg, job.process.pid, signal.SIGKILL)
         job.until(lambda: all(job.records(rank, "gpu") for rank in (0, 1)))
         (found,) = wait_until(
             lambda: [each for each in runs(tmp_path, "--hang-after", 12) if each["diagnosis"]]
