@@ -1,9 +1,11 @@
 """`dmon wait`: watches one run, without a screen, until it ends or hangs."""
 
 import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -43,6 +45,7 @@ LAST_WORK_S = 300.0
 LAST_WORK_IN_SLURM_S = 20.0
 # A run that is still starting, or takes no steps, is reported again after this long.
 REPEAT_S = 300.0
+_DURATION = re.compile(r" for (?:at least )?\d")
 # The states in which a run's remark says what it waits for.
 _BETWEEN = ("queued", "starting")
 
@@ -67,59 +70,58 @@ def wait(
     `on_snapshot` gets every snapshot of the run, and `on_status` each new reason why it is not yet training.
     `on_stacks` gets the stacks of a plain job that is about to be called silent.
     """
-    waiting = _RunWaiter(query)
-    deadline, shown = time.monotonic() + (timeout_s or math.inf), None
-    command, was_open, repeat_at = commands.CommandWatch(), False, 0.0
-    shown_kind: object = None
+    waiting, statuses = _RunWaiter(query, bool(query.run)), _Statuses(on_status)
+    deadline = time.monotonic() + (timeout_s or math.inf)
     while True:
         began = time.thread_time()
-        run = waiting.poll()
-        if run is not None:
+        if (run := waiting.poll()) is None:
+            statuses.report(waiting.finder.waiting_for)
+        else:
             on_snapshot(run)
-            # The command of `dmon run` may train again, or fail, after its ranks have finished.
-            is_open = run.state == "finished" and command.is_running(run.path)
-            if run.state == "finished" and (following := commands.next_run(run.path)):
-                is_open = not (query.run or run.path in query.paths)
-                if is_open:
-                    on_status(f"{run.name} has finished. Its command goes on with {following.name}.")
-                    waiting = _RunWaiter(replace(query, paths=(following.parent,), run=following.name))
-                    continue
-            # What it has logged at its end is read once more.
-            if not (is_open or was_open) and waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
+            if following := waiting.next_run(run):
+                on_status(f"{run.name} has finished. Its command goes on with {following.name}.")
+                waiting = _RunWaiter(replace(query, paths=(following.parent,), run=following.name))
+                continue
+            if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
                 try:
                     if stacks := waiting.stacks_if_silent(run):
                         on_stacks(stacks)
                 except (InputError, OSError) as error:
                     on_status(f"No stacks were taken. {error}")
                 return run
-            was_open = is_open
-        status = waiting.finder.waiting_for if run is None else _status_of(run)
-        # A remark holds a duration, and so changes all the time.
-        kind = run and status and (run.state, run.concern, run.attempts, status.split()[0])
-        if status and status != shown and (not kind or kind != shown_kind or time.monotonic() >= repeat_at):
-            shown_kind, repeat_at = kind, time.monotonic() + REPEAT_S
-            on_status(shown := status)
+            if run.remark and (run.state in _BETWEEN or run.concern == "no_steps"):
+                statuses.report(run.remark)
         if time.monotonic() >= deadline:
             return None
         rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
         time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
 
 
-def _status_of(run: Snapshot) -> str | None:
-    return run.remark if run.state in _BETWEEN or run.concern == "no_steps" else None
+class _Statuses:
+    """Passes on why a run is not training. A remark holds a duration, and so changes all the time."""
+
+    def __init__(self, on_status: Callable[[str], None]) -> None:
+        self._on_status, self._shown, self._repeat_at = on_status, "", 0.0
+
+    def report(self, status: str) -> None:
+        is_same_kind = _DURATION.split(status)[0] == _DURATION.split(self._shown)[0]
+        if status and status != self._shown and (not is_same_kind or time.monotonic() >= self._repeat_at):
+            self._shown, self._repeat_at = status, time.monotonic() + REPEAT_S
+            self._on_status(status)
 
 
 class _RunWaiter:
     """Polls the run and Slurm, and decides when the run's state is final."""
 
-    def __init__(self, query: Query) -> None:
-        self._query, self.finder = query, JobRunFinder(query)
+    def __init__(self, query: Query, is_named: bool = False) -> None:
+        self._query, self.finder, self._is_named = query, JobRunFinder(query), is_named
         self._run: Run | None = None
         self._job: SlurmJob | None = None
         self._job_id: str | None = None
         self._input_ended = False
         self._writers: LogWriters | None = None
         self._disk_was_full = -math.inf
+        self._command, self._command_was_running = commands.CommandWatch(), False
         # The attempt and step at which the log shows a failure, and since when.
         self._failed: tuple[tuple[int, int | None], float] | None = None
 
@@ -144,12 +146,28 @@ class _RunWaiter:
             return replace(run, state="silent", remark="The input has ended. The log gives no reason.")
         return run
 
+    def next_run(self, run: Snapshot) -> Path | None:
+        """The one that the command of `dmon run` has gone on with, unless the user has named this one."""
+        return commands.next_run(run.path) if run.state == "finished" and not self._is_only(run) else None
+
+    def _is_only(self, run: Snapshot) -> bool:
+        return self._is_named or run.path in self._query.paths
+
+    def _command_may_go_on(self, run: Snapshot) -> bool:
+        """It may train again, or fail. What it has logged at its end is read once more."""
+        was_running = self._command_was_running
+        has_moved_on = self._is_only(run) and commands.next_run(run.path) is not None
+        self._command_was_running = not has_moved_on and self._command.is_running(run.path)
+        return was_running or self._command_was_running
+
     def is_over(self, run: Snapshot, out_of_time: bool) -> bool:
         if self._input_ended:
             return True
         if run.state in ("failed", "stopped"):
             return self._has_settled(run, out_of_time) and not self._may_be_requeued(run, out_of_time)
         self._failed = None
+        if run.state == "finished" and self._command_may_go_on(run):
+            return False
         if run.concern == "disk_full":
             self._disk_was_full = time.monotonic()
         # A job goes on training while it cannot log, and takes a moment to show that once it can.

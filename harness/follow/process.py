@@ -3,26 +3,23 @@
 Uses torch's private `distributed_c10d.rendezvous`, which `init_process_group` calls before it waits.
 """
 
-import importlib.util
 import os
 import sys
 import time
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from harness import patching
 from harness.collectives import open_group
-from harness.follow import folders, forks, handover, parents
+from harness.follow import early_failure, folders, forks, handover, nvml, parents, ray_train
 from harness.follow.sidecar_link import SidecarLink
 from harness.follow.starting import StartupLog
 from harness.follow_settings import SETTINGS_VARIABLE, Settings
 from harness.imports import when_imported
-from harness.jsonl.last_record import last_field
 from harness.jsonl.writer import LogWriter
 from harness.observe import recorder as recorders
 from harness.observe.attach import Attachment
@@ -31,8 +28,6 @@ from harness.observe.process_exit import ExitProbe
 from harness.observe.recorder import Recorder
 from harness.patching import Function, around, probe
 from harness.rank_info import RankInfo
-
-_RAY_RUNNER = "ray.train.v2._internal.execution.worker_group.thread_runner"
 
 _startup: StartupLog | None = None
 _current: "FollowedProcess | None" = None
@@ -107,7 +102,8 @@ class FollowedProcess(Attachment):
         # The observer's threads are the cause, and they hold nothing that a child needs.
         warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
         os.register_at_fork(after_in_child=self._after_fork)
-        when_imported({_RAY_RUNNER: self._follow_ray, "dmon.probes.nvidia": self._lend_pynvml})
+        lend_pynvml = partial(nvml.lend, self._settings.pynvml)
+        when_imported({ray_train.MODULE: partial(ray_train.follow, self._end), nvml.MODULE: lend_pynvml})
         if (dist := sys.modules["torch.distributed"]).is_available():
             around(dist.distributed_c10d, "rendezvous")(self._rendezvous)
         if group := open_group():
@@ -156,35 +152,12 @@ class FollowedProcess(Attachment):
                 self._settings.mark(self._recorder.path.parent, "trained")
 
     def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
         if self._has_tried:
             self._late_exit.after_handlers()
-        else:
-            self._log_early_failure()
-
-    def _log_early_failure(self) -> None:
-        """A script that fails before it trains is a failed run, unless its error is that of another rank."""
-        error = getattr(sys, "last_value", None)
-        is_script = sys.argv[0] not in ("-c", "-", "") and self._settings.harness_run is None
-        if isinstance(error, Exception) and is_script and not self._has_tried:
-            rank, is_first = parents.given_rank(), not self._settings.marked_runs("started")
-            # A task of srun's or MPI's may be a launcher itself, whose ranks have failed before it.
-            is_given = rank is not None and rank.launcher not in ("srun", "mpirun")
-            if (
-                is_given
-                or (is_first and not parents.python_parents_variables())
-                or (rank and self._is_awaited(rank))
-            ):
-                self._ensure_started()
-                self._end("failed", 1, None, error)
-
-    def _is_awaited(self, rank: RankInfo) -> bool:
-        """Whether the ranks that have started are this task's peers."""
-        runs = self._settings.marked_runs("started")
-        logs = [log for run in runs[-1:] for log in run.glob("rank*.jsonl")]
-        is_missing = f"rank{rank.rank}.jsonl" not in (log.name for log in logs)
-        return is_missing and any(
-            last_field(log, "start", "world_size", 0) == rank.world_size for log in logs
-        )
+        elif isinstance(error, Exception) and early_failure.is_a_ranks(self._settings):
+            self._ensure_started()
+            self._end("failed", 1, None, error)
 
     def _ensure_started(self) -> None:
         if not self._has_tried:
@@ -245,31 +218,6 @@ class FollowedProcess(Attachment):
             if self._sidecar:
                 self._sidecar.finish(has_end_record=is_known)
             self._recorder.end(status if is_known else "", code, signal, error)
-
-    def _follow_ray(self, module: ModuleType) -> None:
-        """Ray Train kills its workers when their function has ended, so that function's end is the rank's."""
-
-        def train(target: Function) -> Any:
-            try:
-                result = target()
-            except Exception as error:
-                self._end("failed", 1, None, error)
-                raise
-            self._end("finished", 0, None, None)
-            return result
-
-        @around(module.ThreadRunner, "run")
-        def run(original: Function, runner: Any, target: Function) -> Any:
-            return original(runner, update_wrapper(partial(train, target), target))
-
-    def _lend_pynvml(self, nvidia: ModuleType) -> None:
-        """Under a name of its own, so that the script finds no module that it did not install."""
-        spec = importlib.util.spec_from_file_location("_dmon_pynvml", self._settings.pynvml or os.devnull)
-        with suppress(OSError):  # A container may not have the monitor's folder.
-            if spec and spec.loader:
-                sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(module)
-                vars(nvidia)["pynvml"] = module
 
 
 _start_sidecar = probe("output")(SidecarLink)
