@@ -6,10 +6,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
-# The harness's own files are in a checkout as often as in site-packages.
-_LIBRARY = re.compile(
-    r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<"
-    r"|/harness/(?:patching\.py|(?:checkpoint|files|follow|observe|parallel)/)"
+_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<")
+# The harness is in a checkout as often as in site-packages.
+_HARNESS = re.compile(
+    r"/harness/(?:(?:rank|follow|observe|parallel|checkpoint|files|store)/|(?:patching|imports|__main__)\.py)"
 )
 _TORCH = re.compile(r"(?:^|/)torch/")
 _COLLECTIVE_FILE = re.compile(r"torch[/\\]distributed[/\\]|torch[/\\]nn[/\\]parallel[/\\]")
@@ -33,7 +33,11 @@ def frames_of(stack: str | None) -> tuple[Frame, ...]:
 
 
 def is_library(file: str) -> bool:
-    return bool(_LIBRARY.search(file))
+    return bool(_LIBRARY.search(file)) or is_harness(file)
+
+
+def is_harness(file: str) -> bool:
+    return bool(_HARNESS.search(file))
 
 
 def is_torch(file: str) -> bool:

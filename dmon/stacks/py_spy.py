@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from dmon.health.stacks import Frame, is_library
+from dmon.health.stacks import Frame, is_harness, is_library
 from dmon.stacks.values import WATCH_S, Stack
 
 # Often enough to catch a rank that spends only a small part of a step outside its usual wait.
@@ -22,9 +22,6 @@ LOOKS_PER_S = 50
 # The innermost frames say where a rank is, and deep recursion must not swell a node's answer.
 MAX_FRAMES = 200
 FORBIDDEN = "ptrace is forbidden"
-_HARNESS = re.compile(
-    r"/harness/(?:(?:rank|follow|observe|parallel|checkpoint|files|store)/|(?:patching|imports|__main__)\.py)"
-)
 
 
 class Unreadable(Exception):
@@ -77,7 +74,7 @@ def watch(pid: int, thread_id: int | None) -> list[Stack]:
 
 
 def _stack(frames: Iterable[tuple[str, int, str]]) -> Stack:
-    shown = (Frame(*frame) for frame in frames if not _HARNESS.search(frame[0]))
+    shown = (Frame(*frame) for frame in frames if not is_harness(frame[0]))
     return tuple(shown)[:MAX_FRAMES]
 
 

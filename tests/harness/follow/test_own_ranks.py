@@ -20,7 +20,7 @@ def test_they_take_the_run_over(tmp_path, method):
     [
         ({"AT_STEP_3": "if rank == 1: {}['label']"}, [], 1, "KeyError"),
         ({"AT_STEP_3": "if rank == 1: time.sleep(999)"}, ["--hang-timeout", 15], 1, "train.py"),
-        ({"AFTER": "open('best.pt')"}, [], 0, "best.pt"),
+        ({"AFTER": "torch.load('best.pt')"}, [], 0, "at train.py:"),
     ],
     ids=["a rank fails", "a rank hangs", "their parent fails"],
 )
