@@ -36,7 +36,7 @@ class Job:
 
     @property
     def run_dir(self):
-        (run_dir,) = (self.folder / "logs").iterdir()
+        (run_dir,) = self.folder.glob("logs/[!.]*")
         return run_dir
 
     def records(self, rank=0, event=None):

@@ -148,7 +148,7 @@ def test_the_rank_that_died_is_named(tmp_path, when, fault, cause, words):
 
 @pytest.mark.parametrize(
     "fault",
-    ["time.sleep(999)", "__import__('ctypes').PyDLL(None).system(b'exec sleep 99')"],
+    ["time.sleep(999)", "__import__('ctypes').PyDLL(None).system(b'exec sleep 600')"],
     ids=["asleep", "holding the GIL"],
 )
 def test_the_rank_that_hangs_is_named_with_its_line(tmp_path, fault):
