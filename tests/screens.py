@@ -44,7 +44,11 @@ class Terminal:
         except pexpect.TIMEOUT:
             return True
         except pexpect.EOF:
-            return False
+            # pexpect also says this of a program that has printed and ended just after the timeout.
+            try:
+                data = self.child.read_nonblocking(1 << 16, 0)
+            except (pexpect.EOF, pexpect.TIMEOUT):
+                return False
         self.received += data
         self._stream.feed(data)
         return True
