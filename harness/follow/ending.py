@@ -1,14 +1,12 @@
 """What is said and logged when the command of `dmon run` ends."""
 
 import os
-import socket
 import sys
 from contextlib import suppress
 
-from harness.follow import folders
+from harness.follow import folders, node_log
 from harness.follow_settings import Settings
 from harness.jsonl.masking import secrets_in
-from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.observe.recorder import describe
 
 NOTHING_TRAINED = (
@@ -51,15 +49,6 @@ def _log_failure(settings: Settings, code: int | None, error: dict[str, str] | N
         run = runs[-1] if runs else folders.claim_next(settings)
         for stage in ("started", "failed"):
             settings.mark(run, stage)
-        host, log = socket.gethostname(), LogWriter()
-        own = {
-            "v": FORMAT_VERSION,
-            "host": host,
-            "pid": os.getpid(),
-            "job_id": os.environ.get("SLURM_JOB_ID"),
-        }
-        log.open(
-            run / f"node-{host}-command.jsonl", lambda reason: None, "launch", time=settings.began, **own
-        )
+        log = node_log.open_at(node_log.path_of(run, "command"), settings.began)
         log.write_now("command_exit", exit_code=code, error=error)
         log.close()

@@ -182,14 +182,11 @@ class FollowedProcess(Attachment):
         return replace(given or RankInfo(), rank=group[0], world_size=group[1])
 
     def _find_folder(self, rank: RankInfo) -> Path:
-        if self._takes_over():
+        if self._group is not None and handover.take(self._settings):
             return Path(str(self._settings.harness_run))
         folder = folders.join(self._settings, rank, self._url, time.monotonic() - _began)
         self._settings.mark(folder, "started")
         return folder
-
-    def _takes_over(self) -> bool:
-        return self._group is not None and handover.take(self._settings)
 
     def _open_log(self, rank: RankInfo, run_dir: Path, step: int) -> None:
         restarts, limit = (
@@ -201,7 +198,7 @@ class FollowedProcess(Attachment):
             "may_restart": restarts < limit or None,
             "waited_s": round(time.monotonic() - _began, 1),
         }
-        if takes_over := self._takes_over():
+        if takes_over := str(run_dir) == self._settings.harness_run:
             fields |= {"attempt": self._settings.attempt, "supersedes": True}
         self._recorder.start(rank, run_dir, step, self._warn_of_disk, **fields)
         # The harness's launcher keeps the output of the script's process, and so of its first rank.

@@ -17,7 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.jsonl.writer import FORMAT_VERSION, LogWriter
+from harness.follow import node_log
+from harness.jsonl.writer import LogWriter
 from harness.launch import process_state
 from harness.launch.output import CHUNK_BYTES, READS_AFTER_END, OutputFile
 from harness.launch.signal_queue import name_of
@@ -155,11 +156,10 @@ class Sidecar:
         return process_state.state(self._orders.pid) is None
 
     def _write(self, event: str, **fields: object) -> None:
-        orders, host = self._orders, socket.gethostname()
+        orders = self._orders
         if self._log is None:
-            self._log, path = LogWriter(), Path(orders.run_dir, f"node-{host}-rank{orders.rank}.jsonl")
-            own = {"time": orders.began, "v": FORMAT_VERSION, "host": host, "pid": os.getpid()}
-            self._log.open(path, lambda reason: None, "launch", **own)
+            path = node_log.path_of(Path(orders.run_dir), f"rank{orders.rank}")
+            self._log = node_log.open_at(path, orders.began)
         self._log.write_now(event, rank=orders.rank, **fields)
 
 

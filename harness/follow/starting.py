@@ -2,16 +2,14 @@
 
 import atexit
 import os
-import socket
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from harness import frames
-from harness.follow import folders
+from harness.follow import folders, node_log
 from harness.follow_settings import Settings
-from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.rank_info import RankInfo
 
 # A process that ends or becomes a rank sooner than this writes nothing.
@@ -42,12 +40,10 @@ class StartupLog:
             if not self._is_over(FIRST_RECORD_S):
                 folder = folders.expected(self._settings)
                 folder.mkdir(parents=True, exist_ok=True)
-                self._write(folder / f"node-{socket.gethostname()}-pid{self._pid}.jsonl")
+                self._write(node_log.path_of(folder, f"pid{self._pid}"))
 
     def _write(self, path: Path) -> None:
-        log = LogWriter()
-        own = {"host": socket.gethostname(), "pid": self._pid, "job_id": os.environ.get("SLURM_JOB_ID")}
-        log.open(path, lambda reason: None, "launch", time=self._began, v=FORMAT_VERSION, **own)
+        log = node_log.open_at(path, self._began)
         try:
             while True:
                 log.write_now(
