@@ -40,7 +40,9 @@ def test_input_output_and_the_exit_code_are_the_commands_and_one_line_says_that_
 
 
 def test_the_command_has_dmons_pid_its_signals_and_three_more_variables(tmp_path):
-    show = ["sh", "-c", "grep ^Sig[IB] /proc/self/status; env; cat /proc/$$/task/*/children | wc -w"]
+    # Built-ins alone, since a program that counted the shell's children would be one of them.
+    children = "read -r pids < /proc/$$/task/$$/children; echo children $pids"
+    show = ["sh", "-c", f"{children}; grep ^Sig[IB] /proc/self/status; env"]
     plain, followed = (
         set(piped(tmp_path, *show, prefix=each, LANG="C").stdout.splitlines()) for each in ([], DMON_RUN)
     )
