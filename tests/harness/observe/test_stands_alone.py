@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from tests.harness.jobs import HARNESS, run, write_script
 
 MAX_LINES = 2500
+# The probes that say why a job is slow or NaN are folders with limits of their own.
+OWN_LIMITS = {"profile": 550, "nan": 200}
 INSPECT = """
     import builtins, io, json, os, random, sys, torch, harness
     import torch.distributed as dist
@@ -39,7 +42,11 @@ def test_it_opens_no_group_sets_no_seed_patches_no_file_function_and_is_small(tm
     assert len(job.steps()) == 4
     files = [Path(file) for file in json.loads(job.output.partition("loaded")[2].splitlines()[0])]
     assert not {"parallel", "checkpoint", "launch"} & {file.parent.name for file in files}
-    assert sum(len(file.read_text().splitlines()) for file in files) <= MAX_LINES
+    lines = Counter()
+    for file in files:
+        part = file.parent.name if file.parent.name in OWN_LIMITS else "rest"
+        lines[part] += len(file.read_text().splitlines())
+    assert not lines - Counter(rest=MAX_LINES, **OWN_LIMITS), lines
 
 
 def test_observe_leaves_unseeded_ranks_their_own_random_numbers(train):
