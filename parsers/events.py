@@ -49,6 +49,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     outcome_text: str | None = None
     # True where the program stopped itself as it was told to at its start, as after a set time.
     outcome_is_planned: bool | None = None
+    # The readings that are printed with a percent sign.
+    in_percent: frozenset[str] | None = None
 
 
 class RankSeen(Struct, frozen=True):
@@ -124,6 +126,11 @@ class Info(Record, tag="info", kw_only=True):
     gpu_uuid: str | None = None
     # The size of its GPU, as torch gives it.
     gpu_total_bytes: float | None = None
+    # For the MFU. The FLOPs are this rank's own, or with the scope "model", those of all that share a batch.
+    gpu_name: str | None = None
+    flops_per_token: float | None = None
+    flops_scope: str | None = None
+    precision: str | None = None
     # Settings that are new or have changed.
     config: dict[str, Any] | None = None
 

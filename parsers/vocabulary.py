@@ -107,6 +107,8 @@ class Meaning(NamedTuple):
     inverse: bool = False
     # Of several numbers with the same meaning, the one with the highest priority keeps it.
     priority: int = 0
+    # It is printed with a percent sign, and is kept as printed.
+    in_percent: bool = False
 
     def convert(self, values: Floats) -> None:
         """Turn printed numbers into readings, in place."""

@@ -62,6 +62,8 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "config": snapshot.config,
         "tokens_per_s": tokens.job if tokens else None,
         "tokens_per_s_per_device": tokens.per_device if tokens else None,
+        "mfu": snapshot.mfu.share if snapshot.mfu else None,
+        "mfu_source": snapshot.mfu.source if snapshot.mfu else None,
         "ranks": [_rank(rank, at, snapshot) for rank in snapshot.ranks],
         "alerts": [alert_report(alert) for alert in snapshot.alerts],
         "notes": [{"step": note.step, "message": note.text} for note in snapshot.notes],
@@ -85,6 +87,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
     unknown = (
         *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
         *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
+        *("mfu", "mfu_source"),
         *("label", "config"),
     )
     return {

@@ -10,7 +10,7 @@ from dmon.health.coverage import coverage
 from dmon.health.endings import cause_of_end
 from dmon.health.silence import step_age_s
 from dmon.health.verdict import judge
-from dmon.model import curve, pace
+from dmon.model import curve, mfu, pace
 from dmon.model.attempt import Attempt
 from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.reading.gpu_track import unmatched
@@ -86,6 +86,7 @@ class OpenRun:
             eval_loss=at.curve(at.eval_loss_name),
             tokens=tokens,
             throughput=tokens or pace.throughput(at, pace.SAMPLES) or pace.step_rate(at),
+            mfu=mfu.of_run(at),
             memory=vram if len(vram) else at.curve(names.RAM_BYTES),
             memory_is_vram=len(vram) > 0,
             ranks=ranks,

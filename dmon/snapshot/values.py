@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dmon.health.results import Alert, Concern, Diagnosis, RunState
 from dmon.model.curve import Curve
+from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
 from dmon.model.reading.table import Derived, Metric
 from parsers.events import Gpu
@@ -112,6 +113,7 @@ class Snapshot:
     tokens: Throughput | None
     # Tokens a second, or else samples, or else steps.
     throughput: Throughput | None
+    mfu: Mfu | None
     # VRAM where there is a GPU, and otherwise the processes' RAM.
     memory: Curve
     memory_is_vram: bool

@@ -62,7 +62,7 @@ class TrainingLoop:
     def _observe_gpu(self) -> None:
         from harness.observe.gpu.observer import GpuObserver
 
-        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders)
+        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders, self.model)
 
     def model(self) -> torch.nn.Module | None:
         """The outermost module with trained parameters that was last seen in a forward pass."""

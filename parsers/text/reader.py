@@ -93,7 +93,7 @@ class LineReader:
         if last:
             state.index = len(state.line_numbers) - 1 / _MAX_PRINTS
             loss.add_held_dict()
-        return self.rows.flush() + self._job.flush(self._steps.readings)
+        return self.rows.flush() + self._job.flush(self._steps.readings, self.rows.in_percent)
 
     @property
     def notice(self) -> str | None:

@@ -18,6 +18,8 @@ from harness.observe.loss import SUM, LossProbe
         "torch:_C._current_graph_task_id",
         "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
         "torch:_C._is_tracing",
+        "torch:_C._FunctionBase._input_metadata",
+        "torch:_C._FunctionBase._raw_saved_tensors",
         "torch:_disable_dynamo",
         "torch:_foreach_copy_",
         "torch:_foreach_mul_",

@@ -54,6 +54,8 @@ class Panel:
     suffix: str = ""
     # A value that the y axis always includes, such as the GPU's total memory.
     ceiling: float | None = None
+    # A current figure for the top right corner, if it fits.
+    note: str = ""
 
 
 class PanelGroup:
@@ -86,7 +88,8 @@ class PanelGroup:
         if not series and any(len(trace.curve) for trace in panel.traces):
             reason = f"This log does not record {self._view.axis}. Press x for the next axis."
             *content, rule = no_chart(reason, width - 2, height - 1)
-        note = self._view.describe(self._run) if panel is self._main else ""
+        note = panel.note if self._view.cursor is None else ""
+        note = self._view.describe(self._run) if panel is self._main else note
         title = [*self._title(panel, width), (panel.suffix, DIM)]
         return with_bottom(box(title, content, width, height, note), rule)
 

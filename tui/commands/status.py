@@ -111,6 +111,8 @@ def _readings(run: Snapshot) -> Iterator[str]:
         yield f"eval {numbers.number(run.eval_loss.last)}"
     if rate := run.throughput:
         yield f"{numbers.short(rate.latest)} {rate.unit}"
+    if run.mfu:
+        yield summary.mfu(run)
 
 
 def _metrics(metrics: dict[str, Summary]) -> list[str]:

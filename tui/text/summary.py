@@ -114,3 +114,12 @@ def _history(run: Snapshot) -> str:
         if lasting := [alert for alert in run.alerts if alert.lasting]:
             text += f" {lasting[-1].message}"
     return text
+
+
+def mfu(run: Snapshot) -> str:
+    """Empty where it is unknown."""
+    if run.mfu is None:
+        return ""
+    share = run.mfu.share
+    figure = f"{share:.0%}" if share >= 0.1 else f"{share:.1%}" if share >= 0.001 else "<0.1%"
+    return f"{'est. ' * (run.mfu.source == 'estimate')}MFU {figure}"

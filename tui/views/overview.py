@@ -5,7 +5,7 @@ from dmon.live import ViewRequest
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, overlaid
 from tui.draw.lines import Line, block, box, horizontal, justify
-from tui.text import numbers
+from tui.text import numbers, summary
 from tui.text.styles import DIM, EVENT_SYMBOLS
 from tui.text.tables import gpu_rows, notable_rows
 from tui.text.tracebacks import evidence_lines, shorten_frame
@@ -92,7 +92,8 @@ def _panels(run: Snapshot) -> list[Panel]:
     rate = run.throughput
     rates = [Trace(rate.unit, run, rate.curve, "green", latest=rate.latest)] if rate else []
     losses = [trace for trace in losses if len(trace.curve)]
-    return [Panel(losses), Panel(rates, numbers.short, from_zero=True), _memory_panel(run)]
+    speed = Panel(rates, numbers.short, from_zero=True, note=summary.mfu(run))
+    return [Panel(losses), speed, _memory_panel(run)]
 
 
 def _overlaid_panels(runs: list[Snapshot]) -> list[Panel]:

@@ -4,16 +4,18 @@ Uses torch's private `_functional_collectives.AsyncCollectiveTensor`.
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.observe import tensors
 from harness.observe.gpu import sensors
 from harness.observe.gpu.clock import GpuClock
+from harness.observe.gpu.flops.probe import FlopsProbe
 from harness.observe.gpu.graphs import GraphProbe
 from harness.observe.gpu.values import ValueCopier
 from harness.observe.loader import LoaderProbe
@@ -25,8 +27,15 @@ from harness.patching import Function, around, probe, uncompiled
 class GpuObserver:
     """The training stream is the one that is current at the latest backward pass, step or replay."""
 
-    def __init__(self, recorder: Recorder, steps: StepWriter, loaders: LoaderProbe) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        steps: StepWriter,
+        loaders: LoaderProbe,
+        model: Callable[[], nn.Module | None],
+    ) -> None:
         self._recorder, self._steps = recorder, steps
+        self._flops = FlopsProbe(recorder, model)
         self._clock: GpuClock | None = None
         self.graphs = GraphProbe(steps, loaders, self._before_replay)
         self.graphs.install()
@@ -35,6 +44,8 @@ class GpuObserver:
     @probe("GPU clock")
     def before_backward(self, outputs: list[Tensor]) -> None:
         self._follow(outputs[0].device if outputs else None)
+        if not self._flops.is_done:
+            self._flops.before_backward(outputs, self._steps.totals)
 
     @probe("GPU clock")
     def before_step(self, optimizer: Optimizer) -> None:

@@ -92,4 +92,5 @@ def _column(field: NumberField, phase: str, named: NamedFormat | None) -> ValueC
         span = field.average
     if meaning.name == plain_name(key) and unit in BYTES_IN and unit != "b":
         meaning = Meaning(f"{key}_{unit}")
-    return ValueColumn(span, meaning._replace(scale=meaning.scale * multiple), plain_name(key))
+    meaning = meaning._replace(scale=meaning.scale * multiple, in_percent=unit == "%")
+    return ValueColumn(span, meaning, plain_name(key))

@@ -144,7 +144,7 @@ class JobTracker:
             raise NeedsReparse
         self.endings.withdraw()
 
-    def flush(self, readings: int) -> list[Event]:
+    def flush(self, readings: int, in_percent: set[str]) -> list[Event]:
         events, self._events = self._events, []
         ending = self.endings.ending
         # A finished job with as many numbered readings as its bar has steps logged every step.
@@ -160,6 +160,7 @@ class JobTracker:
             outcome_line=ending.line if ending else None,
             outcome_text=ending.text if ending else None,
             outcome_is_planned=ending.planned if ending else None,
+            in_percent=frozenset(in_percent) or None,
         )
         if (self.step_unit or self._hosts) and facts != self._reported:
             self._reported = facts

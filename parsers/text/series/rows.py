@@ -54,6 +54,7 @@ class RowBuffer:
         self._priorities: dict[str, int] = {}
         self._names: set[str] = set()
         self.too_many_metrics = False
+        self.in_percent: set[str] = set()
         self._events: list[Event] = []
 
     def add(self, plan: LinePlan, text: bytes, meanings: Meanings, row: RowStart) -> None:
@@ -84,6 +85,7 @@ class RowBuffer:
         if len(meanings) == 1 and meanings[0] and plan.layout.indented:
             meanings = (self._best_of_record(meanings[0], plan.layout.columns[0]),)
         kept = tuple(each if each and self._has_room_for(each.name) else None for each in meanings)
+        self.in_percent.update(each.name for each in kept if each and each.in_percent)
         if rank == 0 and self._unmarked is None:
             self._unmarked = 0
             self._open.clear()
