@@ -95,8 +95,10 @@ class LargeModelCost:
         else:
             time.sleep(seconds)
 
-    def _allocate(self, gib: float) -> Tensor:
-        return torch.empty(int(gib * GIB), dtype=torch.uint8, device=self._device)
+    def _allocate(self, gib: float) -> list[Tensor]:
+        """In pieces of one size, which do not fragment the memory."""
+        size, count = int(LEAK_GIB * GIB), round(gib / LEAK_GIB)
+        return [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)]
 
     @staticmethod
     def _measure_clock(cycles: int = 10**9) -> float:

@@ -218,6 +218,24 @@ def test_memory_runs_out_and_costs_the_host_nothing(run):
     """)
 
 
+def test_a_segment_that_is_partly_in_use_is_not_released_and_observers_hear_of_the_error(run):
+    run("""
+    MIB, heard = 2**20, []
+    def take(size): return torch.empty(size, dtype=torch.uint8, device="cuda")
+    def observe(device, size, allowed, free):
+        stats = torch.cuda.memory_stats()  # It would hang if the allocator's lock were held.
+        heard.append((size, stats["reserved_bytes.all.current"], stats["inactive_split_bytes.all.current"]))
+    take(100 * MIB), take(300 * MIB)
+    kept = take(20 * MIB)
+    torch._C._cuda_attach_out_of_memory_observer(observe)
+    assert torch.cuda.memory_reserved() == 400 * MIB and "out of memory" in error_of(take, 2**40)
+    assert heard == [(2**40, 100 * MIB, 80 * MIB)]
+    del kept
+    whole = take(100 * MIB)
+    assert torch.cuda.memory_reserved() == 100 * MIB
+    """)
+
+
 def test_dynamo_compiles_an_optimizer_step_and_resets(run):
     run("""
     weight = nn.Parameter(torch.ones(1, device="cuda"))

@@ -124,6 +124,19 @@ inline Process& add_this_process() {
   throw std::runtime_error("too many processes use simulated GPUs");
 }
 
+// Pids and bytes.
+using Holders = std::vector<std::pair<pid_t, int64_t>>;
+
+// The processes that NVML lists for a GPU. In a container it gives the host's pids, which are other numbers.
+inline Holders holders(int gpu) {
+  constexpr pid_t kAboveAnyPid = 1 << 22;
+  Holders found;
+  for (auto& row : process_table())
+    if (int64_t bytes = row.gpus[gpu].bytes; bytes && row.machine == machine() && is_alive(row.pid))
+      found.emplace_back(row.pid + (setting("SIM_CONTAINER", 0) ? kAboveAnyPid : 0), bytes);
+  return found;
+}
+
 struct Totals {
   int64_t bytes = 0;
   double load = 0;

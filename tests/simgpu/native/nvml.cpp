@@ -130,10 +130,8 @@ Result nvmlDeviceGetUtilizationRates(Handle handle, Utilization* rates) {
 Result nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned* count, ProcessInfo* infos) {
   unsigned room = *count;
   *count = 0;
-  for (auto& row : process_table()) {
-    unsigned long long bytes = row.gpus[gpu_of(handle)].bytes;
-    if (row.machine != machine() || !is_alive(row.pid) || !bytes) continue;
-    if (*count < room) infos[*count] = ProcessInfo{unsigned(row.pid), bytes, ~0u, ~0u};
+  for (auto [pid, bytes] : holders(gpu_of(handle))) {
+    if (*count < room) infos[*count] = ProcessInfo{unsigned(pid), uint64_t(bytes), ~0u, ~0u};
     ++*count;
   }
   return *count > room ? kTooSmall : kOk;

@@ -140,15 +140,21 @@ inline py::dict memory_stats(int device) {
   py::dict all(
       "allocated_bytes"_a = pools(stats.allocated_bytes), "active_bytes"_a = pools(stats.active_bytes),
       "requested_bytes"_a = pools(stats.requested_bytes), "reserved_bytes"_a = pools(stats.reserved_bytes),
-      "num_alloc_retries"_a = 0, "num_ooms"_a = stats.num_ooms);
-  for (auto* name : {"allocation", "active", "segment", "inactive_split", "inactive_split_bytes"})
-    all[name] = pools({});
+      "inactive_split_bytes"_a = pools(stats.inactive_split_bytes), "num_alloc_retries"_a = 0,
+      "num_ooms"_a = stats.num_ooms);
+  for (auto* name : {"allocation", "active", "segment", "inactive_split"}) all[name] = pools({});
   for (auto* name : {"oversize_allocations", "oversize_segments"}) all[name] = figures({});
   return all;
 }
 
 inline void bind_memory(py::module_& module) {
   module.def("_cuda_memoryStats", memory_stats);
+  module.def("_cuda_attach_out_of_memory_observer", [](py::object observer) {
+    device_memory.observers.push_back([kept = observer.release()](auto... figures) {
+      py::gil_scoped_acquire gil;
+      kept(figures...);
+    });
+  });
   module.def("_cuda_emptyCache", [] { device_memory.emptyCache(); });
   module.def("_cuda_resetPeakMemoryStats", [](int device) { device_memory.resetPeakStats(device); });
   module.def("_cuda_resetAccumulatedMemoryStats",

@@ -38,7 +38,7 @@ constexpr CudaError kCapturedEvent{907,
 }
 
 // About what a context takes of an H100's memory.
-constexpr int64_t kContextBytes = 500 * kMiB;
+inline int64_t context_bytes() { return setting("SIM_CONTEXT_MIB", 500) * kMiB; }
 
 inline std::atomic<bool> has_context[kMaxGpus];
 // A child that was forked after the first context was made, such as a DataLoader's worker, cannot use CUDA.
@@ -72,7 +72,7 @@ inline int checked_device(int device) {
 inline void use_context(int device) {
   if (is_forked) fail(kNotInitialized);
   if (has_asserted) fail(kDeviceAssert);
-  if (!has_context[checked_device(device)].exchange(true)) usage(device).bytes += kContextBytes;
+  if (!has_context[checked_device(device)].exchange(true)) usage(device).bytes += context_bytes();
 }
 
 inline void set_device(int device) {

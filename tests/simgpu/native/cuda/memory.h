@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "graphs.h"
+#include "segments.h"
 
 namespace sim {
 
@@ -58,24 +59,19 @@ inline at::Tensor host_view(const at::Tensor& tensor) {
   return view;
 }
 
-inline int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
-
-// torch's caching allocator, without its fragmentation: it keeps what it has reserved until `empty_cache`.
+// torch's caching allocator, with one set of pools for all streams and graphs.
 class DeviceMemory final : public c10::DeviceAllocator {
  public:
-  // The allocator's smallest block, and the unit of its segments.
-  static constexpr int64_t kBlockBytes = 512, kSegmentBytes = 2 * kMiB;
+  // Each is told of an error before it is raised: the device, and the bytes asked for, allowed and free.
+  std::vector<std::function<void(int64_t, int64_t, int64_t, int64_t)>> observers;
 
   c10::DataPtr allocate(size_t requested) override {
     int device = checked_device(-1);
     if (requested == 0) return {nullptr, c10::Device(c10::kCUDA, device)};
     use_context(device);
-    int64_t size = round_up(requested, kBlockBytes);
-    take(device, size);
-    auto give_back = [this, device, size] {
-      Lock lock;
-      stats_[device].allocated_bytes[0].decrease(size);
-    };
+    int64_t size = round_up(requested, Pools::kBlockBytes);
+    auto give_back = is_expandable() ? take_pages(device, size) : take_block(device, size);
+    if (!give_back) run_out(device, Pools::segment_for(size));
     return Block{allocate_bytes(requested), give_back}.into_data_ptr(c10::Device(c10::kCUDA, device));
   }
 
@@ -85,14 +81,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   void emptyCache(c10::MempoolId_t = {0, 0}) override {
     Lock lock;
-    for (int device = 0; device < kMaxGpus; device++) {
-      auto& stats = stats_[device];
-      int64_t spare =
-          stats.reserved_bytes[0].current - round_up(stats.allocated_bytes[0].current, kSegmentBytes);
-      if (spare <= 0) continue;
-      stats.reserved_bytes[0].decrease(spare);
-      usage(device).bytes -= spare;
-    }
+    for (int device = 0; device < kMaxGpus; device++) release(device);
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
@@ -100,6 +89,9 @@ class DeviceMemory final : public c10::DeviceAllocator {
     Lock lock;
     auto stats = stats_[device];
     stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    auto& pools = pools_[device];
+    stats.inactive_split_bytes[0].current =
+        pools.small.inactive_split_bytes() + pools.large.inactive_split_bytes();
     return stats;
   }
 
@@ -122,6 +114,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
  private:
   c10::CachingDeviceAllocator::DeviceStats stats_[kMaxGpus];
+  Pools pools_[kMaxGpus];
   std::vector<double> fractions_ = std::vector(kMaxGpus, 1.0);
 
   int64_t allowed_bytes(int device) const { return fractions_[device] * total_bytes(visible_gpus()[device]); }
@@ -138,31 +131,91 @@ class DeviceMemory final : public c10::DeviceAllocator {
     (stats.reserved_bytes[0].*how)();
   }
 
-  void take(int device, int64_t size) {
-    auto& in_use = usage(device).bytes;
+  static bool is_expandable() {
+    static bool is_set = std::ranges::any_of(
+        std::array{"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"},
+        [](auto* name) { return getenv(name) && strstr(getenv(name), "expandable_segments:True"); });
+    return is_set;
+  }
+
+  // Asks the driver for more. This and `release` are called with the lock held.
+  bool reserve(int device, int64_t size) {
+    auto& reserved = stats_[device].reserved_bytes[0];
+    if (size > free_bytes(device) || reserved.current + size > allowed_bytes(device)) return false;
+    reserved.increase(size);
+    usage(device).bytes += size;
+    return true;
+  }
+
+  void release(int device) {
+    auto &allocated = stats_[device].allocated_bytes[0], &reserved = stats_[device].reserved_bytes[0];
+    if (!reserved.current) return;
+    int64_t spare = is_expandable() ? reserved.current - round_up(allocated.current, Pools::kPageBytes)
+                                    : pools_[device].small.release() + pools_[device].large.release();
+    reserved.decrease(spare);
+    usage(device).bytes -= spare;
+  }
+
+  // These two return what frees the memory again, or nothing if there is no room.
+  std::function<void()> take_block(int device, int64_t size) {
+    Lock lock;
+    auto& pool = pools_[device].of(size);
+    auto address = pool.take(size);
+    if (!address) {
+      int64_t segment = Pools::segment_for(size);
+      if (!reserve(device, segment)) {
+        release(device);
+        if (!reserve(device, segment)) return nullptr;
+      }
+      pool.add_segment(segment);
+      address = pool.take(size);
+    }
+    auto& allocated = stats_[device].allocated_bytes[0];
+    allocated.increase(pool.size_at(*address));
+    return [&pool, &allocated, address] {
+      Lock lock;
+      allocated.decrease(pool.size_at(*address));
+      pool.give_back(*address);
+    };
+  }
+
+  std::function<void()> take_pages(int device, int64_t size) {
     Lock lock;
     auto &allocated = stats_[device].allocated_bytes[0], &reserved = stats_[device].reserved_bytes[0];
-    if (int64_t more = round_up(allocated.current + size, kSegmentBytes) - reserved.current; more > 0) {
-      if (more > free_bytes(device) || reserved.current + more > allowed_bytes(device))
-        run_out(device, round_up(size, kSegmentBytes));
-      reserved.increase(more);
-      in_use += more;
-    }
+    int64_t more = round_up(allocated.current + size, Pools::kPageBytes) - reserved.current;
+    if (more > 0 && !reserve(device, more)) return nullptr;
     allocated.increase(size);
+    return [&allocated, size] {
+      Lock lock;
+      allocated.decrease(size);
+    };
+  }
+
+  // torch has this from NVML.
+  static std::string list_processes(int device) {
+    std::string text;
+    for (auto [pid, bytes] : is_amd() ? Holders() : holders(visible_gpus()[device]))
+      text += (pid == getpid() ? "Including non-PyTorch memory, this process" : format("Process %d", pid)) +
+              " has " + c10::CachingAllocator::format_size(bytes) + " memory in use. ";
+    return text;
   }
 
   void run_out(int device, int64_t size) {
     using c10::CachingAllocator::format_size;
     auto& stats = stats_[device];
+    Lock lock;
     stats.num_ooms++;
     int64_t allocated = stats.allocated_bytes[0].current, reserved = stats.reserved_bytes[0].current;
+    int64_t free = free_bytes(device);
+    auto processes = list_processes(device);
+    lock.unlock();
+    for (auto& observer : observers) observer(device, size, allowed_bytes(device), free);
     auto limit = fractions_[device] < 1 ? format_size(allowed_bytes(device)) + " allowed; " : "";
     TORCH_CHECK_WITH(
         OutOfMemoryError, false, is_amd() ? "HIP" : "CUDA", " out of memory. Tried to allocate ",
         format_size(size), ". GPU ", device, " has a total capacity of ",
-        format_size(total_bytes(visible_gpus()[device])), " of which ", format_size(free_bytes(device)),
-        " is free. Including non-PyTorch memory, this process has ", format_size(usage(device).bytes),
-        " memory in use. ", limit, "Of the allocated memory ", format_size(allocated),
+        format_size(total_bytes(visible_gpus()[device])), " of which ", format_size(free), " is free. ",
+        processes, limit, "Of the allocated memory ", format_size(allocated),
         " is allocated by PyTorch, and ", format_size(reserved - allocated),
         " is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting ",
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See documentation for ",
