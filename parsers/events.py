@@ -1,12 +1,13 @@
 """What a log can say, whatever its format. Parsers make these events and `dmon` builds a run from them."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 # The columns that every row of readings opens with. A time or a line that the log does not give is NaN.
 STEP, TIME, LINE = 0, 1, 2
@@ -152,6 +153,47 @@ class Gpu(Record, tag="gpu", kw_only=True):
     partition: str | None = None
 
 
+class OutOfMemory(Struct, frozen=True, kw_only=True):
+    """An allocation that failed, and how the steps before it went."""
+
+    requested_bytes: Count
+    allowed_bytes: Count | None = None
+    # Unused, in segments that are partly in use. Expandable segments have none of it.
+    fragmented_bytes: Count | None = None
+    # Before the first step: what weights, gradients and optimizer state would come to.
+    full_state_bytes: Count | None = None
+    phase: str | None = None
+    # How many steps this process has done, and the bytes allocated at the ends of some.
+    steps: Count = 0
+    kept: tuple[tuple[Count, Count], ...] = ()
+    # The tokens or elements in the model's input: now, as a median, and in the largest that was trained on.
+    batch: Count | None = None
+    usual_batch: Count | None = None
+    largest_batch: Count | None = None
+    # The forward passes that wait for a backward pass, and the most that one has reached.
+    passes: Count = 0
+    most_passes: Count = 0
+
+
+class Memory(Record, tag="memory", kw_only=True):
+    """What fills a rank's GPU, after a step or at an error."""
+
+    step: int
+    total_bytes: Annotated[int, Meta(gt=0, lt=1 << 62)]
+    free_bytes: Count
+    weights_bytes: Count
+    gradients_bytes: Count
+    optimizer_bytes: Count
+    rest_bytes: Count
+    unused_bytes: Count
+    context_bytes: Count | None = None
+    others_bytes: Count | None = None
+    # The pid and the bytes of each other process.
+    others: tuple[tuple[int, Count], ...] = ()
+    activations_bytes: Count | None = None
+    error: OutOfMemory | None = None
+
+
 class Beat(Record, tag="beat", kw_only=True):
     """A rank's heartbeat, which is written also while no step ends."""
 
@@ -275,7 +317,7 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
     """The launcher is about to begin `attempt`."""
 
 
-_OF_RANKS = (Start, Info, Gpu, Beat, Checkpoint, CheckpointFailed, Note, End)
+_OF_RANKS = (Start, Info, Gpu, Memory, Beat, Checkpoint, CheckpointFailed, Note, End)
 RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Starting, CommandExit, Hang, Signal, Restart)
 Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
 

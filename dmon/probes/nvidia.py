@@ -57,6 +57,17 @@ def gpu_of_each_process() -> dict[int, int]:
     return {pid: index for _, pid, index in sorted(held)}
 
 
+def processes_on(uuid: str) -> dict[int, int]:
+    """The bytes that each pid holds of the GPU or the MIG instance with this UUID, where NVML tells."""
+    if not _driver_loaded():
+        return {}
+    handles = (_ask(pynvml.nvmlDeviceGetHandleByUUID, f"{kind}-{uuid}") for kind in ("GPU", "MIG"))
+    gpu = next((handle for handle in handles if handle is not None), None)
+    gpu = _own_instance(_instances(gpu)) if gpu is not None and _has_mig(gpu) else gpu
+    processes = gpu is not None and _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu)
+    return {process.pid: process.usedGpuMemory for process in processes or () if process.usedGpuMemory}
+
+
 @cache
 def _driver_loaded() -> bool:
     return pynvml is not None and _ask(lambda: pynvml.nvmlInit() or True) is not None

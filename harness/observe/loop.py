@@ -62,7 +62,7 @@ class TrainingLoop:
     def _observe_gpu(self) -> None:
         from harness.observe.gpu.observer import GpuObserver
 
-        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders, self.model)
+        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders, self._tokens)
 
     def model(self) -> torch.nn.Module | None:
         """The outermost module with trained parameters that was last seen in a forward pass."""
@@ -131,13 +131,13 @@ class TrainingLoop:
         self._tokens.disarm()
         self._has_backward, self._progress.thread = True, threading.get_ident()
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
-        batches = self._add_pass(part, self._tokens.take(outputs) or [])
+        batches = self._add_pass(part, calls := self._tokens.take(outputs) or [])
         if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()
             self._recorder.log.write("info", device=str(outputs[0].device))
             self._topology.before_backward(has_loss=is_loss)
         if self._gpu:
-            self._gpu.before_backward(outputs)
+            self._gpu.before_backward(outputs, calls)
         weight = batches[-1].weight if batches else 1.0
         return Backward(outputs, loss, None if part is None else part.value, totals.first_inputs, weight)
 

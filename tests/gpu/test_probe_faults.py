@@ -22,6 +22,7 @@ with torch.cuda.graph(graph):
     step()
 graph.replay()
 torch.cuda.synchronize()
+error_of(lambda: torch.empty(2**40, device="cuda"))
 while not failed_probes:
     time.sleep(0.01)
 import atexit; atexit._run_exitfuncs()

@@ -128,6 +128,8 @@ class ParsedLog:
                 self.procs[-1].failed_checkpoints.append(event)
             case events.Note() if self.procs:
                 self.procs[-1].notes.append(event)
+            case events.Memory() if self.procs:
+                self.procs[-1].memory.append(event)
             case events.End() if self.procs:
                 self.procs[-1].end = event
             case events.Launch():

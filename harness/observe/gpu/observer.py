@@ -4,12 +4,11 @@ Uses torch's private `_functional_collectives.AsyncCollectiveTensor`.
 """
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.observe import tensors
@@ -17,10 +16,13 @@ from harness.observe.gpu import sensors
 from harness.observe.gpu.clock import GpuClock
 from harness.observe.gpu.flops.probe import FlopsProbe
 from harness.observe.gpu.graphs import GraphProbe
+from harness.observe.gpu.memory import MemoryProbe
 from harness.observe.gpu.values import ValueCopier
 from harness.observe.loader import LoaderProbe
+from harness.observe.passes import ModelCall
 from harness.observe.recorder import Recorder
 from harness.observe.steps import StepWriter
+from harness.observe.tokens import TokenProbe
 from harness.patching import Function, around, probe, uncompiled
 
 
@@ -28,30 +30,31 @@ class GpuObserver:
     """The training stream is the one that is current at the latest backward pass, step or replay."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        steps: StepWriter,
-        loaders: LoaderProbe,
-        model: Callable[[], nn.Module | None],
+        self, recorder: Recorder, steps: StepWriter, loaders: LoaderProbe, tokens: TokenProbe
     ) -> None:
         self._recorder, self._steps = recorder, steps
-        self._flops = FlopsProbe(recorder, model)
+        self._flops = FlopsProbe(recorder, lambda: tokens.model())
         self._clock: GpuClock | None = None
         self.graphs = GraphProbe(steps, loaders, self._before_replay)
         self.graphs.install()
         tensors.copiers["cuda"] = ValueCopier().start
+        self._memory = MemoryProbe(recorder, tokens)
+        self._memory.install()
 
     @probe("GPU clock")
-    def before_backward(self, outputs: list[Tensor]) -> None:
+    def before_backward(self, outputs: list[Tensor], calls: list[ModelCall]) -> None:
         self._follow(outputs[0].device if outputs else None)
         if not self._flops.is_done:
             self._flops.before_backward(outputs, self._steps.totals)
+        if self._clock and not self.graphs.is_capturing:
+            self._memory.before_backward(self._clock.stream.device, calls)
 
     @probe("GPU clock")
     def before_step(self, optimizer: Optimizer) -> None:
         """For a loss that is on the CPU, and for gradients from `torch.autograd.grad`."""
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
         self._follow(None if first is None else first.device)
+        self._memory.before_step(optimizer)
 
     @probe("GPU clock")
     def _before_replay(self) -> None:
@@ -78,7 +81,12 @@ class GpuObserver:
         recorder.before_end.append(clock.stop)
         # Read on the log's thread: the allocator's statistics take longer than all else in a step's record.
         vram_bytes = partial(torch.cuda.memory_reserved, device)
-        self._steps.gpu_fields = lambda: {"time": clock.wall_time(), "vram_bytes": vram_bytes}
+
+        def end_step() -> dict[str, object]:
+            self._memory.end_step(device)
+            return {"time": clock.wall_time(), "vram_bytes": vram_bytes}
+
+        self._steps.gpu_fields = end_step
         clock.mark()
         sensors.start(recorder, device)
         # DTensor's collectives pass through no Python method of ProcessGroup's.
