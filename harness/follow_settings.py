@@ -14,10 +14,12 @@ from typing import Literal
 SETTINGS_VARIABLE = "PYTHON_DMON_RUN"
 PID_VARIABLE = "DMON_COMMAND_PID"
 SITE = str(Path(__file__).with_name("follow") / "site")
+# After `Settings.scratch`: the file by which the script's own ranks tell the harness of `--stop-on-nan`.
+STOPPED_SUFFIX = ".stopped"
 # A job that began on another host may be in that command's folder, which is among the latest of its kind.
 LATEST_RUNS = 32
 # dmon/discovery/commands.py reads the first and the last.
-Stage = Literal["started", "trained", "failed", "ended"]
+Stage = Literal["started", "trained", "failed", "stopped", "ended"]
 
 
 def _nvml_module() -> str | None:
@@ -40,6 +42,7 @@ class Settings:
     # Tells this command from others. Commands that are the tasks of one srun or mpirun share it.
     command_id: str
     name: str | None = None
+    stop_on_nan: bool = False
     # Another task of the same srun or mpirun prints what there is to say.
     is_quiet: bool = False
     # Under `python -m harness`: the run that the script's own ranks take over, and where it stands.
@@ -99,10 +102,12 @@ class Settings:
         return [path for path in runs[:-LATEST_RUNS] if path.name.startswith(own)] + runs[-LATEST_RUNS:]
 
 
-def step_aside() -> None:
-    """For `dmon run python -m harness …`, where the harness writes the log."""
+def step_aside() -> list[str]:
+    """For `dmon run python -m harness …`, where the harness writes the log. Gives the flags to take over."""
     if SETTINGS_VARIABLE in os.environ:
         settings = Settings.read()
         del os.environ[SETTINGS_VARIABLE]
         settings.claim_the_line()
         os.environ.update({"DMON_LOG_DIR": settings.log_dir, "DMON_RUN": settings.name or ""})
+        return ["--stop-on-nan"] * settings.stop_on_nan
+    return []

@@ -10,7 +10,7 @@ from enum import Enum
 
 from harness.rank_info import RankInfo
 
-EXIT_REFUSED = 2
+EXIT_REFUSED, EXIT_NAN = 2, 3
 # sysexits' "try again later": the job saved a checkpoint after a signal and can be requeued.
 EXIT_REQUEUE = 75
 CONFIG_VARIABLE = "DMON_HARNESS_RANK"
@@ -28,6 +28,9 @@ class RankMessage(Enum):
     SAVES_ON_SIGNAL = "saves"
     # A restart would only be refused again.
     REFUSED = "refused"
+    # With a line for the job's console, which shows only rank 0's output.
+    SAY = "say"
+    STOPPED_ON_NAN = "nan"
     # With the exit code. The process itself may take a while yet to exit.
     ENDED = "ended"
     # With the reason why the log cannot be written.
@@ -56,6 +59,7 @@ class RankConfig:
     seed: int | None = None
     total_steps: int | None = None
     log_every: int = 1
+    stop_on_nan: bool = False
     launcher_pid: int = 0
     messages_fd: int = -1
     stack_fd: int = -1

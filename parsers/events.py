@@ -67,6 +67,15 @@ class Resumed(Struct, frozen=True):
     line: int | None = None
 
 
+class PrintedSave(Struct, frozen=True):
+    """A text log says that the job has saved a checkpoint, or has begun to."""
+
+    step: int
+    path: str
+    is_done: bool
+    line: int
+
+
 class Reparse(Struct, frozen=True):
     """What earlier lines mean has changed: drop their events, rewind the parser and feed it again."""
 
@@ -216,6 +225,39 @@ class Checkpoint(Record, tag="checkpoint", kw_only=True):
 
     step: int
     path: str
+    # Whether it holds a model's weights, and whether its tensors are finite.
+    weights: bool | None = None
+    finite: bool | None = None
+    # The file's, where the writer has seen it on its disk.
+    inode: int | None = None
+    mtime: float | None = None
+
+
+class CheckpointMoved(Record, tag="checkpoint_moved", kw_only=True):
+    """What was saved to `path` at `saved_step` has been renamed, or without `to` removed."""
+
+    step: int
+    saved_step: int
+    path: str
+    to: str | None = None
+
+
+class NonFinite(Record, tag="nonfinite", kw_only=True):
+    """A rank's first step of several whose loss or gradients are not finite."""
+
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    loss_scale: float | None = None
+    indices: list[int | str] | None = None
+    # The step, the gradient norm and the loss scale of each of the steps before it.
+    before: list[tuple[int, float | None, float | None]] | None = None
+    # With `--stop-on-nan`: what was seen, whether it arose on this rank, and what running it again has shown.
+    stopped: str | None = None
+    origin: bool | None = None
+    module: str | None = None
+    detail: str | None = None
+    saved: str | None = None
 
 
 class CheckpointFailed(Record, tag="checkpoint_failed", kw_only=True):
@@ -317,9 +359,21 @@ class Restart(LauncherNote, tag="restart", kw_only=True):
     """The launcher is about to begin `attempt`."""
 
 
-_OF_RANKS = (Start, Info, Gpu, Memory, Beat, Checkpoint, CheckpointFailed, Note, End)
+_OF_RANKS = (
+    Start,
+    Info,
+    Gpu,
+    Memory,
+    Beat,
+    Checkpoint,
+    CheckpointMoved,
+    CheckpointFailed,
+    NonFinite,
+    Note,
+    End,
+)
 RECORDS = (*_OF_RANKS, Launch, Exit, Stall, Starting, CommandExit, Hang, Signal, Restart)
-Event: TypeAlias = Readings | Facts | RankSeen | Resumed | Reparse | Damaged | Notice | Record
+Event: TypeAlias = Readings | Facts | RankSeen | Resumed | PrintedSave | Reparse | Damaged | Notice | Record
 
 
 class Unreadable(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dmon.catalog import Query, read_runs
-from dmon.health.results import Alert
+from dmon.health.results import Alert, NanOrigin
 from dmon.model.curve import Summary
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
@@ -68,6 +68,8 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "alerts": [alert_report(alert) for alert in snapshot.alerts],
         "notes": [{"step": note.step, "message": note.text} for note in snapshot.notes],
         "diagnosis": asdict(snapshot.diagnosis) if snapshot.diagnosis else None,
+        "nan": _nan(snapshot.nan) if snapshot.nan else None,
+        "checkpoint": asdict(snapshot.checkpoint) if snapshot.checkpoint else None,
         "bad_lines": snapshot.bad_lines,
         "notices": snapshot.notices,
     }
@@ -88,7 +90,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
         *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
         *("mfu", "mfu_source"),
-        *("label", "config"),
+        *("label", "config", "nan", "checkpoint"),
     )
     return {
         **dict.fromkeys(unknown),
@@ -135,6 +137,11 @@ def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
         "ram_bytes": rank.ram_bytes,
         "gpu": {name: getattr(rank.gpu, name) for name in _GPU_FIELDS} if rank.gpu else None,
     }
+
+
+def _nan(origin: NanOrigin) -> dict[str, Any]:
+    shown = ("step", "ranks", "samples", "grad_norm", "loss_scale", "module", "saved")
+    return {name: getattr(origin, name) for name in shown}
 
 
 def _summary(summary: Summary | None) -> dict[str, Any] | None:

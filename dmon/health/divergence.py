@@ -20,7 +20,9 @@ LEARNING_SHARE = 0.2
 
 
 def divergence(at: RunAt, alerts: list[Alert], ended: bool) -> Diagnosis | None:
-    for alert in (alert for alert in alerts if alert.kind == "nan_loss" and alert.end_step is None):
+    for alert in (
+        alert for alert in alerts if alert.kind == "nan_loss" and alert.metric and alert.end_step is None
+    ):
         if _has_lasted(at, alert, _readings_at_end(at, alert) if ended else DIVERGED_READINGS):
             host = None if alert.rank is None else at.host_of(alert.rank)
             message = f"{alert.message.removesuffix('.')}, and the run has not recovered."

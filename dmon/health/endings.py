@@ -13,6 +13,7 @@ from dmon.health.failure.from_text import evidence_from_text
 from dmon.health.failure.root_cause import diagnose
 from dmon.health.hang.detect import diagnose_hang, judge_alive
 from dmon.health.hang.status import STALE_S, last_record_time
+from dmon.health.nan_origin import stopped_on_nan
 from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
 from dmon.model.reading.table import Derived
 from dmon.model.run_at import RunAt
@@ -70,7 +71,7 @@ def judge_harness(at: RunAt, hang_after: float | None) -> Verdict | None:
 def cause_of_end(at: RunAt) -> Diagnosis | None:
     # Where --hang-timeout ended the attempt, the hang is the cause.
     timed_out = min((time for _, _, time in at.launcher_notes(Hang)), default=math.inf)
-    found = _refused(at) or _hang_at(at, timed_out) or _from_errors(at)
+    found = stopped_on_nan(at) or _refused(at) or _hang_at(at, timed_out) or _from_errors(at)
     cause = found.cause if found else "interrupted"
     if cause in STOPPED_BY and (planned := stops.as_planned(at, cause)):
         return planned
@@ -113,7 +114,7 @@ def _last_step(at: RunAt) -> str | None:
 
 
 def _will_restart(at: RunAt) -> bool:
-    if at.quiet_s > RESTART_S or last_exit(at):
+    if at.quiet_s > RESTART_S or last_exit(at) or stopped_on_nan(at):
         return False
     if any(proc.start.may_restart for proc in at.procs.values()):
         return True

@@ -33,6 +33,35 @@ class Diagnosis:
     evidence: tuple[Evidence, ...] = ()
     # The job saved its last step and asked to be started again, which is no failure.
     planned: bool = False
+    # The first whose output or gradient was not finite, by its name in the model's `named_modules()`.
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class SoundCheckpoint:
+    """The last checkpoint that was saved while training was sound."""
+
+    step: int
+    path: str
+
+
+@dataclass(frozen=True)
+class NanOrigin:
+    """Where a NaN began, and what led up to it."""
+
+    step: int
+    # Empty where the log cannot tell. The samples are the data set's indices, for a single rank.
+    ranks: tuple[int, ...]
+    samples: tuple[int | str, ...] | None
+    # Steps and their values, up to that step.
+    grad_norm: tuple[tuple[int, float], ...]
+    loss_scale: tuple[tuple[int, float], ...]
+    # The observer saw it, and `--stop-on-nan` ended the job there.
+    is_observed: bool = False
+    is_stop: bool = False
+    module: str | None = None
+    # The file with the batch and the weights.
+    saved: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from dmon.health.command_exit import explained_by_command
 from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
+from dmon.health.nan_origin import explained, nan_origin, stopped_on_nan
 from dmon.health.results import ENDED, Alert, Verdict
+from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.model.run_at import RunAt
 
 
@@ -19,7 +21,14 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
         verdict = startup.judge_without_ranks(at, HANG_FLOOR_S) or _judge_text(at, hang_after)
     verdict = silence.explained_by_full_disk(at, explained_by_command(at, verdict))
     diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
-    if (found := verdict.diagnosis) is None and diverged:
+    if diverged:
+        diverged = explained(diverged, nan_origin(at, alerts), last_sound_checkpoint(at, alerts))
+    if (found := verdict.diagnosis) and found.cause == "nan_loss":
+        # A script's own error keeps its traceback as its evidence.
+        origin = nan_origin(at, alerts) if stopped_on_nan(at) else None
+        found = explained(found, origin, last_sound_checkpoint(at, alerts))
+        return replace(verdict, diagnosis=found)
+    if found is None and diverged:
         state = "failed" if verdict.state == "finished" else verdict.state
         return replace(verdict, state=state, diagnosis=diverged)
     if found and found.cause in endings.STOPPED_BY:

@@ -8,7 +8,9 @@ import numpy as np
 from dmon.health.alerts.tracker import AlertTracker
 from dmon.health.coverage import coverage
 from dmon.health.endings import cause_of_end
+from dmon.health.nan_origin import nan_origin, with_stop_alerts
 from dmon.health.silence import step_age_s
+from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.health.verdict import judge
 from dmon.model import curve, mfu, pace
 from dmon.model.attempt import Attempt
@@ -45,7 +47,7 @@ class OpenRun:
 
     def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve]) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
-        alerts = self._alerts.at(at)
+        alerts = with_stop_alerts(at, self._alerts.at(at))
         verdict = judge(at, alerts, self._hang_after)
         ranks = rank_views(at, verdict, alerts)
         tokens = pace.throughput(at, pace.TOKENS)
@@ -93,6 +95,8 @@ class OpenRun:
             other_gpus=tuple(filter(None, (track.reading_at(at.moment.time) for track in others))),
             alerts=tuple(alerts),
             diagnosis=verdict.diagnosis,
+            nan=nan_origin(at, alerts),
+            checkpoint=last_sound_checkpoint(at, alerts),
             bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
             notices=_notices(run),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),

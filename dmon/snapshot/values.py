@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from dmon.health.results import Alert, Concern, Diagnosis, RunState
+from dmon.health.results import Alert, Concern, Diagnosis, NanOrigin, RunState, SoundCheckpoint
 from dmon.model.curve import Curve
 from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
@@ -122,6 +122,8 @@ class Snapshot:
     other_gpus: tuple[Gpu, ...]
     alerts: tuple[Alert, ...]
     diagnosis: Diagnosis | None
+    nan: NanOrigin | None
+    checkpoint: SoundCheckpoint | None
     bad_lines: int
     notices: tuple[str, ...]
     span: TimelineSpan

@@ -11,7 +11,7 @@ from harness.checkpoint.state_dicts import Parts
 from harness.checkpoint.votes import Left, votes_of
 from harness.context import RankContext
 from harness.errors import notify
-from harness.observe.saves import log_checkpoint, reason_of
+from harness.observe.saved_files import log_checkpoint, reason_of
 from harness.sharded import is_fsdp1, is_sharded, is_zero_redundancy
 
 # torch reports a full disk as the latter.
@@ -45,7 +45,7 @@ class Saver:
         path, self._began_alone = files.path_of(self._policy.folder, header["step"]), bool(self._votes.left)
         problem = self._write(path, header, own) if self._is_complete() else RANK_ENDED
         if self._rank.rank == 0:
-            log_checkpoint(self._context.recorder, path, problem)
+            log_checkpoint(self._context.recorder, path, problem, weights=True, finite=True)
         if self._rank.rank == 0 and problem:
             files.remove_stray_shards(path.parent)
             step = header["step"]

@@ -17,7 +17,7 @@ from harness import frames
 from harness.checkpoint import atomic
 from harness.context import RankContext
 from harness.files.copies import is_copy
-from harness.observe.saves import log_checkpoint
+from harness.observe.saved_files import log_checkpoint
 from harness.patching import Function, around
 
 
@@ -101,13 +101,13 @@ class AtomicSaves:
             if target is None:
                 return save(f)
             if isinstance(f, AtomicFile):
-                return self._save_to_open_file(f, save)
+                return self._save_to_open_file(f, save, obj)
             # Through a file object, since torch would name the archive's folder after the temporary file.
-            return self._logged(target, lambda: atomic.write(target, self._temporary(target), save))
+            return self._logged(target, lambda: atomic.write(target, self._temporary(target), save), obj)
         finally:
             progress.phase = phase
 
-    def _save_to_open_file(self, file: AtomicFile, save: Function) -> None:
+    def _save_to_open_file(self, file: AtomicFile, save: Function, obj: object) -> None:
         file.flush_publishes, target = False, file.target
         try:
             save(file)
@@ -115,15 +115,15 @@ class AtomicSaves:
             log_checkpoint(self._recorder, target, error)
             file.discard()
             raise
-        file.publish_with, file.flush_publishes = lambda publish: self._logged(target, publish), True
+        file.publish_with, file.flush_publishes = lambda publish: self._logged(target, publish, obj), True
 
-    def _logged(self, target: Path, write: Function) -> None:
+    def _logged(self, target: Path, write: Function, obj: object) -> None:
         try:
             write()
         except Exception as error:
             log_checkpoint(self._recorder, target, error)
             raise
-        log_checkpoint(self._recorder, target)
+        log_checkpoint(self._recorder, target, saved=obj)
 
     def _open(self, original: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_plain = mode == "wb" and args[:1] in ((), (-1,)) and not kwargs and not self._has_own_group()

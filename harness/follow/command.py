@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,14 +19,14 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _LAUNCHERS = ("torch.distributed.", "accelerate.", "deepspeed.", "composer.")
 
 
-def run(command: list[str], log_dir: Path, name: str | None) -> NoReturn:
+def run(command: list[str], log_dir: Path, name: str | None, stop_on_nan: bool = False) -> NoReturn:
     # Python and dmon have changed `os.environ` since this process began.
     env = process_state.variables(os.getpid())
     # `dmon run PYTHONPATH=. python …` must not replace the observer's entry.
     while command[1:] and (_ASSIGNMENT.match(command[0]) or (command[0] == "env" and command[1][:1] != "-")):
         variable, equals, value = command.pop(0).partition("=")
         env |= {variable: value} if equals else {}
-    settings = _settings(command, log_dir, name, env)
+    settings = replace(_settings(command, log_dir, name, env), stop_on_nan=stop_on_nan)
     if not settings.is_quiet:
         watcher.start(settings)
     # Python ignores these two, and a command would inherit that.

@@ -18,7 +18,7 @@ from harness.collectives import open_group
 from harness.follow import early_failure, folders, forks, handover, nvml, parents, ray_train
 from harness.follow.sidecar_link import SidecarLink
 from harness.follow.starting import StartupLog
-from harness.follow_settings import SETTINGS_VARIABLE, Settings
+from harness.follow_settings import SETTINGS_VARIABLE, STOPPED_SUFFIX, Settings
 from harness.imports import when_imported
 from harness.jsonl.writer import LogWriter
 from harness.observe import recorder as recorders
@@ -27,6 +27,7 @@ from harness.observe.heartbeat import HeartbeatProbe
 from harness.observe.process_exit import ExitProbe
 from harness.observe.recorder import Recorder
 from harness.patching import Function, around, probe
+from harness.rank_config import EXIT_NAN
 from harness.rank_info import RankInfo
 
 _startup: StartupLog | None = None
@@ -37,7 +38,11 @@ _began = time.monotonic()
 def before_torch() -> None:
     """The import itself may take minutes on a busy file server."""
     global _startup
-    if (settings := Settings.read()).harness_run is None and recorders.current is None:
+    settings, is_restart = Settings.read(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    # torchrun cannot be told not to restart, so its restarts end here, and leave the run as it is.
+    if is_restart and settings.stop_on_nan and settings.marked_runs("stopped"):
+        os._exit(EXIT_NAN)
+    if settings.harness_run is None and recorders.current is None:
         _startup = StartupLog(settings, parents.given_rank())
 
 
@@ -96,6 +101,8 @@ class FollowedProcess(Attachment):
     def _begin(self) -> None:
         """A launcher's signals and exit stay untouched, so the exit probe waits for `_ensure_started`."""
         self._install()
+        if self._loop and self._settings.stop_on_nan:
+            self._loop.nan.stop_on_nan(self._on_nan_stop)
         self._recorder.ensure_started = self._on_training
         self._exit = self._late_exit = LateExitProbe(self._end)
         self.at_exit = patching.unless_forked(self._at_exit)
@@ -108,6 +115,12 @@ class FollowedProcess(Attachment):
             around(dist.distributed_c10d, "rendezvous")(self._rendezvous)
         if group := open_group():
             self._on_group(group)
+
+    def _on_nan_stop(self) -> None:
+        if self._settings.harness_run:
+            Path(self._settings.scratch + STOPPED_SUFFIX).touch()
+        elif self._is_logging:
+            self._settings.mark(self._recorder.path.parent, "stopped")
 
     def _after_fork(self) -> None:
         """The child of a process that is no rank may become one, with the patches that it has inherited."""

@@ -21,7 +21,7 @@ from harness.launch.rank_process import RankChild
 from harness.launch.shutdown import Shutdown
 from harness.launch.signal_queue import name_of
 from harness.launch.stack_dumps import StackDumps
-from harness.rank_config import EXIT_REQUEUE, RankMessage
+from harness.rank_config import EXIT_NAN, EXIT_REQUEUE, RankMessage
 
 # What timeout(1) gives.
 EXIT_HUNG = 124
@@ -155,6 +155,8 @@ class AttemptSupervisor:
         if self._running and (is_lone or time.monotonic() - first.ended_at < PEER_DEATH_S):
             return None
         code = first.code or 1
+        if any(rank.has_stopped_on_nan() for rank in self._ranks):
+            return AttemptEnd(EXIT_NAN)  # A rank has said why, and a restart would meet the same NaN.
         if code == EXIT_REQUEUE or self.shutdown.was_requested:
             if first.by_launcher:
                 notify(f"rank {first.number} was killed, since it did not end in time (see --grace)")
@@ -202,7 +204,7 @@ class AttemptSupervisor:
 
     def _report(self) -> None:
         """Shows the output of failed ranks, and tells the other launchers that this one is done."""
-        was_stopped = self.shutdown.was_requested
+        was_stopped = self.shutdown.was_requested or any(rank.has_stopped_on_nan() for rank in self._ranks)
         if was_stopped or any(RankMessage.REFUSED in rank.received for rank in self._ranks):
             self._store.set("final", "")
         failed = [r for r in self._ranks if r.code and not r.by_launcher and r.code != EXIT_REQUEUE]

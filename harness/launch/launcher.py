@@ -109,6 +109,7 @@ class Launcher:
         """A child that trains apart from the script's ranks gets a run of its own, named after this one."""
         run_dir = self._run_dir
         settings = Settings(str(run_dir.parent), run_dir.name, "child", os.urandom(6).hex())
+        settings = replace(settings, stop_on_nan=config.stop_on_nan)
         return replace(settings, harness_run=str(run_dir), attempt=config.attempt, last_step=config.last_step)
 
     def _plan(self) -> tuple[int, int, int, int | None]:

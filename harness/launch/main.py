@@ -16,8 +16,8 @@ from harness.rank_config import EXIT_REFUSED
 
 
 def main() -> int:
-    follow_settings.step_aside()
-    given = options.parse(sys.argv[1:])
+    flags = follow_settings.step_aside()
+    given = options.parse([*flags, *sys.argv[1:]])
     signals = SignalQueue()
     try:
         torch_check.require_version()

@@ -42,6 +42,7 @@ class Options:
     seed: int | None = None
     total_steps: int | None = None
     log_every: int = 1
+    stop_on_nan: bool = False
     max_restarts: int = 0
     hang_timeout: float | None = None
     grace: float = DEFAULT_GRACE_S
@@ -118,6 +119,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-same-batches", action="store_true", help="go on when all ranks train on the same data")
 
     add = parser.add_argument_group("failures and signals").add_argument
+    add(
+        "--stop-on-nan",
+        action="store_true",
+        help="stop before an update that is not finite, and find its origin",
+    )
     add("--max-restarts", type=_index, metavar="K", default=0, help="restart a failed job up to K times")
     add("--hang-timeout", type=_seconds, metavar="S", help="end an attempt after S s without progress")
     add("--grace", type=_seconds, metavar="S", default=DEFAULT_GRACE_S,

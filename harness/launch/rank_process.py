@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from harness.errors import notify
+from harness.follow_settings import STOPPED_SUFFIX
 from harness.jsonl.appender import OnError
 from harness.launch import process_state
 from harness.launch.lifeline import Lifeline
@@ -32,6 +34,8 @@ class RankChild:
         self.heard_at, self.ended_at = math.inf, -math.inf
         self.by_launcher = False
         self._on_disk_error = on_error
+        # Ranks that the script starts itself have no pipe for messages, and leave this file.
+        self._stop_mark = Path(config.handover + STOPPED_SUFFIX) if config.handover else None
         self._unread = self._dump = b""
         self.output = RankOutput(Path(config.run_dir, f"rank{self.number}.out"), self.number == 0, on_error)
         self._pipes = Pipe(self._receive), Pipe(self._receive_stack)
@@ -57,6 +61,12 @@ class RankChild:
             return 128 - code if code < 0 else code
         told = self.received.get(RankMessage.ENDED)
         return told if isinstance(told, int) else None
+
+    def has_stopped_on_nan(self) -> bool:
+        if self._stop_mark and self._stop_mark.exists():
+            self._stop_mark.unlink(missing_ok=True)
+            self.received[RankMessage.STOPPED_ON_NAN] = ""
+        return RankMessage.STOPPED_ON_NAN in self.received
 
     @property
     def signal_name(self) -> str | None:
@@ -104,6 +114,8 @@ class RankChild:
                 self.ended_at = self.heard_at
             elif message is RankMessage.DISK_ERROR:
                 self._on_disk_error(detail)
+            elif message is RankMessage.SAY:
+                notify(detail)
             self.received[message] = detail
 
     def _receive_stack(self, data: bytes) -> None:

@@ -35,6 +35,7 @@ class LoaderProbe:
     def __init__(self, progress: Progress, on_batch: Function, on_untrained: Function) -> None:
         self.progress, self._on_batch, self.on_untrained = progress, on_batch, on_untrained
         self.plugins: list[Plugin] = []
+        self.on_drawn: Function = lambda batch, loader, iterators: None
         # The epoch last fetched from, after any that are zipped with it.
         self.current: list[Epoch] = []
         # What `current` has been since the last backward pass, latest first, as far back as may matter.
@@ -44,8 +45,9 @@ class LoaderProbe:
         around(DataLoader, "__iter__")(self._iter)
 
     @probe("step")
-    def add_batch(self, epoch: Epoch, batch: Any, loader: Loader) -> None:
+    def add_batch(self, epoch: Epoch, batch: Any, loader: Loader, iterators: list[Any]) -> None:
         epoch.prefetched.append(BatchSize(*(_batch_size(batch, loader) or (None, None)), epoch.weight))
+        epoch.prefetched[-1].drawn = self.on_drawn(batch, loader, iterators)
         if not self.current or self.current[-1] is not epoch:
             others = (each for each in self.current if each is not epoch and each.is_open)
             self._earlier.appendleft(self.current)
@@ -136,7 +138,7 @@ class TimedIterator:
             if waits and training:
                 owner.progress.clock.mark(began, epoch.waited)
         if training:
-            owner.add_batch(epoch, batch, self._loader)
+            owner.add_batch(epoch, batch, self._loader, self._native)
         return batch
 
 

@@ -17,6 +17,7 @@ from harness.errors import Refusal
 from harness.observe import saves, steps, total_steps, trackers
 from harness.observe.loader import LoaderProbe
 from harness.observe.loss import LossPart, LossProbe
+from harness.observe.nan.watch import NanWatch
 from harness.observe.passes import Backward, BatchSize, Epoch, ModelCall
 from harness.observe.recorder import Recorder
 from harness.observe.tokens import TokenProbe
@@ -35,6 +36,7 @@ class TrainingLoop:
         self.loaders = LoaderProbe(self._progress, self._tokens.note_batch, self._drop_epoch)
         self.plugins = self.loaders.plugins
         self._steps = steps.StepWriter(recorder, self._losses, self.waits)
+        self.nan = NanWatch(recorder, self.loaders, self._steps)
         self.has_optimizer = self._has_backward = self._has_read_step = False
         self._in_backward = self._in_step = False
         self._updates, self._skipped_at = 0, -2
@@ -51,7 +53,7 @@ class TrainingLoop:
         around(torch.amp.GradScaler, "step")(self._scaled_step)
         for owner in (Optimizer, torch.nn.Module):
             around(owner, "zero_grad")(uncompiled(self._zero_grad))
-        for each in (self.loaders, self.waits, self._losses, self._steps):
+        for each in (self.loaders, self.waits, self._losses, self._steps, self.nan.samples):
             each.install()
         saves.install(self._recorder)
         trackers.install(self._recorder, self._find_total)

@@ -31,6 +31,7 @@ class LossPart:
     # The constant by which the script last multiplied it, as in `loss / 4`. 0 for a part of unknown size.
     factor: float
     call_site: int | None
+    scale: Tensor | float | None = None
 
 
 class LossProbe:
@@ -56,12 +57,11 @@ class LossProbe:
             self._trainer_sums = any(frames.callers_in("transformers.trainer"))
         self._accumulates |= earlier > 0
         factor = _factor(loss.grad_fn, skip_scale=scale is not None) if self._accumulates else 1.0
-        value = tensors.snapshot(loss)
-        if scale is not None:
-            value = value / tensors.snapshot(scale)
-        elif "deepspeed" in sys.modules:
-            value = value / _deepspeed_scale(loss.grad_fn)
-        return LossPart(value, factor, frames.call_site() if self._accumulates else None)
+        value, by = tensors.snapshot(loss), None if scale is None else tensors.snapshot(scale)
+        if by is None and "deepspeed" in sys.modules:
+            by = _deepspeed_scale(loss.grad_fn)
+        site = frames.call_site() if self._accumulates else None
+        return LossPart(value if by is None else value / by, factor, site, by)
 
     @probe("loss")
     def of_step(self, parts: list[LossPart], batches: int) -> Tensor | float:
@@ -112,9 +112,9 @@ def _is_constant(other: Any) -> bool:
     return other is not None
 
 
-def _deepspeed_scale(node: Any) -> float:
+def _deepspeed_scale(node: Any) -> float | None:
     """In fp16, DeepSpeed has a scaler of its own, but not every version and ZeRO stage applies it here."""
     factor: Any = node._saved_other if POWERS.get(type(node).__name__) == 1 else None
     engines = (frame.f_locals.get("self") for frame in frames.callers_in("deepspeed.runtime.engine"))
     scales = (getattr(getattr(engine, "optimizer", None), "loss_scale", None) for engine in engines)
-    return float(factor) if _is_constant(factor) and float(factor) in scales else 1.0
+    return float(factor) if _is_constant(factor) and float(factor) in scales and factor != 1 else None

@@ -26,6 +26,7 @@ class BatchSize:
     weight: float
     # The model has seen an input of its size, and was trained on one of another.
     is_evaluated: bool = False
+    drawn: Any = None  # Which samples it holds.
 
 
 @dataclass(slots=True, eq=False)

@@ -63,6 +63,7 @@ class StepWriter:
         self.totals = StepTotals()
         # Replaced once the rank trains on a GPU.
         self.gpu_fields: Callable[[], dict[str, object]] = dict
+        self.on_write: Function = lambda totals, loss, norm: None
         self.start_clock()
         self.primary: weakref.ref[Optimizer] | None = None
         # The ids of the optimizers that have stepped since the primary one last did, and of all that have.
@@ -97,9 +98,10 @@ class StepWriter:
         progress, duration = self._recorder.progress, Duration()
         self._began, progress.phase = progress.clock.mark(self._began, duration), "data"
         self._recorder.write_step(
-            loss=self._loss(totals, optimizer),
+            loss=(loss := self._loss(totals, optimizer)),
             lr=None if optimizer is None else _learning_rate(optimizer),
-            grad_norm=tensors.for_log(totals.grad_norm),
+            grad_norm=(norm := tensors.for_log(totals.grad_norm)),
+            nonfinite=self.on_write(totals, loss, norm),
             tokens=totals.tokens(),
             samples=totals.samples(),
             step_s=progress.clock.read(duration),

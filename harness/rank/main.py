@@ -124,6 +124,10 @@ class RankRunner:
         rendezvous.install(config.rank)
         self._loop = TrainingLoop(self._recorder, config.ranks_per_batch, config.total_steps is None)
         self._loop.install()
+        if config.rank.rank:
+            self._loop.nan.say = partial(config.send, RankMessage.SAY)
+        if config.stop_on_nan:
+            self._loop.nan.stop_on_nan(partial(config.send, RankMessage.STOPPED_ON_NAN))
         if not config.observe:
             from harness.rank import parts
 

@@ -10,6 +10,7 @@ from parsers.text.line.layout import Dialect
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.line.plans import PlanCache
 from parsers.text.reader import LineReader
+from parsers.text.saves import printed_saves
 from parsers.text.series.state import LearnedFormat, NeedsReparse
 from parsers.text.torn import RECENT_LINES, is_torn
 from parsers.vocabulary import TOO_MANY_METRICS
@@ -62,7 +63,7 @@ class TextParser:
                 self._reader = self._new_reader()
             else:
                 self._at_start &= not lines
-                return events + self._notices(self._reader)
+                return [*events, *printed_saves(lines, numbers), *self._notices(self._reader)]
         return []
 
     def _notices(self, reader: LineReader) -> list[Event]:

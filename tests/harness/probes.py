@@ -13,7 +13,7 @@ def guarded_functions(on_gpu):
         for scope in [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]:
             for function in (node for node in scope.body if isinstance(node, ast.FunctionDef)):
                 for call in function.decorator_list:
-                    if isinstance(call, ast.Call) and call.func.id == "probe":
+                    if isinstance(call, ast.Call) and ast.unparse(call.func) == "probe":
                         owner = "" if scope is tree else f"{scope.name}."
                         if (name := call.args[0].value).startswith("GPU") == on_gpu:
                             yield name, f"{module.removesuffix('.__init__')}:{owner}{function.name}"

@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     called = "the run's name; the same name continues a run (also DMON_RUN)"
     parser.add_argument("--log-dir", metavar="DIR", type=Path, default=log_dir, help=where)
     parser.add_argument("--name", metavar="RUN", default=name, help=called)
+    stop = "stop before an update that is not finite, and find its origin"
+    parser.add_argument("--stop-on-nan", action="store_true", help=stop)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND…", help="the launch line")
 
 
@@ -32,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     if options.name is not None and ("/" in options.name or options.name in ("", ".", "..")):
         raise InputError(f"{options.name!r} cannot name a folder. --log-dir takes the path.")
     try:
-        command.run(words, options.log_dir.expanduser().absolute(), options.name)
+        command.run(words, options.log_dir.expanduser().absolute(), options.name, options.stop_on_nan)
     except OSError as error:
         hint = f" Try `dmon run python {words[0]}`." if words[0].endswith(".py") else ""
         warn(f"cannot run {words[0]}: {error.strerror}.{hint}")

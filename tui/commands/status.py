@@ -98,6 +98,8 @@ def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]
     yield list(_alerts(run))
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         yield evidence_lines(evidence, MAX_EVIDENCE_LINES)
+    if saved := run.checkpoint:
+        yield [f"Last sound checkpoint: step {saved.step:,}, {saved.path}"]
     yield list(_notes(run))
     yield _metrics(metrics)
     yield _config(run)

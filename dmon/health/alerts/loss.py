@@ -1,7 +1,7 @@
 """Alerts on the loss: one that is not finite, and one that jumps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
 from parsers import names
+from parsers.events import NonFinite
 
 # NaNs that fewer finite readings than this separate are one episode.
 NAN_GAP = 3
+# An alert is one line, and names no more of a batch's samples than this.
+ALERT_SAMPLES = 4
 
 # The loss's usual jitter is taken from the changes between this many readings, and the largest few are left
 # out, so that one spike does not hide the next.
@@ -36,14 +39,43 @@ def nan_loss(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     loss = blocks.from_step(attempt.curve(names.LOSS), from_step)
     for began, _, ended in blocks.stretches(~np.isfinite(loss.mean), gap=NAN_GAP):
         step = int(loss.step[began])
-        sources = {rank: attempt.source_of(rank, names.LOSS, step) for rank in attempt.tables}
-        bad = [rank for rank, source in sources.items() if source and not math.isfinite(source[2])]
-        # A rank is named only if the others' loss was still finite.
-        rank = bad[0] if len(bad) == 1 and loss.count[began] > 1 else None
+        rank = _first_rank(attempt, step, int(loss.count[began]))
         where = "" if rank is None else f", first on {run.describe_rank(rank)}"
         what = "NaN" if math.isnan(loss.mean[began]) else "infinite"
-        message = f"The loss became {what} at step {step:,}{where}."
+        message = f"The loss became {what} at step {step:,}{where}{_lead_up(attempt, step, rank)}."
         yield Alert("nan_loss", rank, step, step, blocks.step_at(loss, ended), message, metric=names.LOSS)
+
+
+def _first_rank(attempt: Attempt, step: int, reporting: int) -> int | None:
+    """A rank is named only if the others' loss was still finite."""
+    sources = {rank: attempt.source_of(rank, names.LOSS, step) for rank in attempt.tables}
+    bad = [rank for rank, source in sources.items() if source and not math.isfinite(source[2])]
+    if len(bad) != 1 or reporting > 1:
+        return bad[0] if len(bad) == 1 else None
+    # With `--log-every`, each rank still logs its first NaN. So one that has passed this step had none in it.
+    others = (rank for rank in attempt.tables_by_rank(names.LOSS) if rank != bad[0])
+    has_passed = any(attempt.rank_curve(rank, names.LOSS).step[-1] > step for rank in others)
+    return bad[0] if has_passed and _record(attempt, bad[0], step) else None
+
+
+def _record(attempt: Attempt, rank: int, step: int) -> NonFinite | None:
+    records = attempt.procs[rank].nonfinite if rank in attempt.procs else []
+    return next((record for record in reversed(records) if record.step == step), None)
+
+
+def _lead_up(attempt: Attempt, step: int, rank: int | None) -> str:
+    """The batch, or the gradient of the step before if it began there."""
+    is_alone = any(proc.start.world_size == 1 for proc in attempt.procs.values())
+    if _record(attempt, first := min(attempt.procs, default=0), step - 1) and rank is None:
+        return f", after the gradient norm at step {step - 1:,}"
+    record = _record(attempt, first if rank is None else rank, step) if is_alone or rank is not None else None
+    return f", with {samples_phrase(record.indices, ALERT_SAMPLES)}" if record and record.indices else ""
+
+
+def samples_phrase(indices: Sequence[int | str], limit: int) -> str:
+    """`samples 5, 9 and 6 more`."""
+    more = f" and {len(indices) - limit:,} more" if len(indices) > limit else ""
+    return f"sample{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:limit]))}{more}"
 
 
 def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:

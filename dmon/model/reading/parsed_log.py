@@ -38,6 +38,7 @@ class ParsedLog:
         self.gpus: dict[tuple[str | None, int, str | None], GpuTrack] = {}
         # The line at which each later attempt of a text log begins.
         self.resumed_at: dict[int, int | None] = {}
+        self.printed_saves: list[events.PrintedSave] = []
         self.damaged = 0
         self.notices: list[str] = []
         self.last_time = -math.inf
@@ -61,6 +62,10 @@ class ParsedLog:
         ends = [[0, 0, *np.nan_to_num(table.data[LINE, -2:]).astype(int).tolist()][-2:] for table in tables]
         before, last = max(ends, key=lambda lines: lines[1], default=(0, 0))
         return before, max(last, self.resumed_at.get(self.attempt) or 0)
+
+    def attempt_at(self, line: int) -> int:
+        """The attempt to which a line of a text log belongs."""
+        return self.attempt - sum(line < (began or 0) for began in self.resumed_at.values())
 
     def add(self, new: list[events.Event]) -> None:
         if self.clock:
@@ -105,7 +110,14 @@ class ParsedLog:
         for column in columns:
             later = column[bisect_right(column, time) :]
             np.maximum(later + seconds, time, out=later)
-        for record in (proc.start, *proc.checkpoints, *proc.failed_checkpoints, *proc.notes, proc.end):
+        for record in (
+            proc.start,
+            *proc.checkpoints,
+            *proc.failed_checkpoints,
+            *proc.moves,
+            *proc.notes,
+            proc.end,
+        ):
             if record and record.time > time:
                 record.time = max(record.time + seconds, time)
         self.changed_from[proc.attempt] = -math.inf
@@ -126,6 +138,12 @@ class ParsedLog:
                 self.procs[-1].checkpoints.append(event)
             case events.CheckpointFailed() if self.procs:
                 self.procs[-1].failed_checkpoints.append(event)
+            case events.CheckpointMoved() if self.procs:
+                self.procs[-1].moves.append(event)
+            case events.NonFinite() if self.procs:
+                self.procs[-1].nonfinite.append(event)
+            case events.PrintedSave():
+                self.printed_saves.append(event)
             case events.Note() if self.procs:
                 self.procs[-1].notes.append(event)
             case events.Memory() if self.procs:

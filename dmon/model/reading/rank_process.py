@@ -7,7 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dmon.model.reading.columns import Columns
-from parsers.events import Beat, Checkpoint, CheckpointFailed, End, Floats, Info, Memory, Note, Start
+from parsers.events import (
+    Beat,
+    Checkpoint,
+    CheckpointFailed,
+    CheckpointMoved,
+    End,
+    Floats,
+    Info,
+    Memory,
+    NonFinite,
+    Note,
+    Start,
+)
 
 # A heartbeat's first columns. Then come `moving`, and an index into `RankProcess.stacks`, which seldom grows.
 BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES = range(4)
@@ -45,6 +57,8 @@ class RankProcess:
     )
     checkpoints: list[Checkpoint] = field(default_factory=list)
     failed_checkpoints: list[CheckpointFailed] = field(default_factory=list)
+    moves: list[CheckpointMoved] = field(default_factory=list)
+    nonfinite: list[NonFinite] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     end: End | None = None

@@ -1,0 +1,254 @@
+"""`--stop-on-nan`: looks at the gradients before each update, with one synchronisation.
+
+Averaged gradients are the same on all ranks, so these decide alike with no collective. Only ranks that hold
+shards of them reduce their answer. Uses torch's private `_foreach_norm`, `_current_graph_task_id`, and a
+GradScaler's `_found_inf_per_device`.
+"""
+
+import sys
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from harness import frames
+from harness.observe.loss import LossPart
+from harness.observe.nan import report
+from harness.observe.nan.calls import CallRecorder, is_capturing
+from harness.observe.nan.samples import RECENT, Drawn
+from harness.observe.nan.watch import NanWatch
+from harness.observe.steps import StepTotals
+from harness.patching import Function, around, uncompiled, unless_forked
+from harness.rank_config import EXIT_NAN
+from harness.sharded import is_dtensor, is_fsdp1, local_tensors
+
+# A loss scaler halves its scale at each step that it skips, so it has tried every scale in this many.
+SCALER_STEPS = 40
+# The batches that are kept after a sound step, which the next may train on.
+READ_AHEAD = 2
+
+
+class Guard:
+    """`on_stop` tells the launcher not to start the job again."""
+
+    def __init__(self, watch: NanWatch, on_stop: Callable[[], object]) -> None:
+        steps = watch.steps
+        self._watch, self._steps, self._on_stop = watch, steps, on_stop
+        self._held: deque[Drawn] = deque()
+        self._calls = CallRecorder(lambda: (steps.totals, steps.totals.backwards))
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # The ids of the optimizers whose gradients have been looked at since the last backward pass.
+        self._checked: set[int] = set()
+        self._has_backward = self._in_scaler = self._has_updated = self._is_stopping = False
+        # The steps in a row that the scaler has skipped, and the losses of the latest of them.
+        self._skipped, self._scaled_losses = 0, deque[list[LossPart]](maxlen=report.SCALED_STEPS)
+        # An optimizer has stepped inside a CUDA graph's capture, and so may a replay.
+        self._is_captured = False
+
+    def install(self) -> None:
+        """After the observer, whose plug-ins may average the gradients in their own hook."""
+        self._watch.loaders.on_drawn = self._hold_batch
+        self._calls.arm()
+        around(Optimizer, "__init__")(self._optimizer_init)
+        around(torch.autograd, "backward")(uncompiled(self._backward))
+        around(torch.amp.GradScaler, "step")(self._scaled_step)
+        register_optimizer_step_pre_hook(unless_forked(uncompiled(self._before_step)))
+
+    def _hold_batch(self, batch: Any, *args: Any) -> Drawn | None:
+        if drawn := self._watch.samples.note(batch, *args):
+            drawn.batch = batch
+            self._held.append(drawn)
+            self._release_batches(RECENT)
+        return drawn
+
+    def _release_batches(self, keep: int) -> None:
+        while len(self._held) > keep:
+            self._held.popleft().batch = None
+
+    def _optimizer_init(self, original: Function, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._optimizers.add(optimizer)
+
+    def _backward(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        self._has_backward, totals, done = True, self._steps.totals, self._watch.recorder.progress.step
+        self._checked.clear()
+        original(*args, **kwargs)
+        # With no optimizer the script updates the weights by hand, and the pass has been logged as a step.
+        if not self._optimizers and self._watch.recorder.progress.step > done and not is_capturing():
+            calls = self._calls.peek()
+            self._check([each for call in calls for each in call.module.parameters()], totals, done + 1)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._optimizers.add(optimizer)
+        self._has_updated = True
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return self._check_update(optimizer)
+
+        def checked_closure() -> Any:
+            """Lightning and LBFGS run the backward pass inside the step."""
+            loss = closure()
+            self._check_update(optimizer)
+            return loss
+
+        return (optimizer, *args[2:]), kwargs | {"closure": checked_closure}
+
+    def _check_update(self, optimizer: Optimizer) -> None:
+        if is_capturing():
+            if not self._is_captured:
+                around(torch.cuda.CUDAGraph, "replay")(uncompiled(self._replay))
+            self._is_captured = True
+            return
+        # DeepSpeed gives its optimizer one group's gradients at a time. A hook may step in a backward pass.
+        is_deepspeed = "deepspeed" in sys.modules and any(frames.callers_in("deepspeed.runtime.engine"))
+        is_piecemeal = is_deepspeed or not self._has_backward or torch._C._current_graph_task_id() >= 0
+        if self._in_scaler or (id(optimizer) in self._checked and not is_piecemeal):
+            return
+        # All at once, so that none has updated when another's gradients prove bad.
+        optimizers = [optimizer] if is_piecemeal else [*self._optimizers]
+        self._checked.update(map(id, optimizers))
+        parameters = _parameters(optimizers)
+        # DeepSpeed also steps once on its own at the start, which not every rank need do.
+        self._check(parameters, self._steps.totals, self._next_step(), is_deepspeed and self._has_backward)
+
+    def _check(self, parameters: list[Tensor], totals: StepTotals, step: int, shared: bool = False) -> None:
+        is_sharded = shared or any(
+            is_dtensor(each) or is_fsdp1(each) for each in parameters[:1] + parameters[-1:]
+        )
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        if not _are_finite(gradients, parameters[0].device if is_sharded and parameters else None):
+            self._stop("the gradients are not finite", parameters, totals, step)
+        self._forget()
+
+    def _scaled_step(self, original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """The scaler looks at the gradients itself, and skips the update if they are not finite."""
+        if not scaler.is_enabled() or is_capturing() or self._in_scaler:
+            return original(scaler, optimizer, *args, **kwargs)
+        totals = self._steps.totals
+        if ends_step := totals.backwards > 0:
+            self._scaled_losses.append(totals.losses[totals.undone :])
+            self._stop_if_stuck(optimizer, totals)
+        self._in_scaler, self._has_updated = True, False
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._in_scaler = False
+        if ends_step:
+            # A fused optimizer is called either way, and skips on the GPU.
+            is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+            found = scaler._found_inf_per_device(optimizer).values() if is_fused else ()
+            is_skipped = not self._has_updated or any(each.item() for each in found)
+            self._skipped = self._skipped + 1 if is_skipped else 0
+            self._forget()
+        return result
+
+    def _stop_if_stuck(self, optimizer: Optimizer, totals: StepTotals) -> None:
+        """All ranks skip alike, but each knows only its own loss. So they meet after every few skips."""
+        steps, number = self._skipped + 1, self._next_step()
+        if steps % report.SCALED_STEPS or not hasattr(self._watch.recorder, "path"):
+            return
+        from harness.observe.nan.stop import ARRIVAL_S
+
+        board, topic = self._watch.reporter.board, f"skipped{number}"
+        board.post(topic, *(int(not report.is_finite(_sum(parts))) for parts in self._scaled_losses))
+        if all(map(any, zip(*board.wait(topic, board.size, ARRIVAL_S).values(), strict=False))):
+            seen = f"the loss has not been finite for {report.SCALED_STEPS} steps"
+        elif steps >= SCALER_STEPS:
+            seen = f"the loss scaler has skipped {self._skipped} updates in a row"
+        else:
+            return
+        self._stop(seen, _parameters([optimizer]), totals, number)
+
+    def _replay(self, original: Function, graph: Any) -> None:
+        """Nothing can come between a graph's backward pass and its update, so the job ends after it."""
+        totals, step = self._steps.totals, self._next_step()
+        original(graph)
+        if self._next_step() > step and not _are_finite(parameters := _parameters(self._optimizers), None):
+            obstacle = "it is a CUDA graph, whose update has already spoiled the weights"
+            self._stop("the weights are not finite", parameters, totals, step, obstacle)
+        self._forget()
+
+    def _next_step(self) -> int:
+        return self._watch.recorder.progress.step + 1
+
+    def _forget(self) -> None:
+        """Frees a sound step's inputs and batches, but for those that a loader has read ahead."""
+        self._calls.take()
+        self._release_batches(READ_AHEAD)
+
+    def _stop(
+        self,
+        seen: str,
+        parameters: list[Tensor],
+        totals: StepTotals,
+        number: int,
+        obstacle: str | None = None,
+    ) -> NoReturn:
+        """A script that catches the exit and steps again is stopped again."""
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._calls.disarm()
+            self._watch.recorder.ensure_started()
+            self._on_stop()
+            if hasattr(self._watch.recorder, "path"):
+                self._explain(seen, parameters, totals, number, obstacle)
+            else:
+                self._watch.say(f"--stop-on-nan: {seen} at step {number:,}.")
+        sys.exit(EXIT_NAN)
+
+    def _explain(
+        self, seen: str, parameters: list[Tensor], totals: StepTotals, number: int, obstacle: str | None
+    ) -> None:
+        from harness.observe.nan.stop import BadStep, Stop
+
+        # Not those of passes that `zero_grad` has undone, or that the script has dropped with their step.
+        calls = [
+            call
+            for call in self._calls.take()
+            if not self._has_backward or (call.reached_in[0] is totals and call.reached_in[1] > totals.undone)
+        ]
+        if "torch.distributed.pipelining" in sys.modules and len(totals.losses) < totals.backwards:
+            obstacle = obstacle or "this rank holds one stage of a pipeline"
+        parts, drawn = (
+            totals.losses[totals.undone :],
+            self._watch.samples.of_step(totals, self._watch.loaders.current),
+        )
+        loss = _sum(parts)
+        loss = loss if len(parts) == 1 or not report.is_finite(loss) else None
+        step = number, loss, totals.grad_norm, parts, drawn
+        Stop(self._watch, BadStep(step, calls, parameters, seen, obstacle)).run()
+
+
+def _parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _sum(parts: list[LossPart]) -> float | None:
+    return sum(float(part.value) for part in parts) if parts else None
+
+
+@torch.no_grad()
+def _are_finite(tensors: list[Tensor], shared_on: torch.device | None) -> bool:
+    """With `shared_on`, on all ranks. By the largest size, which unlike a sum cannot overflow."""
+    groups: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        for local in [tensor] if type(tensor) is Tensor else local_tensors(tensor):
+            values = local._values() if local.is_sparse else local
+            if values.numel():
+                groups[values.device, values.dtype].append(values)
+    peaks = [torch.stack(torch._foreach_norm(group, torch.inf)).max() for group in groups.values()]
+    if shared_on is not None and dist.is_initialized():
+        device = torch.device("cuda") if dist.get_backend() == "nccl" else shared_on
+        bad = sum((~peak.isfinite().to(device) for peak in peaks), torch.zeros((), device=device))
+        dist.all_reduce(bad)
+        return not bad.item()
+    if len(peaks) > 1:
+        peaks = [torch.stack([peak.to(peaks[0].device, torch.float64) for peak in peaks]).max()]
+    return not peaks or report.is_finite(peaks[0].item())

@@ -1,0 +1,60 @@
+"""Finds the script's own model around a module, and each module's name in it."""
+
+import gc
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+# For each class that only wraps a model, the attribute that holds it.
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "_FabricModule": "_forward_module",
+}
+# What torch.compile, FSDP and activation checkpointing put into the names of the layers that they wrap.
+INSERTED = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inside = next(
+        (WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in WRAPPERS), None
+    )
+    return module if inside is None else unwrapped(getattr(module, inside))
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in INSERTED)
+
+
+class Models:
+    """All of the process's modules, since a script may call a model's parts and never the model."""
+
+    def __init__(self) -> None:
+        self._all = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
+        self._parents: dict[int, list[nn.Module]] = {}
+        for parent in self._all:
+            for child in parent.children():
+                self._parents.setdefault(id(child), []).append(parent)
+
+    def around(self, module: nn.Module) -> nn.Module:
+        """The largest model that holds the module. A list that the script has made of models is none."""
+        holders, seen = [module], {id(module)}
+        for holder in holders:
+            holders += (parent for parent in self._parents.get(id(holder), ()) if id(parent) not in seen)
+            seen.update(map(id, holders))
+        models = [unwrapped(each) for each in holders if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
+        return max(models or [module], key=lambda model: sum(1 for _ in model.modules()))
+
+    def with_parameters(self, parameters: Iterable[Tensor]) -> nn.Module | None:
+        wanted = set(map(id, parameters))
+        owners = (each for each in self._all if not wanted.isdisjoint(map(id, each._parameters.values())))
+        return next(map(self.around, owners), None)
+
+    def name_of(self, module: nn.Module) -> str | None:
+        """None for one that is part of no model, as a loss function may be."""
+        model = self.around(module := unwrapped(module))
+        names = (name for name, each in model.named_modules() if each is module)
+        return None if next(model.parameters(), None) is None else next(map(plain_name, names), None)

@@ -1,0 +1,105 @@
+"""Finds where a step's NaN arose on this rank, by running its calls again, and says that in a sentence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from harness.observe.nan.calls import Call
+from harness.observe.nan.names import Models, unwrapped
+from harness.observe.nan.repeat import Fault, NeedsOtherRanks, Repetition, any_bad, any_nonfinite
+from harness.sharded import is_fsdp1, is_sharded
+
+NOT_REPEATED = "The step was not run again, since {}."
+UNSEEN = "no call of a module was seen, as in a compiled function or a CUDA graph"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one rank has found."""
+
+    detail: str
+    # It arose on this rank, as opposed to reaching it through a collective.
+    is_own: bool = False
+    module: str | None = None
+    call: Call | None = None
+
+
+class Search:
+    """`batches` are the loader's, whose labels no module need have seen."""
+
+    def __init__(self, models: Models, batches: list[Any], on_work: Callable[[], None]) -> None:
+        self._models, self._batches, self._on_work = models, batches, on_work
+
+    def find(self, calls: list[Call], loss_is_finite: bool) -> Finding:
+        if not calls:
+            return self.not_repeated(UNSEEN, loss_is_finite)
+        if any(holds_shards(call.module) for call in calls):
+            return self.not_repeated("the model is sharded", loss_is_finite)
+        try:
+            found = self._in_forward(calls, loss_is_finite)
+            found = found or (self._in_backward(calls) if loss_is_finite else self._in_loss(calls))
+        except NeedsOtherRanks:
+            return self.not_repeated("the model's layers call collectives", loss_is_finite)
+        except Exception as error:  # It is the script's code that runs, and that may raise anything.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".: ")
+            return self.not_repeated(f"that raised {reason}", loss_is_finite)
+        return found or Finding("Every output and gradient was finite when the batch was run again.")
+
+    def not_repeated(self, reason: str, loss_is_finite: bool) -> Finding:
+        if loss_is_finite:
+            return Finding(NOT_REPEATED.format(reason))
+        known = "The batch" if any_bad(self._batches) else "The loss"
+        return Finding(f"{known} was not finite. {NOT_REPEATED.format(reason)}", any_bad(self._batches))
+
+    def _in_forward(self, calls: list[Call], loss_is_finite: bool) -> Finding | None:
+        for call in calls:
+            (repetition := Repetition(call, self._on_work)).run(with_backward=False)
+            if fault := repetition.forward_fault(loss_is_finite):
+                name, module = self._named(fault)
+                detail = f"{name} gave the first output that is not finite{self._why(fault, call)}."
+                return Finding(detail[0].upper() + detail[1:], True, module, call)
+        return None
+
+    def _why(self, fault: Fault, call: Call) -> str:
+        own = fault.visit.module.named_parameters(recurse=False)
+        if spoiled := next((name for name, each in own if any_bad(each.detach())), None):
+            return f": its {spoiled} was not finite before this step"
+        if fault.operator:
+            return f"{': its input came' if fault.visit.has_bad_input else ','} from {fault.operator}"
+        if any_bad((call.args, call.kwargs)):
+            is_loaded = any_bad(self._batches)
+            return f": {'the batch itself' if is_loaded else 'the input of the model'} was not finite"
+        return ": its input was not finite" if fault.visit.has_bad_input else ""
+
+    def _in_loss(self, calls: list[Call]) -> Finding | None:
+        if any(any_bad(call.peaks) for call in calls):
+            return None  # An output was not finite in the step itself, and is now.
+        why = ": the batch itself is not finite" if any_bad(self._batches) else ""
+        return Finding(f"The model's output is finite, and the loss computed from it is not{why}.", True)
+
+    def _in_backward(self, calls: list[Call]) -> Finding | None:
+        for call in reversed(calls):
+            if any_nonfinite(call.gradients):
+                detail = "The loss is finite, and its gradient stops being so in code outside any module."
+                return Finding(detail, True, None, call)
+            (repetition := Repetition(call, self._on_work)).run(with_backward=True)
+            if fault := repetition.backward_fault:
+                name, module = self._named(fault)
+                detail = f"The forward pass is finite, and {name} gave the first gradient that is not"
+                return Finding(f"{detail}, from {fault.operator}.", True, module, call)
+        return None
+
+    def _named(self, fault: Fault) -> tuple[str, str | None]:
+        """The module for a sentence, and its name in the model."""
+        name, kind = self._models.name_of(fault.visit.module), type(unwrapped(fault.visit.module)).__name__
+        if name is None:
+            return f"a {kind} outside the model", None
+        return f"module {name} ({kind})" if name else f"the model's own forward ({kind})", name
+
+
+def holds_shards(model: nn.Module) -> bool:
+    """DeepSpeed leaves each rank the whole model, except in ZeRO-3, which marks the parameters."""
+    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    return is_partitioned or is_fsdp1(model) or is_sharded(unwrapped(model))

@@ -1,0 +1,229 @@
+"""Runs one recorded call again on this rank alone, and notes where its numbers stop being finite.
+
+Uses torch's private `TorchDispatchMode`, `_pytree`, `_get_sequence_nr` and `Node._sequence_nr`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
+
+from harness import frames, rng
+from harness.observe.nan.calls import Call, is_plain, tensors_in
+from harness.observe.nan.names import unwrapped
+
+
+class NeedsOtherRanks(Exception):
+    """The model has called a collective, in which the other ranks would not take part."""
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a module. It made the graph's nodes from `begin` to `end`."""
+
+    module: nn.Module
+    parent: "Visit | None"
+    has_bad_input: bool
+    begin: int
+    end: int = 1 << 62
+    has_bad_output: bool = False
+    has_nan: bool = False
+
+    def is_inside(self, other: "Visit") -> bool:
+        return self.parent is not None and (self.parent is other or self.parent.is_inside(other))
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The module at fault, and the operator that made the first such value if that was seen."""
+
+    visit: Visit
+    operator: str | None
+
+
+def is_bad(tensor: Tensor) -> bool:
+    """Minus infinity in a tensor that has no gradient is a mask."""
+    if not is_plain(tensor):
+        return False
+    values = tensor.detach()
+    return not (values.isfinite().all() if tensor.requires_grad else values.amax() < torch.inf)
+
+
+def any_bad(value: Any) -> bool:
+    return any(map(is_bad, tensors_in(value)))
+
+
+def any_nonfinite(value: Any) -> bool:
+    return any(is_plain(each) and not each.detach().isfinite().all() for each in tensors_in(value))
+
+
+class Repetition(TorchDispatchMode):
+    """The parameters are new leaves, so no hook of DDP's or the script's sees their gradients."""
+
+    def __init__(self, call: Call, on_work: Callable[[], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._call, self._on_work, self._module = call, on_work, unwrapped(call.module)
+        # In the order in which they returned, and those that have not yet.
+        self._visits: list[Visit] = []
+        self._open: list[Visit] = []
+        # The latest operator that made NaN or infinity of finite numbers, at the time of each bad output.
+        self._operator: str | None = None
+        self._operators: dict[Visit, str | None] = {}
+        self._is_forward = False
+        self.backward_fault: Fault | None = None
+
+    def run(self, with_backward: bool) -> None:
+        holder = _Holder(self._module, partial(self._run, with_backward))
+        state: dict[str, Tensor] = {
+            name: nn.Parameter(each.detach(), each.requires_grad) for name, each in holder.named_parameters()
+        }
+        buffers = dict(holder.named_buffers())
+        state |= {
+            name: each.clone() for name, each in buffers_before(self._call, holder).items() if name in buffers
+        }
+        with self._as_it_was(), self:
+            torch.func.functional_call(holder, state, ())
+
+    def forward_fault(self, loss_is_finite: bool) -> Fault | None:
+        """The first bad output that is no mask. One that the model itself makes finite again comes last."""
+        bad = [
+            visit for visit in self._visits if visit.has_bad_output and (visit.has_nan or not loss_is_finite)
+        ]
+        lasting = [visit for visit in bad if not self._is_undone(visit)]
+        visit = next(iter(lasting or [visit for visit in bad if visit.has_nan and loss_is_finite]), None)
+        return None if visit is None else Fault(visit, self._operators[visit])
+
+    def _is_undone(self, visit: Visit) -> bool:
+        """By a module around it, or for an infinity by a later one, as softmax does to masked scores."""
+        later = (each for each in self._visits[self._visits.index(visit) + 1 :] if not each.has_bad_output)
+        return any(visit.is_inside(each) or (each.has_bad_input and not visit.has_nan) for each in later)
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(rng.drawing_from(self._call.random))
+            # SyncBatchNorm then uses this rank's statistics, and a checkpointed layer shows its own nodes.
+            stack.enter_context(patch.object(torch.distributed, "is_initialized", bool))
+            stack.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+            if self._call.gpu_random is not None:
+                torch.cuda.set_rng_state(self._call.gpu_random)
+            if self._module.training != self._call.is_training:
+                self._module.train(self._call.is_training)
+            yield
+
+    def _run(self, with_backward: bool) -> None:
+        call, needs_grad = self._call, iter(self._call.needs_grad)
+        # DDP moves the inputs to its GPU.
+        device = next(self._module.parameters()).device if getattr(call.module, "device_ids", None) else None
+
+        def as_given(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(device).requires_grad_(next(needs_grad)).clone()
+
+        args, kwargs = tree_map_only(Tensor, as_given, (call.args, call.kwargs))
+        with ExitStack() as stack:
+            for kind in ("cpu", "cuda") if torch.cuda.is_initialized() else ("cpu",):
+                stack.enter_context(torch.autocast(kind, call.autocast.get(kind), kind in call.autocast))
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave))
+            self._is_forward = True
+            outputs = [*tensors_in(self._module(*args, **kwargs))]
+            self._is_forward = False
+        if with_backward:
+            self._backward({place: outputs[place] for place in call.gradients if outputs[place].grad_fn})
+
+    def _backward(self, outputs: dict[int, Tensor]) -> None:
+        nodes: list[Any] = [*{output.grad_fn for output in outputs.values()}]
+        seen = set(nodes)
+        for node in nodes:
+            node.register_hook(partial(self._after_node, node.name(), node._sequence_nr()))
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen and not hasattr(following, "variable"):
+                    seen.add(following)
+                    nodes.append(following)
+        gradients = [self._call.gradients[place].expand_as(output) for place, output in outputs.items()]
+        # The observer's own `backward` would take this pass for a part of the step.
+        torch.autograd.graph._engine_run_backward(
+            (*outputs.values(),),
+            (*gradients,),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+    def _after_node(self, name: str, number: int, given: Any, _taken: Any) -> None:
+        self._on_work()
+        if self.backward_fault is None and any_nonfinite(given):
+            # Inner calls return first.
+            visit = next((each for each in self._visits if each.begin <= number < each.end), self._visits[-1])
+            self.backward_fault = Fault(visit, name)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._on_work()
+        parent, begin = self._open[-1] if self._open else None, torch._C._autograd._get_sequence_nr()
+        self._open.append(Visit(module, parent, any_bad(args), begin))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._visits.append(visit := self._open.pop())
+        visit.end, visit.has_bad_output = torch._C._autograd._get_sequence_nr(), any_bad(output)
+        if visit.has_bad_output:
+            visit.has_nan = any(each.detach().isnan().any() for each in tensors_in(output) if is_plain(each))
+            self._operators[visit] = self._operator
+        elif visit.has_bad_input:
+            self._operator = None
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in function.namespace:
+            raise NeedsOtherRanks
+        name = function.overloadpacket.__name__
+        # Fresh memory holds anything, and a mask is filled with infinity on purpose.
+        looks = self._is_forward and not any(
+            word in name for word in ("empty", "full", "fill", "scalar_tensor")
+        )
+        was_finite = looks and not any_nonfinite(args)
+        result = function(*args, **(kwargs or {}))
+        # Of attention's and a norm's results, only the first is the output.
+        if was_finite and any_nonfinite([*tensors_in(result)][:1]):
+            self._operator = name + _script_line()
+        return result
+
+
+class _Holder(nn.Module):
+    """Keeps `functional_call`'s parameters through the backward pass, which may call layers again."""
+
+    def __init__(self, module: nn.Module, run: Callable[[], None]) -> None:
+        super().__init__()
+        self.module, self.forward = module, run
+
+
+def buffers_before(call: Call, model: nn.Module) -> dict[str, Tensor]:
+    """Those that were copied when the call began, by their names in a model."""
+    return {
+        f"{prefix}.{name}".lstrip("."): call.buffers[id(owner), name]
+        for prefix, owner in model.named_modules()
+        for name in owner._buffers
+        if (id(owner), name) in call.buffers
+    }
+
+
+def _script_line() -> str:
+    """The user's own line inside the model, if there is one."""
+    for frame in frames.callers():
+        if frame.f_code.co_name == "functional_call":
+            break
+        if frames.is_script(frame.f_code.co_filename):
+            return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return ""

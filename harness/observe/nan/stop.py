@@ -1,0 +1,129 @@
+"""Ends a job for `--stop-on-nan`: the rank at fault saves its batch and prints the line."""
+
+import time
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from torch import Tensor
+
+from harness.jsonl.appender import WRITE_EVERY_S
+from harness.observe.nan import case_file, report
+from harness.observe.nan.board import POLL_S
+from harness.observe.nan.calls import Call
+from harness.observe.nan.names import Models
+from harness.observe.nan.origin import Finding, Search
+from harness.observe.nan.samples import Step
+from harness.observe.nan.watch import NanWatch
+
+# Ranks that share gradients come within a moment of each other. A pipeline's other stages may never come.
+ARRIVAL_S = 15.0
+# For a second run of the step with every operator checked, and for saving a large model to a slow disk.
+WORK_S = 900.0
+
+
+class Suspicion(IntEnum):
+    """How sure a rank is that the NaN is its own, surest first."""
+
+    FOUND = 0
+    LOSS = 1
+    NONE = 2
+
+
+@dataclass(frozen=True)
+class BadStep:
+    """What a rank knows of the step that it stops at."""
+
+    step: Step
+    calls: list[Call]
+    parameters: list[Tensor]
+    # What was seen to be wrong, as the start of a sentence.
+    seen: str
+    # Why the step cannot be run again, where that is known beforehand.
+    obstacle: str | None = None
+
+
+class Stop:
+    """No rank leaves before the file is saved, since a launcher ends all ranks once one has failed."""
+
+    def __init__(self, watch: NanWatch, bad: BadStep) -> None:
+        self._recorder, self._reporter, self._bad = watch.recorder, watch.reporter, bad
+        self._history, self._board, self._models = watch.history, watch.reporter.board, Models()
+        _, _, _, parts, drawn = bad.step
+        self._batches = [each.batch for each in report.at_fault(parts, drawn) if each.batch is not None]
+
+    def run(self) -> None:
+        board, bad, rank = self._board, self._bad, self._recorder.rank.rank
+        board.post("arrived")
+        board.post("said")
+        self._wait_for_log()
+        record = self._reporter.fields(bad.step)
+        search, loss_is_finite = (
+            Search(self._models, self._batches, self._work),
+            report.is_finite(record["loss"]),
+        )
+        if bad.obstacle:
+            finding = search.not_repeated(bad.obstacle, loss_is_finite)
+        else:
+            finding = search.find(bad.calls, loss_is_finite)
+        own = Suspicion.FOUND if finding.is_own else Suspicion.NONE if loss_is_finite else Suspicion.LOSS
+        board.post("searched", int(own))
+        present = len(board.wait("arrived", board.size, ARRIVAL_S, self._work))
+        posts = board.wait("searched", present, WORK_S, self._work)
+        ranks = sorted(each for each in posts if posts[each] == min(posts.values()))
+        is_origin = rank in ranks and (own is not Suspicion.NONE or board.size == 1)
+        record |= {
+            "stopped": bad.seen,
+            "origin": is_origin,
+            "module": finding.module,
+            "detail": finding.detail,
+        }
+        if rank == ranks[0]:
+            self._lead(record, finding, ranks if is_origin else [])
+        else:
+            self._recorder.log.write_now("nonfinite", **record)
+            board.wait("saved", 1, WORK_S, self._work)
+
+    def _wait_for_log(self) -> None:
+        """Until its thread has come to the step before this one."""
+        progress, deadline = self._recorder.progress, time.monotonic() + ARRIVAL_S
+        while progress.steps_this_attempt and time.monotonic() < deadline:
+            if self._history and self._history[-1][0] >= progress.step:
+                return
+            time.sleep(POLL_S)
+
+    def _lead(self, record: dict[str, Any], finding: Finding, ranks: list[int]) -> None:
+        path = self._recorder.path.with_name(f"nan-step{record['step']}-rank{self._recorder.rank.rank}.pt")
+        try:
+            case_file.write(path, self._case(record, finding))
+            record["saved"], outcome = str(path), f"Saved {path}"
+        except Exception as error:  # A full disk must not cost the diagnosis.
+            outcome = f"The batch could not be saved ({str(error).partition(chr(10))[0]})"
+        self._recorder.log.write_now("nonfinite", **record)
+        where = self._reporter.place(ranks, record) if ranks else ""
+        self._reporter.say(
+            f"--stop-on-nan: {self._bad.seen} at step {record['step']:,}{where}. {finding.detail} "
+            f"{outcome}; {self._reporter.hint()}"
+        )
+        time.sleep(2 * WRITE_EVERY_S)  # Every rank's record is then on the disk, even if the rank is killed.
+        self._board.post("saved")
+
+    def _case(self, record: dict[str, Any], finding: Finding) -> dict[str, Any]:
+        call = finding.call or next(iter(self._bad.calls), None)
+        trained = (
+            each.module
+            for each in (call, *self._bad.calls)
+            if each and any(True for _ in each.module.parameters())
+        )
+        model = next(map(self._models.around, trained), None)
+        model = self._models.with_parameters(self._bad.parameters) if model is None else model
+        return {
+            "rank": self._recorder.rank.rank,
+            **{name: record[name] for name in ("step", "indices", "module")},
+            "batches": self._batches,
+            **case_file.content(self._models, model, call),
+        }
+
+    def _work(self) -> None:
+        """Tells the heartbeat that this is no hang."""
+        self._recorder.progress.work += 1
