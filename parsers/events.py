@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
+# A length of time. The bounds keep NaN and damaged numbers out of sums.
+Amount: TypeAlias = Annotated[float, Meta(ge=0, le=1e15)]
 
 # The columns that every row of readings opens with. A time or a line that the log does not give is NaN.
 STEP, TIME, LINE = 0, 1, 2
@@ -220,6 +222,55 @@ class Beat(Record, tag="beat", kw_only=True):
     wait_stack: str | None = None
 
 
+class ProfiledSource(Struct, array_like=True, frozen=True, gc=False):
+    """A line of the user's code, and the number by which this process's `profile` records name it."""
+
+    number: int
+    file: str
+    line: int
+    function: str
+    text: str = ""
+    in_worker: bool = False
+
+
+class ProfiledLine(Struct, array_like=True, frozen=True, gc=False):
+    """The samples of one line in one phase. With no source, those of all the lines that are not listed."""
+
+    source: int | None
+    phase: str
+    ms: Amount
+    gpu_busy_ms: Amount = 0
+    gpu_wait_ms: Amount = 0
+
+
+class Recompile(Struct, array_like=True, frozen=True, gc=False):
+    """A function that torch.compile has compiled this many times so far."""
+
+    file: str
+    line: int
+    function: str
+    times: int
+    reason: str | None = None
+
+
+class ProfileRecord(Record, tag="profile", kw_only=True):
+    """Where the time of the `steps` steps up to `step` went."""
+
+    step: int
+    steps: Annotated[int, Meta(ge=1, le=1 << 53)]
+    # Seconds by phase, on the host's clock and on the GPU's.
+    host_s: dict[str, Amount]
+    gpu_s: dict[str, Amount] | None = None
+    gpu_idle: Annotated[float, Meta(ge=0, le=1)] | None = None
+    # It is the process's first step. A CUDA graph has run forward or backward passes.
+    first: bool = False
+    graphs: bool = False
+    samples: int = 0
+    sources: tuple[ProfiledSource, ...] = ()
+    lines: tuple[ProfiledLine, ...] = ()
+    recompiled: tuple[Recompile, ...] = ()
+
+
 class Checkpoint(Record, tag="checkpoint", kw_only=True):
     """A checkpoint was saved."""
 
@@ -365,6 +416,7 @@ _OF_RANKS = (
     Gpu,
     Memory,
     Beat,
+    ProfileRecord,
     Checkpoint,
     CheckpointMoved,
     CheckpointFailed,

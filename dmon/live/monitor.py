@@ -23,6 +23,7 @@ from dmon.live.run_list import RunList
 from dmon.live.selection import Selection
 from dmon.model.timeline import LATEST, Timeline
 from dmon.output.files import OutputFile, output_files_at
+from dmon.profile.values import ProfileRequest
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import CurveKey, RunEvent, Snapshot
 from dmon.snapshot.build import OpenRun
@@ -52,6 +53,7 @@ class ViewRequest:
     curves: tuple[CurveKey, ...] = ()
     output: bool = False
     listing: bool = False
+    profile: ProfileRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -296,7 +298,7 @@ class Monitor:
         moment = Timeline.of(opened.run).moment(self._playback.position) if self._playback else LATEST
         # The end of a replay is the run as it stood at its last record, however long ago that was.
         at = max(opened.run.last_write, 0) if self._replay else now
-        run = opened.snapshot(at, moment, request.curves)
+        run = opened.snapshot(at, moment, request.curves, request.profile)
         if moment == LATEST or self._all_events[:2] != (opened, opened.run.version):
             whole = run if moment == LATEST else opened.snapshot(at)
             self._all_events = (opened, opened.run.version, whole.events)

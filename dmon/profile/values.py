@@ -1,6 +1,6 @@
 """A profile as plain values, whether it comes from a log or from sampling live processes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 # These add up to a step.
@@ -80,6 +80,8 @@ class Profile:
     lines: tuple[SourceLine, ...]
     # The slowest rank, if the lines are that rank's alone, or the rank that was asked for.
     lines_of_rank: int | None = None
+    # The rank that was asked for, if the phases are its own.
+    phases_of_rank: int | None = None
     difference: Difference | None = None
     # Shares by the names in PHASES and PAUSES. None where the steps cannot be split.
     phases: dict[str, float] | None = None
@@ -93,4 +95,12 @@ class Profile:
     first_compile_s: float = 0.0
     recompiled: tuple[Recompiled, ...] = ()
     # Sentences on what the profile cannot show.
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProfileRequest:
+    """Which profile the screen shows: that of the last minute or of the whole run, and of one rank or all."""
+
+    recent: bool = False
+    rank: int | None = None

@@ -2,6 +2,8 @@
 
 from dmon.health.results import ENDED, Alert, Evidence
 from dmon.model.curve import EMPTY_CURVE, Curve, Summary
+from dmon.profile import wording as profile_wording
+from dmon.profile.values import PAUSES, PHASES, Period, Profile, ProfileRequest, SourceLine
 from dmon.snapshot.values import TOKENS_SEEN, CurveKey, RankView, RunEvent, Snapshot
 from parsers import names
 from parsers.events import Floats

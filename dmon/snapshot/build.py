@@ -20,6 +20,9 @@ from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Moment, Timeline
+from dmon.profile.build import as_requested
+from dmon.profile.hotspot import hotspot
+from dmon.profile.values import Profile, ProfileRequest
 from dmon.snapshot.events import diagnosed_end, run_events
 from dmon.snapshot.ranks import rank_views
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
@@ -39,13 +42,20 @@ class OpenRun:
         self._alerts = AlertTracker(run)
         self._failures: dict[Attempt, RunEvent | None] = {}
 
-    def snapshot(self, now: float, moment: Moment = LATEST, wanted: Iterable[CurveKey] = ()) -> Snapshot:
+    def snapshot(
+        self,
+        now: float,
+        moment: Moment = LATEST,
+        wanted: Iterable[CurveKey] = (),
+        profile: ProfileRequest | None = None,
+    ) -> Snapshot:
         # A log may hold any number at all, and arithmetic on those must stay quiet.
         with np.errstate(all="ignore"):
             at = RunAt(self.run, moment, now)
-            return self._snapshot(at, {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted})
+            curves = {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted}
+            return self._snapshot(at, curves, as_requested(at, profile) if profile else None)
 
-    def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve]) -> Snapshot:
+    def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve], profile: Profile | None) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
         alerts = with_stop_alerts(at, self._alerts.at(at))
         verdict = judge(at, alerts, self._hang_after)
@@ -103,6 +113,8 @@ class OpenRun:
             events=tuple(sorted(events, key=lambda event: event.position)),
             metric_names=at.metric_names,
             curves=curves,
+            hotspot=hotspot(at),
+            profile=profile,
         )
 
     def _earlier_failures(self, at: RunAt) -> list[RunEvent]:

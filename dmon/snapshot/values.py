@@ -9,6 +9,7 @@ from dmon.model.curve import Curve
 from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
 from dmon.model.reading.table import Derived, Metric
+from dmon.profile.values import Profile
 from parsers.events import Gpu
 
 # A metric and a rank, with None for the curve over all ranks.
@@ -131,6 +132,10 @@ class Snapshot:
     metric_names: tuple[str, ...]
     # The curves that a view has asked for.
     curves: dict[CurveKey, Curve]
+    # A sentence on a line that takes much of the time outside training.
+    hotspot: str | None = None
+    # Only if a view has asked for it.
+    profile: Profile | None = None
 
     @property
     def open_alerts(self) -> list[Alert]:

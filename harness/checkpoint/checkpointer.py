@@ -112,11 +112,12 @@ class Checkpointer(Plugin):
         own = {"random": self._random(), "extra": self._state.extra, "harness": harness}
         epoch = self._state._loops.get("epoch", max(0, self._data.epochs_begun - 1))
         header = {"step": step, "epoch": epoch, "turn": self._state._loops.get("turn", 0)}
-        phase, self._progress.phase = self._progress.phase, "checkpoint"
+        phase = self._progress.enter("checkpoint")
         try:
             path = saver.save(header, own)
         finally:
-            self._progress.phase, self._saved_step, self._saved_at = phase, step, time.monotonic()
+            self._progress.enter(phase)
+            self._saved_step, self._saved_at = step, time.monotonic()
         is_first = self._context.config.rank.rank == 0
         # Once a rank has finished, rank 0 alone knows whether the job has saved. Its exit ends the others.
         if is_last and (is_first or votes_of(self._context).left is not Left.SUCCEEDED):

@@ -96,7 +96,7 @@ class AtomicSaves:
         if target is None and not is_copy(f):
             return save(f)
         progress = self._recorder.progress
-        phase, progress.phase = progress.phase, "checkpoint"
+        phase = progress.enter("checkpoint")
         try:
             if target is None:
                 return save(f)
@@ -105,7 +105,7 @@ class AtomicSaves:
             # Through a file object, since torch would name the archive's folder after the temporary file.
             return self._logged(target, lambda: atomic.write(target, self._temporary(target), save), obj)
         finally:
-            progress.phase = phase
+            progress.enter(phase)
 
     def _save_to_open_file(self, file: AtomicFile, save: Function, obj: object) -> None:
         file.flush_publishes, target = False, file.target

@@ -12,11 +12,11 @@ def install(progress: Progress) -> None:
     def sync(original: Function, fd: Any) -> Any:
         if threading.get_ident() != progress.thread:  # The log's writer syncs all the time.
             return original(fd)
-        phase, progress.phase = progress.phase, "checkpoint"
+        phase = progress.enter("checkpoint")
         try:
             return original(fd)
         finally:
-            progress.phase = phase
+            progress.enter(phase)
 
     for name in {"fsync", "fdatasync"} & vars(os).keys():
         around(os, name)(sync)

@@ -100,11 +100,11 @@ class Votes:
     def _waiting(self) -> Iterator[None]:
         """So that a hang is not blamed on this rank."""
         progress = self._context.recorder.progress
-        phase, progress.phase = progress.phase, "sync"
+        phase = progress.enter("sync")
         try:
             yield
         finally:
-            progress.phase = phase
+            progress.enter(phase)
 
     def _completes(self, result: object) -> bool:
         self._round += 1

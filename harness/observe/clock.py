@@ -1,5 +1,6 @@
 """Times a rank's work by the host's clock. On a GPU the host runs ahead, so `gpu/clock.py` takes over."""
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -13,9 +14,12 @@ class Duration:
 class Clock:
     """Marks points in a rank's work. Any of its figures may be a callable that waits for the GPU."""
 
+    # Called at each mark. It gives the phase to which the time since the last one belongs.
+    on_mark: Callable[[], str] = str
+
     def mark(self, since: Any = None, total: Duration | None = None) -> Any:
         """The point after all work so far. The time since an earlier mark is added to `total`."""
-        now = perf_counter()
+        now, _ = perf_counter(), self.on_mark()
         if total is not None:
             total.seconds += now - since
         return now

@@ -79,6 +79,18 @@ class LoaderProbe:
             epoch.waited, epoch.trains = Duration(), epoch.trains or trained
         return waited
 
+    def begin_wait(self) -> Any:
+        """None on a thread that prefetches, which does not hold up the step."""
+        began = self.progress.clock.mark() if threading.get_ident() == self.progress.thread else None
+        if began is not None:
+            self.progress.phase = "data" if torch.is_grad_enabled() else "eval"
+        return began
+
+    def end_wait(self, began: Any, total: Duration | None) -> None:
+        if began is not None:
+            self.progress.clock.mark(began, total)
+            self.progress.phase = "other"
+
     def _iter(self, original: Function, loader: Loader) -> Any:
         epoch = None if this_thread.is_fetching else _new_epoch(loader)
         return original(loader) if epoch is None else TimedIterator(self, loader, epoch, original)
@@ -88,7 +100,7 @@ class TimedIterator:
     """Stands in for a loader's iterator."""
 
     def __init__(self, owner: LoaderProbe, loader: Loader, epoch: Epoch, original: Function) -> None:
-        began = owner.progress.clock.mark()
+        began = owner.begin_wait()
         self._owner, self._loader, self._epoch = owner, loader, epoch
         # A list, since a reference from `start` back to this object would keep the workers alive until a GC.
         native: list[Iterator[Any]] = []
@@ -103,7 +115,7 @@ class TimedIterator:
             start = partial(plugin.wrap_loader, loader, epoch, start)
         self._source = start()
         # One that trains already was resumed, and loading again what it had given is no wait for data.
-        owner.progress.clock.mark(began, None if epoch.trains else epoch.waited)
+        owner.end_wait(began, None if epoch.trains else epoch.waited)
 
     def __iter__(self) -> "TimedIterator":
         return self
@@ -121,10 +133,7 @@ class TimedIterator:
         owner, epoch, training = self._owner, self._epoch, torch.is_grad_enabled()
         for plugin in owner.plugins if training else ():
             plugin.before_batch(epoch)
-        # A thread that prefetches does not hold up the step.
-        if waits := threading.get_ident() == owner.progress.thread:
-            owner.progress.phase = "data" if training else "eval"
-        began, this_thread.is_fetching = owner.progress.clock.mark() if waits else None, True
+        began, this_thread.is_fetching = owner.begin_wait(), True
         try:
             batch = next(self._source)
         except StopIteration:
@@ -135,8 +144,8 @@ class TimedIterator:
         finally:
             this_thread.is_fetching = False
             owner.progress.work += 1
-            if waits and training:
-                owner.progress.clock.mark(began, epoch.waited)
+            if training or not epoch.is_open:
+                owner.end_wait(began, epoch.waited if training else None)
         if training:
             owner.add_batch(epoch, batch, self._loader, self._native)
         return batch

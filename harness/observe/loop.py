@@ -19,6 +19,7 @@ from harness.observe.loader import LoaderProbe
 from harness.observe.loss import LossPart, LossProbe
 from harness.observe.nan.watch import NanWatch
 from harness.observe.passes import Backward, BatchSize, Epoch, ModelCall
+from harness.observe.profile.probe import ProfileProbe
 from harness.observe.recorder import Recorder
 from harness.observe.tokens import TokenProbe
 from harness.observe.topology import TopologyProbe
@@ -37,6 +38,7 @@ class TrainingLoop:
         self.plugins = self.loaders.plugins
         self._steps = steps.StepWriter(recorder, self._losses, self.waits)
         self.nan = NanWatch(recorder, self.loaders, self._steps)
+        self._profile = ProfileProbe(recorder)
         self.has_optimizer = self._has_backward = self._has_read_step = False
         self._in_backward = self._in_step = False
         self._updates, self._skipped_at = 0, -2
@@ -64,7 +66,7 @@ class TrainingLoop:
     def _observe_gpu(self) -> None:
         from harness.observe.gpu.observer import GpuObserver
 
-        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders, self._tokens)
+        self._gpu = GpuObserver(self._recorder, self._steps, self.loaders, self._tokens, self._profile)
 
     def model(self) -> torch.nn.Module | None:
         """The outermost module with trained parameters that was last seen in a forward pass."""
@@ -106,7 +108,7 @@ class TrainingLoop:
         if backward is None:
             return run()
         keeps_graph = bool(any(args[:2]) or kw.get("retain_graph") or kw.get("create_graph"))
-        self._in_backward, self._progress.phase, hook = True, "backward", None
+        self._in_backward, _, hook = True, self._progress.enter("backward"), None
         try:
             if not (self.plugins and any(p.run_backward(backward, run, keeps_graph) for p in self.plugins)):
                 if backward.outputs and self._recorder.rank.world_size > 1:
@@ -118,7 +120,7 @@ class TrainingLoop:
                 self.waits.stop()
                 hook.remove()
             self._progress.clock.mark()
-            self._progress.phase = "other"
+            self._progress.phase = "optimizer" if self._in_step else "other"
         self._tokens.arm()
         return None if self.has_optimizer else self._count_step(None, True)
 
@@ -134,6 +136,8 @@ class TrainingLoop:
         self._has_backward, self._progress.thread = True, threading.get_ident()
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
         batches = self._add_pass(part, calls := self._tokens.take(outputs) or [])
+        if batches and self._progress.phase == "other":
+            self._progress.phase = "forward"  # A compiled function calls no module that can be seen.
         if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()
             self._recorder.log.write("info", device=str(outputs[0].device))
@@ -159,7 +163,7 @@ class TrainingLoop:
         if self._gpu:
             self._gpu.before_step(optimizer)
         # A subclass that calls super().step(), or a wrapper of another optimizer, comes here twice.
-        is_nested, self._in_step, self._progress.phase = self._in_step, True, "optimizer"
+        is_nested, self._in_step, _ = self._in_step, True, self._progress.enter("optimizer")
         self._note_first_step(optimizer)
         changed = None
         for plugin in () if is_nested else self.plugins:
@@ -181,6 +185,7 @@ class TrainingLoop:
         for plugin in self.plugins:
             plugin.after_step(optimizer)
         self._count_step(optimizer, is_outermost)
+        self._progress.enter("other")
 
     @probe("step")
     def _completes_step(self, optimizer: Optimizer, is_outermost: bool) -> bool:
@@ -217,7 +222,9 @@ class TrainingLoop:
             if self._find_total:
                 total_steps.log(self._recorder, lambda state: any(p.resumes(state) for p in self.plugins))
         self._tokens.calls.clear()
-        return self._steps.write(optimizer, waited)
+        totals = self._steps.write(optimizer, waited)
+        self._profile.end_step()
+        return totals
 
     @probe("step")
     def _drop_epoch(self, epoch: Epoch) -> None:

@@ -43,6 +43,13 @@ class Progress:
     thread: int = field(default_factory=threading.get_ident)
     clock: Clock = field(default_factory=Clock)
 
+    def enter(self, phase: Phase) -> Phase:
+        """Gives the phase before. Code that has just marked the clock assigns to `phase` instead."""
+        if phase != self.phase and threading.get_ident() == self.thread:
+            self.clock.mark()
+        before, self.phase = self.phase, phase
+        return before
+
 
 class Recorder:
     """What all probes of a process write through. Records that come before `start` are held for it."""

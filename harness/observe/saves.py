@@ -22,7 +22,7 @@ def install(recorder: Recorder) -> None:
     def open_writer(original: Function, file: Any) -> Iterator[Any]:
         from harness.observe.saved_files import log_checkpoint
 
-        phase, recorder.progress.phase = recorder.progress.phase, "checkpoint"
+        phase = recorder.progress.enter("checkpoint")
         # In that phase a plug-in is saving, to a temporary file, and logs the real name itself.
         logged = None if phase == "checkpoint" else file
         try:
@@ -32,6 +32,6 @@ def install(recorder: Recorder) -> None:
             log_checkpoint(recorder, logged, error)
             raise
         finally:
-            recorder.progress.phase = phase
+            recorder.progress.enter(phase)
         callers = frames.callers_in("torch.serialization")
         log_checkpoint(recorder, logged, saved=next((frame.f_locals.get("obj") for frame in callers), None))

@@ -96,7 +96,7 @@ class StepWriter:
     def write(self, optimizer: Optimizer | None, waited: list[Duration]) -> StepTotals:
         totals, self.totals = self.totals, StepTotals()
         progress, duration = self._recorder.progress, Duration()
-        self._began, progress.phase = progress.clock.mark(self._began, duration), "data"
+        self._began, progress.phase = progress.clock.mark(self._began, duration), "other"
         self._recorder.write_step(
             loss=(loss := self._loss(totals, optimizer)),
             lr=None if optimizer is None else _learning_rate(optimizer),

@@ -105,7 +105,9 @@ class TokenProbe:
     @probe("token")
     def _count(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
         if not torch.is_grad_enabled():
-            self._progress.phase = "eval"
+            # Another model, beside one that is being trained, is a teacher or a target network.
+            is_teacher = self.model() not in (None, module) and self.model_is_training()
+            self._progress.enter("forward" if is_teacher and self._progress.phase != "eval" else "eval")
             self.seen_rows.update(*(first.shape[:1] for first in tensors.find(args[:1])))
             return
         given = tensors.find(args) or tensors.find(caller.f_locals.get("kwargs"))
@@ -113,7 +115,8 @@ class TokenProbe:
         # One that goes on from a call, as a loss function does, is not looked into.
         info = None if is_chained and module is not self.model() else self._info(module)
         if info:
-            self._progress.phase, self.model = "forward", weakref.ref(module)
+            self._progress.enter("forward")
+            self.model = weakref.ref(module)
             if not (self._progress.steps_this_attempt or self.calls):
                 self._on_model_call()
         if (self.calls or info) and not isinstance(module, torch.jit.ScriptModule):

@@ -110,7 +110,7 @@ class Peers:
 
     def _wait_for(self, keys: list[str], timeout_s: float, only_from_rank0: bool = False) -> bool:
         began, position = time.monotonic(), self._position()
-        phase, self.progress.phase = self.progress.phase, "sync"
+        phase = self.progress.enter("sync")
         while not self._store.check(keys) and (waited := time.monotonic() - began) < timeout_s:
             if only_from_rank0 and float(self._store.get(f"{POSITION_KEY}/0")) > position:
                 break
@@ -118,7 +118,7 @@ class Peers:
             if (call := self._store.add("call", 0)) and not self._store.check(keys):
                 self._store.set(f"answer/{self.rank}", str(call))
             _pause(waited)
-        self.progress.phase = phase
+        self.progress.enter(phase)
         return self._store.check(keys)
 
     def _position(self) -> int:

@@ -19,6 +19,7 @@ from tui.views.events import EventsTab
 from tui.views.metrics import MetricsTab
 from tui.views.output import OutputTab
 from tui.views.overview import OverviewTab
+from tui.views.profile import ProfileTab
 from tui.views.rank_detail import RankDetail
 from tui.views.ranks import RanksTab
 from tui.views.runs import RunPicker
@@ -32,6 +33,7 @@ TABS: dict[ViewName, type[View]] = {
     "metrics": MetricsTab,
     "output": OutputTab,
     "events": EventsTab,
+    "profile": ProfileTab,
 }
 VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker, "stacks": StacksView}
 

@@ -5,7 +5,7 @@ from tui.text.styles import KEY
 
 KEYS: dict[str, list[tuple[str, str]]] = {
     "Everywhere": [
-        ("1-5 tab", "switch view"),
+        ("1-6 tab", "switch view"),
         ("r S", "pick a run; ranks' stacks"),
         ("↑↓ enter", "move and open"),
         ("? q", "help, quit"),
@@ -17,10 +17,11 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("←→", "cursor with values"),
         ("H L", "pan"),
     ],
-    "Ranks and runs": [
+    "Ranks, runs and the profile": [
         ("o O", "sort or shade by; reverse"),
         ("g", "ranks as a grid or table"),
         ("space", "overlay a run on this one"),
+        ("w ←→", "profile's time span; rank"),
     ],
     "Replay, or a live run's past": [
         ("space", "play or pause"),

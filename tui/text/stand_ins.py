@@ -10,6 +10,7 @@ def _for_braille(dots: int) -> str:
 
 STAND_INS = {
     **str.maketrans("╭╮╰╯─│┤┬└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸▁▂▃▄▅▆▇", "++++-|+++:#!*oxR+X-~>|><^v >_.-=+*#"),
+    **str.maketrans("░█▓╱▒▚", "dfbwo."),
     **{0x2800 + dots: ord(_for_braille(dots)) for dots in range(256)},
 }
 

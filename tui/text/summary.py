@@ -38,7 +38,8 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
         text = f"{words.sentence(run.state)}{at}."
         if lasting := [alert for alert in run.open_alerts if alert.kind in _IN_THE_RESULT]:
             return "warning" if run.state == "finished" else "error", f"{text} {lasting[-1].message}"
-        return "success" if run.state == "finished" else "error", text + _history(run)
+        hotspot = f" {run.hotspot}" if run.hotspot and run.state == "finished" else ""
+        return "success" if run.state == "finished" else "error", text + hotspot + _history(run)
     if run.concern and run.remark:
         return "warning", run.remark
     newest_first = reversed(run.open_alerts)
@@ -48,6 +49,8 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
     if run.remark or run.state != "running":
         attempt = " in this attempt" if run.attempts > 1 else ""
         return "information", run.remark or f"Starting: no step yet{attempt}."
+    if run.hotspot:
+        return "warning", f"{run.hotspot} {_last_step(run)}{_history(run)}"
     severity = "success" if run.can_show["hangs"] else "information"
     return severity, f"{_last_step(run)}{_history(run)} {_coverage(run)}"
 

@@ -9,7 +9,9 @@ from dmon.snapshot import Snapshot
 from tui.charts.chart_view import ChartView
 from tui.draw.lines import Line
 
-ViewName: TypeAlias = Literal["overview", "ranks", "metrics", "output", "events", "rank", "runs", "stacks"]
+ViewName: TypeAlias = Literal[
+    "overview", "ranks", "metrics", "output", "events", "profile", "rank", "runs", "stacks"
+]
 # Each key, with a word for what it does.
 FooterKeys: TypeAlias = list[tuple[str, str]]
 

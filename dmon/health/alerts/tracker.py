@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dmon.health.alerts import checkpoints, gpus, loss, skipped_updates, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
+from dmon.health.alerts.causes import Causes
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
@@ -44,6 +45,7 @@ class AlertTracker:
         self._run = run
         self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
         self._version: int | None = None
+        self._causes = Causes()
 
     def at(self, at: RunAt) -> list[Alert]:
         """The alerts that had been raised by a moment, as they stood then, oldest first."""
@@ -56,6 +58,7 @@ class AlertTracker:
             raised = [a for rule in RULES for a in self._judged[attempt, rule].alerts if a.seen_step <= step]
             for alert in sorted(raised, key=lambda alert: alert.step):
                 if not (alert.kind == "slowdown" and _is_explained(alert, raised)):
+                    alert = self._causes.added_to(alert, attempt, step)
                     alerts.append(_as_of_step(alert, step, restarted=attempt is not at.attempt))
         return alerts
 

@@ -85,6 +85,9 @@ class ParsedLog:
                 self._add_readings(event)
             elif isinstance(event, events.Gpu):
                 gpus[self._track_of(event)].append(event)
+            elif isinstance(event, events.ProfileRecord):
+                if self.procs:
+                    self.procs[-1].profile.add(event, self.procs[-1].start.world_size)
             else:
                 self._add_record(event)
                 self.layout += 1

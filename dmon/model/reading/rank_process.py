@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dmon.model.reading.columns import Columns
+from dmon.model.reading.profile_track import ProfileTrack
 from parsers.events import (
     Beat,
     Checkpoint,
@@ -61,6 +62,7 @@ class RankProcess:
     nonfinite: list[NonFinite] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
+    profile: ProfileTrack = field(default_factory=ProfileTrack)
     end: End | None = None
     # False once the rank has started again.
     is_last: bool = True

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from traceback import walk_stack
 from typing import Any
@@ -48,6 +48,12 @@ class Mark:
     # When the GPU passed it: in the GPU's seconds since the first mark, and on the scale of `perf_counter`.
     gpu_s: float = 0.0
     passed: float | None = None
+    # The phase in the profile of the time before it, and the GPU's seconds in each since the first mark.
+    counts_as: str = ""
+    phases_s: dict[str, float] = field(default_factory=dict)
+
+    def await_phases(self) -> dict[str, float] | None:
+        return None if _wait_for(self) is None else self.phases_s
 
 
 class GpuClock(Clock):
@@ -55,12 +61,13 @@ class GpuClock(Clock):
 
     def __init__(self, progress: Progress, stream: torch.cuda.Stream, lock: threading.Lock) -> None:
         self._progress, self.stream, self._lock = progress, stream, lock
+        self.on_mark = progress.clock.on_mark
         # Called for each wait for other ranks.
         self.on_wait: Callable[[], None] = lambda: None
         self._launch = uncompiled(self._launch_event)
         self._pending: deque[Mark] = deque()
         self._spare_events: list[Any] = []
-        self._latest: Mark | None = None
+        self.latest: Mark | None = None
         self._last_passed: Mark | None = None
         self._awaited: Mark | None = None
         self._is_idle = False
@@ -79,7 +86,7 @@ class GpuClock(Clock):
         return self._launch(since, total)
 
     def read(self, *totals: Duration) -> Any:
-        latest = self._latest
+        latest = self.latest
 
         def seconds() -> float | None:
             whole = math.nan if _wait_for(latest) is None else sum(total.seconds for total in totals)
@@ -89,7 +96,7 @@ class GpuClock(Clock):
 
     def wall_time(self) -> Callable[[], float]:
         """When the GPU passes the latest mark, in Unix seconds."""
-        latest, offset = self._latest, time.time() - perf_counter()
+        latest, offset = self.latest, time.time() - perf_counter()
         return lambda: (_wait_for(latest) or perf_counter()) + offset
 
     def position(self, with_stack: bool) -> dict[str, Any]:
@@ -102,16 +109,29 @@ class GpuClock(Clock):
         stack = frames.format_stack(mark.wait_stack) if mark.wait_stack and with_stack else None
         return {"step": mark.step, "phase": mark.phase, "gpu_state": state, "wait_stack": stack}
 
+    @probe("GPU idle time")
+    def is_busy(self) -> bool | None:
+        """Whether the training stream has work now. None where the lock would delay the answer."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            torch.cuda.set_device(self.stream.device)
+            if self._last_passed:  # As in `_poll`.
+                self._last_passed.event.synchronize()
+            return not self.stream.query()
+        finally:
+            self._lock.release()
+
     @probe("GPU clock")
     def _launch_event(self, since: Any, total: Duration | None) -> Mark | None:
         # A capture runs nothing, and an event in a graph would be recorded again at each replay.
         if torch.cuda.is_current_stream_capturing():
-            return self._latest
+            return self.latest
         mark = self._new_mark(self._spare_events.pop() if self._spare_events else _new_event())
-        mark.since, mark.total = since, total
+        mark.since, mark.total, mark.counts_as = since, total, self.on_mark()
         mark.event.record(self.stream)
         self._pending.append(mark)
-        self._latest = mark
+        self.latest = mark
         if mark.wait_stack is not None:
             self.on_wait()
         return mark
@@ -152,6 +172,8 @@ class GpuClock(Clock):
     def _pass(self, mark: Mark) -> None:
         if before := self._last_passed:
             mark.gpu_s = before.gpu_s + max(before.event.elapsed_time(mark.event), 0.0) / 1000
+            spent = before.phases_s.get(mark.counts_as, 0.0) + mark.gpu_s - before.gpu_s
+            mark.phases_s = before.phases_s | {mark.counts_as: spent}
             self._spare_events.append(before.event)
         # Each mark bounds the offset from both sides, which also follows a drift between the two clocks.
         self._offset = min(max(self._offset, mark.not_before - mark.gpu_s), perf_counter() - mark.gpu_s)

@@ -20,6 +20,7 @@ from harness.observe.gpu.memory import MemoryProbe
 from harness.observe.gpu.values import ValueCopier
 from harness.observe.loader import LoaderProbe
 from harness.observe.passes import ModelCall
+from harness.observe.profile.probe import ProfileProbe
 from harness.observe.recorder import Recorder
 from harness.observe.steps import StepWriter
 from harness.observe.tokens import TokenProbe
@@ -30,9 +31,14 @@ class GpuObserver:
     """The training stream is the one that is current at the latest backward pass, step or replay."""
 
     def __init__(
-        self, recorder: Recorder, steps: StepWriter, loaders: LoaderProbe, tokens: TokenProbe
+        self,
+        recorder: Recorder,
+        steps: StepWriter,
+        loaders: LoaderProbe,
+        tokens: TokenProbe,
+        profile: ProfileProbe,
     ) -> None:
-        self._recorder, self._steps = recorder, steps
+        self._recorder, self._steps, self._profile = recorder, steps, profile
         self._flops = FlopsProbe(recorder, lambda: tokens.model())
         self._clock: GpuClock | None = None
         self.graphs = GraphProbe(steps, loaders, self._before_replay)
@@ -59,14 +65,15 @@ class GpuObserver:
     @probe("GPU clock")
     def _before_replay(self) -> None:
         self._follow(torch.device("cuda", torch.cuda.current_device()))
-        self._recorder.progress.phase = "other"  # No event can tell the phases inside a graph apart.
+        self._recorder.progress.clock.mark()
+        # No event can tell the phases inside a graph apart.
+        self._recorder.progress.phase, self._profile.has_replayed = "other", True
 
     def _follow(self, device: torch.device | None) -> None:
         if torch.cuda.is_current_stream_capturing():
             return
         if self._clock is not None:
             self._clock.stream = torch.cuda.current_stream(self._clock.stream.device)
-            self._clock.mark()
         elif device is not None and device.type == "cuda":
             self._start(device)
 
@@ -77,7 +84,7 @@ class GpuObserver:
             return  # `attach` could not open a log.
         self._clock = clock = GpuClock(recorder.progress, torch.cuda.current_stream(device), self.graphs.lock)
         clock.on_wait = partial(self._look_for_side_stream, clock)
-        recorder.progress.clock = clock
+        recorder.progress.clock = self._profile.gpu = clock
         recorder.before_end.append(clock.stop)
         # Read on the log's thread: the allocator's statistics take longer than all else in a step's record.
         vram_bytes = partial(torch.cuda.memory_reserved, device)

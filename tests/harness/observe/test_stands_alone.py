@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness.jobs import HARNESS, run, write_script
 
-MAX_LINES = 2500
+MAX_LINES = 2550
 # The probes that say why a job is slow or NaN are folders with limits of their own.
 OWN_LIMITS = {"profile": 550, "nan": 200}
 INSPECT = """

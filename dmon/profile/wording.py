@@ -1,0 +1,39 @@
+"""Says in words where time goes."""
+
+from pathlib import PurePath
+
+from dmon.profile.values import Difference, Recompiled, SourceLine
+
+# Each follows "in".
+_ACTIVITIES = {
+    "data": "waiting for data",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+    "eval": "evaluation",
+    "checkpoint": "saving checkpoints",
+    "compile": "compiling",
+}
+
+
+def place(line: SourceLine | Recompiled) -> str:
+    """`decode_jpeg (data.py:40)`, or `train.py:12` outside any function."""
+    where = f"{PurePath(line.file).name}:{line.line}"
+    return where if line.function == "<module>" else f"{line.function} ({where})"
+
+
+def activity(phase: str | None, line: SourceLine | None) -> str:
+    """What follows an amount of time: `in evaluation, at train.py:12`."""
+    named = _ACTIVITIES.get(phase or "")
+    if line is None:
+        return f"in {named}" if named else "between the phases of the step"
+    return f"in {place(line)}" + (f", {named}" if phase in ("eval", "checkpoint", "compile") else "")
+
+
+def difference(found: Difference) -> str:
+    who = f"Rank {found.rank}" + (f" ({found.host})" if found.host else "")
+    text = f"{who} works {found.lag:.0%} of a step longer than the others"
+    if not (found.line or found.phase):
+        return f"{text}, spread over several phases."
+    share = found.line.share if found.line else found.phase[1] if found.phase else 0.0
+    return f"{text}: it spends {share:.0%} more {activity(found.phase and found.phase[0], found.line)}."

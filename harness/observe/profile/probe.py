@@ -1,0 +1,130 @@
+"""The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from harness.observe.profile import compiles, lines, sampling, workers
+from harness.observe.profile.lines import Place, Sample
+from harness.observe.recorder import Recorder
+from harness.patching import probe
+
+# A record covers a quarter of the time since the first step, within these limits, so short jobs have several.
+SHORTEST_S, LONGEST_S, SHARE_OF_RUN = 1.0, 10.0, 0.25
+# In a step that lasts longer, or never ends, samples are dropped so that their number stays bounded.
+MAX_SAMPLES = 20_000
+
+
+class StepEnd(NamedTuple):
+    """The sums since the process began, as they stood at the end of a step."""
+
+    step: int
+    steps: int
+    time: float
+    host_s: dict[str, float]
+    gpu_mark: Any
+
+
+class ProfileProbe:
+    """The time between two marks of the clock, and the samples in it, belong to the phase at the second."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._progress = recorder, recorder.progress
+        # Set once the rank trains on a GPU: its clock, and whether a CUDA graph has held a step's passes.
+        self.gpu: Any = None
+        self.has_replayed = False
+        self._compiles = compiles.CompileProbe(lambda: recorder.progress.clock.mark())
+        self._workers, self._table = workers.WorkerLines(), lines.LineTable()
+        self._host_s: defaultdict[str, float] = defaultdict(float)
+        self._marked = self._due = self._began = perf_counter()
+        # Samples since the last mark, since the last step, and since the last record.
+        self._unmarked: list[Sample] = []
+        self._of_step: list[tuple[str, Sample]] = []
+        self._samples: list[tuple[str, Sample]] = []
+        self._logged = self._last = StepEnd(0, 0, 0.0, {}, None)
+        self._sampler: sampling.Sampler | None = None
+        recorder.progress.clock.on_mark = self._on_mark
+        recorder.before_end.append(self._finish)
+
+    def _on_mark(self) -> str:
+        now, phase = perf_counter(), "compile" if self._compiles.depth else self._progress.phase
+        self._host_s[phase] += now - self._marked
+        self._marked = now
+        if self._unmarked:
+            samples, self._unmarked = self._unmarked, []
+            self._of_step += [(phase, sample) for sample in samples[: MAX_SAMPLES - len(self._of_step)]]
+        if not self._compiles.is_installed and compiles.MODULE in sys.modules:
+            self._compiles.install()
+        return phase
+
+    @probe("profile")
+    def end_step(self) -> None:
+        progress, mark = self._progress, self.gpu.latest if self.gpu else None
+        self._last = StepEnd(progress.step, self._last.steps + 1, self._marked, dict(self._host_s), mark)
+        if self._of_step:
+            self._samples += self._of_step
+            self._of_step = []
+        if self._marked >= self._due:
+            self._write(self._recorder.log.write)
+
+    def _write(self, write: Callable[..., None]) -> None:
+        before, end, samples, self._samples = self._logged, self._last, self._samples, []
+        if is_first := self._sampler is None:
+            self._began = end.time
+            sampling.hide_low_interval()
+            self._sampler = sampling.Sampler(lambda: self._progress.thread, self._keep)
+        self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), LONGEST_S)
+        self._logged, seen = end, self._workers.take()
+        # On the log's thread, since it reads source files.
+        listed = cache(lambda: self._table.fields(workers.charged(samples, seen)))
+        write(
+            "profile",
+            step=end.step,
+            steps=end.steps - before.steps,
+            first=is_first or None,
+            graphs=self.has_replayed or None,
+            host_s=_difference(before.host_s, end.host_s),
+            gpu_s=partial(_gpu_seconds, before.gpu_mark, end.gpu_mark),
+            gpu_idle=partial(_idle_share, samples),
+            samples=len(samples),
+            sources=lambda: listed()["sources"],
+            lines=lambda: listed()["lines"],
+            recompiled=self._compiles.take(),
+        )
+        self.has_replayed = False
+
+    @probe("profile")
+    def _finish(self) -> None:
+        if self._sampler:
+            self._sampler.stop()
+        # A GPU that has not finished by now must not keep the `end` record from the log.
+        has_finished = self._last.gpu_mark is None or self._last.gpu_mark.passed is not None
+        if self._last is not self._logged and has_finished:
+            self._write(self._recorder.log.write_now)
+
+    def _keep(self, place: Place, seconds: float) -> None:
+        is_busy = self.gpu.is_busy() if self.gpu else None
+        awaits_gpu = bool(is_busy and place.innermost and lines.synchronises(*place.innermost))
+        sample = Sample(place.source, seconds, "_try_get_data" in place.called, is_busy, awaits_gpu)
+        if len(self._unmarked) < MAX_SAMPLES:
+            self._unmarked.append(sample)
+        self._workers.receive()
+
+
+def _difference(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    spent = {phase: round(seconds - before.get(phase, 0.0), 6) for phase, seconds in after.items()}
+    return {phase: seconds for phase, seconds in spent.items() if seconds and phase != "startup"}
+
+
+def _gpu_seconds(before: Any, end: Any) -> dict[str, float] | None:
+    sums = [mark and mark.await_phases() for mark in (before, end)]
+    return None if sums[0] is None or sums[1] is None else _difference(sums[0], sums[1])
+
+
+def _idle_share(samples: list[tuple[str, Sample]]) -> float | None:
+    known = [sample for _, sample in samples if sample.gpu_is_busy is not None]
+    idle_s = sum(sample.seconds for sample in known if not sample.gpu_is_busy)
+    return round(idle_s / sum(sample.seconds for sample in known), 3) if known else None

@@ -1,0 +1,109 @@
+"""Looks at another thread's stack at moments that do not depend on what that thread does.
+
+A thread that wakes gets the GIL when the other one gives it up, or after Python's switch interval of 5 ms,
+and so would charge nearly all Python code to the next torch call. The sampler therefore lowers that interval.
+That slows threads which compete for the GIL, so where it sees any, it samples only now and then.
+"""
+
+import ctypes
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable
+from itertools import pairwise
+from time import perf_counter, sleep, thread_time
+
+from harness.observe.profile.lines import Place, place_of
+from harness.patching import around, probe
+
+OFF_VARIABLE = "DMON_NO_SAMPLING"
+PERIOD_S, BURST_S = 0.03, 0.5
+# The sampler pauses after a burst, to keep within this share of a core. It may save up the second number.
+MAX_CPU_SHARE, MAX_CREDIT_S = 0.008, 0.05
+# It also pauses for each other thread that runs. One that only hands on batches stays below the first number.
+FREE_THREADS, PAUSE_PER_THREAD_S, MAX_PAUSE_S = 0.5, 5.0, 30.0
+LOW_INTERVAL_S = 1e-5
+PR_SET_TIMERSLACK = 29
+
+_get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval
+_usual_interval = _get_interval()
+
+
+class Sampler:
+    """A thread that calls `keep` with where the watched thread is, and the seconds that this stands for."""
+
+    def __init__(
+        self, thread: Callable[[], int], keep: Callable[[Place, float], object], top: str = ""
+    ) -> None:
+        self._watched, self._keep, self._top, self._stopped = thread, keep, top, threading.Event()
+        self._thread = threading.Thread(target=self._run, name="harness-sampler", daemon=True)
+        if not os.environ.get(OFF_VARIABLE):
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(BURST_S)
+
+    @probe("profile")
+    def _run(self) -> None:
+        if sys.platform == "linux":  # By default, each of this thread's waits would last 50 µs longer.
+            ctypes.CDLL(None).prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1), 0, 0, 0)
+        jitter, pause_s, credit_s = random.Random(), 0.0, MAX_CREDIT_S
+        try:
+            while not self._stopped.wait(pause_s):
+                used = thread_time()
+                _lower_interval()
+                threads = self._burst(jitter) - FREE_THREADS
+                earned_s = MAX_CPU_SHARE * (pause_s + BURST_S)
+                credit_s = min(credit_s + earned_s, MAX_CREDIT_S) - (thread_time() - used)
+                pause_s = min(max(-credit_s / MAX_CPU_SHARE, threads * PAUSE_PER_THREAD_S, 0), MAX_PAUSE_S)
+                if pause_s:
+                    _restore_interval()
+        finally:
+            _restore_interval()
+
+    def _burst(self, jitter: random.Random) -> float:
+        """Returns how many of the script's other threads had run between two samples, on average."""
+        began = start = perf_counter()
+        places: list[set[tuple[int, int, int]]] = []
+        own = {thread.ident for thread in threading.enumerate() if thread.name.startswith("harness-")}
+        while start < began + BURST_S and not self._stopped.is_set():
+            # At a fixed period, a step of just that length would always be seen at the same line.
+            due = start + jitter.random() * PERIOD_S
+            sleep(max(due - perf_counter(), 0))
+            tops = sys._current_frames()
+            place = place_of(tops.pop(self._watched(), None), self._top)
+            places.append(
+                {(ident, id(top.f_code), top.f_lasti) for ident, top in tops.items() if ident not in own}
+            )
+            tops.clear()  # A frame that is held keeps its tensors alive.
+            # Native code that keeps the GIL delays the sample, and has then had all the time since.
+            seconds = PERIOD_S * (1 + max(perf_counter() - due, 0) // PERIOD_S)
+            self._keep(place, seconds)
+            start += seconds
+        return sum(len(now - before) for before, now in pairwise(places)) / max(len(places) - 1, 1)
+
+
+def hide_low_interval() -> None:
+    """A script that saves the interval to restore it later must get its own."""
+    around(sys, "getswitchinterval")(lambda _: _scripts_interval())
+
+
+def _lower_interval() -> None:
+    global _usual_interval
+    _usual_interval = _scripts_interval()
+    _set_interval(LOW_INTERVAL_S)
+
+
+def _scripts_interval() -> float:
+    interval = _get_interval()
+    return _usual_interval if abs(interval - LOW_INTERVAL_S) < 1.5e-6 else interval
+
+
+def _restore_interval() -> None:
+    _set_interval(_scripts_interval() + 5e-7)  # Python cuts it to whole microseconds.
+
+
+os.register_at_fork(after_in_child=_restore_interval)
