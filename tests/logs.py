@@ -4,11 +4,13 @@ import json
 import math
 import random
 import time
+from collections import Counter
 
 from dmon import catalog
 from dmon.actions.status import run_report, strict
 from dmon.catalog import Query
 from dmon.model.timeline import LATEST, moment_at_step
+from dmon.profile.values import ProfileRequest
 
 GIB = 2**30
 T0 = 1_790_000_000.0
@@ -90,3 +92,36 @@ def snapshot(path, at=None, later_s=0.0, **query):
 
 def report(opened):
     return strict(run_report(opened.run, opened.snapshot(time.time())))
+
+
+SOURCES = [
+    [0, "/code/train.py", 31, "train", "loss = model(batch)"],
+    [1, "/code/train.py", 33, "train", "loss.backward()"],
+    [2, "/code/train.py", 34, "train", "optimizer.step()"],
+    [3, "/code/data.py", 40, "decode_jpeg", "image = Image.open(path).convert('RGB')"],
+    [4, "/code/train.py", 38, "log_norms", "norms = [float(p.norm()) for p in model.parameters()]"],
+]
+SOURCE_OF_PHASE = {"forward": 0, "backward": 1, "sync": 1, "optimizer": 2, "data": 3, "other": 4}
+USUAL_PHASES = {"data": 0.01, "forward": 0.3, "backward": 0.6, "sync": 0.03, "optimizer": 0.05, "other": 0.01}
+
+
+def write_profile(folder, ranks=2, steps=50, *, every=10, change=None, began=T0):
+    """Adds `profile` records to a run. `change(rank, step)` gives the seconds of the phases that differ."""
+    for rank in range(ranks):
+        records = []
+        for last in range(every, steps + 1, every):
+            spent = Counter()
+            for step in range(last - every + 1, last + 1):
+                spent.update(USUAL_PHASES | ((change(rank, step) if change else None) or {}))
+            lines = [[SOURCE_OF_PHASE.get(phase, 4), phase, round(s * 1000)] for phase, s in spent.items()]
+            fields = {"host_s": spent, "lines": lines, "sources": None if records else SOURCES}
+            records.append(
+                record("profile", began + last, step=last, steps=every, samples=33 * every, **fields)
+            )
+        append(folder / f"rank{rank}.jsonl", *records)
+
+
+def profile_of(path, at=None, **request):
+    opened = observe(path)
+    moment = LATEST if at is None else moment_at_step(opened.run, at)
+    return opened.snapshot(opened.run.last_write, moment, profile=ProfileRequest(**request)).profile

@@ -2,15 +2,14 @@
 
 from pathlib import PurePath
 
-from dmon.profile.values import Difference, Recompiled, SourceLine
+from dmon.profile.values import PAUSES, Difference, Recompiled, SourceLine
 
-# Each follows "in".
 _ACTIVITIES = {
     "data": "waiting for data",
-    "forward": "the forward pass",
-    "backward": "the backward pass",
-    "optimizer": "the optimizer",
-    "eval": "evaluation",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer",
+    "eval": "evaluating",
     "checkpoint": "saving checkpoints",
     "compile": "compiling",
 }
@@ -23,11 +22,9 @@ def place(line: SourceLine | Recompiled) -> str:
 
 
 def activity(phase: str | None, line: SourceLine | None) -> str:
-    """What follows an amount of time: `in evaluation, at train.py:12`."""
-    named = _ACTIVITIES.get(phase or "")
-    if line is None:
-        return f"in {named}" if named else "between the phases of the step"
-    return f"in {place(line)}" + (f", {named}" if phase in ("eval", "checkpoint", "compile") else "")
+    """What follows an amount of time: `in validate (train.py:12), evaluating`."""
+    named = _ACTIVITIES.get(phase or "", "outside the model and the optimizer")
+    return f"in {place(line)}" + f", {named}" * (phase in PAUSES) if line else named
 
 
 def difference(found: Difference) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dmon.live import ReplayOptions
-from tests.logs import T0, append, record, write_run
+from tests.logs import T0, append, record, write_profile, write_run
 from tests.tui.driving import driven, opened
 from tui.screen.help_panel import KEYS
 
@@ -23,6 +23,7 @@ VIEWS = {
     "metrics": ["3"],
     "output": ["4"],
     "events": ["5"],
+    "profile": ["6"],
     "runs": ["r"],
     "help": ["?"],
 }
@@ -39,6 +40,11 @@ def logs(tmp_path, monkeypatch):
     write_run(
         tmp_path / "llama", 4, 320, gpus=True, total_steps=1000, job_id="48211", change=change, end=None
     )
+
+    def slow(rank, step):
+        return step > 220 and ({"data": 0.26} if rank == 3 else {"sync": 0.28})
+
+    write_profile(tmp_path / "llama", 4, 320, change=slow)
     evaluations = [
         record("metrics", T0 + step, step=step, metrics={"eval_loss": 400 / step}) for step in (100, 200)
     ]

@@ -6,7 +6,7 @@ from itertools import accumulate
 from dmon.snapshot import PHASES, Period
 from tui.draw.lines import Line, justify, simplify, width_of
 from tui.text import numbers
-from tui.text.profile import PHASE_NAMES, joined
+from tui.text.profile import joined
 from tui.text.styles import DIM
 
 # Each phase has a fill of its own, so that none is told by colour alone.
@@ -24,13 +24,16 @@ MAX_HEIGHT = 4
 
 
 def legend(shares: dict[str, float], width: int) -> list[Line]:
+    entries: list[Line] = [
+        [(" ", ""), FILLS[phase], (f" {phase} ", ""), (numbers.percent(shares[phase]), "bold")]
+        for phase in PHASES
+    ]
+    gap = (" " * min(max(width - sum(map(width_of, entries)), 0) // len(entries), 2), "")
     lines: list[Line] = [[]]
-    for phase in PHASES:
-        share = (numbers.percent(shares[phase]), "bold")
-        entry: Line = [(" ", ""), FILLS[phase], (f" {PHASE_NAMES[phase]} ", ""), share, (" ", "")]
+    for entry in entries:
         if lines[-1] and width_of(lines[-1] + entry) > width:
             lines.append([])
-        lines[-1] += entry
+        lines[-1] += [*entry, gap]
     return lines
 
 

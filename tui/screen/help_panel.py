@@ -17,11 +17,10 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("←→", "cursor with values"),
         ("H L", "pan"),
     ],
-    "Ranks, runs and the profile": [
+    "Ranks and runs": [
         ("o O", "sort or shade by; reverse"),
         ("g", "ranks as a grid or table"),
         ("space", "overlay a run on this one"),
-        ("w ←→", "profile's time span; rank"),
     ],
     "Replay, or a live run's past": [
         ("space", "play or pause"),
@@ -31,13 +30,14 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("a A", "next, previous alert"),
         ("{ }", "to the start; end or live"),
     ],
-    "Output and metrics": [
+    "Output, metrics and profile": [
         ("/", "search, or filter metrics"),
         ("n N", "next, previous match"),
         ("e", "first error"),
         ("←→", "all ranks, or one"),
         ("g f", "to the start; follow"),
         ("H L", "scroll sideways"),
+        ("w", "last minute, or whole run"),
     ],
 }
 COLUMN_WIDTH = 38

@@ -13,7 +13,6 @@ from tui.text.escapes import plain
 PRINTED_LINES, PRINTED_PERIODS, MAX_RECOMPILED = 12, 6, 3
 # A smaller share would be shown as 0%.
 LEAST_SHARE = 0.005
-PHASE_NAMES = {name: name for name in PHASES} | {"sync": "other ranks"}
 PAUSE_NAMES = dict(zip(PAUSES, ("evaluation", "saving", "compiling"), strict=True))
 _WAITS = {
     "gpu": "waits for GPU",
@@ -117,7 +116,7 @@ def _phase_table(profile: Profile) -> list[str]:
     columns: list[Column[tuple[str, float | None, dict[str, float]]]] = [
         Column("steps", lambda row: row[0], str, numeric=False),
         Column("step", lambda row: row[1], numbers.seconds),
-        *(Column(PHASE_NAMES[name], lambda row, name=name: row[2][name], numbers.percent) for name in PHASES),  # type: ignore[misc]
+        *(Column(name, lambda row, name=name: row[2][name], numbers.percent) for name in PHASES),  # type: ignore[misc]
     ]
     return table_text(columns, [*(rows if len(rows) > 1 else ()), ("all", profile.step_s, profile.phases)])
 

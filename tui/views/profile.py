@@ -36,12 +36,14 @@ class ProfileTab(View):
         lines = text.shown_lines(profile)
         # Two boxes have four rows of borders, and the table has a header.
         room = height - 5 - len(key) - min(len(lines), MIN_LINES)
+        if room + min(len(lines), MIN_LINES) < 1:
+            return self._lines(profile, lines, width, height)
         sentences = sentences[: max(room - MIN_CHART_ROWS, min(room, 2), 0)]
         room -= len(sentences)
         rows = min(room, MAX_CHART_ROWS, max(height * 2 // 5, room + MIN_LINES - len(lines)))
         chart = stacked_bars(profile.periods, width - 2, rows) if key and rows >= MIN_CHART_ROWS else []
         content = [*chart, *key, *([(" ", ""), *line] for line in sentences)]
-        window = "the last minute" if self._wanted.recent else "the whole run"
+        window = "w: the last minute" if self._wanted.recent else "w: the whole run"
         above = box(text.scope(profile).rstrip("."), content, width, len(content) + 2, window)
         return [*above, *self._lines(profile, lines, width, height - len(above))]
 
@@ -74,7 +76,8 @@ class ProfileTab(View):
             with_values(text.LINE_COLUMNS, lines), shown, [("", "")] * len(shown), width - 2, None
         )
         title = text.lines_title(profile)
-        return box(title, [header, *self._cursor.highlight(rows, width - 2)], width, height)
+        note = "←→ rank" * (profile.ranks > 1)
+        return box(title, [header, *self._cursor.highlight(rows, width - 2)], width, height, note)
 
     def _why_none(self, run: Snapshot) -> str:
         if self._wanted.rank is not None:

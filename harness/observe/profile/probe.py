@@ -1,4 +1,7 @@
-"""The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds."""
+"""The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds.
+
+Uses the name of torch's private `_try_get_data`, in which a DataLoader waits for its workers.
+"""
 
 import sys
 from collections import defaultdict
@@ -45,7 +48,6 @@ class ProfileProbe:
         self._of_step: list[tuple[str, Sample]] = []
         self._samples: list[tuple[str, Sample]] = []
         self._logged = self._last = StepEnd(0, 0, 0.0, {}, None)
-        self._sampler: sampling.Sampler | None = None
         recorder.progress.clock.on_mark = self._on_mark
         recorder.before_end.append(self._finish)
 
@@ -72,10 +74,10 @@ class ProfileProbe:
 
     def _write(self, write: Callable[..., None]) -> None:
         before, end, samples, self._samples = self._logged, self._last, self._samples, []
-        if is_first := self._sampler is None:
+        if is_first := not before.steps:
             self._began = end.time
             sampling.hide_low_interval()
-            self._sampler = sampling.Sampler(lambda: self._progress.thread, self._keep)
+            self._recorder.before_end.append(sampling.Sampler(lambda: self._progress.thread, self._keep).stop)
         self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), LONGEST_S)
         self._logged, seen = end, self._workers.take()
         # On the log's thread, since it reads source files.
@@ -98,8 +100,6 @@ class ProfileProbe:
 
     @probe("profile")
     def _finish(self) -> None:
-        if self._sampler:
-            self._sampler.stop()
         # A GPU that has not finished by now must not keep the `end` record from the log.
         has_finished = self._last.gpu_mark is None or self._last.gpu_mark.passed is not None
         if self._last is not self._logged and has_finished:

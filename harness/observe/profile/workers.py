@@ -1,4 +1,7 @@
-"""Samples a DataLoader's forked workers, so that a wait for them is charged to the lines that they run."""
+"""Samples a DataLoader's forked workers, so that a wait for them is charged to the lines that they run.
+
+Uses the name of torch's private file `fetch.py`, in which a worker makes a batch.
+"""
 
 import json
 import os

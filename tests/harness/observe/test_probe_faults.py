@@ -38,9 +38,11 @@ def unobserved():
 def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, function):
     if not unobserved:
         unobserved.append(train(TRAIN, plain=True))
-    # The heartbeat's probes run on a thread. Without the exit probe, nothing writes the last records out.
-    unfinished = {"heartbeat": "not failed_probes", "process_exit": "not is_logged('checkpoint')"}
+    # Some probes run on a thread. Without the exit probe, nothing writes the last records out.
+    unfinished = {"process_exit": "not is_logged('checkpoint')"}
+    unfinished |= dict.fromkeys(("heartbeat", "profile.sampling"), "not failed_probes")
     wait = f"while {unfinished.get(function.partition(':')[0], False)}: time.sleep(0.01)"
+    wait += "\nlist(DataLoader(X, 48, num_workers=1))" * (probe == "worker profile")
     run = train(f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}", plain=True)
 
     run.assert_weights(unobserved[0], tolerance=0)

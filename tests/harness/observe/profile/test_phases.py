@@ -1,0 +1,91 @@
+"""Which phase the time of less plain loops belongs to."""
+
+import pytest
+
+from tests.logs import profile_of
+
+pytestmark = pytest.mark.slow
+
+SET_UP = """
+class Slow(nn.Module):
+    def forward(self, x):
+        time.sleep(0.02)
+        return x
+model, teacher = mlp(), mlp(Slow()).eval()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def update(loss):
+    loss.backward()
+    optimizer.step()
+"""
+
+
+def profile(train, loop):
+    return profile_of(train(SET_UP + loop, ranks=1).run_dir)
+
+
+def test_a_teachers_pass_is_forward_and_no_evaluation(train):
+    loop = """
+for x, y in DataLoader(DATA, 2):
+    with torch.no_grad():
+        target = teacher(x)
+    update(F.mse_loss(model(x), target))
+"""
+    phases = profile(train, loop).phases
+    assert phases["forward"] > 0.5 and phases["eval"] == 0
+
+
+def test_an_evaluation_ends_with_its_loader(train):
+    loop = """
+for x, y in DataLoader(DATA, 4):
+    update(F.mse_loss(model(x), y))
+    with torch.no_grad():
+        for x, y in DataLoader(DATA, 24):
+            model(x), time.sleep(0.02)
+    time.sleep(0.04)
+"""
+    phases = profile(train, loop).phases
+    assert 0.2 < phases["eval"] < 0.7 * phases["other"]
+
+
+def test_a_forward_pass_without_modules_begins_with_its_batch(train):
+    loop = """
+for x, y in DataLoader(DATA, 2):
+    time.sleep(0.02)
+    update((x @ model[0].weight.T).sum())
+"""
+    assert profile(train, loop).phases["forward"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        ("update((X @ model[0].weight.T).sum())", "where the forward pass begins"),
+        (
+            "model[0].bias.grad, = torch.autograd.grad(model(X).sum(), model[0].bias); optimizer.step()",
+            "backward()",
+        ),
+    ],
+)
+def test_steps_that_cannot_be_split_say_so(train, step, reason):
+    found = profile(train, f"for _ in range(5): {step}")
+    assert found.phases is None and reason in found.notes[0]
+
+
+def test_what_follows_the_last_step_is_no_part_of_any(train):
+    found = profile(train, "for _ in range(9): update(teacher(X).sum() + model(X).sum())\ntime.sleep(3)")
+    assert found.phases["other"] < 0.5
+
+
+def test_compiling_and_repeated_recompiles_are_shown(train):
+    loop = """
+@torch.compile(backend="eager", dynamic=False)
+def loss_of(x):
+    return model(x).square().mean()
+for rows in range(2, 7):
+    for x, y in DataLoader(TensorDataset(X[: rows * 3], Y[: rows * 3]), rows):
+        update(loss_of(x))
+"""
+    found = profile(train, loop)
+    (again,) = found.recompiled
+    assert (again.function, again.times) == ("loss_of", 5) and "size mismatch" in again.reason
+    assert found.first_compile_s > 0 and found.phases["compile"] > 0.3

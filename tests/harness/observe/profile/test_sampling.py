@@ -1,0 +1,83 @@
+"""The sampler favours no place, and leaves the script as it is."""
+
+import json
+
+import pytest
+
+from harness.observe.profile.lines import LineTable, Sample, Source
+from tests.logs import profile_of
+
+TRAIN = """
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+def step():
+    model(X).sum().backward()
+    optimizer.step()
+def samples():
+    lines = Path("logs/run/rank0.jsonl").read_text().split("\\n")[:-1]
+    return sum(__import__("json").loads(line).get("samples", 0) for line in lines if '"profile"' in line)
+"""
+
+
+@pytest.mark.slow
+def test_short_python_between_calls_that_release_the_gil_gets_its_share(train):
+    """Both lines are in one phase, so only the samples tell them apart. A plain thread finds next to none."""
+    loop = """
+spent = [0.0, 0.0]
+def hold(end):
+    while time.perf_counter() < end: pass
+def release():
+    time.sleep(0.001)
+while samples() < 250:
+    step()
+    for _ in range(50):
+        began = time.perf_counter()
+        hold(began + 0.002)
+        middle = time.perf_counter()
+        release()
+        spent = [spent[0] + middle - began, spent[1] + time.perf_counter() - middle]
+report(share=spent[0] / sum(spent))
+"""
+    run = train(TRAIN + loop, ranks=1)
+    shares = {line.function: line.share for line in profile_of(run.run_dir).lines}
+    # Wide enough for 250 samples, and for a busy machine that delays the sampler.
+    assert shares["hold"] / (shares["hold"] + shares["release"]) == pytest.approx(
+        run.result()["share"], abs=0.25
+    )
+
+
+def test_the_script_and_its_children_keep_their_switch_interval_and_random_state(train):
+    loop = """
+sys.setswitchinterval(0.003)
+state = random.getstate()
+while not samples():
+    step(), time.sleep(0.01)
+seen = sys.getswitchinterval()
+if (child := os.fork()) == 0:
+    os._exit(round(sys.getswitchinterval() * 1000))
+report(seen=seen, child=os.waitstatus_to_exitcode(os.wait()[1]), is_same=state == random.getstate())
+"""
+    assert train(TRAIN + loop, ranks=1).result() == {"seen": 0.003, "child": 3, "is_same": True}
+
+
+def test_sampling_can_be_turned_off(train):
+    loop = """
+for _ in range(10): step(), time.sleep(0.03)
+report(threads=[thread.name for thread in __import__("threading").enumerate()])
+"""
+    run = train(TRAIN + loop, ranks=1, env={"DMON_NO_SAMPLING": 1})
+    profile = profile_of(run.run_dir)
+    assert "harness-sampler" not in run.result()["threads"]
+    assert profile.lines == () and profile.phases["other"] > 0.5
+
+
+def test_a_record_lists_the_largest_lines_once_and_masks_their_secrets(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text('wandb.login(key="0123abcd", host="https://me:pw@example.org")\n' + "work()\n" * 30)
+    samples = [("other", Sample(Source(str(script), line, "f"), 1 / line)) for line in range(1, 31)]
+    table = LineTable()
+    first, second = table.fields(samples), table.fields(samples)
+    assert first["sources"][0][4] == 'wandb.login(key="***", host="https://***@example.org")'
+    assert [line[0] for line in first["lines"]] == [*range(16), None]
+    assert sum(line[2] for line in first["lines"]) == pytest.approx(3995, abs=8)
+    assert second == {"lines": first["lines"], "sources": None} and len(json.dumps(second)) < 400
