@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from train_gpt import GPT, Windows, evaluate, load_text, warm_up_then_cosine
+from train_gpt import CONTEXT, GPT, Windows, evaluate, load_text, warm_up_then_cosine
 
 import harness
 
@@ -61,10 +61,12 @@ AT_ONCE: dict[str, Callable[[], object]] = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "barrier": lambda: dist.barrier(),
 }
-LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak")
+LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak", "long-batch")
 GIB = 2**30
 # What the fault `leak` keeps of each step.
 LEAK_GIB = 0.1
+# Under the fault `long-batch`, all batches but the faulty ones are cut to this length.
+USUAL_LENGTH = 24
 
 
 class SlowWindows(Windows):
@@ -76,24 +78,39 @@ class SlowWindows(Windows):
         return super().__getitem__(index)
 
 
+class IdleOptimizer(torch.optim.Optimizer):
+    """Only holds state. It skips `Optimizer.__init__`, so the harness takes it for nothing that trains."""
+
+    def __init__(self, state: list[Tensor]) -> None:
+        vars(self).update(param_groups=[], state={"moments": state})
+
+
 class LargeModelCost:
     """Takes the time and the GPU memory that a large model would, and computes nothing."""
 
     def __init__(self, device: str, vram_gib: float) -> None:
         self._device, self._activations_gib = device, vram_gib * 0.4
-        self._kept = [self._allocate(vram_gib * 0.6)]
+        self._weights = torch.nn.ParameterList(
+            torch.nn.Parameter(piece, requires_grad=False) for piece in self._allocate(vram_gib * 0.15)
+        )
+        for weight in self._weights:
+            weight.grad = torch.empty_like(weight)
+        self._optimizer = IdleOptimizer(self._allocate(vram_gib * 0.3))
+        self._kept: list[list[Tensor]] = []
         # Each rank's longest batch differs, and so does its memory.
         self._activations_gib *= random.Random(os.environ.get("RANK")).uniform(0.8, 1)
         self._cycles_per_s = self._measure_clock() if device == "cuda" else 0.0
 
-    def step(self, seconds: float, leak: bool) -> None:
+    def step(self, seconds: float, leak: bool, length: float) -> list[Tensor]:
+        """Returns the activations, for a batch of `length` times the usual length."""
         if leak:
             self._kept.append(self._allocate(LEAK_GIB))
-        self._allocate(self._activations_gib)
+        activations = self._allocate(self._activations_gib * length)
         if self._device == "cuda":
             torch.cuda._sleep(int(seconds * self._cycles_per_s))
         else:
             time.sleep(seconds)
+        return activations
 
     def _allocate(self, gib: float) -> list[Tensor]:
         """In pieces of one size, which do not fragment the memory."""
@@ -158,9 +175,13 @@ def main() -> None:
                 args.once.write_text(str(time.time()))
             AT_ONCE.get(fault, lambda: None)()
         training.delay_s = args.seconds / args.batch_size if fault == "slow-loader" else 0.0
-        loss = model(*(part.to(args.device) for part in next(batches)))
-        cost.step(args.step_seconds + (args.seconds if fault == "slow-compute" else 0.0), fault == "leak")
+        usual = USUAL_LENGTH if args.fault == "long-batch" else CONTEXT
+        length = CONTEXT if fault == "long-batch" else usual
+        loss = model(*(part[:, :length].to(args.device) for part in next(batches)))
+        seconds = args.step_seconds + (args.seconds if fault == "slow-compute" else 0.0)
+        activations = cost.step(seconds, fault == "leak", length / usual)
         (loss * float("nan") if fault == "nan" else loss).backward()
+        del activations
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

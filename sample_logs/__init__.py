@@ -18,5 +18,6 @@ SCENARIOS = {
     "straggler": "one rank's data loader turns slow, and recovers",
     "hang": "one rank gets stuck, and the others wait for it",
     "crash": "one rank leaks VRAM until its GPU runs out of memory",
+    "oom": "one rank meets an unusually long batch, and runs out of GPU memory",
     "restart": "one rank is killed, and the job resumes from its checkpoint",
 }

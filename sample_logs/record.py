@@ -30,6 +30,7 @@ COMMANDS = {
     "straggler": f"{_JOB} --fault slow-loader --rank 3 --at 140 --until 240 --seconds 0.8",
     "hang": f"{_JOB} --fault sleep --rank 2 --at 130",
     "crash": f"{_JOB} --fault leak --rank 1 --at 20",
+    "oom": f"{_JOB} --fault long-batch --rank 2 --at 46",
     "restart": f"--max-restarts 1 {_JOB} --fault kill --at 130 --once once",
 }
 # The hang is recorded for this long after its last step, which is past the threshold of 60 s.

@@ -136,6 +136,7 @@ def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
         "vram_source": None if vram is None else "driver" if rank.logged_vram_bytes is None else "log",
         "ram_bytes": rank.ram_bytes,
         "gpu": {name: getattr(rank.gpu, name) for name in _GPU_FIELDS} if rank.gpu else None,
+        "memory": asdict(rank.memory) if rank.memory else None,
     }
 
 

@@ -10,6 +10,7 @@ from dmon.health.failure.caught_exit import error_before_clean_exit
 from dmon.health.failure.causes import ADVICE
 from dmon.health.failure.from_harness import evidence_from_harness, has_crashed, outside_findings
 from dmon.health.failure.from_text import evidence_from_text
+from dmon.health.failure.memory.remedies import with_memory_finding
 from dmon.health.failure.root_cause import diagnose
 from dmon.health.hang.detect import diagnose_hang, judge_alive
 from dmon.health.hang.status import STALE_S, last_record_time
@@ -32,6 +33,7 @@ def judge_text(at: RunAt, finished: bool) -> Verdict | None:
     failure = evidence_from_text(at, finished) if at.is_latest else None
     if failure is None or (found := diagnose(failure, _last_step(at))) is None:
         return None
+    found = with_memory_finding(found, at, failure)
     return Verdict(_state(found), found, {} if found.rank is None else {found.rank: "failed"})
 
 
@@ -90,8 +92,8 @@ def _from_errors(at: RunAt) -> Diagnosis | None:
     # The others may have trained on without a rank that exited with 0.
     if found and found.rank is not None and error_before_clean_exit(at, found.rank):
         steps = at.recent(found.rank).get(Derived.STEP)
-        return diagnose(failure, f"step {int(steps[-1]):,}" if steps else None)
-    return found
+        found = diagnose(failure, f"step {int(steps[-1]):,}" if steps else None)
+    return found and with_memory_finding(found, at, failure)
 
 
 def _ended_ranks(at: RunAt) -> dict[int, str]:

@@ -3,9 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dmon.model.reading.memory import MemorySplit
+
 RunState = Literal["queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"]
 # Why a remark is a warning: the job works but has long ended no step, or it cannot write its log.
 Concern = Literal["no_steps", "disk_full"]
+MemoryReason = Literal[
+    "model", "activations", "long_batch", "leak", "fragmentation", "neighbour", "shared_gpu", "outside_torch",
+    "one_tensor", "loading", "limit", "unknown",
+]  # fmt: skip
 ENDED = ("finished", "failed", "stopped")
 
 
@@ -17,6 +23,15 @@ class Evidence:
     line: int | None
     # One line of the log, or several, such as a traceback.
     text: str
+
+
+@dataclass(frozen=True)
+class MemoryFinding:
+    """Why a GPU ran out of memory, and what filled it then. Of several ranks that did, it is the first's."""
+
+    reason: MemoryReason
+    rank: int | None
+    split: MemorySplit
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,7 @@ class Diagnosis:
     planned: bool = False
     # The first whose output or gradient was not finite, by its name in the model's `named_modules()`.
     module: str | None = None
+    memory: MemoryFinding | None = None
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 from dmon.health import stacks
 from dmon.health.results import Alert, Verdict
 from dmon.model import pace
-from dmon.model.reading.rank_process import LastBeat
+from dmon.model.reading.memory import MemorySplit, record_of_error
+from dmon.model.reading.rank_process import LastBeat, RankProcess
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run_at import RunAt
 from dmon.snapshot.values import RankView
 from parsers import names
+from parsers.failures.oom_message import read_oom_message
 
 
 def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankView, ...]:
@@ -47,7 +49,18 @@ def _view(at: RunAt, rank: int, state: str, newest: float) -> RankView:
         phase=beat.phase if beat else None,
         stack=beat.stack if beat else None,
         gpu_activity=_gpu_activity(beat) if beat else None,
+        memory=_memory(at, proc) if proc and proc.memory else None,
     )
+
+
+def _memory(at: RunAt, proc: RankProcess) -> MemorySplit | None:
+    """An error that the script has caught is not shown."""
+    end = at.ends.get(proc.rank)
+    message = read_oom_message(end.error.traceback) if end and end.error else None
+    if message and (record := record_of_error(proc.memory, message)):
+        return MemorySplit.of_record(record)
+    done = [each for each in proc.memory if not each.error and each.step <= (at.step or 0)]
+    return MemorySplit.of_record(done[-1]) if done else None
 
 
 def _gpu_activity(beat: LastBeat) -> str | None:

@@ -8,6 +8,7 @@ from dmon.health.results import Alert, Concern, Diagnosis, NanOrigin, RunState, 
 from dmon.model.curve import Curve
 from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
+from dmon.model.reading.memory import MemorySplit
 from dmon.model.reading.table import Derived, Metric
 from dmon.profile.values import Profile
 from parsers.events import Gpu
@@ -40,6 +41,8 @@ class RankView(NamedTuple):
     stack: str | None
     # What its GPU does, in words. None on a CPU, and where the GPU has no work left.
     gpu_activity: str | None
+    # What filled its GPU at the error that ended it, or else after its first step.
+    memory: MemorySplit | None
 
     @property
     def vram_bytes(self) -> float | None:

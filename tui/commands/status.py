@@ -11,7 +11,7 @@ from dmon.actions import status
 from dmon.catalog import Query
 from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
-from tui.text import numbers, summary, tables
+from tui.text import memory, numbers, summary, tables
 from tui.text.columns import Column, table_text
 from tui.text.escapes import plain, warn
 from tui.text.settings import assignments
@@ -95,6 +95,7 @@ def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]
         yield table_text(tables.rank_columns(run, ranks), ranks) + more
     gpus = tables.gpu_rows(run)
     yield table_text(tables.rank_columns(run, gpus), gpus)
+    yield memory.report_lines(run)
     yield list(_alerts(run))
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         yield evidence_lines(evidence, MAX_EVIDENCE_LINES)

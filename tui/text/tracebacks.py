@@ -15,7 +15,9 @@ def evidence_lines(evidence: Evidence, limit: int) -> list[str]:
     if len(text) > limit:
         # The marks under a line of code are the first to go.
         text = [line for line in text if not _MARKS.fullmatch(line)]
-    if len(text) > limit:
+    if limit <= 2:
+        text = text[-limit:]
+    elif len(text) > limit:
         text[1 : 2 - limit] = [f"... {len(text) - limit + 1:,} lines left out"]
     where = evidence.file if evidence.line is None else f"{evidence.file}:{evidence.line}"
     return [plain(where), *(f"  {line}" for line in text)]

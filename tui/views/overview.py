@@ -5,12 +5,13 @@ from dmon.live import ViewRequest
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, overlaid
 from tui.draw.lines import Line, block, box, horizontal, justify
-from tui.text import numbers, summary
+from tui.text import memory, numbers, summary
 from tui.text.styles import DIM, EVENT_SYMBOLS
 from tui.text.tables import gpu_rows, notable_rows
 from tui.text.tracebacks import evidence_lines, shorten_frame
 from tui.views import gpu_panel
 from tui.views.gpu_panel import GpuPanel
+from tui.views.memory_split import split_box
 from tui.views.rank_table import rank_table
 from tui.views.view import FooterKeys, View
 
@@ -44,10 +45,15 @@ class OverviewTab(View):
         if not self._gpus or self._gpus.run is not run:
             self._gpus = GpuPanel(run)
         table = _ranks_and_gpus(run, self._gpus, width, height) if height >= MIN_CHART_ROWS + 2 else []
+        split = _memory_at_error(run, width, height - len(table))
+        panels = panels if not split or height - len(table) - len(split) >= MIN_CHART_ROWS else []
+        table = [*split, *table]
         evidence = _evidence(run, width, height - len(table) - (MIN_CHART_ROWS + 2 if panels else 0))
         room = height - len(table) - len(evidence)
         if panels:
             return [*self._charts(run, panels, width, room), *evidence, *table]
+        if split:
+            return [*evidence, *table]
         return [*(evidence or block("No readings yet. Press 4 for the job's output.", width, room)), *table]
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:
@@ -136,6 +142,12 @@ def _ranks_and_gpus(run: Snapshot, gpus: GpuPanel, width: int, height: int) -> l
     shown = notable_rows(run, rows, max(table_height - 2, 1), extremes)
     more: Line = [(f"  and {words.counted(len(rows) - len(shown), 'more row')}: press 2", DIM)]
     return [*panel, *[*rank_table(run, shown, width), more][:table_height]]
+
+
+def _memory_at_error(run: Snapshot, width: int, height: int) -> list[Line]:
+    if not (found := run.diagnosis and run.diagnosis.memory):
+        return []
+    return split_box(found.split, memory.shown_rank(run, found.rank), width, height, "press 5 for more")
 
 
 def _evidence(run: Snapshot, width: int, height: int) -> list[Line]:

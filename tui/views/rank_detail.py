@@ -7,11 +7,14 @@ from tui.draw.lines import Line, box, horizontal, split_evenly
 from tui.text.escapes import plain_lines
 from tui.text.styles import DIM
 from tui.text.tracebacks import shorten_frame
+from tui.views.memory_split import split_box
 from tui.views.pager import OutputChoice, Pager
 from tui.views.rank_table import rank_table
 from tui.views.view import FooterKeys, ScreenState, View
 
 MIN_CHART_WIDTH = 36
+# What the charts and the output need together.
+MIN_ROWS_BELOW = 10
 _READINGS = (names.LOSS, names.STEP_S, names.DATA_S, names.WAIT_S, names.VRAM_BYTES, names.RAM_BYTES)
 
 
@@ -32,6 +35,10 @@ class RankDetail(View):
         # The host runs ahead of its GPU, so its stack alone would point at the wrong line.
         ahead = rank.gpu_activity if rank.stack else None
         head += [[(f"  {ahead}", "yellow")]] if ahead else []
+        # A stuck rank's stack needs the room more.
+        if rank.memory:
+            room = height - len(head) - MIN_ROWS_BELOW * (2 if rank.stack else 1)
+            head += split_box(rank.memory, None, width, room)
         chart_rows, text_rows = split_evenly(max(height - len(head), 0), 2)
         stack_width, stack = 0, []
         if rank.stack:

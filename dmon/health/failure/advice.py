@@ -10,6 +10,7 @@ from dmon.health.failure.evidence import RootCause, signal_of
 # For each cause, in order: what the error or its traceback must hold, and the advice that then follows.
 _BY_TEXT = {
     "gpu_oom": [
+        (r"more than 1EB", "One tensor has an impossible size: check the shapes at that line."),
         (
             r"\A(?!(?s:.*) in (?:forward|\w*backward|\w*step)\n)(?s:.*) in (?:_apply|from_pretrained|load)\n",
             "It ran out while loading weights: shard the model, or check what else uses that GPU.",

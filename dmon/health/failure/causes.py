@@ -30,7 +30,7 @@ FROM_OUTSIDE = {
 }
 
 ADVICE = {
-    "gpu_oom": "Use a smaller micro-batch or sequence, activation checkpointing, or more sharding.",
+    "gpu_oom": "The error does not say why: see what else uses that GPU, or try a smaller micro-batch.",
     "host_oom": "Ask for more RAM, or have the job hold less in host memory.",
     "exception": "Fix the error in that traceback.",
     "collective_timeout": "Find what the missing rank was doing; raise the timeout only for slow work.",

@@ -25,7 +25,7 @@ class LogTail:
     """Keeps those parts of one file as it grows, within a fixed size, and scans them for errors on demand."""
 
     def __init__(self, of_one_rank: bool) -> None:
-        self._head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
+        self.head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
         self.lines_read = 0
         self._unfinished = b""
         # The last whole lines, which a finding in the next bytes may need.
@@ -35,8 +35,8 @@ class LogTail:
 
     def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
         """Takes the file's next bytes, and the line of the last step read so far, or 0."""
-        if more := data[: max(self._head_bytes - len(self._head), 0)]:
-            self._head += more
+        if more := data[: max(self._head_bytes - len(self.head), 0)]:
+            self.head += more
             self.__dict__.pop("locations", None)
         data = self._unfinished + data
         whole, newline, rest = (data + b"\n" * (finished and data[-1:] not in b"\n")).rpartition(b"\n")
@@ -64,12 +64,12 @@ class LogTail:
 
     def repeats_first_line(self, text: bytes) -> bool:
         """Whether the text holds the file's first line, with any numbers: a sign that the job began again."""
-        first = _NUMBER.sub(b"0", self._head.lstrip().partition(b"\n")[0])
+        first = _NUMBER.sub(b"0", self.head.lstrip().partition(b"\n")[0])
         return len(first) >= MIN_FIRST_LINE and first in _NUMBER.sub(b"0", text).split(b"\n")
 
     @cached_property
     def locations(self) -> list[ProcessLocation]:
-        return find_locations(clean(self._head).decode("utf-8", "replace"))
+        return find_locations(clean(self.head).decode("utf-8", "replace"))
 
 
 def _last_lines(text: bytes) -> bytes:

@@ -1,10 +1,14 @@
 """What fills a GPU, from a `memory` record or from torch's out-of-memory message."""
 
+import math
 from dataclasses import dataclass
 
 from dmon.probes import sharing
 from parsers.events import Memory
 from parsers.failures.oom_message import OomMessage
+
+# torch prints two decimals of a size of at least 1.
+PRINTED_ERROR = 0.006
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,14 @@ class MemorySplit:
             outside_bytes=max(message.total - message.free - message.allocated - message.unused, 0),
             allowed_bytes=message.allowed,
         )
+
+
+def record_of_error(records: list[Memory], message: OomMessage) -> Memory | None:
+    """A rank's last record, unless that is of another error, which the script or cuDNN has caught."""
+    # An error's record does not wait for the GPU, so it may stand above that of the step before it.
+    last = max(records, key=lambda each: (each.step, each.error is not None, each.line), default=None)
+    asked = last.error.requested_bytes if last and last.error else 0
+    return last if math.isclose(asked, message.requested, rel_tol=PRINTED_ERROR) else None
 
 
 def shared_in(message: OomMessage) -> sharing.Sharing | None:

@@ -23,8 +23,8 @@ from harness.observe.recorder import Recorder
 from harness.observe.tokens import TokenProbe
 from harness.patching import probe, uncompiled, unless_forked
 
-# The allocator's statistics take some tens of microseconds, so shorter steps than this are not all read.
-READ_EVERY_S = 0.01
+# The allocator's statistics are slow to read. Shorter steps than this are all read only while memory rises.
+READ_EVERY_S, RISING_FACTOR = 0.05, 1.005
 # A second optimizer, or one that GradScaler has skipped, makes its state later. These steps look for that.
 LATER_STEPS, LATER_CHANGE = (2, 4, 8, 16, 32, 64), 0.05
 # Scripts catch the error and train on. Later ones than these are logged only if the process ends in them.
@@ -77,6 +77,8 @@ class MemoryProbe:
         self._read_at, step = now, self._progress.step + 1
         if not (allocated := _read_allocator(device).get("allocated_bytes")):
             return
+        if allocated > RISING_FACTOR * self._kept.last:
+            self._read_at -= READ_EVERY_S
         self._kept.add(step, allocated)
         if self._steps == 1 or (self._steps in LATER_STEPS and _differs(allocated, self._allocated)):
             before, self._state, self._allocated = self._state, self._search(device), allocated

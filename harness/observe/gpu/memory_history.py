@@ -27,6 +27,10 @@ class KeptMemory:
             self._spread, self._stride = self._spread[::2], self._stride * 2
         self._count += 1
 
+    @property
+    def last(self) -> int:
+        return self._latest[-1][1] if self._latest else 0
+
     def readings(self) -> list[tuple[int, int]]:
         return sorted({*self._spread, *self._latest})
 
@@ -58,7 +62,8 @@ class BatchSizes:
 
     def at_error(self, waiting: list[ModelCall]) -> dict[str, int]:
         """The record's fields. `waiting` are the calls that no backward pass has reached."""
-        latest = [(call.begin, id(call.module()), _size(call)) for call in waiting[-1:]]
+        known = [call for call in waiting if id(call.module()) in self._sizes]
+        latest = [(call.begin, id(call.module()), _size(call)) for call in known[-1:]]
         _, model, size = max([*latest, self._backward or (-1, 0, 0)])
         self._pending = {}  # The script may skip this batch and train on.
         fields = {"passes": _passes(waiting), "most_passes": self._most_passes}

@@ -83,7 +83,8 @@ def _measure(modules: list[dict[str, Any]], optimizers: list[Any], device: torch
         [(p.grad, vars(p).get("main_grad")) for p in (*parameters, *trained.values()) if p.is_leaf],
         [vars(each).get(name) for each in optimizers for name in ZERO_GRADIENTS],
     )
-    state = size(trained, [vars(each).get("state") for each in optimizers])
+    # Between steps, ZeRO-3 leaves its copies of the weights only as the keys of the state.
+    state = size(trained, [list(vars(each).get("state", {}).items()) for each in optimizers])
     to_come = _first_step_adds(optimizers, device) + _not_yet_moved()
     return ModelState(weights, gradients, state, to_come)
 

@@ -1,0 +1,1 @@
+"""Says why a GPU ran out of memory. docs/memory.md lists the rules in order."""
