@@ -28,7 +28,7 @@ def test_a_recording_has_its_verdict_and_every_gpus_readings(name):
     diagnosis = run.diagnosis and (run.diagnosis.cause, run.diagnosis.rank)
     assert (run.state, diagnosis, [(alert.kind, alert.rank) for alert in run.alerts]) == VERDICTS[name]
     assert run.attempts == 1 + (name == "restart")
-    for rank in snapshot(sample_logs.FOLDER / name, at=30).ranks:
+    for rank in snapshot(sample_logs.FOLDER / name, at=18).ranks:
         assert 40 * GIB < rank.vram_bytes < rank.gpu.used_bytes < rank.gpu.total_bytes
         assert rank.gpu.util_pct > 50
 
