@@ -13,8 +13,8 @@ from parsers.events import ProfileRecord
 
 # Of more ranks than this, an even choice stands for all where lines are summed. Phases always count all.
 SAMPLED_RANKS = 32
-# A line is marked as a wait if this share of its time is one.
-MOSTLY = 0.75
+# A line runs beside the GPU, and costs the step little, if the GPU is busy for this share of its time.
+OVERLAPS = 0.75
 
 
 class Place(NamedTuple):
@@ -44,11 +44,12 @@ class LineCost:
         return SourceLine(*place, share, self.text or None, phase, self._wait())
 
     def _wait(self) -> Wait | None:
-        most = MOSTLY * self.seconds
         if self.by_phase.get("sync", 0.0) > self.seconds / 2:
             return "ranks"
-        if self.gpu_busy >= most:
-            return "gpu" if self.gpu_wait >= self.gpu_busy / 2 else "overlaps_gpu"
+        if self.gpu_wait > self.seconds / 2:
+            return "gpu"
+        if self.gpu_busy >= OVERLAPS * self.seconds:
+            return "overlaps_gpu"
         return "worker" if self.in_worker else None
 
 

@@ -41,7 +41,8 @@ def test_loading_that_is_hidden_behind_kernels_costs_nothing(train):
 
 @pytest.mark.parametrize("mode", ["harness", "ddp", "fsdp2"])
 def test_a_slow_gpu_differs_in_its_phase_and_no_line_is_blamed(train, mode):
-    run = train(DISTRIBUTED_LOOP, env={"MODE": mode, "WORK_S": 0.05, "LAG_S": 0.15, "STEPS": 25})
+    settings = {"MODE": mode, "WORK_S": 0.05, "LAG_S": 0.15, "STEPS": 25}
+    run = train(f"import gc; gc.disable(){DISTRIBUTED_LOOP}", env=settings)
     found = profile_of(run.run_dir).difference
     assert (found.rank, found.phase[0], found.line) == (1, "forward", None)
     assert profile_of(run.run_dir, rank=0).phases["sync"] > 0.3

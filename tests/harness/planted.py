@@ -7,6 +7,7 @@ from dmon.profile.values import PHASES
 LOOP = """
 from collections import Counter
 from contextlib import contextmanager
+__import__("gc").disable()  # One collection in a forked process can outlast many steps.
 setting, spent = os.environ.get, Counter()
 COST, DEVICE, KERNEL_S = setting("COST"), setting("DEVICE", "cpu"), float(setting("KERNEL_S", 0))
 
@@ -29,7 +30,7 @@ class Images(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if COST == "loader" or (COST == "rank" and RANK == 1):
             decode_jpeg(0.01)
-        return torch.ones(6) * index
+        return torch.ones(6)
 
 class Layer(nn.Module):
     def forward(self, x):

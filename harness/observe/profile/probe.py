@@ -64,6 +64,8 @@ class ProfileProbe:
 
     @probe("profile")
     def end_step(self) -> None:
+        if not self._last.steps:  # What the other probes do once, after the first step, belongs to that step.
+            self._progress.clock.mark()
         progress, mark = self._progress, self.gpu.latest if self.gpu else None
         self._last = StepEnd(progress.step, self._last.steps + 1, self._marked, dict(self._host_s), mark)
         if self._of_step:

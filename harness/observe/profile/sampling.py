@@ -56,8 +56,9 @@ class Sampler:
                 used = thread_time()
                 _lower_interval()
                 threads = self._burst(jitter) - FREE_THREADS
-                earned_s = MAX_CPU_SHARE * (pause_s + BURST_S)
-                credit_s = min(credit_s + earned_s, MAX_CREDIT_S) - (thread_time() - used)
+                credit_s = min(credit_s + MAX_CPU_SHARE * (pause_s + BURST_S), MAX_CREDIT_S)
+                # Waiting for the GIL uses the core too, but one long garbage collection must not blind it.
+                credit_s -= min(thread_time() - used, MAX_CREDIT_S)
                 pause_s = min(max(-credit_s / MAX_CPU_SHARE, threads * PAUSE_PER_THREAD_S, 0), MAX_PAUSE_S)
                 if pause_s:
                     _restore_interval()
