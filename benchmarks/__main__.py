@@ -38,6 +38,7 @@ ROWS: dict[str, Row] = {
     "stacks": stacks.measure,
     "formats": script("formats.py"),
     "harness-log": script("harness_log.py"),
+    "sampling": script("sampling.py"),
     "python-start": python_start.measure,
     "harness-cost": script("harness_cost.py"),
 }

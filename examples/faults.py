@@ -11,6 +11,7 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import chain, repeat
@@ -50,6 +51,15 @@ def read_label() -> None:
     raise KeyError("label")
 
 
+def weight_histogram(model: torch.nn.Module, seconds: float) -> Counter[float]:
+    """Counts in plain Python, for as long as that would take with a large model."""
+    weights, counts = next(model.parameters()).flatten()[:1000].tolist(), Counter[float]()
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        counts.update([round(weight, 2) for weight in weights])
+    return counts
+
+
 # What the faulty rank does once, as it begins its step.
 AT_ONCE: dict[str, Callable[[], object]] = {
     "exception": read_label,
@@ -61,7 +71,7 @@ AT_ONCE: dict[str, Callable[[], object]] = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "barrier": lambda: dist.barrier(),
 }
-LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak", "long-batch")
+LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak", "stray-python", "long-batch")
 GIB = 2**30
 # What the fault `leak` keeps of each step.
 LEAK_GIB = 0.1
@@ -130,7 +140,7 @@ class LargeModelCost:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fault", choices=[*AT_ONCE, *LASTING])
-    parser.add_argument("--rank", type=int, default=1, help="the rank that fails")
+    parser.add_argument("--rank", type=int, default=1, help="the rank that fails, or -1 for all")
     parser.add_argument("--at", type=int, default=20, help="the step at which it does")
     parser.add_argument("--until", type=int, default=10**9, help="the step at which slowness passes")
     parser.add_argument(
@@ -165,7 +175,7 @@ def main() -> None:
         optimizer, lambda step: warm_up_then_cosine(step, args.steps)
     )
     state = harness.resume(model=gpt, optimizer=optimizer, schedule=schedule, every=100)
-    is_faulty = int(os.environ.get("RANK", 0)) == args.rank and not (args.once and args.once.exists())
+    is_faulty = args.rank in (-1, int(os.environ.get("RANK", 0))) and not (args.once and args.once.exists())
 
     for done in state.steps(args.steps):
         step = done + 1
@@ -186,6 +196,8 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+        if fault == "stray-python":
+            weight_histogram(gpt, args.seconds)
         if step % 10 == 0:
             print(f"step {step}  loss {loss.item():.4f}")
         if step % 50 == 0:

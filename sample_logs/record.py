@@ -28,6 +28,7 @@ COMMANDS = {
     "healthy": _JOB,
     # Loading overlaps the GPU's work, so it must take longer than a step to delay one.
     "straggler": f"{_JOB} --fault slow-loader --rank 3 --at 140 --until 240 --seconds 0.8",
+    "slow": f"{_JOB} --fault stray-python --rank -1 --at 100 --seconds 0.4",
     "hang": f"{_JOB} --fault sleep --rank 2 --at 130",
     "crash": f"{_JOB} --fault leak --rank 1 --at 20",
     "oom": f"{_JOB} --fault long-batch --rank 2 --at 46",

@@ -20,7 +20,9 @@ from harness.patching import around, probe
 OFF_VARIABLE = "DMON_NO_SAMPLING"
 PERIOD_S, BURST_S = 0.03, 0.5
 # The sampler pauses after a burst, to keep within this share of a core. It may save up the second number.
-MAX_CPU_SHARE, MAX_CREDIT_S = 0.008, 0.05
+MAX_CPU_SHARE, MAX_CREDIT_S = 0.008, 0.2
+# Waiting for the GIL uses the core too, but one long garbage collection must not stop the sampling for long.
+MAX_CHARGE_S = 0.05
 # It also pauses for each other thread that runs. One that only hands on batches stays below the first number.
 FREE_THREADS, PAUSE_PER_THREAD_S, MAX_PAUSE_S = 0.5, 5.0, 30.0
 LOW_INTERVAL_S = 1e-5
@@ -57,8 +59,7 @@ class Sampler:
                 _lower_interval()
                 threads = self._burst(jitter) - FREE_THREADS
                 credit_s = min(credit_s + MAX_CPU_SHARE * (pause_s + BURST_S), MAX_CREDIT_S)
-                # Waiting for the GIL uses the core too, but one long garbage collection must not blind it.
-                credit_s -= min(thread_time() - used, MAX_CREDIT_S)
+                credit_s -= min(thread_time() - used, MAX_CHARGE_S)
                 pause_s = min(max(-credit_s / MAX_CPU_SHARE, threads * PAUSE_PER_THREAD_S, 0), MAX_PAUSE_S)
                 if pause_s:
                     _restore_interval()
