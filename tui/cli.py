@@ -26,12 +26,13 @@ COMMANDS = {
     "export": "write every reading as CSV or JSON lines",
     "wait": "watch without a screen until the run ends or hangs",
     "stacks": "print where every rank of a running job stands, the odd one first",
+    "profile": "print where a step's time goes: by phase, by source line and by rank",
     "stop": "stop the job that writes a run",
     "record": "log this node's GPU readings, for a job that runs without the harness",
     "formats": "show a file's format, and how its lines are parsed",
 }
 # In the first release these were paths, as they still are where one exists and the line was valid then.
-_WERE_PATHS = ("run", "stacks")
+_WERE_PATHS = ("run", "stacks", "profile")
 # These pass on a log's own text, which must not lose characters to the locale.
 _COPY_TEXT = ("tail", "export")
 USAGE_ERROR = 2

@@ -1,39 +1,34 @@
 """`dmon stacks`: where every rank of a job stands now, and the JSON that says so."""
 
-import os
 import time
 from typing import Any
-
-import psutil
 
 from dmon import catalog
 from dmon.catalog import Query
 from dmon.catalog.runs import PEEK_S, nothing_found
 from dmon.errors import InputError
-from dmon.model.run import ReadState
+from dmon.model.run import ReadState, Run
 from dmon.stacks import search
 from dmon.stacks.target import Target, report_or_refuse, take_stacks
-from dmon.stacks.values import RankStack, Stack, StackReport
+from dmon.stacks.values import Look, RankStack, Stack, StackReport
 
 # With less time than this, a healthy node would count as one that does not answer.
 SHORTEST_S = 10.0
 
 
 def of_pid(pid: int, limit_s: float) -> StackReport:
-    try:
-        if psutil.Process(pid).uids().real != os.getuid():
-            raise InputError(f"Process {pid} belongs to another user.")
-    except (psutil.Error, OverflowError):
-        raise InputError(f"This host has no process {pid}.") from None
-    nothing = f"Neither process {pid} nor any below it is a Python process that could be a rank."
-    return report_or_refuse(search.look_at_pid(pid, limit_s), nothing)
+    return report_or_refuse(search.look_at_pid(pid, Look(limit_s)), search.NO_RANK_BELOW.format(pid))
 
 
 def of_query(query: Query, limit_s: float, notices: list[str]) -> StackReport:
-    """Of several runs it takes the most recently active, and says so in `notices`."""
+    return take_stacks(find_target(query, notices)[0], limit_s)
+
+
+def find_target(query: Query, notices: list[str]) -> tuple[Target, Run | None]:
+    """With its run, if it has training lines. Of several it takes the latest, and says so in `notices`."""
     catalog.require_paths(query)
     job, found = query.slurm.wait_for(query.job), catalog.find(query)
-    target = None
+    target = run = None
     for files in found.runs:
         opened = catalog.open_run(files, query, "once")
         # A plain log is not read any further: only who writes it matters.
@@ -45,6 +40,7 @@ def of_query(query: Query, limit_s: float, notices: list[str]) -> StackReport:
         elif opened.run.has_training or target is None:
             target = Target.of_files(files, job)
         if opened.run.has_training:
+            run = opened.run
             break
     if target and len(found.runs) > 1 and not job:
         notices.append(f"Looking at {target.name}, the latest in {query.where}. --run NAME picks another.")
@@ -55,7 +51,7 @@ def of_query(query: Query, limit_s: float, notices: list[str]) -> StackReport:
         target = Target(path.name, (path,), path.stat().st_mtime)
     if target is None:
         raise InputError(nothing_found(query, found))
-    return take_stacks(target, limit_s)
+    return target, run
 
 
 def stacks_json(report: StackReport) -> dict[str, Any]:

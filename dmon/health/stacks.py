@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 _FRAME = re.compile(r'File "(?P<file>[^"\n]*)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
-_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+t?)[/\\]|^<")
+_LIBRARY = re.compile(r"[/\\](?:site-packages|dist-packages|python3\.\d+t?|torchinductor_[^/]*)[/\\]|^<")
 # The harness is in a checkout as often as in site-packages.
 _HARNESS = re.compile(
     r"/harness/(?:(?:rank|follow|observe|parallel|checkpoint|files|store)/|(?:patching|imports|__main__)\.py)"

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 
 from dmon.slurm import steps
-from dmon.stacks.values import Answers, NodeAnswer, Request, Selector
+from dmon.stacks.values import Answers, Look, NodeAnswer, Request, Selector
 from dmon.words import short_host
 
 # One srun for each node, up to this many. A node that is down holds up all others of its srun.
@@ -33,15 +33,17 @@ _ROOT = Path(__file__).parents[2]
 _LABELLED = re.compile(rb"^ *(\d+): (.*)$", re.MULTILINE)
 
 
-def ask_this_host(selector: Selector, limit_s: float) -> Answers:
-    host = short_host(socket.gethostname())
-    (call,) = _run([_Call(list(_PROGRAM), [host], Request(selector, limit_s * LOOK_SHARE))], limit_s)
+def ask_this_host(selector: Selector, look: Look) -> Answers:
+    host, limit_s = short_host(socket.gethostname()), look.limit_s
+    request = Request(selector, limit_s * LOOK_SHARE, False, look.sample_s)
+    (call,) = _run([_Call(list(_PROGRAM), [host], request)], limit_s)
     return _answers([call], limit_s)
 
 
-def ask_nodes(nodes: Sequence[tuple[str, str]], selector: Selector, limit_s: float) -> Answers:
+def ask_nodes(nodes: Sequence[tuple[str, str]], selector: Selector, look: Look) -> Answers:
     """Each node is given with the number of the job through which it is reached."""
-    request, size = Request(selector, limit_s * LOOK_SHARE, True), -(-len(nodes) // MOST_SRUNS)
+    limit_s, size = look.limit_s, -(-len(nodes) // MOST_SRUNS)
+    request = Request(selector, limit_s * LOOK_SHARE, True, look.sample_s)
     by_job = defaultdict(list)
     for job, node in nodes:
         by_job[job].append(node)
@@ -54,7 +56,7 @@ def ask_nodes(nodes: Sequence[tuple[str, str]], selector: Selector, limit_s: flo
     missing = [(job, node) for job, node in nodes if node not in answered]
     if size == 1 or not missing or not answered:
         return first
-    again = ask_nodes(missing, selector, limit_s)
+    again = ask_nodes(missing, selector, look)
     return Answers(first.nodes + again.nodes, again.silent, again.failed, limit_s)
 
 

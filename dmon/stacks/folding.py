@@ -21,6 +21,11 @@ def report_of(answers: Answers) -> StackReport:
     return StackReport("processes", headline, suspect, fold(ranks, suspect), _findings(answers, absent))
 
 
+def findings_of(answers: Answers) -> tuple[str, ...]:
+    """What could not be seen, and why."""
+    return _findings(answers, _absent([rank for node in answers.nodes for rank in node.ranks], answers))
+
+
 def fold(ranks: Iterable[RankStack], suspect: Suspect | None) -> tuple[tuple[RankStack, ...], ...]:
     """The suspect alone comes first, then the ranks that wait for nobody, then the smaller groups."""
     groups = defaultdict(list)

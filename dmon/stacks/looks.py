@@ -54,8 +54,7 @@ class RankWatch:
     def result(self, rank: RankStack) -> RankStack:
         process, stack = self._process, self._usual_stack()
         state = self._state if state_of(process.pid) == self._state else None
-        has_gpu = process.may_use_gpu or rank.gpu_util_pct is not None
-        on_gpu = True if has_gpu else False if process.has_group else None
+        on_gpu = uses_gpu(process, rank)
         line = self._lines.get(stack[0], "") if stack else ""
         place = place_of(stack, line, state, rank.gpu_util_pct, on_gpu, self._holds_gil)
         motion = motion_of(self._looks)
@@ -91,22 +90,39 @@ class RankWatch:
         return woken, io_counts(f"{pid}/task/{pid}").get("wchar")
 
     def _read_line(self, frame: stacks.Frame) -> None:
-        """As the process sees the file, which may be inside its container."""
-        pid = self._process.pid
-        path = Path(f"/proc/{pid}/root{Path(link(pid, 'cwd') or '/', frame.file)}")
-        with contextlib.suppress(OSError, ValueError):
-            if path.is_file():
-                self._lines[frame] = linecache.getline(str(path), frame.line).strip()[:LONGEST_LINE]
+        self._lines[frame] = line_text(self._process.pid, frame)
 
     def _look_at_workers(self) -> None:
         for child in (each for each in self._children if each.has_torch):
             with contextlib.suppress(py_spy.Unreadable):
                 stack, state = try_dump(child.pid).stack, state_of(child.pid)
-                # The frames outside the worker's loop are those of the rank that forked it.
-                inner = next((at for at, frame in enumerate(stack) if frame.function == "_worker_loop"), None)
-                fetches = any(frame.file.endswith(_FETCHES) for frame in stack[:inner])
-                if inner is not None and (fetches or state == STOPPED):
-                    self._workers.append(Worker(child.pid, state, stack[: inner + 1]))
+                if (own := in_worker(stack)) and (fetches(own) or state == STOPPED):
+                    self._workers.append(Worker(child.pid, state, own))
+
+
+def uses_gpu(process: Process, rank: RankStack) -> bool | None:
+    """None where nothing shows the device."""
+    has_gpu = process.may_use_gpu or rank.gpu_util_pct is not None
+    return True if has_gpu else False if process.has_group else None
+
+
+def line_text(pid: int, frame: stacks.Frame) -> str:
+    """As the process sees the file, which may be inside its container."""
+    path = Path(f"/proc/{pid}/root{Path(link(pid, 'cwd') or '/', frame.file)}")
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            return masked(linecache.getline(str(path), frame.line).strip())[:LONGEST_LINE]
+    return ""
+
+
+def in_worker(stack: Stack) -> Stack:
+    """A loader worker's frames, without those of the rank that forked it. Empty for any other process."""
+    loop = next((at for at, frame in enumerate(stack) if frame.function == "_worker_loop"), -1)
+    return stack[: loop + 1]
+
+
+def fetches(stack: Stack) -> bool:
+    return any(frame.file.endswith(_FETCHES) for frame in stack)
 
 
 def try_dump(pid: int) -> py_spy.Dump:

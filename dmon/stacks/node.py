@@ -25,6 +25,7 @@ from dmon.stacks.members import members
 from dmon.stacks.processes import Process, ProcessTree, own_processes, with_live_variables
 from dmon.stacks.rank_variables import read_rank
 from dmon.stacks.ranks import Rank, find_ranks
+from dmon.stacks.sampler import RankSampler
 from dmon.stacks.threads import map_until
 from dmon.stacks.values import NodeAnswer, RankStack, Request
 from dmon.words import short_host
@@ -51,10 +52,16 @@ def look(request: Request) -> NodeAnswer:
     ranks = find_ranks(list(tree), dump)
     host = os.environ["SLURMD_NODENAME"] if request.through_srun else short_host(socket.gethostname())
     gpus = _GpuWatch()
-    watches = [RankWatch(each.process, list(tree.descendants(each.process.pid))) for each in ranks]
+    pids = {each.process.pid for each in ranks}
+    watches = [
+        RankSampler(each.process, request.sample_s, pids)
+        if request.sample_s
+        else RankWatch(each.process, list(tree.descendants(each.process.pid)))
+        for each in ranks
+    ]
     if ranks:
         threading.Thread(target=gpus.run, daemon=True).start()
-        map_until(deadline, RankWatch.run, watches)
+        map_until(deadline, lambda watch: watch.run(), watches)
     seen = []
     for rank, watch in zip(ranks, watches, strict=True):
         process, variables = rank.process, rank.variables

@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 
 from dmon.health import stacks
+from dmon.profile.values import Wait
 from dmon.stacks.values import DISK_WAIT, STOPPED, Motion, Place, Stack
 
 # A GPU that waits in a collective shows as fully busy, since NCCL's kernels spin.
@@ -22,6 +23,8 @@ _BLOCKS_HOST = re.compile(r"barrier|object|_group|rendezvous")
 # Calls into native code leave no frame, so only the line's text shows them.
 _WAITS_FOR_WORK = re.compile(r"\b(?:work|handle|req|request|fut|future)\w*\.wait\(\)")
 _SYNCHRONISES = re.compile(r"\.(?:item|cpu|tolist|numpy|nonzero|synchronize|to|cuda|copy_)\(")
+_READS_BACK = re.compile(r"\.(?:item|cpu|tolist|synchronize)\(")
+_COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
 _SLEEPS = re.compile(r"\bsleep\(|\.acquire\(")
 
 
@@ -76,3 +79,12 @@ def place_of(
     if holds_gil or not on_gpu:
         return "host"
     return "gpu" if gpu_pct is not None and gpu_pct >= BUSY_PCT else "unclear"
+
+
+def wait_of(stack: Stack, line: str, on_gpu: bool | None) -> Wait | None:
+    """Only where the stack leaves no doubt. `backward()` may work or wait, and so may any operator on a GPU."""
+    called = stack[: stack.index(stacks.own_frame(stack))]
+    if any(frame.file.endswith(_COLLECTIVES_FILE) for frame in called) or _WAITS_FOR_WORK.search(line):
+        return "ranks" if place_of(stack, line, None, None, on_gpu, False) == "collective" else None
+    reads_back = stack[0].function == "synchronize" if called else _READS_BACK.search(line)
+    return "gpu" if on_gpu and reads_back else None

@@ -61,16 +61,28 @@ def dump(pid: int) -> Dump:
 
 def watch(pid: int, thread_id: int | None) -> list[Stack]:
     """A thread's stack at each look, in order."""
-    options = ["--idle", f"--duration={WATCH_S}", f"--rate={LOOKS_PER_S}", "--format=speedscope"]
+    return of_thread(record(pid, WATCH_S, LOOKS_PER_S), thread_id or pid)
+
+
+def record(pid: int, seconds: int, looks_per_s: int) -> dict[str, list[Stack]]:
+    """Each thread's stacks, by its title. The looks come at random times, whoever holds the GIL."""
+    options = ["--idle", f"--duration={seconds}", f"--rate={looks_per_s}", "--format=speedscope"]
     printed = _run("record", *options, "--output=/dev/stdout", pid=pid)
     if not (recording := re.search(r"^\{.*", printed, re.MULTILINE)):
         raise Unreadable("py-spy recorded nothing")
-    record = json.loads(recording[0])
-    frames = [(each["file"], each["line"], each["name"]) for each in record["shared"]["frames"]]
-    named = (f"Thread {thread_id or pid} ", '"MainThread"')
-    threads = [each for name in named for each in record["profiles"] if name in each["name"] + " "]
-    samples = [sample for thread in (threads or record["profiles"])[:1] for sample in thread["samples"]]
-    return [stack for sample in samples if (stack := _stack(frames[at] for at in reversed(sample)))]
+    found = json.loads(recording[0])
+    frames = [(each["file"], each["line"], each["name"]) for each in found["shared"]["frames"]]
+    stack_of = cache(lambda sample: _stack(frames[at] for at in reversed(sample)))
+    return {
+        thread["name"]: [stack for sample in thread["samples"] if (stack := stack_of(tuple(sample)))]
+        for thread in found["profiles"]
+    }
+
+
+def of_thread(threads: dict[str, list[Stack]], thread_id: int) -> list[Stack]:
+    named = (f"Thread {thread_id} ", '"MainThread"')
+    wanted = [stacks for name in named for title, stacks in threads.items() if name in title + " "]
+    return next(iter(wanted or threads.values()), [])
 
 
 def _stack(frames: Iterable[tuple[str, int, str]]) -> Stack:

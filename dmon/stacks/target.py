@@ -15,7 +15,7 @@ from dmon.snapshot import Snapshot
 from dmon.stacks import search
 from dmon.stacks.folding import report_of
 from dmon.stacks.logged import logged_report
-from dmon.stacks.values import ANSWER_S, Answers, StackReport
+from dmon.stacks.values import ANSWER_S, Answers, Look, StackReport
 from dmon.words import short_host
 
 
@@ -56,11 +56,7 @@ def take_stacks(target: Target, limit_s: float = ANSWER_S) -> StackReport:
     if target.has_ended:
         raise InputError(f"{target.name} has ended, and its log holds no stacks.")
     try:
-        if target.job:
-            answers = search.look_at_job(target.job, limit_s)
-        else:
-            answers = search.look_at_writers(target.files, target.job_id, target.last_write, limit_s)
-        report = report_or_refuse(_with_logged_ranks(answers, target), _nothing_found(target))
+        report = report_or_refuse(look_at(target, Look(limit_s)), nothing_found(target, "stacks"))
     except InputError:
         if logged is None:
             raise
@@ -68,10 +64,18 @@ def take_stacks(target: Target, limit_s: float = ANSWER_S) -> StackReport:
     return logged if logged and not any(group[0].stack for group in report.groups) else report
 
 
-def report_or_refuse(answers: Answers, nothing_found: str) -> StackReport:
+def look_at(target: Target, look: Look) -> Answers:
+    if target.job:
+        answers = search.look_at_job(target.job, look)
+    else:
+        answers = search.look_at_writers(target.files, target.job_id, target.last_write, look)
+    return _with_logged_ranks(answers, target)
+
+
+def report_or_refuse(answers: Answers, if_nothing: str) -> StackReport:
     report = report_of(answers)
     if not (report.groups or answers.silent):
-        raise InputError(" ".join(report.findings) or nothing_found)
+        raise InputError(" ".join(report.findings) or if_nothing)
     return report
 
 
@@ -85,10 +89,10 @@ def _with_logged_ranks(answers: Answers, target: Target) -> Answers:
     return replace(answers, nodes=tuple(nodes))
 
 
-def _nothing_found(target: Target) -> str:
+def nothing_found(target: Target, command: str) -> str:
     if target.job:
         return f"Job {target.job.id} runs no Python process of yours that could be a rank."
     return (
         f"No Python process of yours writes {target.name}, here or in a Slurm job. If the job still runs, "
-        "try dmon stacks --job ID, or dmon stacks --pid PID on its host."
+        f"try dmon {command} --job ID, or dmon {command} --pid PID on its host."
     )

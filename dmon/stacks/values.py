@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from dmon.health.stacks import Frame
+from dmon.profile.values import SourceLine
 
 # Innermost frame first.
 Stack: TypeAlias = tuple[Frame, ...]
@@ -33,6 +34,14 @@ class Selector:
 
 
 @dataclass(frozen=True)
+class Look:
+    """How long a node may take. With `sample_s`, it sums each rank's time by line for so many seconds."""
+
+    limit_s: float = ANSWER_S
+    sample_s: int | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     """The standard input of `python -m dmon.stacks.node`."""
 
@@ -40,6 +49,7 @@ class Request:
     limit_s: float
     # Slurm's name for the node is in the environment, and processes of other nodes are to be left out.
     through_srun: bool = False
+    sample_s: int | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,27 @@ class Worker:
     pid: int
     state: str | None
     stack: Stack
+
+
+@dataclass(frozen=True)
+class SampledLine:
+    """A line's share of a rank's samples, and the parts of that share in which it waits for no other rank."""
+
+    line: SourceLine
+    # It surely works, or it does unless its GPU holds it up.
+    works: float
+    may_work: float
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Where a rank's time went while it was sampled."""
+
+    samples: int
+    # The share of the looks that failed.
+    missed: float
+    on_gpu: bool
+    lines: tuple[SampledLine, ...]
 
 
 @dataclass(frozen=True)
@@ -73,6 +104,8 @@ class RankStack:
     # From a log: the stack that launched the collective for which the rank's GPU waits.
     launch: Stack = ()
     world_size: int | None = None
+    # In place of the stack, for a request with `sample_s`.
+    sampled: Sampled | None = None
 
 
 @dataclass(frozen=True)

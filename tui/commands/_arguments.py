@@ -31,6 +31,15 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
     parser.add_argument("--pattern", metavar="REGEX", action="append", default=[], help=pattern)
 
 
+def add_pid(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pid", type=whole_number, help="look at this process and its descendants")
+
+
+def require_pid_alone(options: argparse.Namespace) -> None:
+    if options.pid is not None and (options.paths or options.job or options.run):
+        raise InputError("--pid names the job by itself. Leave out PATH, --job and --run.")
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON; docs/commands.md has the fields")
 

@@ -9,7 +9,7 @@ import json
 from dmon.actions import stacks
 from dmon.errors import InputError
 from dmon.stacks.shown import ANSWER_S
-from tui.commands._arguments import add_json, add_query, positive, query_of, whole_number
+from tui.commands._arguments import add_json, add_pid, add_query, positive, query_of, require_pid_alone
 from tui.text.escapes import warn
 from tui.text.stacks import report_text
 
@@ -22,15 +22,14 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_query(parser, several=False)
-    parser.add_argument("--pid", type=whole_number, help="look at this process and its descendants")
+    add_pid(parser)
     limit = f"how long a node may take to answer (default: {ANSWER_S:g})"
     parser.add_argument("--timeout", metavar="S", type=positive, default=ANSWER_S, help=limit)
     add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.pid is not None and (options.paths or options.job or options.run):
-        raise InputError("--pid names the job by itself. Leave out PATH, --job and --run.")
+    require_pid_alone(options)
     if options.paths == "-":
         raise InputError("Standard input leads to no process. Pass the log's path, --job ID or --pid PID.")
     if options.timeout < stacks.SHORTEST_S:

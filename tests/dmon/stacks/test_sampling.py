@@ -1,0 +1,110 @@
+"""`dmon profile` on real jobs without the observer, whose costs are planted."""
+
+import json
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from dmon.errors import InputError
+from dmon.stacks import node, py_spy
+from dmon.stacks.sampled import profile_of
+from dmon.stacks.values import Answers, Request, Selector
+from tests.commands import installed, refused
+from tests.dmon.stacks.hangs import arrived
+from tests.dmon.stacks.planted import SCRIPT, true_profile
+from tests.dmon.stacks.test_launchers import launched
+from tests.dmon.stacks.test_one_host import sleeping
+from tests.dmon.stacks.test_slurm import cluster, submitted  # noqa: F401
+from tests.slurm import slurm  # noqa: F401
+
+slow = pytest.mark.slow
+
+
+@contextmanager
+def planted(train, plant, ranks=1):
+    with train.started(SCRIPT, ranks=ranks, plain=True, env={"PLANT": plant}) as run:
+        run.until(lambda: arrived(run.folder, ranks))
+        workers = psutil.Process(run.pids[0]).children()
+        try:
+            yield run
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+@pytest.mark.parametrize(
+    ("plant", "function", "marks"),
+    [
+        ("stray", "count_words", (None, None)),
+        ("loader workers", "decode_jpeg", ("data", "worker")),
+        pytest.param("loader", "decode_jpeg", ("data", None), marks=slow),
+        pytest.param("layer thread", "slow_layer", ("forward", None), marks=slow),
+        pytest.param("save", "save", ("checkpoint", None), marks=slow),
+    ],
+)
+def test_each_share_is_within_five_points(train, plant, function, marks):
+    with planted(train, plant) as run:
+        profile = true_profile(run.folder, [function, "poll_server"], "--pid", run.pids[0])
+    lines = profile["lines"]
+    assert (profile["source"], profile["phases"], profile["ranks"]) == ("processes", None, 1)
+    assert [line["share"] for line in lines] == sorted((line["share"] for line in lines), reverse=True)
+    assert sum(line["share"] for line in lines) == pytest.approx(1)
+    top = next(line for line in lines if line["function"] != "poll_server")
+    assert top["function"].replace("<listcomp>", "count_words") == function
+    assert (top["phase"], top["wait"]) == marks and top["file"].endswith("train.py")
+    assert 'time.sleep(0.03); api_key = "***"' in [line["text"] for line in lines]
+
+
+@slow
+def test_a_rank_that_waits_in_a_collective_is_marked_and_not_blamed(train):
+    with planted(train, "rank by_hand", ranks=2) as run:
+        profile = true_profile(run.folder, ["average"], "--pid", run.warm.pid, "--rank", 0)
+        assert refused(installed("profile", "--pid", run.warm.pid, "--rank", 2, "--seconds", 1), "Rank 2")
+    top = profile["lines"][0]
+    assert (top["function"], top["wait"], profile["lines_of_rank"]) == ("average", "ranks", 0)
+    assert profile["difference"]["rank"] == 1
+
+
+@slow
+def test_equal_ranks_have_no_slow_one(train):
+    with planted(train, "loader", ranks=2) as run:
+        profile = true_profile(run.folder, ["decode_jpeg"], "--pid", run.warm.pid, ranks=(0, 1))
+    assert (profile["ranks"], profile["difference"], profile["lines_of_rank"]) == (2, None, None)
+
+
+def assert_rank_1_reads_its_shard(profile):
+    difference, top = profile["difference"], profile["lines"][0]
+    assert (profile["ranks"], profile["lines_of_rank"], top["function"]) == (2, 1, "read_shard")
+    assert (difference["rank"], difference["line"]["function"]) == (1, "read_shard")
+    assert difference["line"]["share"] == pytest.approx(top["share"], abs=0.05)
+
+
+@slow
+def test_torchruns_slow_rank_is_found_from_the_log(tmp_path):
+    with launched(tmp_path, "torchrun --nproc-per-node=2 train.py > train.log", SCRIPT, PLANT="rank"):
+        assert_rank_1_reads_its_shard(true_profile(tmp_path, ["read_shard"], tmp_path / "train.log", ranks=[1]))
+        printed = installed("profile", tmp_path / "train.log", "--seconds", 2).out
+    assert "Rank 1" in printed and "read_shard" in printed and "time.sleep(0.1)" in printed
+
+
+@slow
+def test_a_slurm_jobs_slow_rank_is_found_from_the_login_node(cluster, tmp_path):  # noqa: F811
+    with submitted(cluster, tmp_path, "srun python train.py", source=SCRIPT, PLANT="rank") as job:
+        profile = true_profile(tmp_path, ["read_shard"], "--job", job, ranks=[1], enter=cluster.login)
+    assert_rank_1_reads_its_shard(profile)
+    assert profile["difference"]["host"] == "node02"
+    ended = installed("profile", "--job", job, "--json", enter=cluster.login)
+    assert (ended.code, json.loads(ended.out)["lines"]) == (0, [])
+
+
+@pytest.mark.parametrize("problem", [py_spy.FORBIDDEN, "py-spy is not installed beside dmon"])
+def test_it_says_why_no_stack_can_be_read(tmp_path, monkeypatch, problem):
+    def refuse(*arguments, pid):
+        raise py_spy.Unreadable(problem)
+
+    monkeypatch.setattr(py_spy, "_run", refuse)
+    with sleeping(tmp_path) as process:
+        answer = node.look(Request(Selector(pid=process.pid), 60, sample_s=1))
+    with pytest.raises(InputError, match=f"{problem}.*dmon run"):
+        profile_of(Answers((answer,)), 1, None)
