@@ -15,6 +15,7 @@ from dmon.stacks.places import LOADER_FILE, motion_of, place_of
 from dmon.stacks.processes import GLOO_THREAD, Process, link, read, state_of
 from dmon.stacks.threads import map_until
 from dmon.stacks.values import STOPPED, WATCH_S, RankStack, Stack, Worker
+from harness.observe.profile.masking import masked
 
 # The script's disk may be the very thing that hangs.
 SOURCE_S = 2.0
