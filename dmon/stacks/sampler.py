@@ -34,10 +34,9 @@ _PHASES = {
     "checkpoint": re.compile(r"torch/serialization\.py|torch/distributed/checkpoint/"),
     "data": re.compile(LOADER_FILE),
     "backward": re.compile(r"torch/autograd/(?:__init__|graph)\.py"),
-    "forward": re.compile(r"torch/nn/modules/module\.py:_call_impl"),
+    "forward": re.compile(r"torch/nn/modules/module\.py:\S*_call_impl"),
 }
 _OPTIMIZER_FILE = "torch/optim/"
-_AWAITS_WORKERS = ("_get_data", "_try_get_data")
 T = TypeVar("T")
 
 
@@ -73,7 +72,7 @@ class RankSampler:
         except py_spy.Unreadable as error:
             self._problem = str(error)
         ended.set()
-        frames = {own_frame(stack) for stack in (*self._stacks, *self._worker_stacks)}
+        frames = {_own_line(stack) for stack in (*self._stacks, *self._worker_stacks)}
         map_until(time.monotonic() + SOURCE_S, self._read_lines, [frames])
 
     def result(self, rank: RankStack) -> RankStack:
@@ -119,17 +118,17 @@ class RankSampler:
         """The wait for workers goes to the lines at which they fetch, as far as they were that busy."""
         samples, seen = self._stacks.total(), list(self._worker_stacks)
         waited = sum(count for stack, count in self._stacks.items() if _awaits_workers(stack)) / samples
-        fetching = Counter(own_frame(stack) for stack in seen if fetches(stack))
+        fetching = Counter(_own_line(stack) for stack in seen if fetches(stack))
         # Workers that are mostly idle are not what it waits for. It may be starting them, or copying batches.
         explained = min(waited, fetching.total() / len(seen)) if seen else 0.0
         own = {frame: n / fetching.total() * explained for frame, n in fetching.items() if _is_own(frame)}
         yield from (_Part(frame, share, "data", "worker", "host") for frame, share in own.items() if share)
         for stack, count in self._stacks.items():
-            frame, share = own_frame(stack), count / samples
+            frame, share = _own_line(stack), count / samples
             share *= max(1 - sum(own.values()) / waited, 0) if _awaits_workers(stack) else 1
             text = self._texts.get(frame, "")
             wait = wait_of(stack, text, on_gpu)
-            place = place_of(stack, text if frame == stack[0] else "", None, None, on_gpu, False)
+            place = place_of(stack, text if frame[:2] == stack[0][:2] else "", None, None, on_gpu, False)
             yield _Part(frame, share, "sync" if wait == "ranks" else _phase(stack), wait, place)
 
     def _line(self, parts: list[_Part]) -> SampledLine:
@@ -154,12 +153,19 @@ def _training_thread(threads: dict[str, list[Stack]]) -> list[Stack]:
     return most if trains(most) else []
 
 
+def _own_line(stack: Stack) -> Frame:
+    """A comprehension is part of the function around it. py-spy may give `Class.method.<locals>.<genexpr>`."""
+    own = own_frame(stack)
+    names = next(frame for frame in reversed(stack) if frame[:2] == own[:2]).function.split(".")
+    return own._replace(function=next((name for name in reversed(names) if name.isidentifier()), names[-1]))
+
+
 def _is_own(frame: Frame) -> bool:
     return not is_library(frame.file)
 
 
 def _awaits_workers(stack: Stack) -> bool:
-    return any(frame.function in _AWAITS_WORKERS and is_torch(frame.file) for frame in stack)
+    return any(frame.function.endswith("_get_data") and is_torch(frame.file) for frame in stack)
 
 
 def _phase(stack: Stack) -> str | None:

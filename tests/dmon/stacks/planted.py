@@ -128,7 +128,7 @@ def true_profile(folder, functions, *arguments, ranks=(0,), **options):
         profile, true = json.loads(done.out), measured(folder, ranks, began, time.time())
         found = Counter()
         for line in profile["lines"]:
-            found[line["function"].replace("<listcomp>", "count_words")] += line["share"]
+            found[line["function"]] += line["share"]
         expected = {name: pytest.approx(true[name], abs=0.05) for name in functions}
         if {name: found[name] for name in functions} == expected:
             return profile

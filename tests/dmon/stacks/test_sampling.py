@@ -51,7 +51,7 @@ def test_each_share_is_within_five_points(train, plant, function, marks):
     assert [line["share"] for line in lines] == sorted((line["share"] for line in lines), reverse=True)
     assert sum(line["share"] for line in lines) == pytest.approx(1)
     top = next(line for line in lines if line["function"] != "poll_server")
-    assert top["function"].replace("<listcomp>", "count_words") == function
+    assert top["function"] == function
     assert (top["phase"], top["wait"]) == marks and top["file"].endswith("train.py")
     assert 'time.sleep(0.03); api_key = "***"' in [line["text"] for line in lines]
 
