@@ -13,7 +13,7 @@ from dmon.stacks import py_spy
 from dmon.stacks.folding import findings_of
 from dmon.stacks.values import Answers, RankStack, Sampled, SampledLine
 
-# The shares of two equal ranks differ by chance, with a standard error of up to 2.3 points.
+# The shares of two equal ranks differ by chance, with a standard error of up to 1.8 points.
 MIN_LAG = 0.1
 # A line is named if it accounts for this share of the extra time.
 MIN_PART = 0.4

@@ -20,8 +20,8 @@ from dmon.stacks.processes import Process
 from dmon.stacks.threads import map_until
 from dmon.stacks.values import RankStack, Sampled, SampledLine, Stack
 
-# With 1,000 samples, a share's standard error is at most 1.6 points. A long look needs no more than twice that.
-LOOKS_PER_S, MOST_LOOKS = 200, 2000
+# With 1,500 samples, a share's standard error is at most 1.3 points. Longer looks take fewer a second.
+LOOKS_PER_S, MOST_LOOKS = 300, 3000
 # Workers take turns of this length, since they are many, and most last only for an epoch.
 WORKER_S = 1
 NO_WORKER_WAIT_S = 0.1
