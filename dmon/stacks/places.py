@@ -82,7 +82,7 @@ def place_of(
 
 
 def wait_of(stack: Stack, line: str, on_gpu: bool | None) -> Wait | None:
-    """Only where the stack leaves no doubt. `backward()` may work or wait, and so may any operator on a GPU."""
+    """Only where the stack leaves no doubt. `backward()` may work or wait, as may any GPU operator."""
     called = stack[: stack.index(stacks.own_frame(stack))]
     if any(frame.file.endswith(_COLLECTIVES_FILE) for frame in called) or _WAITS_FOR_WORK.search(line):
         return "ranks" if place_of(stack, line, None, None, on_gpu, False) == "collective" else None

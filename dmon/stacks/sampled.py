@@ -121,8 +121,8 @@ def _slowest(ranks: list[_Rank], works: list[dict[Frame, tuple[SampledLine, floa
 
 def _limits(ranks: list[Sampled], lines: tuple[SourceLine, ...], seconds: int) -> list[str]:
     notes = [
-        f"This is a sample of {words.duration(seconds)}, which can miss or overstate rarer work such as saving. "
-        "Under dmon run, a job logs all of its time, split into phases."
+        f"This is a sample of {words.duration(seconds)}, which can miss or overstate rarer work "
+        "such as saving. Under dmon run, a job logs all of its time, split into phases."
     ]
     if any(rank.on_gpu for rank in ranks):
         notes.append("These are the host's lines. It can wait for the GPU at a line that is not marked so.")

@@ -143,7 +143,7 @@ class RankSampler:
 
 
 def _training_thread(threads: dict[str, list[Stack]]) -> list[Stack]:
-    """The one that calls `backward()` or the optimizer, if any was seen to. The main one may only wait for it."""
+    """The one that calls `backward()` or the optimizer, if any does. The main one may only wait for it."""
 
     def trains(stacks: list[Stack]) -> int:
         counts = Counter(stacks).items()
@@ -154,7 +154,7 @@ def _training_thread(threads: dict[str, list[Stack]]) -> list[Stack]:
 
 
 def _own_line(stack: Stack) -> Frame:
-    """A comprehension is part of the function around it. py-spy may give `Class.method.<locals>.<genexpr>`."""
+    """A comprehension is part of the function around it. py-spy may give `Class.run.<locals>.<genexpr>`."""
     own = own_frame(stack)
     names = next(frame for frame in reversed(stack) if frame[:2] == own[:2]).function.split(".")
     return own._replace(function=next((name for name in reversed(names) if name.isidentifier()), names[-1]))

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from harness import frames
-from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, SECRET_NAME
+from harness.observe.profile.masking import masked
 
 # A record lists this many lines, and sums the others by phase.
 LINES_A_RECORD = 16
@@ -19,7 +19,6 @@ COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 SYNCHRONISING = re.compile(
     r"item|tolist|numpy|cpu|cuda|to|tensor|float|int|bool|nonzero|unique|\w*synchronize"
 )
-NAMED_STRING = re.compile(r"""([\w-]+)(["']?\]?\s*[=:]\s*f?["'])[^"']+""")
 
 
 class Source(NamedTuple):
@@ -93,13 +92,8 @@ class LineTable:
 
     def _add(self, source: Source) -> list[object]:
         self._numbers[source] = len(self._numbers)
-        text = _masked(linecache.getline(source.file, source.line).strip())[:MAX_TEXT_CHARS]
+        text = masked(linecache.getline(source.file, source.line).strip())[:MAX_TEXT_CHARS]
         return [self._numbers[source], source.file, source.line, source.function, text, source.in_worker]
-
-
-def _masked(text: str) -> str:
-    text = NAMED_STRING.sub(lambda m: m[1] + m[2] + MASK if SECRET_NAME.search(m[1]) else m[0], text)
-    return KNOWN_KEY.sub(MASK, PASSWORD_IN_URL.sub(MASK, text))
 
 
 def _summed(samples: list[tuple[str, Sample]]) -> dict[tuple[Source | None, str], list[float]]:

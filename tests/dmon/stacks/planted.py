@@ -121,7 +121,7 @@ def measured(folder, ranks, began, ended):
 
 def true_profile(folder, functions, *arguments, ranks=(0,), **options):
     """What `dmon profile` gives, once these functions' shares are within five points of the job's own."""
-    for tries_left in reversed(range(TRIES)):
+    for _ in range(TRIES):
         began = time.time()
         done = installed("profile", *arguments, "--json", **options)
         assert done.code == 0, done.err
@@ -132,4 +132,4 @@ def true_profile(folder, functions, *arguments, ranks=(0,), **options):
         expected = {name: pytest.approx(true[name], abs=0.05) for name in functions}
         if {name: found[name] for name in functions} == expected:
             return profile
-        assert tries_left, (profile, true)
+    raise AssertionError(f"The job measured {true}, and the profile is {profile}")

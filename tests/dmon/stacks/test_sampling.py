@@ -83,7 +83,9 @@ def assert_rank_1_reads_its_shard(profile):
 @slow
 def test_torchruns_slow_rank_is_found_from_the_log(tmp_path):
     with launched(tmp_path, "torchrun --nproc-per-node=2 train.py > train.log", SCRIPT, PLANT="rank"):
-        assert_rank_1_reads_its_shard(true_profile(tmp_path, ["read_shard"], tmp_path / "train.log", ranks=[1]))
+        assert_rank_1_reads_its_shard(
+            true_profile(tmp_path, ["read_shard"], tmp_path / "train.log", ranks=[1])
+        )
         printed = installed("profile", tmp_path / "train.log", "--seconds", 2).out
     assert "Rank 1" in printed and "read_shard" in printed and "time.sleep(0.1)" in printed
 
