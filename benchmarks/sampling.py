@@ -1,6 +1,6 @@
 """What sampling the training thread costs it, and whether the samples favour a place.
 
-The same thread does the same work with and without the sampler, in turns. A cost is the median over the pairs.
+One thread does the same work with and without the sampler, in turns. A cost is the median over the pairs.
 """
 
 import sys

@@ -28,7 +28,7 @@ def activity(phase: str | None, line: SourceLine | None) -> str:
 
 
 def difference(found: Difference) -> str:
-    who = f"Rank {found.rank}" + (f" ({found.host})" if found.host else "")
+    who = f"Over these steps, rank {found.rank}" + (f" ({found.host})" if found.host else "")
     text = f"{who} works {found.lag:.0%} of a step longer than the others"
     if not (found.line or found.phase):
         return f"{text}, spread over several phases."

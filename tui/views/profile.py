@@ -43,7 +43,7 @@ class ProfileTab(View):
         rows = min(room, MAX_CHART_ROWS, max(height * 2 // 5, room + MIN_LINES - len(lines)))
         chart = stacked_bars(profile.periods, width - 2, rows) if key and rows >= MIN_CHART_ROWS else []
         content = [*chart, *key, *([(" ", ""), *line] for line in sentences)]
-        window = "w: the last minute" if self._wanted.recent else "w: the whole run"
+        window = "last minute (w)" if self._wanted.recent else "whole run (w)"
         above = box(text.scope(profile).rstrip("."), content, width, len(content) + 2, window)
         return [*above, *self._lines(profile, lines, width, height - len(above))]
 
@@ -73,7 +73,7 @@ class ProfileTab(View):
             return box(text.lines_title(profile), "No line has been sampled yet.", width, height)
         shown = self._cursor.show(lines, max(height - 3, 1))
         header, *rows = table(
-            with_values(text.LINE_COLUMNS, lines), shown, [("", "")] * len(shown), width - 2, None
+            with_values(text.LINE_COLUMNS, lines), shown, [(" ", "")] * len(shown), width - 2, None
         )
         title = text.lines_title(profile)
         note = "←→ rank" * (profile.ranks > 1)

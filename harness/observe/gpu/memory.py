@@ -64,7 +64,7 @@ class MemoryProbe:
 
     @probe("GPU memory")
     def before_step(self, optimizer: Optimizer) -> None:
-        if not self._steps:
+        if self._steps < LATER_STEPS[-1]:
             self._finder.optimizers[id(optimizer)] = optimizer
 
     @probe("GPU memory")
@@ -81,7 +81,9 @@ class MemoryProbe:
             self._read_at -= READ_EVERY_S
         self._kept.add(step, allocated)
         if self._steps == 1 or (self._steps in LATER_STEPS and _differs(allocated, self._allocated)):
-            before, self._state, self._allocated = self._state, self._search(device), allocated
+            # The search before the first backward pass is not repeated, since it holds up training.
+            state = self._search(device) if self._activations is None else self._finder.measure(device)
+            before, self._state, self._allocated = self._state, state, allocated
             if before is None or _differs(self._state.total, before.total):
                 fields = self._split(device, self._state, torch.cuda.mem_get_info(device)[0])
                 self._recorder.log.write("memory", step=step, activations_bytes=self._activations, **fields)

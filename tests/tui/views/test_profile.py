@@ -20,7 +20,7 @@ async def test_keys_choose_the_time_span_and_the_rank(tmp_path):
     async with opened(tmp_path) as screen:
         await screen.sees("Finished")
         await screen.press("6", then="Steps 1-200 on 3 ranks took 1.23 s each")
-        await screen.press("w", then="Rank 2 (node01) works 31% of a step longer")
+        await screen.press("w", then="rank 2 (node01) works 31% of a step longer")
         assert "top lines of rank 2" in screen.text
         await screen.press("right", then="Steps 131-200 on rank 0")
         assert "sync 33%" in screen.text
