@@ -104,7 +104,7 @@ if "thread" in PLANT:
 else:
     train()
 """
-# A busy machine's load can change between the sampling and the rest of the command's time.
+# The sampling is taken to fill the command's last seconds, and on a busy machine that can be off.
 TRIES = 3
 
 
@@ -122,10 +122,10 @@ def measured(folder, ranks, began, ended):
 def true_profile(folder, functions, *arguments, ranks=(0,), **options):
     """What `dmon profile` gives, once these functions' shares are within five points of the job's own."""
     for _ in range(TRIES):
-        began = time.time()
         done = installed("profile", *arguments, "--json", **options)
         assert done.code == 0, done.err
-        profile, true = json.loads(done.out), measured(folder, ranks, began, time.time())
+        ended, profile = time.time(), json.loads(done.out)
+        true = measured(folder, ranks, ended - profile["seconds"], ended)
         found = Counter()
         for line in profile["lines"]:
             found[line["function"]] += line["share"]

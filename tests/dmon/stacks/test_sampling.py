@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from dmon.errors import InputError
+from dmon.profile.values import SourceLine
 from dmon.stacks import node, py_spy
 from dmon.stacks.sampled import profile_of
-from dmon.stacks.values import Answers, Request, Selector
+from dmon.stacks.values import Answers, NodeAnswer, RankStack, Request, Sampled, SampledLine, Selector
 from tests.commands import installed, refused
 from tests.dmon.stacks.hangs import arrived
 from tests.dmon.stacks.planted import SCRIPT, true_profile
@@ -98,6 +99,22 @@ def test_a_slurm_jobs_slow_rank_is_found_from_the_login_node(cluster, tmp_path):
     assert profile["difference"]["host"] == "node02"
     ended = installed("profile", "--job", job, "--json", enter=cluster.login)
     assert (ended.code, json.loads(ended.out)["lines"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("busy_pct", "slow_rank"), [((100, 50), 1), ((50, 100), None), ((100, 100), None), ((None, None), None)]
+)
+def test_a_line_that_may_wait_for_the_gpu_is_blamed_only_where_the_gpu_is_idle(busy_pct, slow_rank):
+    """Rank 1 spends half its time at a line of plain Python, which might also be `float(loss)`."""
+
+    def rank(number, share):
+        backward = SampledLine(SourceLine("train.py", 9, "train", 1 - share), 0, 0)
+        unclear = SampledLine(SourceLine("train.py", 3, "tally", share), 0, share)
+        sampled = Sampled(1500, 0, True, (backward, unclear))
+        return RankStack(number, "node01", 100 + number, gpu_util_pct=busy_pct[number], sampled=sampled)
+
+    found = profile_of(Answers((NodeAnswer("node01", (rank(0, 0.01), rank(1, 0.5))),)), 5, None).difference
+    assert (found and found.rank) == slow_rank
 
 
 @pytest.mark.parametrize("problem", [py_spy.FORBIDDEN, "py-spy is not installed beside dmon"])
