@@ -104,8 +104,8 @@ if "thread" in PLANT:
 else:
     train()
 """
-# The sampling is taken to fill the command's last seconds, and on a busy machine that can be off.
-TRIES = 3
+# An overloaded machine holds py-spy up, and moves the sampling away from the command's last seconds.
+TRIES = 5
 
 
 def measured(folder, ranks, began, ended):
