@@ -102,6 +102,17 @@ model[1](Greedy.apply(model[0](torch.ones(2, 1024, device="cuda")))).sum().backw
     assert run.records(0, "end")[0]["error"]["type"] == "OutOfMemoryError"
 
 
+def test_an_error_under_torch_func_is_logged_though_the_weights_are_wrapped(train):
+    source = """
+model = layers(1).cuda()
+model.register_forward_pre_hook(lambda *_: take(2**22))
+def loss(weights): return torch.func.functional_call(model, weights, torch.ones(1024, device="cuda")).sum()
+torch.func.grad(loss)(dict(model.named_parameters()))
+"""
+    run = train(LAYERS + source, ranks=1, check=False)
+    assert run.records(0, "memory")[0]["error"]["requested_bytes"] == 2**42
+
+
 @pytest.mark.parametrize(("last", "errors"), [("", [1, 2, 3]), ("take(99 * 2**20)", [1, 2, 3, 99])])
 def test_of_many_errors_that_a_script_catches_only_the_first_are_logged(train, last, errors):
     source = f"""

@@ -17,7 +17,11 @@ from harness.observe.loss import SUM, LossProbe
     [
         "torch:_C._current_graph_task_id",
         "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch:_C._has_storage",
         "torch:_C._is_tracing",
+        "torch:_C.DisableTorchFunction",
+        "torch:UntypedStorage._cdata",
+        "torch.nn:Module._apply",
         "torch:_C._FunctionBase._input_metadata",
         "torch:_C._FunctionBase._raw_saved_tensors",
         "torch:_C._are_functorch_transforms_active",

@@ -2,7 +2,7 @@
 
 Nothing is hooked for this. Modules and optimizers are found among Python's objects, so a teacher, a copy for
 averaging and a model that is still being built count too. Uses torch's private `Module._parameters`,
-`_buffers` and `_apply`, a storage's `_cdata`, and `_C.DisableTorchFunction`.
+`_buffers` and `_apply`, a storage's `_cdata`, `_C._has_storage` and `_C.DisableTorchFunction`.
 """
 
 import gc
@@ -137,7 +137,6 @@ def _instances(type_ids: set[int]) -> list[Any]:
 
 
 def _storages(held: Any, device: torch.device) -> Iterator[Any]:
-    """A fake tensor claims the GPU as its device, but its storage does not."""
     storages = (tensor.untyped_storage() for tensor in _plain_tensors(held))
     return (storage for storage in storages if storage.device == device)
 
@@ -149,5 +148,11 @@ def _plain_tensors(held: Any) -> Iterator[Tensor]:
             yield from _plain_tensors(part)
     elif hasattr(type(held), "__tensor_flatten__"):
         yield from _plain_tensors([getattr(held, name) for name in held.__tensor_flatten__()[0]])
-    elif isinstance(held, Tensor) and held.layout is torch.strided and not nn.parameter.is_lazy(held):
+    elif isinstance(held, Tensor) and _has_own_memory(held):
         yield held
+
+
+def _has_own_memory(tensor: Tensor) -> bool:
+    """Not a sparse, lazy or fake tensor, nor one that only wraps another, as under `torch.func`."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (is_wrapper or nn.parameter.is_lazy(tensor)) and torch._C._has_storage(tensor)

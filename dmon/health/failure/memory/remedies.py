@@ -34,9 +34,10 @@ BARE_CONTEXT_BYTES, ALIKE_FACTOR = 1280 << 20, 1.1
 DRIVER_MARGIN_BYTES = 512 << 20
 
 _IN_CHECKPOINT = re.compile(r"torch/serialization\.py\", line \d+, in _?load\n")
-_IN_SET_UP = re.compile(r" in (?:_apply|from_pretrained|_ddp_init_helper|_configure_optimizer|_init_group)\n")
+_IN_SET_UP = re.compile(r" in (?:_apply|from_pretrained|_ddp_init_helper|_configure_optimizer)\n")
+_IN_FIRST_UPDATE = re.compile(r" in _init_group\n")
 _IN_OPTIMIZER = re.compile(r"torch/optim/\w+\.py\", line \d+, in _(?:multi|single)_tensor")
-_SHARD = "shard it with FSDP or ZeRO, or use a smaller one."
+_SHARD = "shard it over more GPUs (FSDP, ZeRO), or shrink it."
 _SMALLER_BATCH = "use a smaller micro-batch, or activation checkpointing."
 
 
@@ -183,7 +184,7 @@ def _fragmentation(oom: MemoryEvidence) -> Remedy | None:
     if oom.has_trained and error and error.batch and error.batch <= (error.largest_batch or 0):
         share = SMALL_SHARE
     else:
-        share = LARGE_SHARE / 2 if lost >= oom.requested and (oom.has_trained or not error) else LARGE_SHARE
+        share = LARGE_SHARE / 2 if lost >= oom.requested and oom.has_trained else LARGE_SHARE
     if lost < share * oom.capacity or not oom.would_fit(freed_inside=lost):
         return None
     if message.can_expand:
@@ -192,7 +193,9 @@ def _fragmentation(oom: MemoryEvidence) -> Remedy | None:
         how = f"set {message.variable}=max_split_size_mb:128"
     else:
         how = "upgrade torch, and turn on expandable_segments"
-    return "fragmentation", f"Memory is fragmented, with {size(lost)} reserved but unused: {how}."
+    # torch's message alone does not rule out a leak or a long batch.
+    verb = "is" if error or lost >= LARGE_SHARE * oom.capacity else "may be"
+    return "fragmentation", f"Memory {verb} fragmented, with {size(lost)} reserved but unused: {how}."
 
 
 def _by_the_split(oom: MemoryEvidence) -> Remedy | None:
@@ -218,7 +221,9 @@ def _by_the_split(oom: MemoryEvidence) -> Remedy | None:
 
 def _by_the_traceback(oom: MemoryEvidence) -> Remedy | None:
     """Before the first step, these places hold no activations."""
-    if oom.has_trained or not (_IN_SET_UP.search(oom.traceback) or _IN_OPTIMIZER.search(oom.traceback)):
+    # A log may count micro-batches as steps, but an optimizer makes its state only once.
+    places = [_IN_FIRST_UPDATE] if oom.has_trained else [_IN_FIRST_UPDATE, _IN_SET_UP, _IN_OPTIMIZER]
+    if not any(place.search(oom.traceback) for place in places):
         return None
     if oom.error and _state_bytes(oom) < (oom.split.rest_bytes or 0):
         return None
@@ -235,9 +240,10 @@ def _undecided(oom: MemoryEvidence) -> Remedy:
     if oom.error:
         what = f"Tensors other than the model's need {size((oom.split.rest_bytes or 0) + oom.requested)}"
         return "unknown", f"{what}, and the log does not show which: keep less data on the GPU."
-    causes = "a leak from a long batch" if oom.has_trained else "a large model from a large batch"
-    held = f"Tensors hold {size(oom.split.allocated_bytes)}"
-    return "unknown", f"{held}, and this log cannot tell {causes}. Under dmon run it can."
+    what = f"Tensors hold {size(oom.split.allocated_bytes)}, and this log cannot tell"
+    if oom.has_trained:
+        return "unknown", f"{what} a leak from a long batch: start the job with dmon run, which can."
+    return "unknown", f"{what} a large model from a large batch: try a micro-batch of 1, or dmon run."
 
 
 _RULES: tuple[Callable[[MemoryEvidence], Remedy | None], ...] = (
