@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from train_gpt import CONTEXT, GPT, Windows, evaluate, load_text, warm_up_then_cosine
+from train_gpt import CONTEXT, GPT, VOCABULARY, Windows, evaluate, load_text, warm_up_then_cosine
 
 import harness
 
@@ -71,7 +71,16 @@ AT_ONCE: dict[str, Callable[[], object]] = {
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "barrier": lambda: dist.barrier(),
 }
-LASTING = ("slow-loader", "slow-compute", "nan", "long-eval", "leak", "stray-python", "long-batch")
+LASTING = (
+    "slow-loader",
+    "slow-compute",
+    "nan",
+    "blank-sample",
+    "long-eval",
+    "leak",
+    "stray-python",
+    "long-batch",
+)
 GIB = 2**30
 # What the fault `leak` keeps of each step.
 LEAK_GIB = 0.1
@@ -81,11 +90,22 @@ USUAL_LENGTH = 24
 
 class SlowWindows(Windows):
     delay_s = 0.0
+    is_next_blank = False
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         if self.delay_s:
             time.sleep(self.delay_s)
-        return super().__getitem__(index)
+        text, following = super().__getitem__(index)
+        is_blank, self.is_next_blank = self.is_next_blank, False
+        return torch.zeros_like(text) if is_blank else text, following
+
+
+class ScaledEmbedding(torch.nn.Embedding):
+    """Makes up for a text's padding, and so divides by zero if there is nothing else."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        filled = (input != 0).float().mean(dim=1)
+        return super().forward(input) / filled[:, None, None]
 
 
 class IdleOptimizer(torch.optim.Optimizer):
@@ -167,6 +187,8 @@ def main() -> None:
     batches = chain.from_iterable(repeat(DataLoader(training, args.batch_size, shuffle=True, drop_last=True)))
     eval_loader = DataLoader(held_out, batch_size=32)
     gpt, cost = GPT().to(args.device), LargeModelCost(args.device, args.vram_gib)
+    if args.fault == "blank-sample":
+        gpt.characters = ScaledEmbedding(VOCABULARY, gpt.characters.embedding_dim, device=args.device)
     if args.ddp:
         dist.init_process_group("gloo", timeout=timedelta(seconds=args.ddp))
     model = DistributedDataParallel(gpt) if args.ddp else gpt
@@ -185,6 +207,7 @@ def main() -> None:
                 args.once.write_text(str(time.time()))
             AT_ONCE.get(fault, lambda: None)()
         training.delay_s = args.seconds / args.batch_size if fault == "slow-loader" else 0.0
+        training.is_next_blank = fault == "blank-sample" and step == args.at
         usual = USUAL_LENGTH if args.fault == "long-batch" else CONTEXT
         length = CONTEXT if fault == "long-batch" else usual
         loss = model(*(part[:, :length].to(args.device) for part in next(batches)))

@@ -19,5 +19,6 @@ SCENARIOS = {
     "hang": "one rank gets stuck, and the others wait for it",
     "crash": "one rank leaks VRAM until its GPU runs out of memory",
     "oom": "one rank meets an unusually long batch, and runs out of GPU memory",
+    "nan": "a blank sample makes one layer divide by zero, and --stop-on-nan finds both",
     "restart": "one rank is killed, and the job resumes from its checkpoint",
 }

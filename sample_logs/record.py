@@ -32,6 +32,7 @@ COMMANDS = {
     "hang": f"{_JOB} --fault sleep --rank 2 --at 130",
     "crash": f"{_JOB} --fault leak --rank 1 --at 20",
     "oom": f"{_JOB} --fault long-batch --rank 2 --at 46",
+    "nan": f"--stop-on-nan {_JOB} --fault blank-sample --rank 2 --at 108",
     "restart": f"--max-restarts 1 {_JOB} --fault kill --at 130 --once once",
 }
 # The hang is recorded for this long after its last step, which is past the threshold of 60 s.

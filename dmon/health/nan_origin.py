@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from dmon import words
 from dmon.health.alerts.loss import samples_phrase
@@ -75,7 +76,6 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
         )
     if origin and origin.saved:
         advice = f"Repeat it from {origin.saved.rpartition('/')[2]}, in the run's folder."
-        advice += f" The last sound checkpoint is of step {checkpoint.step:,}." if checkpoint else ""
     elif origin and origin.is_observed and not origin.is_stop:
         advice = (
             f"{advice if checkpoint else 'No sound checkpoint is logged.'} --stop-on-nan finds the module."
@@ -83,17 +83,19 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
     if origin is None or not found.evidence:
         return replace(found, advice=advice)
     first, *others = found.evidence
-    lines = [first.text, *_lines(origin)]
+    lines = [first.text, *_lines(origin, checkpoint)]
     return replace(found, advice=advice, evidence=(replace(first, text="\n".join(lines)), *others))
 
 
-def _lines(origin: NanOrigin) -> Iterator[str]:
+def _lines(origin: NanOrigin, checkpoint: SoundCheckpoint | None) -> Iterator[str]:
     for name, series in (("grad norm", origin.grad_norm), ("loss scale", origin.loss_scale)):
         if len(shown := series[-SHOWN_READINGS:]) > 1:
             values = " ".join(f"{value:.{3 if name == 'grad norm' else 7}g}" for _, value in shown)
             yield f"{name}, steps {shown[0][0]:,} to {shown[-1][0]:,}: {values}"
     if origin.samples:
         yield samples_phrase(origin.samples, SHOWN_SAMPLES)
+    if checkpoint:
+        yield f"last sound checkpoint: step {checkpoint.step:,}, {PurePath(checkpoint.path).name}"
 
 
 def _of_stop(at: RunAt, stops: list[tuple[RankProcess, NonFinite]]) -> NanOrigin:

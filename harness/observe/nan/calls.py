@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -22,6 +23,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from harness import rng
 from harness.observe.loader import this_thread
+from harness.observe.nan.names import unwrapped
 from harness.patching import probe, unless_forked
 
 HOOK_KEY = -2
@@ -31,6 +33,8 @@ MAX_KEPT_BYTES = 128 << 20
 MAX_BUFFER_SIZE = 1 << 16
 # For a script that runs backward passes, and never steps.
 MAX_CALLS = 4096
+# A forward hook that is pickled with a model without a trace of the harness.
+DO_NOTHING: Any = nullcontext().__exit__
 _hooks: dict[int, Any] = torch_module._global_forward_pre_hooks
 
 
@@ -50,6 +54,8 @@ class Call:
     gpu_random: Tensor | None
     autocast: dict[str, torch.dtype]
     is_training: bool
+    # One that is set on the model itself, as Lightning sets its `training_step` for one call under DDP.
+    forward: Any
     # By the place of each output: its largest value, and its gradient or else that gradient's largest size.
     peaks: dict[int, Tensor] = field(default_factory=dict)
     gradients: dict[int, Tensor] = field(default_factory=dict)
@@ -65,6 +71,7 @@ class CallRecorder:
         self._which_pass, self._numbers, self._kept_bytes = which_pass, count(), 0
         self._reached: dict[int, Call] = {}
         self._buffers: dict[int, list[tuple[weakref.ref[nn.Module], str]]] = {}
+        self._hooked: Callable[[], nn.Module | None] = lambda: None
         self._hook = unless_forked(self._before_forward)
         # A fault here costs the second run of the batch, and neither the stop nor the job.
         self._begin_safely, self._end_safely = (probe("--stop-on-nan")(f) for f in (self._begin, self._end))
@@ -99,12 +106,25 @@ class CallRecorder:
 
         def after_forward(_: nn.Module, __: Any, output: Any) -> None:
             if call and not torch.compiler.is_compiling():
-                del module._forward_hooks[HOOK_KEY], module._forward_hooks_always_called[HOOK_KEY]
+                module._forward_hooks_always_called.pop(HOOK_KEY, None)
+                self._hooked = weakref.ref(module)
+                if output is None:
+                    # After an error, torch is iterating over the table itself, which must keep its keys.
+                    module._forward_hooks[HOOK_KEY] = DO_NOTHING
+                else:
+                    self._unhook()
                 self.arm()
                 self._end_safely(call.pop(), output)
 
         self.disarm()
+        self._unhook()
         module._forward_hooks[HOOK_KEY], module._forward_hooks_always_called[HOOK_KEY] = after_forward, True
+        # Only the last hook of that iteration may remove itself, and that of `tokens` does.
+        module._forward_hooks.move_to_end(HOOK_KEY, last=False)  # type: ignore[attr-defined]
+
+    def _unhook(self) -> None:
+        if (module := self._hooked()) is not None:
+            module._forward_hooks.pop(HOOK_KEY, None)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         needs_grad, copies = list[bool](), dict[int, Tensor]()
@@ -124,7 +144,8 @@ class CallRecorder:
             on: torch.get_autocast_dtype(on) for on in ("cpu", "cuda") if torch.is_autocast_enabled(on)
         }
         state = self._copy_buffers(module), rng.capture(), gpu_random, autocast, module.training
-        return Call(next(self._numbers), module, args, kwargs, needs_grad, *state)
+        forward = vars(unwrapped(module)).get("forward")
+        return Call(next(self._numbers), module, args, kwargs, needs_grad, *state, forward)
 
     def _end(self, call: Call | None, output: Any) -> None:
         for place, tensor in enumerate(tensors_in(output)):

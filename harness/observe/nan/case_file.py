@@ -25,7 +25,11 @@ def content(models: Models, model: nn.Module | None, call: Call | None) -> dict[
         }
         saved["model"] = {name: before.get(name, value) for name, value in state.items()}
     if call:
-        saved |= {"called": models.name_of(call.module), "args": call.args, "kwargs": call.kwargs}
+        saved |= {
+            "called": models.name_of(call.module, call.module),
+            "args": call.args,
+            "kwargs": call.kwargs,
+        }
         saved["rng_state"] = torch.frombuffer(bytearray(call.random["torch"]), dtype=torch.uint8)
         saved |= {"cuda_rng_state": call.gpu_random, "autocast": call.autocast}
         saved["output_gradients"] = call.gradients

@@ -2,7 +2,7 @@
 
 Averaged gradients are the same on all ranks, so these decide alike with no collective. Only ranks that hold
 shards of them reduce their answer. Uses torch's private `_foreach_norm`, `_current_graph_task_id`, and a
-GradScaler's `_found_inf_per_device`.
+GradScaler's `_found_inf_per_device`, and DeepSpeed's `_take_model_step`.
 """
 
 import sys
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness import frames
+from harness.imports import when_imported
 from harness.observe.loss import LossPart
 from harness.observe.nan import report
 from harness.observe.nan.calls import CallRecorder, is_capturing
@@ -45,6 +46,7 @@ class Guard:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # The ids of the optimizers whose gradients have been looked at since the last backward pass.
         self._checked: set[int] = set()
+        self._checked_in: Callable[[], StepTotals | None] = lambda: None
         self._has_backward = self._in_scaler = self._has_updated = self._is_stopping = False
         # The steps in a row that the scaler has skipped, and the losses of the latest of them.
         self._skipped, self._scaled_losses = 0, deque[list[LossPart]](maxlen=report.SCALED_STEPS)
@@ -58,6 +60,7 @@ class Guard:
         around(Optimizer, "__init__")(self._optimizer_init)
         around(torch.autograd, "backward")(uncompiled(self._backward))
         around(torch.amp.GradScaler, "step")(self._scaled_step)
+        when_imported({"deepspeed.runtime.engine": self._watch_deepspeed})
         register_optimizer_step_pre_hook(unless_forked(uncompiled(self._before_step)))
 
     def _hold_batch(self, batch: Any, *args: Any) -> Drawn | None:
@@ -108,11 +111,14 @@ class Guard:
         # DeepSpeed gives its optimizer one group's gradients at a time. A hook may step in a backward pass.
         is_deepspeed = "deepspeed" in sys.modules and any(frames.callers_in("deepspeed.runtime.engine"))
         is_piecemeal = is_deepspeed or not self._has_backward or torch._C._current_graph_task_id() >= 0
+        if self._steps.totals.backwards and self._steps.totals is not self._checked_in():
+            self._checked.clear()  # A CUDA graph has replayed a backward pass.
         if self._in_scaler or (id(optimizer) in self._checked and not is_piecemeal):
             return
         # All at once, so that none has updated when another's gradients prove bad.
         optimizers = [optimizer] if is_piecemeal else [*self._optimizers]
         self._checked.update(map(id, optimizers))
+        self._checked_in = weakref.ref(self._steps.totals)
         parameters = _parameters(optimizers)
         # DeepSpeed also steps once on its own at the start, which not every rank need do.
         self._check(parameters, self._steps.totals, self._next_step(), is_deepspeed and self._has_backward)
@@ -133,7 +139,7 @@ class Guard:
         totals = self._steps.totals
         if ends_step := totals.backwards > 0:
             self._scaled_losses.append(totals.losses[totals.undone :])
-            self._stop_if_stuck(optimizer, totals)
+            self._stop_if_stuck(lambda: _parameters([optimizer]), totals)
         self._in_scaler, self._has_updated = True, False
         try:
             result = original(scaler, optimizer, *args, **kwargs)
@@ -148,14 +154,29 @@ class Guard:
             self._forget()
         return result
 
-    def _stop_if_stuck(self, optimizer: Optimizer, totals: StepTotals) -> None:
+    def _watch_deepspeed(self, module: Any) -> None:
+        around(module.DeepSpeedEngine, "_take_model_step")(self._deepspeed_step)
+
+    def _deepspeed_step(self, original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """It skips an update as a scaler does. The observer's step then takes in the next passes too."""
+        if getattr(engine, "torch_autocast_z0_gradscaler", None):
+            return original(engine, *args, **kwargs)
+        totals, skipped = self._steps.totals, engine.skipped_steps
+        self._scaled_losses.append(totals.losses[-engine.gradient_accumulation_steps() :])
+        self._stop_if_stuck(lambda: [*engine.module.parameters()], totals)
+        result = original(engine, *args, **kwargs)
+        self._skipped = self._skipped + 1 if engine.skipped_steps > skipped else 0
+        self._forget()
+        return result
+
+    def _stop_if_stuck(self, parameters: Callable[[], list[Tensor]], totals: StepTotals) -> None:
         """All ranks skip alike, but each knows only its own loss. So they meet after every few skips."""
         steps, number = self._skipped + 1, self._next_step()
         if steps % report.SCALED_STEPS or not hasattr(self._watch.recorder, "path"):
             return
         from harness.observe.nan.stop import ARRIVAL_S
 
-        board, topic = self._watch.reporter.board, f"skipped{number}"
+        board, topic = self._watch.reporter.board, f"skipped{number}-{steps}"
         board.post(topic, *(int(not report.is_finite(_sum(parts))) for parts in self._scaled_losses))
         if all(map(any, zip(*board.wait(topic, board.size, ARRIVAL_S).values(), strict=False))):
             seen = f"the loss has not been finite for {report.SCALED_STEPS} steps"
@@ -163,7 +184,7 @@ class Guard:
             seen = f"the loss scaler has skipped {self._skipped} updates in a row"
         else:
             return
-        self._stop(seen, _parameters([optimizer]), totals, number)
+        self._stop(seen, parameters(), totals, number)
 
     def _replay(self, original: Function, graph: Any) -> None:
         """Nothing can come between a graph's backward pass and its update, so the job ends after it."""
@@ -213,8 +234,6 @@ class Guard:
             for call in self._calls.take()
             if not self._has_backward or (call.reached_in[0] is totals and call.reached_in[1] > totals.undone)
         ]
-        if "torch.distributed.pipelining" in sys.modules and len(totals.losses) < totals.backwards:
-            obstacle = obstacle or "this rank holds one stage of a pipeline"
         parts, drawn = (
             totals.losses[totals.undone :],
             self._watch.samples.of_step(totals, self._watch.loaders.current),
@@ -236,14 +255,18 @@ def _sum(parts: list[LossPart]) -> float | None:
 
 @torch.no_grad()
 def _are_finite(tensors: list[Tensor], shared_on: torch.device | None) -> bool:
-    """With `shared_on`, on all ranks. By the largest size, which unlike a sum cannot overflow."""
+    """With `shared_on`, on all ranks. The 2-norm is the quickest, but may overflow by itself."""
+    return any(_norm_is_finite(tensors, order, shared_on) for order in (2, torch.inf))
+
+
+def _norm_is_finite(tensors: list[Tensor], order: float, shared_on: torch.device | None) -> bool:
     groups: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         for local in [tensor] if type(tensor) is Tensor else local_tensors(tensor):
             values = local._values() if local.is_sparse else local
             if values.numel():
                 groups[values.device, values.dtype].append(values)
-    peaks = [torch.stack(torch._foreach_norm(group, torch.inf)).max() for group in groups.values()]
+    peaks = [torch.stack(torch._foreach_norm(group, order)).max() for group in groups.values()]
     if shared_on is not None and dist.is_initialized():
         device = torch.device("cuda") if dist.get_backend() == "nccl" else shared_on
         bad = sum((~peak.isfinite().to(device) for peak in peaks), torch.zeros((), device=device))

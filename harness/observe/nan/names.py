@@ -32,7 +32,8 @@ def plain_name(name: str) -> str:
 class Models:
     """All of the process's modules, since a script may call a model's parts and never the model."""
 
-    def __init__(self) -> None:
+    def __init__(self, trained: Iterable[Tensor]) -> None:
+        self._trained = set(map(id, trained))
         self._all = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
         self._parents: dict[int, list[nn.Module]] = {}
         for parent in self._all:
@@ -40,21 +41,28 @@ class Models:
                 self._parents.setdefault(id(child), []).append(parent)
 
     def around(self, module: nn.Module) -> nn.Module:
-        """The largest model that holds the module. A list that the script has made of models is none."""
+        """The smallest that holds it and the most trained parameters, and so no moving average's wrapper."""
         holders, seen = [module], {id(module)}
         for holder in holders:
             holders += (parent for parent in self._parents.get(id(holder), ()) if id(parent) not in seen)
             seen.update(map(id, holders))
-        models = [unwrapped(each) for each in holders if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
-        return max(models or [module], key=lambda model: sum(1 for _ in model.modules()))
 
-    def with_parameters(self, parameters: Iterable[Tensor]) -> nn.Module | None:
-        wanted = set(map(id, parameters))
-        owners = (each for each in self._all if not wanted.isdisjoint(map(id, each._parameters.values())))
+        def merit(model: nn.Module) -> tuple[int, bool, int]:
+            trained = len(self._trained.intersection(map(id, model.parameters())))
+            return trained, hasattr(type(model), "training_step"), -sum(1 for _ in model.modules())
+
+        # A list that the script has made of its models is none itself.
+        models = [unwrapped(each) for each in holders if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
+        return max(models or [module], key=merit)
+
+    def trained(self) -> nn.Module | None:
+        owners = (
+            each for each in self._all if not self._trained.isdisjoint(map(id, each._parameters.values()))
+        )
         return next(map(self.around, owners), None)
 
-    def name_of(self, module: nn.Module) -> str | None:
-        """None for one that is part of no model, as a loss function may be."""
-        model = self.around(module := unwrapped(module))
+    def name_of(self, module: nn.Module, called: nn.Module) -> str | None:
+        """For a module inside one that the script has called. None for a loss function outside any model."""
+        model, module = self.around(called), unwrapped(module)
         names = (name for name, each in model.named_modules() if each is module)
         return None if next(model.parameters(), None) is None else next(map(plain_name, names), None)

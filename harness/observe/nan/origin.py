@@ -32,14 +32,15 @@ class Search:
     def __init__(self, models: Models, batches: list[Any], on_work: Callable[[], None]) -> None:
         self._models, self._batches, self._on_work = models, batches, on_work
 
-    def find(self, calls: list[Call], loss_is_finite: bool) -> Finding:
+    def find(self, calls: list[Call], loss_is_finite: bool, has_loss: bool) -> Finding:
+        """A pipeline's earlier stages have no loss."""
         if not calls:
             return self.not_repeated(UNSEEN, loss_is_finite)
         if any(holds_shards(call.module) for call in calls):
             return self.not_repeated("the model is sharded", loss_is_finite)
         try:
             found = self._in_forward(calls, loss_is_finite)
-            found = found or (self._in_backward(calls) if loss_is_finite else self._in_loss(calls))
+            found = found or (self._in_backward(calls, has_loss) if loss_is_finite else self._in_loss(calls))
         except NeedsOtherRanks:
             return self.not_repeated("the model's layers call collectives", loss_is_finite)
         except Exception as error:  # It is the script's code that runs, and that may raise anything.
@@ -57,9 +58,13 @@ class Search:
         for call in calls:
             (repetition := Repetition(call, self._on_work)).run(with_backward=False)
             if fault := repetition.forward_fault(loss_is_finite):
-                name, module = self._named(fault)
+                name, module = self._named(fault, call)
                 detail = f"{name} gave the first output that is not finite{self._why(fault, call)}."
-                return Finding(detail[0].upper() + detail[1:], True, module, call)
+                # An input that no loader gave may come from a pipeline's earlier stage.
+                is_own = (
+                    bool(fault.operator) or any_bad(self._batches) or not any_bad((call.args, call.kwargs))
+                )
+                return Finding(detail[0].upper() + detail[1:], is_own, module, call)
         return None
 
     def _why(self, fault: Fault, call: Call) -> str:
@@ -79,21 +84,26 @@ class Search:
         why = ": the batch itself is not finite" if any_bad(self._batches) else ""
         return Finding(f"The model's output is finite, and the loss computed from it is not{why}.", True)
 
-    def _in_backward(self, calls: list[Call]) -> Finding | None:
+    def _in_backward(self, calls: list[Call], has_loss: bool) -> Finding | None:
         for call in reversed(calls):
             if any_nonfinite(call.gradients):
+                if not has_loss:
+                    return Finding("The gradient that this rank was given is not finite.", False, None, call)
                 detail = "The loss is finite, and its gradient stops being so in code outside any module."
                 return Finding(detail, True, None, call)
             (repetition := Repetition(call, self._on_work)).run(with_backward=True)
             if fault := repetition.backward_fault:
-                name, module = self._named(fault)
+                name, module = self._named(fault, call)
                 detail = f"The forward pass is finite, and {name} gave the first gradient that is not"
                 return Finding(f"{detail}, from {fault.operator}.", True, module, call)
         return None
 
-    def _named(self, fault: Fault) -> tuple[str, str | None]:
+    def _named(self, fault: Fault, call: Call) -> tuple[str, str | None]:
         """The module for a sentence, and its name in the model."""
-        name, kind = self._models.name_of(fault.visit.module), type(unwrapped(fault.visit.module)).__name__
+        name, kind = (
+            self._models.name_of(fault.visit.module, call.module),
+            type(unwrapped(fault.visit.module)).__name__,
+        )
         if name is None:
             return f"a {kind} outside the model", None
         return f"module {name} ({kind})" if name else f"the model's own forward ({kind})", name

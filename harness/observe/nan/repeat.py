@@ -117,6 +117,8 @@ class Repetition(TorchDispatchMode):
             # SyncBatchNorm then uses this rank's statistics, and a checkpointed layer shows its own nodes.
             stack.enter_context(patch.object(torch.distributed, "is_initialized", bool))
             stack.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+            if self._call.forward:
+                stack.enter_context(patch.object(self._module, "forward", self._call.forward))
             if self._call.gpu_random is not None:
                 torch.cuda.set_rng_state(self._call.gpu_random)
             if self._module.training != self._call.is_training:

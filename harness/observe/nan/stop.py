@@ -48,7 +48,7 @@ class Stop:
 
     def __init__(self, watch: NanWatch, bad: BadStep) -> None:
         self._recorder, self._reporter, self._bad = watch.recorder, watch.reporter, bad
-        self._history, self._board, self._models = watch.history, watch.reporter.board, Models()
+        self._history, self._board, self._models = watch.history, watch.reporter.board, Models(bad.parameters)
         _, _, _, parts, drawn = bad.step
         self._batches = [each.batch for each in report.at_fault(parts, drawn) if each.batch is not None]
 
@@ -65,7 +65,7 @@ class Stop:
         if bad.obstacle:
             finding = search.not_repeated(bad.obstacle, loss_is_finite)
         else:
-            finding = search.find(bad.calls, loss_is_finite)
+            finding = search.find(bad.calls, loss_is_finite, has_loss=bool(bad.step[3]))
         own = Suspicion.FOUND if finding.is_own else Suspicion.NONE if loss_is_finite else Suspicion.LOSS
         board.post("searched", int(own))
         present = len(board.wait("arrived", board.size, ARRIVAL_S, self._work))
@@ -116,7 +116,7 @@ class Stop:
             if each and any(True for _ in each.module.parameters())
         )
         model = next(map(self._models.around, trained), None)
-        model = self._models.with_parameters(self._bad.parameters) if model is None else model
+        model = self._models.trained() if model is None else model
         return {
             "rank": self._recorder.rank.rank,
             **{name: record[name] for name in ("step", "indices", "module")},

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from harness.observe.saved_files import log_checkpoint
 from harness.observe.trackers.script_log import ScriptLog
+from harness.patching import Function, around
 
 DEFAULT_NAME = "lightning_logs"
 
@@ -26,6 +28,13 @@ def install(log: ScriptLog, package: Any) -> None:
     log.after("lightning", connector, "on_batch_end", follower.note_batch)
     log.after("lightning", connector, "on_epoch_end", follower.note_epoch)
     log.before("lightning", connector, "log_metrics", forwards=True)
+
+    @around(package.plugins.TorchCheckpointIO, "save_checkpoint")
+    def save(original: Function, io: Any, checkpoint: Any, path: Any, *rest: Any, **named: Any) -> None:
+        """Its `torch.save` goes to memory, and so shows no path."""
+        original(io, checkpoint, path, *rest, **named)
+        if "://" not in str(path):
+            log_checkpoint(log.recorder, path, saved=checkpoint)
 
     def note_hyperparameters(_: Any, params: object = None, *rest: Any, **named: Any) -> None:
         log.add_config(params)

@@ -18,7 +18,7 @@ class ScriptLog:
     """One for a process. `tool` is always the name of a file here, which is also its probe's."""
 
     def __init__(self, recorder: Recorder, find_total: bool) -> None:
-        self._recorder, self._find_total, self._total = recorder, find_total, 0
+        self.recorder, self._find_total, self._total = recorder, find_total, 0
         self.readings, self.config, self.label = Readings(recorder), Config(recorder), Label(recorder)
         # For each thread that is inside a framework that hands values on: 1 + the script's frames there.
         self._forwarding: dict[int, int] = {}
@@ -60,19 +60,19 @@ class ScriptLog:
 
     def resume_at(self, steps_done: int) -> None:
         """A framework's count of optimizer steps, as it begins to train."""
-        if steps_done and not self._recorder.progress.steps_this_attempt:
-            self._recorder.set_step(steps_done)
+        if steps_done and not self.recorder.progress.steps_this_attempt:
+            self.recorder.set_step(steps_done)
 
     def set_steps_left(self, steps: int | None) -> None:
         """Not the framework's total, which counts from 0 again when a script trains a second time."""
-        total = 0 if steps is None else self._recorder.progress.step + steps
-        if self._find_total and total != self._total and self._recorder.progress.steps_this_attempt:
+        total = 0 if steps is None else self.recorder.progress.step + steps
+        if self._find_total and total != self._total and self.recorder.progress.steps_this_attempt:
             self._total = total
-            self._recorder.log.write("info", total_steps=total)
+            self.recorder.log.write("info", total_steps=total)
 
     @property
     def steps_seen(self) -> int:
-        return self._recorder.progress.steps_this_attempt
+        return self.recorder.progress.steps_this_attempt
 
     @contextmanager
     def _forward(self) -> Iterator[None]:

@@ -91,9 +91,9 @@ def test_all_ranks_stop_before_the_update_and_the_module_is_named(train, how, se
         ("criterion = lambda out, y: (out - out.detach()).abs().sqrt().mean()", None, "outside any module"),
         ("Y[BAD] = float('nan'); criterion = nn.MSELoss()", None, "A MSELoss outside the model"),
         ("net.head.weight.data[0, 0] = float('nan')", "head", "its weight was not finite before this step"),
-        ("net.blocks[1].how = 'forward'", "blocks.1", "log at train.py"),
+        ("net.blocks[1].how = 'forward'; ema = nn.Sequential(net, Net())", "blocks.1", "log at train.py"),
     ],
-    ids=["input", "label", "the loss's gradient", "a loss module", "weights", "operator"],
+    ids=["input", "label", "the loss's gradient", "a loss module", "weights", "held by another"],
 )
 def test_it_tells_where_else_it_may_arise(train, setup, module, words):
     _, found = stopped(train, loop("sound", setup))
@@ -248,6 +248,51 @@ def test_where_it_cannot_repeat_the_step_it_says_what_it_knows(train, setup, rea
     assert [each["step"] for each in job.records(0, "nonfinite")] == [5]
     saved = torch.load(found["nan"]["saved"])
     assert bool(saved["model"]) == has_weights and len(saved["batches"]) == 1
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_in_a_pipeline_the_stage_that_made_the_nan_is_named(train, stage):
+    source = f"""
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        dist.init_process_group("gloo")
+        class Stage(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.faulty = nn.Linear(6, 6), Faulty("forward" if RANK == {stage} else "sound")
+            def forward(self, x): return torch.cat([x[:, :1], self.faulty(self.layer(x), x)[:, 1:]], 1)
+        model = Stage()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        schedule = ScheduleGPipe(PipelineStage(model, RANK, 2, torch.device("cpu")), 2, F.mse_loss)
+        for x in X.split(4):
+            optimizer.zero_grad()
+            schedule.step(target=x) if RANK else schedule.step(x)
+            optimizer.step()
+    """
+    _, found = stopped(train, script(source), 2, ["--observe"])
+    assert (found["diagnosis"]["rank"], found["diagnosis"]["module"]) == (stage, "faulty")
+
+
+def test_the_script_gets_its_own_error_from_a_forward_pass_and_can_pickle_its_model(train):
+    source = """
+        import pickle
+        model = Net()
+        try:
+            model(X[:, :3])
+        except RuntimeError as error:
+            report(error=str(error), has_harness=b"harness" in pickle.dumps(model))
+        fit(model, DataLoader(DATA, 4))
+    """
+    job, found = stopped(train, script(source))
+    assert "shapes cannot be multiplied" in job.result()["error"] and not job.result()["has_harness"]
+    assert found["diagnosis"]["module"] == "blocks.1"
+
+
+def test_a_compiled_model_is_compiled_as_often_as_without_the_flag(train):
+    source = """
+        fit(torch.compile(Net("sound"), backend="eager"), DataLoader(DATA, 4))
+        report(graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    """
+    assert train(script(source), ranks=1, flags=FLAG).result() == train(script(source), ranks=1).result()
 
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
