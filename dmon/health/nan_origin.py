@@ -78,7 +78,7 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
         advice = f"Repeat it from {origin.saved.rpartition('/')[2]}, in the run's folder."
     elif origin and origin.is_observed and not origin.is_stop:
         advice = (
-            f"{advice if checkpoint else 'No sound checkpoint is logged.'} --stop-on-nan finds the module."
+            f"{advice if checkpoint else 'No sound checkpoint is known.'} --stop-on-nan finds the module."
         )
     if origin is None or not found.evidence:
         return replace(found, advice=advice)
@@ -88,14 +88,15 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
 
 
 def _lines(origin: NanOrigin, checkpoint: SoundCheckpoint | None) -> Iterator[str]:
-    for name, series in (("grad norm", origin.grad_norm), ("loss scale", origin.loss_scale)):
-        if len(shown := series[-SHOWN_READINGS:]) > 1:
-            values = " ".join(f"{value:.{3 if name == 'grad norm' else 7}g}" for _, value in shown)
-            yield f"{name}, steps {shown[0][0]:,} to {shown[-1][0]:,}: {values}"
+    """A small screen keeps the last of these, so what the headline does not say comes last."""
     if origin.samples:
         yield samples_phrase(origin.samples, SHOWN_SAMPLES)
     if checkpoint:
         yield f"last sound checkpoint: step {checkpoint.step:,}, {PurePath(checkpoint.path).name}"
+    for name, series in (("loss scale", origin.loss_scale), ("grad norm", origin.grad_norm)):
+        if len(shown := series[-SHOWN_READINGS:]) > 1:
+            values = " ".join(f"{value:.{3 if name == 'grad norm' else 7}g}" for _, value in shown)
+            yield f"{name}, steps {shown[0][0]:,} to {shown[-1][0]:,}: {values}"
 
 
 def _of_stop(at: RunAt, stops: list[tuple[RankProcess, NonFinite]]) -> NanOrigin:

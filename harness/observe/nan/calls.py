@@ -50,6 +50,8 @@ class Call:
     needs_grad: list[bool]
     # By the id of the module that owns each, and its name there.
     buffers: dict[tuple[int, str], Tensor]
+    # Of the modules whose classes are not torch's, since a forward pass may count its calls.
+    attributes: list[tuple[nn.Module, dict[str, Any]]]
     random: rng.States
     gpu_random: Tensor | None
     autocast: dict[str, torch.dtype]
@@ -71,6 +73,7 @@ class CallRecorder:
         self._which_pass, self._numbers, self._kept_bytes = which_pass, count(), 0
         self._reached: dict[int, Call] = {}
         self._buffers: dict[int, list[tuple[weakref.ref[nn.Module], str]]] = {}
+        self._own_classes: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._hooked: Callable[[], nn.Module | None] = lambda: None
         self._hook = unless_forked(self._before_forward)
         # A fault here costs the second run of the batch, and neither the stop nor the job.
@@ -143,7 +146,14 @@ class CallRecorder:
         autocast = {
             on: torch.get_autocast_dtype(on) for on in ("cpu", "cuda") if torch.is_autocast_enabled(on)
         }
-        state = self._copy_buffers(module), rng.capture(), gpu_random, autocast, module.training
+        state = (
+            self._copy_buffers(module),
+            self._copy_attributes(module),
+            rng.capture(),
+            gpu_random,
+            autocast,
+            module.training,
+        )
         forward = vars(unwrapped(module)).get("forward")
         return Call(next(self._numbers), module, args, kwargs, needs_grad, *state, forward)
 
@@ -169,6 +179,14 @@ class CallRecorder:
         fits = self._kept_bytes + size <= MAX_KEPT_BYTES
         self._kept_bytes += size * fits
         return fits
+
+    def _copy_attributes(self, module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:
+        if id(module) not in self._own_classes:
+            own = (each for each in module.modules() if not type(each).__module__.startswith("torch."))
+            self._own_classes[id(module)] = [*map(weakref.ref, own)]
+            weakref.finalize(module, self._own_classes.pop, id(module))
+        owners = (reference() for reference in self._own_classes[id(module)])
+        return [(owner, vars(owner).copy()) for owner in owners if owner is not None]
 
     def _copy_buffers(self, module: nn.Module) -> dict[tuple[int, str], Tensor]:
         """A forward pass that is not finite spoils BatchNorm's statistics."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from harness.observe.nan.calls import Call
-from harness.observe.nan.names import Models, unwrapped
+from harness.observe.nan.names import Models, plain_name, unwrapped
 from harness.observe.nan.repeat import Fault, NeedsOtherRanks, Repetition, any_bad, any_nonfinite
 from harness.sharded import is_fsdp1, is_sharded
 
@@ -46,13 +46,31 @@ class Search:
         except Exception as error:  # It is the script's code that runs, and that may raise anything.
             reason = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".: ")
             return self.not_repeated(f"that raised {reason}", loss_is_finite)
-        return found or Finding("Every output and gradient was finite when the batch was run again.")
+        if found is None and any(any_bad(call.peaks) for call in calls):
+            return Finding("The model's output was not finite, but was finite when the batch was run again.")
+        return found or self._by_gradients("Everything was finite when the batch was run again.")
 
     def not_repeated(self, reason: str, loss_is_finite: bool) -> Finding:
         if loss_is_finite:
-            return Finding(NOT_REPEATED.format(reason))
+            return self._by_gradients(NOT_REPEATED.format(reason))
         known = "The batch" if any_bad(self._batches) else "The loss"
         return Finding(f"{known} was not finite. {NOT_REPEATED.format(reason)}", any_bad(self._batches))
+
+    def _by_gradients(self, detail: str) -> Finding:
+        """A hook or the script may spoil one layer's gradient, which then reaches no other."""
+        model = self._models.trained()
+        named = () if model is None or holds_shards(model) else model.named_parameters()
+        bad = [plain_name(name) for name, each in named if any_nonfinite(each.grad)]
+        owners = {name.rpartition(".")[0] for name in bad}
+        if (
+            model is None
+            or len(owners) != 1
+            or len(bad) == sum(each.grad is not None for each in model.parameters())
+        ):
+            return Finding(detail)
+        return Finding(
+            f"Only the gradient of {' and '.join(bad)} is not finite. {detail}", False, owners.pop()
+        )
 
     def _in_forward(self, calls: list[Call], loss_is_finite: bool) -> Finding | None:
         for call in calls:

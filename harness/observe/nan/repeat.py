@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
@@ -117,6 +117,11 @@ class Repetition(TorchDispatchMode):
             # SyncBatchNorm then uses this rank's statistics, and a checkpointed layer shows its own nodes.
             stack.enter_context(patch.object(torch.distributed, "is_initialized", bool))
             stack.enter_context(patch.object(CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+            for owner, attributes in self._call.attributes:
+                numbers = {
+                    name: each for name, each in attributes.items() if type(each) in (bool, int, float)
+                }
+                vars(owner).update(numbers)
             if self._call.forward:
                 stack.enter_context(patch.object(self._module, "forward", self._call.forward))
             if self._call.gpu_random is not None:
@@ -137,8 +142,7 @@ class Repetition(TorchDispatchMode):
         with ExitStack() as stack:
             for kind in ("cpu", "cuda") if torch.cuda.is_initialized() else ("cpu",):
                 stack.enter_context(torch.autocast(kind, call.autocast.get(kind), kind in call.autocast))
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave))
+            stack.enter_context(register_module_forward_pre_hook(partial(self._enter, stack, set())))
             self._is_forward = True
             outputs = [*tensors_in(self._module(*args, **kwargs))]
             self._is_forward = False
@@ -173,7 +177,11 @@ class Repetition(TorchDispatchMode):
             visit = next((each for each in self._visits if each.begin <= number < each.end), self._visits[-1])
             self.backward_fault = Fault(visit, name)
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
+    def _enter(self, stack: ExitStack, hooked: set[int], module: nn.Module, args: Any) -> None:
+        if id(module) not in hooked:
+            # A global hook would run before the script's own, which may change the output.
+            stack.enter_context(module.register_forward_hook(self._leave))
+            hooked.add(id(module))
         self._on_work()
         parent, begin = self._open[-1] if self._open else None, torch._C._autograd._get_sequence_nr()
         self._open.append(Visit(module, parent, any_bad(args), begin))

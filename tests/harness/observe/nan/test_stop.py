@@ -35,6 +35,10 @@ CHECKPOINTED = (
     "from torch.utils.checkpoint import checkpoint; inner = net.blocks[1].forward; "
     "net.blocks[1].forward = lambda *args: checkpoint(inner, *args, use_reentrant={})"
 )
+COUNTING = """class Counting(nn.Module):
+        def __init__(self): super().__init__(); self.calls = 0
+        def forward(self, x): self.calls += 1; return x / (self.calls != 4)
+    net.stem.append(Counting())"""
 
 
 def loop(how="forward", setup=""):
@@ -92,8 +96,21 @@ def test_all_ranks_stop_before_the_update_and_the_module_is_named(train, how, se
         ("Y[BAD] = float('nan'); criterion = nn.MSELoss()", None, "A MSELoss outside the model"),
         ("net.head.weight.data[0, 0] = float('nan')", "head", "its weight was not finite before this step"),
         ("net.blocks[1].how = 'forward'; ema = nn.Sequential(net, Net())", "blocks.1", "log at train.py"),
+        ("net.norm.register_forward_hook(lambda _, args, out: out / 0)", "norm", "div at train.py"),
+        ("net.head.bias.register_hook(lambda grad: grad / 0)", "head", "Only the gradient of head.bias"),
+        (COUNTING, "stem.3", "first output"),
     ],
-    ids=["input", "label", "the loss's gradient", "a loss module", "weights", "held by another"],
+    ids=[
+        "input",
+        "label",
+        "the loss's gradient",
+        "a loss module",
+        "weights",
+        "held",
+        "hook",
+        "gradient hook",
+        "counter",
+    ],
 )
 def test_it_tells_where_else_it_may_arise(train, setup, module, words):
     _, found = stopped(train, loop("sound", setup))
