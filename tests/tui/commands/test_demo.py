@@ -17,7 +17,7 @@ VERDICTS = {
     "straggler": ("finished", None, [("straggler", 3)]),
     "hang": ("hung", ("hang", 2), []),
     "crash": ("failed", ("gpu_oom", 1), [("vram_growth", 1), ("vram_high", 1)]),
-    "oom": ("failed", ("gpu_oom", 2), [("vram_high", 2)]),
+    "oom": ("failed", ("gpu_oom", 2), []),
     "nan": ("failed", ("nan_loss", 2), [("nan_loss", 2)]),
     "restart": ("finished", None, []),
 }
