@@ -62,6 +62,18 @@ def after_torch() -> None:
         with suppress(OSError):
             (folder := folders.expected(settings)).mkdir(parents=True, exist_ok=True)
             settings.mark(folder, "trained")
+        if settings.stop_on_nan:
+            _stop_attached_on_nan()
+
+
+def _stop_attached_on_nan() -> None:
+    """`attach` is importing torch, and has yet to make its loop."""
+    from harness.observe.loop import TrainingLoop
+
+    @around(TrainingLoop, "install")
+    def install(original: Function, loop: TrainingLoop) -> None:
+        original(loop)
+        loop.nan.stop_on_nan(lambda: None)
 
 
 def follow_forked() -> None:

@@ -77,8 +77,8 @@ class CallRecorder:
         self._hooked: Callable[[], nn.Module | None] = lambda: None
         self._hook = unless_forked(self._before_forward)
         # A fault here costs the second run of the batch, and neither the stop nor the job.
-        self._begin_safely, self._end_safely = (probe("--stop-on-nan")(f) for f in (self._begin, self._end))
-        self._keep_safely = probe("--stop-on-nan")(self._keep_gradient)
+        self._begin_safely, self._end_safely = (probe("model call")(f) for f in (self._begin, self._end))
+        self._keep_safely = probe("model call")(self._keep_gradient)
 
     def arm(self) -> None:
         _hooks[HOOK_KEY] = self._hook

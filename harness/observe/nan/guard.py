@@ -25,7 +25,7 @@ from harness.observe.nan.calls import CallRecorder, is_capturing
 from harness.observe.nan.samples import RECENT, Drawn
 from harness.observe.nan.watch import NanWatch
 from harness.observe.steps import StepTotals
-from harness.patching import Function, around, uncompiled, unless_forked
+from harness.patching import Function, around, probe, uncompiled, unless_forked
 from harness.rank_config import EXIT_NAN
 from harness.sharded import is_dtensor, is_fsdp1, local_tensors
 
@@ -100,7 +100,9 @@ class Guard:
             self._check_update(optimizer)
             return loss
 
-        return (optimizer, *args[2:]), kwargs | {"closure": checked_closure}
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": checked_closure}
+        return (optimizer, checked_closure, *args[2:]), kwargs
 
     def _check_update(self, optimizer: Optimizer) -> None:
         if is_capturing():
@@ -119,16 +121,19 @@ class Guard:
         optimizers = [optimizer] if is_piecemeal else [*self._optimizers]
         self._checked.update(map(id, optimizers))
         self._checked_in = weakref.ref(self._steps.totals)
-        parameters = _parameters(optimizers)
+        first, *_ = *_parameters([optimizer]), None
         # DeepSpeed also steps once on its own at the start, which not every rank need do.
-        self._check(parameters, self._steps.totals, self._next_step(), is_deepspeed and self._has_backward)
+        is_sharded = (is_deepspeed and self._has_backward) or is_dtensor(first) or is_fsdp1(first)
+        shared_on = first.device if is_sharded and first is not None else None
+        self._check(_parameters(optimizers), self._steps.totals, self._next_step(), shared_on)
 
-    def _check(self, parameters: list[Tensor], totals: StepTotals, step: int, shared: bool = False) -> None:
-        is_sharded = shared or any(
-            is_dtensor(each) or is_fsdp1(each) for each in parameters[:1] + parameters[-1:]
-        )
+    def _check(
+        self, parameters: list[Tensor], totals: StepTotals, step: int, shared_on: torch.device | None = None
+    ) -> None:
         gradients = [each.grad for each in parameters if each.grad is not None]
-        if not _are_finite(gradients, parameters[0].device if is_sharded and parameters else None):
+        # A collective's error is the script's to see, and a rank that left one out would hang the others.
+        are_finite = _are_finite if shared_on else _are_finite_safely
+        if are_finite(gradients, shared_on) is False:
             self._stop("the gradients are not finite", parameters, totals, step)
         self._forget()
 
@@ -257,6 +262,9 @@ def _sum(parts: list[LossPart]) -> float | None:
 def _are_finite(tensors: list[Tensor], shared_on: torch.device | None) -> bool:
     """With `shared_on`, on all ranks. The 2-norm is the quickest, but may overflow by itself."""
     return any(_norm_is_finite(tensors, order, shared_on) for order in (2, torch.inf))
+
+
+_are_finite_safely = probe("--stop-on-nan")(_are_finite)
 
 
 def _norm_is_finite(tensors: list[Tensor], order: float, shared_on: torch.device | None) -> bool:

@@ -334,3 +334,15 @@ def test_a_launch_prints_one_line_and_is_not_restarted(train, tmp_path, launcher
             torch.load(tmp_path / f"result{rank}.bin")["weights"] if launcher != "harness" or not rank else []
         )
         assert all(weight.isfinite().all() for weight in weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "first", ["import harness; harness.attach(name='run')\n", ""], ids=["attach", "harness"]
+)
+def test_dmon_run_hands_the_flag_to_whatever_writes_the_log(train, tmp_path, first):
+    path = train.script(tmp_path, loop())
+    path.write_text(first + path.read_text())
+    words = [*FLAG, "--name=run", sys.executable, *([] if first else ["-m", "harness"]), path]
+    job = run(tmp_path, *words, command=DMON_RUN, check=False)
+    assert (job.code, status(job)["diagnosis"]["module"]) == (3, "blocks.1"), job.output
