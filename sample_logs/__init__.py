@@ -16,6 +16,7 @@ LABEL = "simulated GPUs"
 SCENARIOS = {
     "healthy": "a small GPT learns, and finishes",
     "straggler": "one rank's data loader turns slow, and recovers",
+    "slow": "plain Python after each step leaves the GPUs idle",
     "hang": "one rank gets stuck, and the others wait for it",
     "crash": "one rank leaks VRAM until its GPU runs out of memory",
     "oom": "one rank meets an unusually long batch, and runs out of GPU memory",

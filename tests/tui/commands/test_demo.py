@@ -15,6 +15,7 @@ from tui.screen.app import DmonApp
 VERDICTS = {
     "healthy": ("finished", None, []),
     "straggler": ("finished", None, [("straggler", 3)]),
+    "slow": ("finished", None, [("slowdown", None)]),
     "hang": ("hung", ("hang", 2), []),
     "crash": ("failed", ("gpu_oom", 1), [("vram_growth", 1), ("vram_high", 1)]),
     "oom": ("failed", ("gpu_oom", 2), []),
@@ -37,6 +38,10 @@ def test_a_recording_has_its_verdict_and_every_gpus_readings(name):
 def test_the_leak_is_measured_at_its_true_rate_though_another_gpu_was_fuller_at_first():
     rate = re.search(r"by (\d+) MiB a step", snapshot(sample_logs.FOLDER / "crash").alerts[0].message)
     assert int(rate[1]) == pytest.approx(0.1 * 1024, rel=0.03)
+
+
+def test_the_slowdown_names_the_stray_line():
+    assert "more in weight_histogram (faults.py:" in snapshot(sample_logs.FOLDER / "slow").alerts[0].message
 
 
 def test_the_recordings_name_no_folder_or_host_of_the_machine_that_made_them():
