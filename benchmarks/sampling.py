@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from statistics import median
 
 import torch
@@ -28,7 +29,8 @@ def python(seconds: float = 0.0005) -> None:
 
 
 def count_up(_: object = None) -> None:
-    for _ in range(20_000):
+    """It allocates nothing, since the speed of that changes by some percent with the state of the heap."""
+    for _ in repeat(None, 50_000):
         pass
 
 
@@ -85,7 +87,7 @@ def main() -> int:
             "a training step": cost(training_step()),
             "plain Python": cost(count_up),
             # Long enough for the sampler's pause after its first burst.
-            "8 threads of plain Python": cost(lambda: list(pool.map(count_up, range(200))), 3, 15),
+            "8 threads of plain Python": cost(lambda: list(pool.map(count_up, range(200))), 3, 30),
         }
     for name, ratio in costs.items():
         print(f"{name}: {ratio:.3f} x its time without sampling (target: {TARGET})")
