@@ -90,6 +90,12 @@ CASES = [
         "long_batch",
         "3.5 times",
     ),
+    case(
+        "one that outweighs a leak",
+        "for _ in range(20): kept.append(take(0.125)); step()\nstep(2000)",
+        "long_batch",
+        "5.0 times",
+    ),
     case("a slightly longer batch", "steps(5, 1500); step(1600)", "activations", "micro-batch"),
     case(
         "a leak", "while True: kept.append(take(0.25)); step()", "leak", "256 MiB a step since about step 1"

@@ -79,6 +79,8 @@ def _checkpoint(oom: MemoryEvidence) -> Remedy | None:
 def _leak(share: float, oom: MemoryEvidence) -> Remedy | None:
     if not (growth := oom.growth) or growth.steady_bytes < share * oom.capacity:
         return None
+    if _long_batch(LONG_FACTOR, oom) and _long_batch_bytes(oom) > growth.steady_bytes:
+        return None
     mib = growth.bytes_per_step / 2**20
     rate = f"{mib:.2g} MiB" if mib < 10 else size(growth.bytes_per_step)
     how = "find the tensors that the script keeps, such as a loss without .item()."
@@ -109,6 +111,17 @@ def _long_batch(beyond_largest: float, oom: MemoryEvidence) -> Remedy | None:
         f"This batch was {factor:,.1f} times the usual size ({error.batch:,} against {error.usual_batch:,})"
     )
     return "long_batch", f"{what}: cap the samples' length, or batch by tokens."
+
+
+def _long_batch_bytes(oom: MemoryEvidence) -> float:
+    """What this batch needs beyond the largest before it, if activations grow only in proportion."""
+    if not ((error := oom.error) and error.batch and error.usual_batch and oom.earlier):
+        return 0.0
+    return (
+        (oom.earlier[0].activations_bytes or 0)
+        * (error.batch - (error.largest_batch or 0))
+        / error.usual_batch
+    )
 
 
 def _held_by_ranks(oom: MemoryEvidence) -> list[int]:
