@@ -84,7 +84,6 @@ def test_a_logged_figure_goes_before_the_estimate(tmp_path, logged, info, expect
         ({"info": {"flops_per_token": float("nan")}}, None),
         ({"gpus": True, "change": lambda *_: {"gpu": {"partition": "CPX"}}}, None),
     ],
-    ids=str,
 )
 def test_the_estimate(tmp_path, options, share):
     assert snapshot(estimated(tmp_path, **options)).mfu == (share and Mfu(pytest.approx(share), "estimate"))
