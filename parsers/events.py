@@ -309,6 +309,7 @@ class NonFinite(Record, tag="nonfinite", kw_only=True):
     module: str | None = None
     detail: str | None = None
     saved: str | None = None
+    repeated: bool | None = None
 
 
 class CheckpointFailed(Record, tag="checkpoint_failed", kw_only=True):

@@ -36,7 +36,7 @@ def stopped_on_nan(at: RunAt) -> Diagnosis | None:
         return None
     ranks, (proc, record) = _origins(stops), _leading(stops)
     rank = ranks[0] if len(ranks) == 1 else None
-    message = f"--stop-on-nan ended the job at step {record.step:,}{_where(at, ranks)}."
+    message = f"Stopped on NaN at step {record.step:,}{_where(at, ranks)}."
     message += f" {record.detail}" if record.detail else ""
     evidence = Evidence(proc.path, record.line, f"{record.stopped} at step {record.step:,}")
     host = None if rank is None else proc.host
@@ -75,7 +75,9 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
             not (origin and origin.is_observed)
         )
     if origin and origin.saved:
-        advice = f"Repeat it from {origin.saved.rpartition('/')[2]}, in the run's folder."
+        advice = (
+            f"{'Repeat it from' if origin.is_repeated else 'The batch is in'} {PurePath(origin.saved).name}."
+        )
     elif origin and origin.is_observed and not origin.is_stop:
         advice = (
             f"{advice if checkpoint else 'No sound checkpoint is known.'} --stop-on-nan finds the module."
@@ -102,7 +104,8 @@ def _lines(origin: NanOrigin, checkpoint: SoundCheckpoint | None) -> Iterator[st
 def _of_stop(at: RunAt, stops: list[tuple[RankProcess, NonFinite]]) -> NanOrigin:
     ranks, (_, record) = _origins(stops), _leading(stops)
     origin = _origin(at, record.step, ranks, record)
-    return replace(origin, module=record.module, saved=record.saved, is_stop=True)
+    is_repeated = record.module is not None if record.repeated is None else record.repeated
+    return replace(origin, module=record.module, saved=record.saved, is_repeated=is_repeated, is_stop=True)
 
 
 def _of_alert(at: RunAt, alert: Alert) -> NanOrigin:

@@ -76,8 +76,9 @@ class NanOrigin:
     is_observed: bool = False
     is_stop: bool = False
     module: str | None = None
-    # The file with the batch and the weights.
+    # The file with the batch and the weights, and whether running them again gave the fault.
     saved: str | None = None
+    is_repeated: bool = False
 
 
 @dataclass(frozen=True)

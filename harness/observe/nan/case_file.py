@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from harness.observe.nan.calls import Call
-from harness.observe.nan.names import Models, plain_name
+from harness.observe.nan.names import Models, plain_name, variable_of
 from harness.observe.nan.origin import holds_shards
 from harness.observe.nan.repeat import buffers_before
 
 
-def content(models: Models, model: nn.Module | None, call: Call | None) -> dict[str, Any]:
-    """The keys that docs/nan.md lists for the model and its call. A sharded model's weights are left out."""
-    saved: dict[str, Any] = {"model": None}
-    if model is not None and not holds_shards(model):
-        state = {plain_name(name): value for name, value in model.state_dict().items()}
-        before = {
-            plain_name(name): each for name, each in (buffers_before(call, model) if call else {}).items()
-        }
-        saved["model"] = {name: before.get(name, value) for name, value in state.items()}
+def content(models: Models, calls: list[Call], call: Call | None) -> dict[str, Any]:
+    """The keys that docs/nan.md lists for the models and for the call at fault."""
+    used = models.of_calls(each.module for each in calls)
+    call = call or next((each for each in calls if used and models.around(each.module) is used[0]), None)
+    model = models.around(call.module) if call else models.trained()
+    saved: dict[str, Any] = {"model": None, "object": None}
+    if model is not None:
+        saved = {"model": _weights(model, [call] if call else []), "object": variable_of(model)}
+    saved["others"] = {variable_of(each): _weights(each, calls) for each in used if each is not model}
     if call:
         saved |= {
             "called": models.name_of(call.module, call.module),
@@ -34,6 +34,15 @@ def content(models: Models, model: nn.Module | None, call: Call | None) -> dict[
         saved |= {"cuda_rng_state": call.gpu_random, "autocast": call.autocast}
         saved["output_gradients"] = call.gradients
     return saved
+
+
+def _weights(model: nn.Module, calls: list[Call]) -> dict[str, Any] | None:
+    """With the buffers from before the first of the calls. A sharded model's are left out."""
+    if holds_shards(model):
+        return None
+    buffers = (pair for call in reversed(calls) for pair in buffers_before(call, model).items())
+    before = {plain_name(name): each for name, each in buffers}
+    return {plain_name(name): before.get(plain_name(name), each) for name, each in model.state_dict().items()}
 
 
 def write(path: Path, saved: dict[str, Any]) -> None:

@@ -186,7 +186,7 @@ class Guard:
         if all(map(any, zip(*board.wait(topic, board.size, ARRIVAL_S).values(), strict=False))):
             seen = f"the loss has not been finite for {report.SCALED_STEPS} steps"
         elif steps >= SCALER_STEPS:
-            seen = f"the loss scaler has skipped {self._skipped} updates in a row"
+            seen = f"the loss scaler has skipped {steps} updates in a row"
         else:
             return
         self._stop(seen, parameters(), totals, number)

@@ -1,9 +1,12 @@
 """Finds the script's own model around a module, and each module's name in it."""
 
 import gc
+import sys
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+
+from harness import frames
 
 # For each class that only wraps a model, the attribute that holds it.
 WRAPPERS = {
@@ -62,7 +65,27 @@ class Models:
         return next(map(self.around, owners), None)
 
     def name_of(self, module: nn.Module, called: nn.Module) -> str | None:
-        """For a module inside one that the script has called. None for a loss function outside any model."""
+        """For a module inside one that the script has called. None for one that no module holds."""
         model, module = self.around(called), unwrapped(module)
         names = (name for name, each in model.named_modules() if each is module)
-        return None if next(model.parameters(), None) is None else next(map(plain_name, names), None)
+        return next(map(plain_name, names), None)
+
+    def of_calls(self, called: Iterable[nn.Module]) -> list[nn.Module]:
+        """The separate objects with weights that a step has used, largest first."""
+        models = {id(model): model for model in map(self.around, {id(m): m for m in called}.values())}
+        return sorted(filter(size_of, models.values()), key=size_of, reverse=True)
+
+
+def size_of(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters())
+
+
+def variable_of(model: nn.Module) -> str:
+    """The name by which the script knows it, or else that of its class."""
+    own = (frame for frame in frames.callers() if frames.is_script(frame.f_code.co_filename))
+    scopes = [*(dict(frame.f_locals) for frame in own), vars(sys.modules["__main__"])]
+    # A trainer class keeps its modules as attributes.
+    scopes += [getattr(scope.get("self"), "__dict__", {}) for scope in scopes]
+    modules = ((name, each) for s in scopes for name, each in s.items() if issubclass(type(each), nn.Module))
+    names = (name for name, each in modules if unwrapped(each) is model and name != "self")
+    return next(names, type(model).__name__)

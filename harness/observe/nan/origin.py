@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from harness.observe.nan.calls import Call
-from harness.observe.nan.names import Models, plain_name, unwrapped
+from harness.observe.nan.names import Models, plain_name, size_of, unwrapped, variable_of
 from harness.observe.nan.repeat import Fault, NeedsOtherRanks, Repetition, any_bad, any_nonfinite
 from harness.sharded import is_fsdp1, is_sharded
 
@@ -24,6 +24,9 @@ class Finding:
     is_own: bool = False
     module: str | None = None
     call: Call | None = None
+    # Running the call again gave the fault, or else showed that the batch does not.
+    is_repeated: bool = False
+    clears_batch: bool = False
 
 
 class Search:
@@ -31,6 +34,7 @@ class Search:
 
     def __init__(self, models: Models, batches: list[Any], on_work: Callable[[], None]) -> None:
         self._models, self._batches, self._on_work = models, batches, on_work
+        self._used: list[nn.Module] = []
 
     def find(self, calls: list[Call], loss_is_finite: bool, has_loss: bool) -> Finding:
         """A pipeline's earlier stages have no loss."""
@@ -38,6 +42,7 @@ class Search:
             return self.not_repeated(UNSEEN, loss_is_finite)
         if any(holds_shards(call.module) for call in calls):
             return self.not_repeated("the model is sharded", loss_is_finite)
+        self._used = self._models.of_calls(call.module for call in calls)
         try:
             found = self._in_forward(calls, loss_is_finite)
             found = found or (self._in_backward(calls, has_loss) if loss_is_finite else self._in_loss(calls))
@@ -48,15 +53,19 @@ class Search:
             return self.not_repeated(f"that raised {reason}", loss_is_finite)
         if found is None and any(any_bad(call.peaks) for call in calls):
             return Finding("The model's output was not finite, but was finite when the batch was run again.")
-        return found or self._by_gradients("Everything was finite when the batch was run again.")
+        if found:
+            return found
+        detail = "Running the model again did not repeat it: look for a loss term or a hook that uses"
+        only = self._only_gradient()
+        return Finding(f"{only}{detail} {'that' if only else 'a'} weight directly.", clears_batch=True)
 
     def not_repeated(self, reason: str, loss_is_finite: bool) -> Finding:
         if loss_is_finite:
-            return self._by_gradients(NOT_REPEATED.format(reason))
+            return Finding(self._only_gradient() + NOT_REPEATED.format(reason))
         known = "The batch" if any_bad(self._batches) else "The loss"
         return Finding(f"{known} was not finite. {NOT_REPEATED.format(reason)}", any_bad(self._batches))
 
-    def _by_gradients(self, detail: str) -> Finding:
+    def _only_gradient(self) -> str:
         """A hook or the script may spoil one layer's gradient, which then reaches no other."""
         model = self._models.trained()
         named = () if model is None or holds_shards(model) else model.named_parameters()
@@ -67,23 +76,26 @@ class Search:
             or len(owners) != 1
             or len(bad) == sum(each.grad is not None for each in model.parameters())
         ):
-            return Finding(detail)
-        return Finding(
-            f"Only the gradient of {' and '.join(bad)} is not finite. {detail}", False, owners.pop()
-        )
+            return ""
+        return f"Only the gradient of {' and '.join(bad)} is not finite. "
 
     def _in_forward(self, calls: list[Call], loss_is_finite: bool) -> Finding | None:
+        """What may be a mask is at fault only if no operator is."""
+        mask = None
         for call in calls:
             (repetition := Repetition(call, self._on_work)).run(with_backward=False)
-            if fault := repetition.forward_fault(loss_is_finite):
-                name, module = self._named(fault, call)
-                detail = f"{name} gave the first output that is not finite{self._why(fault, call)}."
-                # An input that no loader gave may come from a pipeline's earlier stage.
-                is_own = (
-                    bool(fault.operator) or any_bad(self._batches) or not any_bad((call.args, call.kwargs))
-                )
-                return Finding(detail[0].upper() + detail[1:], is_own, module, call)
-        return None
+            for fault in repetition.forward_faults(loss_is_finite):
+                if fault.operator or not (mask or fault.visit.may_be_mask):
+                    return self._in_output(fault, call)
+                mask = mask or self._in_output(fault, call)
+        return mask
+
+    def _in_output(self, fault: Fault, call: Call) -> Finding:
+        name, module = self._named(fault, call)
+        detail = f"{name} gave the first output that is not finite{self._why(fault, call)}."
+        # An input that no loader gave may come from a pipeline's earlier stage.
+        is_own = bool(fault.operator) or any_bad(self._batches) or not any_bad((call.args, call.kwargs))
+        return Finding(detail[0].upper() + detail[1:], is_own, module, call, is_repeated=True)
 
     def _why(self, fault: Fault, call: Call) -> str:
         own = fault.visit.module.named_parameters(recurse=False)
@@ -111,20 +123,24 @@ class Search:
                 return Finding(detail, True, None, call)
             (repetition := Repetition(call, self._on_work)).run(with_backward=True)
             if fault := repetition.backward_fault:
+                if hidden := repetition.hidden_nan(fault.visit):
+                    return self._in_output(hidden, call)
                 name, module = self._named(fault, call)
                 detail = f"The forward pass is finite, and {name} gave the first gradient that is not"
-                return Finding(f"{detail}, from {fault.operator}.", True, module, call)
+                return Finding(f"{detail}, from {fault.operator}.", True, module, call, is_repeated=True)
         return None
 
     def _named(self, fault: Fault, call: Call) -> tuple[str, str | None]:
-        """The module for a sentence, and its name in the model."""
-        name, kind = (
-            self._models.name_of(fault.visit.module, call.module),
-            type(unwrapped(fault.visit.module)).__name__,
-        )
+        """The module for a sentence, and its name. Outside the largest model, that begins with a variable."""
+        model, kind = self._models.around(call.module), type(unwrapped(fault.visit.module)).__name__
+        name, variable = self._models.name_of(fault.visit.module, call.module), variable_of(model)
         if name is None:
             return f"a {kind} outside the model", None
-        return f"module {name} ({kind})" if name else f"the model's own forward ({kind})", name
+        if self._used and model is self._used[0]:
+            of = f" of {variable}" if self._used[1:] else ""
+            return f"module {name} ({kind}){of}" if name else f"the model's own forward ({kind})", name
+        path = f"{variable}.{name}".rstrip(".")
+        return f"the separate module {path} ({kind})", path if size_of(model) else None
 
 
 def holds_shards(model: nn.Module) -> bool:

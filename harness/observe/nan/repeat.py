@@ -3,9 +3,10 @@
 Uses torch's private `TorchDispatchMode`, `_pytree`, `_get_sequence_nr` and `Node._sequence_nr`.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,9 +39,19 @@ class Visit:
     end: int = 1 << 62
     has_bad_output: bool = False
     has_nan: bool = False
+    # Where the values of its inputs that are not finite came from.
+    sources: "Sources" = field(default_factory=dict)
+    # The operator that made those of its output from finite numbers, if that was seen.
+    operator: str | None = None
 
-    def is_inside(self, other: "Visit") -> bool:
-        return self.parent is not None and (self.parent is other or self.parent.is_inside(other))
+    @property
+    def may_be_mask(self) -> bool:
+        """Its infinities were filled in, and not computed."""
+        return not (self.has_nan or self.operator)
+
+
+# An ordered set of the operators that made a tensor's bad values, and of the visits that returned them.
+Sources = dict[Visit | str, None]
 
 
 @dataclass(frozen=True)
@@ -76,9 +87,10 @@ class Repetition(TorchDispatchMode):
         # In the order in which they returned, and those that have not yet.
         self._visits: list[Visit] = []
         self._open: list[Visit] = []
-        # The latest operator that made NaN or infinity of finite numbers, at the time of each bad output.
-        self._operator: str | None = None
-        self._operators: dict[Visit, str | None] = {}
+        # By storage, which a tensor shares with its views.
+        self._sources: weakref.WeakKeyDictionary[Any, Sources] = weakref.WeakKeyDictionary()
+        # Those of the outputs that the loss depends on.
+        self._lasting: Sources = {}
         self._is_forward = False
         self.backward_fault: Fault | None = None
 
@@ -94,19 +106,23 @@ class Repetition(TorchDispatchMode):
         with self._as_it_was(), self:
             torch.func.functional_call(holder, state, ())
 
-    def forward_fault(self, loss_is_finite: bool) -> Fault | None:
-        """The first bad output that is no mask. One that the model itself makes finite again comes last."""
-        bad = [
-            visit for visit in self._visits if visit.has_bad_output and (visit.has_nan or not loss_is_finite)
-        ]
-        lasting = [visit for visit in bad if not self._is_undone(visit)]
-        visit = next(iter(lasting or [visit for visit in bad if visit.has_nan and loss_is_finite]), None)
-        return None if visit is None else Fault(visit, self._operators[visit])
+    def forward_faults(self, loss_is_finite: bool) -> list[Fault]:
+        """The bad outputs that nothing makes finite again, as softmax does to masked scores."""
+        bad = (visit for visit in self._visits if visit.has_nan or not loss_is_finite)
+        return [Fault(visit, visit.operator) for visit in bad if visit in self._lasting]
 
-    def _is_undone(self, visit: Visit) -> bool:
-        """By a module around it, or for an infinity by a later one, as softmax does to masked scores."""
-        later = (each for each in self._visits[self._visits.index(visit) + 1 :] if not each.has_bad_output)
-        return any(visit.is_inside(each) or (each.has_bad_input and not visit.has_nan) for each in later)
+    def hidden_nan(self, visit: Visit) -> Fault | None:
+        """A NaN among a module's inputs spoils its gradient, even if the loss leaves that output out."""
+        first = next((each for each in self._visits if each.has_nan and each in visit.sources), None)
+        return None if first is None else Fault(first, first.operator)
+
+    def _sources_of(self, value: Any) -> Sources:
+        bad = filter(any_nonfinite, tensors_in(value))
+        return {source: None for each in bad for source in self._sources.get(each.untyped_storage(), ())}
+
+    def _mark(self, value: Any, sources: Sources) -> None:
+        for tensor in filter(any_nonfinite, tensors_in(value)) if sources else ():
+            self._sources.setdefault(tensor.untyped_storage(), {}).update(sources)
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
@@ -146,6 +162,8 @@ class Repetition(TorchDispatchMode):
             self._is_forward = True
             outputs = [*tensors_in(self._module(*args, **kwargs))]
             self._is_forward = False
+        used = [each for place, each in enumerate(outputs) if _reaches_loss(each, call, place)]
+        self._lasting = self._sources_of(used)
         if with_backward:
             self._backward({place: outputs[place] for place in call.gradients if outputs[place].grad_fn})
 
@@ -184,31 +202,41 @@ class Repetition(TorchDispatchMode):
             hooked.add(id(module))
         self._on_work()
         parent, begin = self._open[-1] if self._open else None, torch._C._autograd._get_sequence_nr()
-        self._open.append(Visit(module, parent, any_bad(args), begin))
+        self._open.append(Visit(module, parent, any_bad(args), begin, sources=self._sources_of(args)))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         self._visits.append(visit := self._open.pop())
         visit.end, visit.has_bad_output = torch._C._autograd._get_sequence_nr(), any_bad(output)
         if visit.has_bad_output:
             visit.has_nan = any(each.detach().isnan().any() for each in tensors_in(output) if is_plain(each))
-            self._operators[visit] = self._operator
-        elif visit.has_bad_input:
-            self._operator = None
+            visit.operator = next((each for each in self._sources_of(output) if isinstance(each, str)), None)
+            self._mark(output, {visit: None})
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in function.namespace:
             raise NeedsOtherRanks
         name = function.overloadpacket.__name__
         # Fresh memory holds anything, and a mask is filled with infinity on purpose.
-        looks = self._is_forward and not any(
-            word in name for word in ("empty", "full", "fill", "scalar_tensor")
-        )
-        was_finite = looks and not any_nonfinite(args)
+        is_fresh = any(word in name for word in ("empty", "full", "scalar_tensor"))
+        if is_fresh or not self._is_forward:
+            return function(*args, **(kwargs or {}))
+        was_finite = not any_nonfinite((args, kwargs))
+        sources = {} if was_finite else self._sources_of((args, kwargs))
         result = function(*args, **(kwargs or {}))
         # Of attention's and a norm's results, only the first is the output.
-        if was_finite and any_nonfinite([*tensors_in(result)][:1]):
-            self._operator = name + _script_line()
+        if was_finite and "fill" not in name and any_nonfinite([*tensors_in(result)][:1]):
+            sources = {name + _script_line(): None}
+        self._mark(result, sources)
         return result
+
+
+def _reaches_loss(output: Tensor, call: Call, place: int) -> bool:
+    """Infinities whose gradient is 0 were absorbed outside the model, as masked logits are."""
+    if (gradient := call.gradients.get(place)) is None:
+        return not call.gradients or not output.requires_grad
+    if gradient.shape != output.shape or output.isnan().any():
+        return True
+    return bool(gradient[output.isinf()].ne(0).any())
 
 
 class _Holder(nn.Module):

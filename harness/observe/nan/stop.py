@@ -77,6 +77,8 @@ class Stop:
             "origin": is_origin,
             "module": finding.module,
             "detail": finding.detail,
+            "repeated": finding.is_repeated,
+            "indices": None if finding.clears_batch else record["indices"],
         }
         if rank == ranks[0]:
             self._lead(record, finding, ranks if is_origin else [])
@@ -109,19 +111,11 @@ class Stop:
         self._board.post("saved")
 
     def _case(self, record: dict[str, Any], finding: Finding) -> dict[str, Any]:
-        call = finding.call or next(iter(self._bad.calls), None)
-        trained = (
-            each.module
-            for each in (call, *self._bad.calls)
-            if each and any(True for _ in each.module.parameters())
-        )
-        model = next(map(self._models.around, trained), None)
-        model = self._models.trained() if model is None else model
         return {
             "rank": self._recorder.rank.rank,
             **{name: record[name] for name in ("step", "indices", "module")},
             "batches": self._batches,
-            **case_file.content(self._models, model, call),
+            **case_file.content(self._models, self._bad.calls, finding.call),
         }
 
     def _work(self) -> None:

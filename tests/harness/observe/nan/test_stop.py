@@ -93,11 +93,11 @@ def test_all_ranks_stop_before_the_update_and_the_module_is_named(train, how, se
         ("X[BAD, 1] = float('nan')", "stem.0", "the batch itself was not finite"),
         ("Y[BAD] = float('inf')", None, "the loss computed from it is not: the batch itself"),
         ("criterion = lambda out, y: (out - out.detach()).abs().sqrt().mean()", None, "outside any module"),
-        ("Y[BAD] = float('nan'); criterion = nn.MSELoss()", None, "A MSELoss outside the model"),
+        ("Y[BAD] = float('nan'); criterion = nn.MSELoss()", None, "separate module criterion (MSELoss)"),
         ("net.head.weight.data[0, 0] = float('nan')", "head", "its weight was not finite before this step"),
         ("net.blocks[1].how = 'forward'; ema = nn.Sequential(net, Net())", "blocks.1", "log at train.py"),
         ("net.norm.register_forward_hook(lambda _, args, out: out / 0)", "norm", "div at train.py"),
-        ("net.head.bias.register_hook(lambda grad: grad / 0)", "head", "Only the gradient of head.bias"),
+        ("net.head.bias.register_hook(lambda grad: grad / 0)", None, "Only the gradient of head.bias"),
         (COUNTING, "stem.3", "first output"),
     ],
     ids=[
@@ -161,10 +161,85 @@ def test_the_documented_lines_repeat_the_fault_in_another_process(train):
     """
     _, found = stopped(train, script(BY_CHANCE + source), ranks=2)
     assert found["diagnosis"]["module"] == "3"
+    assert not repeated(train, found, BY_CHANCE).isfinite().all()
+
+
+def repeated(train, found, source):
+    """The output that the lines of docs/nan.md give."""
     (lines,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/nan.md").read_text(), re.DOTALL)
     lines = re.sub(r'"logs/.*\.pt"', repr(found["nan"]["saved"]), lines).replace('"cuda"\n', '"cpu"\n')
-    again = train(script(BY_CHANCE) + lines + "report(output=output)", ranks=1, plain=True)
-    assert not again.result()["output"].isfinite().all()
+    return train(script(source) + lines + "report(output=output)", ranks=1, plain=True).result()["output"]
+
+
+SEPARATE = """
+    class Log(nn.Module):
+        def forward(self, hidden, x): return hidden + (x[:, :1] != MARK).float().log()
+    class Encoder(nn.Linear):
+        def forward(self, x): return super().forward(x) / (x[:, :1] != MARK)
+    class Mask(nn.Module):
+        def forward(self, scores): return scores.masked_fill(torch.arange(2) > 0, -torch.inf)
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.mask, self.log = Net("sound"), Mask(), Log()
+        def forward(self, x): return self.log(self.mask(self.net(x)).softmax(1), x)
+    net, encoder, criterion, masked = Net("sound"), Encoder(6, 6), Log(), Masked()
+    policy = nn.Sequential(Net("sound"), Mask())
+"""
+
+
+def separate(loss):
+    source = f"""
+    weights = [p for each in (net, encoder, masked, policy) for p in each.parameters()]
+    optimizer = torch.optim.SGD(weights, 0.01)
+    for x, y in DataLoader(DATA, 4):
+        optimizer.zero_grad()
+        ({loss}).backward()
+        optimizer.step()
+    """
+    return script(SEPARATE + source)
+
+
+@pytest.mark.parametrize(
+    ("loss", "module", "words"),
+    [
+        ("F.mse_loss(masked(x), y)", "log", "from log at train.py"),
+        ("criterion(policy(x).softmax(1), x).square().mean()", None, "module criterion (Log)"),
+        (
+            "policy(x).softmax(1).sum() + (x[:, 0] != MARK).float().log().sum() * net(x).sum()",
+            None,
+            "the loss",
+        ),
+        ("F.cross_entropy(policy(x), (x[:, 0] == MARK).long()).square()", "1", "(Mask)"),
+    ],
+    ids=["inside the model", "before a loss module", "outside any module", "a masked label"],
+)
+def test_an_infinity_is_the_origin_only_if_it_reaches_the_loss(train, loss, module, words):
+    diagnosis = stopped(train, separate(loss))[1]["diagnosis"]
+    assert diagnosis["module"] == module and words in diagnosis["message"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "variable", "module"),
+    [
+        ("criterion(net(x), x).square().mean()", "criterion", None),
+        ("F.mse_loss(net(encoder(x)), y)", "encoder", "encoder"),
+    ],
+)
+def test_a_separate_object_is_named_and_its_fault_can_be_repeated(train, loss, variable, module):
+    _, found = stopped(train, separate(loss))
+    assert found["diagnosis"]["module"] == module and f"module {variable} (" in found["diagnosis"]["message"]
+    saved = torch.load(found["nan"]["saved"])
+    assert saved["object"] == variable and saved["others"]["net"]["norm.num_batches_tracked"] == 9
+    assert found["diagnosis"]["advice"].startswith("Repeat it from")
+    assert not repeated(train, found, f"{SEPARATE}    model = {variable}\n").isfinite().all()
+
+
+def test_a_regularizer_blames_no_module_and_promises_no_repeat(train):
+    _, found = stopped(train, separate("net(x).sum() + (net.head.weight * 0).square().sum().sqrt()"))
+    diagnosis = found["diagnosis"]
+    assert (diagnosis["module"], found["nan"]["samples"]) == (None, None)
+    assert "loss term" in diagnosis["message"] and "Repeat" not in diagnosis["advice"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
