@@ -231,6 +231,8 @@ class ProfiledSource(Struct, array_like=True, frozen=True, gc=False):
     function: str
     text: str = ""
     in_worker: bool = False
+    # The time is that of an operator which ran just before this line.
+    is_before: bool = False
 
 
 class ProfiledLine(Struct, array_like=True, frozen=True, gc=False):

@@ -1,6 +1,7 @@
 """Makes a run's profile from its `profile` records."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,9 +18,10 @@ RECENT_S = 60.0
 # A second compilation, for dynamic shapes or for evaluation, is normal.
 REPEATED_COMPILES = 3
 # With fewer samples, a line's share can be off by more than five points.
-FEW_SAMPLES = 100
+FEW_SAMPLES = 300
 # A split counts if records that have one cover this share of the time.
 MOSTLY_SPLIT = 0.9
+_EARLIER = "Earlier attempts are left out. dmon profile --steps shows theirs."
 
 
 def of_run(at: RunAt, steps: tuple[float, float] | None = None, rank: int | None = None) -> Profile | None:
@@ -29,7 +31,12 @@ def of_run(at: RunAt, steps: tuple[float, float] | None = None, rank: int | None
             procs, until = [proc for _, proc in sorted(attempt.procs.items())], float(progress.step[-1])
             costs = costs_of(procs, *(steps or (-math.inf, math.inf)), until)
             if chosen := [cost for cost in costs if rank in (None, cost.proc.rank)]:
-                return _profile(costs, chosen, until)
+                profile = _profile(costs, chosen, until)
+                earlier = at.attempts[: at.attempts.index(attempt)]
+                is_partial = steps is None and any(
+                    p.profile.records for e in earlier for p in e.procs.values()
+                )
+                return replace(profile, notes=(*profile.notes, _EARLIER)) if is_partial else profile
     return None
 
 
@@ -77,7 +84,8 @@ def _profile(costs: list[RankCost], chosen: list[RankCost], until: float) -> Pro
     if not (unsplit or "data" in phases):
         notes.append("No DataLoader is read, so the time to make a batch counts as other.")
     if samples < FEW_SAMPLES:
-        notes.append(f"The lines' shares are rough, since there are only {samples} samples.")
+        rough = f"The sampled shares are rough, since there are only {samples} samples."
+        notes.append(rough if samples else "The stack was not sampled, so there are no lines.")
     firsts = (cost.proc.profile.first for cost in chosen)
     return Profile(
         source="log",
@@ -93,6 +101,7 @@ def _profile(costs: list[RankCost], chosen: list[RankCost], until: float) -> Pro
         last_step=max(cost.span[1] for cost in chosen),
         step_s=sum(phases.values()),
         gpu_idle=idle_share(record for cost in sampled(chosen) for record in cost.records),
+        lost={name: max(cost.phases.get(name, 0.0) / cost.step_s for cost in chosen) for name in PAUSES},
         periods=() if unsplit else _periods(sampled(chosen)),
         first_compile_s=max((first.host_s.get("compile", 0.0) for first in firsts if first), default=0.0),
         recompiled=_recompiled([cost.proc for cost in chosen], until),

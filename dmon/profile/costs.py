@@ -15,6 +15,8 @@ from parsers.events import ProfileRecord
 SAMPLED_RANKS = 32
 # A line runs beside the GPU, and costs the step little, if the GPU is busy for this share of its time.
 OVERLAPS = 0.75
+# A line belongs to a phase that has this share of its time.
+MAIN_PHASE = 0.7
 
 
 class Place(NamedTuple):
@@ -31,17 +33,19 @@ class LineCost:
     def __init__(self) -> None:
         self.text, self.in_worker = "", False
         self.by_phase: defaultdict[str, float] = defaultdict(float)
-        self.gpu_busy = self.gpu_wait = 0.0
+        self.gpu_busy = self.gpu_wait = self.before = 0.0
         # Those in which neither the GPU works nor other ranks are waited for. They make the step longer.
-        self.exposed = 0.0
+        self.exposed: defaultdict[str, float] = defaultdict(float)
 
     @property
     def seconds(self) -> float:
         return sum(self.by_phase.values())
 
     def shown(self, place: Place, share: float) -> SourceLine:
-        phase = max(self.by_phase, key=self.by_phase.__getitem__)
-        return SourceLine(*place, share, self.text or None, phase, self._wait())
+        is_before = self.before > self.seconds / 2
+        return SourceLine(
+            *place, share, self.text or None, main_phase(self.by_phase), self._wait(), is_before
+        )
 
     def _wait(self) -> Wait | None:
         if self.by_phase.get("sync", 0.0) > self.seconds / 2:
@@ -82,6 +86,10 @@ class RankCost:
         return self.step_s - self.phases.get("sync", 0.0)
 
 
+def main_phase(seconds: dict[str, float]) -> str | None:
+    return next((phase for phase, own in seconds.items() if own >= MAIN_PHASE * sum(seconds.values())), None)
+
+
 def costs_of(procs: Iterable[RankProcess], first: float, last: float, until: float) -> list[RankCost]:
     """Of the ranks that have spent any time in those steps."""
     costs = (RankCost(proc, proc.profile.covering(first, last, until)) for proc in procs)
@@ -116,6 +124,8 @@ def line_costs(costs: list[RankCost]) -> tuple[dict[Place, LineCost], float]:
                 total.by_phase[line.phase] += line.ms * scale
                 total.gpu_busy += line.gpu_busy_ms * scale
                 total.gpu_wait += line.gpu_wait_ms * scale
-                total.exposed += 0.0 if line.phase == "sync" else max(line.ms - line.gpu_busy_ms, 0) * scale
+                total.before += line.ms * scale * source.is_before
+                if line.phase != "sync":
+                    total.exposed[line.phase] += max(line.ms - line.gpu_busy_ms, 0) * scale
     step_s = sum(sum(host.values()) / cost.steps for cost, host in zip(costs, hosts, strict=True))
     return dict(found), step_s / len(costs)

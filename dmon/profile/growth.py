@@ -30,7 +30,8 @@ def growth(cost: RankCost, usual: list[RankCost]) -> Growth:
     extra = cost.work_s - sum(each.work_s for each in usual) / len(usual)
     phase = max(phases.items(), key=lambda pair: pair[1], default=None)
     (lines, _), (usual_lines, _) = line_costs([cost]), line_costs(usual)
-    more = {at: c.exposed - (usual_lines[at].exposed if at in usual_lines else 0) for at, c in lines.items()}
+    usual_s = {place: sum(each.exposed.values()) for place, each in usual_lines.items()}
+    more = {place: sum(each.exposed.values()) - usual_s.get(place, 0.0) for place, each in lines.items()}
     place = max(more, key=more.__getitem__, default=None)
     has_samples = sum(record.samples for record in cost.records) * extra / cost.step_s >= MIN_SAMPLES
     if place and has_samples and more[place] >= MIN_PART * extra:

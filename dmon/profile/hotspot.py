@@ -3,11 +3,11 @@
 from dmon.model.run_at import RunAt
 from dmon.profile import wording
 from dmon.profile.build import unsplit_reason
-from dmon.profile.costs import RankCost, line_costs
+from dmon.profile.costs import RankCost, line_costs, main_phase
 
 # The latest records of one rank, so that it costs the same for any job: about five minutes.
 RECORDS = 30
-MIN_SHARE, MIN_SAMPLES = 0.3, 100
+MIN_SHARE, MIN_SAMPLES = 0.3, 40
 # One evaluation or save among few steps says nothing of how often they come.
 MIN_RECORDS_WITH_IT = 3
 _OUTSIDE_TRAINING = ("other", "eval", "checkpoint", "compile")
@@ -24,11 +24,16 @@ def hotspot(at: RunAt) -> str | None:
     if sum(cost.phases.get(phase, 0.0) for phase in _OUTSIDE_TRAINING) < MIN_SHARE * cost.step_s:
         return None
     lines, step_s = line_costs([cost])
-    shown = (each.shown(place, each.exposed / step_s) for place, each in lines.items() if each.seconds)
-    line = max((e for e in shown if e.phase in _OUTSIDE_TRAINING), key=lambda e: e.share, default=None)
-    if not line or line.share < MIN_SHARE:
+    outside = {
+        place: {phase: s for phase, s in each.exposed.items() if phase in _OUTSIDE_TRAINING}
+        for place, each in lines.items()
+    }
+    place = max(outside, key=lambda each: sum(outside[each].values()), default=None)
+    if place is None or (share := sum(outside[place].values()) / step_s) < MIN_SHARE:
         return None
-    if sum(line.phase in record.host_s for record in cost.records) < MIN_RECORDS_WITH_IT:
+    phase = main_phase(outside[place]) or "other"
+    if sum(phase in record.host_s for record in cost.records) < MIN_RECORDS_WITH_IT:
         return None
-    outside = ", outside the model and the optimizer" if line.phase == "other" else ""
-    return f"{line.share:.0%} of the time is spent {wording.activity(line.phase, line)}{outside}."
+    where = wording.activity(phase, lines[place].shown(place, share))
+    remark = ", outside the model and the optimizer" if phase == "other" else ""
+    return f"{share:.0%} of the time is spent {where}{remark}."

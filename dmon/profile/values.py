@@ -26,8 +26,11 @@ class SourceLine:
     function: str
     share: float
     text: str | None = None
+    # None also where no one phase has most of its time.
     phase: str | None = None
     wait: Wait | None = None
+    # Most of the time is that of an operator that keeps the GIL, which ran just before this line.
+    is_before: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Profile:
     step_s: float | None = None
     # The share of the time for which the GPU had no work. None on a CPU.
     gpu_idle: float | None = None
+    # By the names in PAUSES, on the rank where each is longest, since the others wait for it.
+    lost: dict[str, float] | None = None
     periods: tuple[Period, ...] = ()
     # The first step is left out of all the above. This is what it spent compiling.
     first_compile_s: float = 0.0

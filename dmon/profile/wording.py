@@ -18,7 +18,8 @@ _ACTIVITIES = {
 def place(line: SourceLine | Recompiled) -> str:
     """`decode_jpeg (data.py:40)`, or `train.py:12` outside any function."""
     where = f"{PurePath(line.file).name}:{line.line}"
-    return where if line.function == "<module>" else f"{line.function} ({where})"
+    where = where if line.function == "<module>" else f"{line.function} ({where})"
+    return f"code just before {where}" if isinstance(line, SourceLine) and line.is_before else where
 
 
 def activity(phase: str | None, line: SourceLine | None) -> str:
@@ -28,7 +29,7 @@ def activity(phase: str | None, line: SourceLine | None) -> str:
 
 
 def difference(found: Difference) -> str:
-    who = f"Over these steps, rank {found.rank}" + (f" ({found.host})" if found.host else "")
+    who = f"In this time, rank {found.rank}" + (f" ({found.host})" if found.host else "")
     text = f"{who} works {found.lag:.0%} of a step longer than the others"
     if not (found.line or found.phase):
         return f"{text}, spread over several phases."

@@ -136,7 +136,7 @@ class TrainingLoop:
         self._has_backward, self._progress.thread = True, threading.get_ident()
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
         batches = self._add_pass(part, calls := self._tokens.take(outputs) or [])
-        if batches and self._progress.phase == "other":
+        if batches and not calls and self._progress.phase == "other":
             self._progress.phase = "forward"  # A compiled function calls no module that can be seen.
         if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()

@@ -38,6 +38,8 @@ class Progress:
     step_is_known: bool = False
     steps_this_attempt: int = 0
     phase: Phase = "startup"
+    # In the forward phase: the model's last call has returned.
+    is_after_model: bool = False
     # Goes up with each batch, forward call and CUDA event passed, which tells a long evaluation from a hang.
     work: int = 0
     thread: int = field(default_factory=threading.get_ident)

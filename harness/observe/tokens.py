@@ -53,7 +53,7 @@ class TokenProbe:
         # The rows of each input that a module has got since the last batch, trained on or not.
         self.seen_rows: set[int | None] = set()
         self.model: Callable[[], nn.Module | None] = lambda: None
-        self._hook, self._batches = self._before_forward, 0
+        self._hook, self._batches, self._calls_a_pass = self._before_forward, 0, 1
         # The outermost call's module, and whether its first embedding may yet give a truer count.
         self._running: nn.Module | None = None
         self._refining = self._has_unreached = False
@@ -79,6 +79,7 @@ class TokenProbe:
     def take(self, outputs: list[Tensor]) -> list[ModelCall]:
         """The calls that lead to these, of the first module that has any. With no outputs, all of those."""
         calls, self.calls, self._trials_left = self.calls, [], self._trials_left - 1
+        self._calls_a_pass = len(calls)
         if len(calls) > 1 or self._has_unreached:
             from harness.observe.trained_calls import reached_from
 
@@ -104,9 +105,11 @@ class TokenProbe:
 
     @probe("token")
     def _count(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        self._progress.is_after_model = False
         if not torch.is_grad_enabled():
             # Another model, beside one that is being trained, is a teacher or a target network.
-            is_teacher = self.model() not in (None, module) and self.model_is_training()
+            own = (model, model._modules.get("module")) if (model := self.model()) is not None else (module,)
+            is_teacher = not any(module is each for each in own) and self.model_is_training()
             self._progress.enter("forward" if is_teacher and self._progress.phase != "eval" else "eval")
             self.seen_rows.update(*(first.shape[:1] for first in tensors.find(args[:1])))
             return
@@ -115,7 +118,8 @@ class TokenProbe:
         # One that goes on from a call, as a loss function does, is not looked into.
         info = None if is_chained and module is not self.model() else self._info(module)
         if info:
-            self._progress.enter("forward")
+            # Activation checkpointing runs modules again, in the backward pass.
+            self._progress.enter("backward" if self._progress.phase == "backward" else "forward")
             self.model = weakref.ref(module)
             if not (self._progress.steps_this_attempt or self.calls):
                 self._on_model_call()
@@ -138,6 +142,9 @@ class TokenProbe:
         if not torch.compiler.is_compiling():
             for call in self.calls[-1:]:
                 call.end = min(call.end, torch._C._autograd._get_sequence_nr())
+            # The last pass's count tells which call is the last, so that a loop over a cell adds no marks.
+            if len(self.calls) == self._calls_a_pass and self._progress.phase == "forward":
+                _, self._progress.is_after_model = self._progress.clock.mark(), True
             self.arm()
 
     @probe("token")

@@ -62,16 +62,21 @@ def findings(profile: Profile) -> Iterator[str]:
         yield f"{profile_wording.place(each)} was compiled {when}" + (
             f": {each.reason}" if each.reason else "."
         )
-    if profile.gpu_idle is not None:
-        yield f"The GPU stood idle for {numbers.percent(profile.gpu_idle)} of the time."
-    shares = {name: (profile.phases or {}).get(phase, 0.0) for phase, name in PAUSE_NAMES.items()}
+    if (idle := profile.gpu_idle) is not None:
+        line = next((line for line in profile.lines if line.wait in (None, "worker")), None)
+        why = (
+            f", while the host was mostly in {profile_wording.place(line)}"
+            if line and line.share > idle / 2 > 0.05
+            else ""
+        )
+        yield f"The GPU stood idle for {numbers.percent(idle)} of the time{why}."
     lost = [
-        f"{numbers.percent(share)} ({_time(share * profile.seconds)}) to {name}"
-        for name, share in shares.items()
+        f"{PAUSE_NAMES[name]} took {numbers.percent(share)} of the time ({_time(share * profile.seconds)})"
+        for name, share in (profile.lost or {}).items()
         if share >= LEAST_SHARE
     ]
     if lost:
-        yield f"Of the time, {words.listed(lost, 'and').replace(') to', ') went to', 1)}, as part of other."
+        yield f"{words.sentence(words.listed(lost, 'and'))}."
     if profile.first_compile_s >= 1:
         yield f"The first step is left out, and spent {words.duration(profile.first_compile_s)} compiling."
 

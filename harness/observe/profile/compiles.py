@@ -3,6 +3,7 @@
 Uses torch's private `CompilationCallbackHandler` and `get_compilation_metrics`, both of `_dynamo`.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -44,5 +45,6 @@ class CompileProbe:
             place, times = (each.co_filename, each.co_firstlineno, each.co_name), (each.cache_size or 0) + 1
             if all(place) and times > self._times.get(place, 1):
                 reason = str(getattr(each, "recompile_reason", None) or "").partition("\n")[0]
+                reason = re.sub(r"^\d+/\d+: ", "", reason)  # The number of the graph whose guard failed.
                 self._times[place], news[place] = times, [*place, times, reason[:MAX_REASON_CHARS] or None]
         return list(news.values()) or None

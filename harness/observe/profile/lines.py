@@ -1,4 +1,7 @@
-"""Finds the user's own line in a stack, and sums the samples of each for the log."""
+"""Finds the user's own line in a stack, and sums the samples of each for the log.
+
+Uses the name of torch's private `_try_get_data`, in which a DataLoader waits for its workers.
+"""
 
 import dis
 import linecache
@@ -15,6 +18,15 @@ from harness.observe.profile.masking import masked
 LINES_A_RECORD = 16
 MAX_SOURCES, MAX_TEXT_CHARS = 2000, 160
 COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
+# The functions in which Hugging Face's libraries, Lightning, DeepSpeed and torch's sharded checkpoints save.
+SAVING = {
+    "_save_checkpoint",
+    "save_checkpoint",
+    "save_pretrained",
+    "save_state",
+    "save_file",
+    "_save_state_dict",
+}
 # Calls that make the host wait for all the work that it has launched on the GPU.
 SYNCHRONISING = re.compile(
     r"item|tolist|numpy|cpu|cuda|to|tensor|float|int|bool|nonzero|unique|\w*synchronize"
@@ -28,6 +40,8 @@ class Source(NamedTuple):
     line: int
     function: str
     in_worker: bool = False
+    # The GIL came late, and only as this line called a function. So an operator before it had the time.
+    is_before: bool = False
 
 
 class Sample(NamedTuple):
@@ -39,6 +53,8 @@ class Sample(NamedTuple):
     # None on a CPU, and where the GPU could not be asked.
     gpu_is_busy: bool | None = None
     awaits_gpu: bool = False
+    in_torch_nn: bool = False
+    saves: bool = False
 
 
 class Place(NamedTuple):
@@ -49,21 +65,36 @@ class Place(NamedTuple):
     innermost: tuple[CodeType, int] | None
 
 
-def place_of(frame: FrameType | None, top: str) -> Place:
+def place_of(frame: FrameType | None, top: str, is_late: bool) -> Place:
     """The search for the user's line ends at a frame of the file `top`."""
     called, innermost = set[str](), (frame.f_code, frame.f_lineno) if frame else None
+    is_late = is_late and frame is not None and _is_just_entered(frame)
     while frame is not None and not (top and frame.f_code.co_filename.endswith(top)):
         code = frame.f_code
         # A comprehension is part of the function around it.
         if frames.is_script(code.co_filename) and code.co_name not in COMPREHENSIONS:
-            return Place(Source(code.co_filename, frame.f_lineno or 0, code.co_name), called, innermost)
+            source = Source(
+                code.co_filename, frame.f_lineno or 0, code.co_name, False, is_late and len(called) <= 1
+            )
+            return Place(source, called, innermost)
         called.add(code.co_name)
         frame = frame.f_back
     return Place(None, called, innermost)
 
 
+def sample_of(place: Place, seconds: float, gpu_is_busy: bool | None) -> Sample:
+    awaits_gpu = bool(gpu_is_busy and place.innermost and _synchronises(*place.innermost))
+    in_torch_nn = place.innermost is not None and "/torch/nn/" in place.innermost[0].co_filename
+    awaits_workers, saves = "_try_get_data" in place.called, not SAVING.isdisjoint(place.called)
+    return Sample(place.source, seconds, awaits_workers, gpu_is_busy, awaits_gpu, in_torch_nn, saves)
+
+
+def _is_just_entered(frame: FrameType) -> bool:
+    return frame.f_lasti < 0 or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
+
+
 @lru_cache(maxsize=4096)
-def synchronises(code: CodeType, line: int) -> bool:
+def _synchronises(code: CodeType, line: int) -> bool:
     spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
     loads = (each for each in dis.get_instructions(code) if each.opcode in dis.hasname)
     return any(SYNCHRONISING.fullmatch(e.argval) and any(e.offset in span for span in spans) for e in loads)
@@ -93,7 +124,7 @@ class LineTable:
     def _add(self, source: Source) -> list[object]:
         self._numbers[source] = len(self._numbers)
         text = masked(linecache.getline(source.file, source.line).strip())[:MAX_TEXT_CHARS]
-        return [self._numbers[source], source.file, source.line, source.function, text, source.in_worker]
+        return [self._numbers[source], source.file, source.line, source.function, text, *source[3:]]
 
 
 def _summed(samples: list[tuple[str, Sample]]) -> dict[tuple[Source | None, str], list[float]]:

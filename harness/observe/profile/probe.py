@@ -1,7 +1,4 @@
-"""The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds.
-
-Uses the name of torch's private `_try_get_data`, in which a DataLoader waits for its workers.
-"""
+"""The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds."""
 
 import sys
 from collections import defaultdict
@@ -10,7 +7,7 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from harness.observe.profile import compiles, lines, sampling, workers
+from harness.observe.profile import compiles, estimates, lines, sampling, workers
 from harness.observe.profile.lines import Place, Sample
 from harness.observe.recorder import Recorder
 from harness.patching import probe
@@ -52,7 +49,11 @@ class ProfileProbe:
         recorder.before_end.append(self._finish)
 
     def _on_mark(self) -> str:
-        now, phase = perf_counter(), "compile" if self._compiles.depth else self._progress.phase
+        now = perf_counter()
+        phase: str = "compile" if self._compiles.depth else self._progress.phase
+        if self._progress.is_after_model:
+            self._progress.is_after_model = phase in ("forward", "sync", "compile")
+            phase = estimates.AFTER_MODEL if phase == "forward" else phase
         self._host_s[phase] += now - self._marked
         self._marked = now
         if self._unmarked:
@@ -66,12 +67,16 @@ class ProfileProbe:
     def end_step(self) -> None:
         if not self._last.steps:  # What the other probes do once, after the first step, belongs to that step.
             self._progress.clock.mark()
-        progress, mark = self._progress, self.gpu.latest if self.gpu else None
-        self._last = StepEnd(progress.step, self._last.steps + 1, self._marked, dict(self._host_s), mark)
+        progress, mark, last = self._progress, self.gpu.latest if self.gpu else None, self._last
+        is_due = self._marked >= self._due
+        # A step that outlasts those before it, as one that compiles does, gets a record of its own.
+        if is_due and last is not self._logged and self._marked - last.time > last.time - self._logged.time:
+            self._write(self._recorder.log.write)
+        self._last = StepEnd(progress.step, last.steps + 1, self._marked, dict(self._host_s), mark)
         if self._of_step:
             self._samples += self._of_step
             self._of_step = []
-        if self._marked >= self._due:
+        if is_due:
             self._write(self._recorder.log.write)
 
     def _write(self, write: Callable[..., None]) -> None:
@@ -82,16 +87,19 @@ class ProfileProbe:
             self._recorder.before_end.append(sampling.Sampler(lambda: self._progress.thread, self._keep).stop)
         self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), LONGEST_S)
         self._logged, seen = end, self._workers.take()
-        # On the log's thread, since it reads source files.
-        listed = cache(lambda: self._table.fields(workers.charged(samples, seen)))
+        host_s = _difference(before.host_s, end.host_s)
+        # These run on the log's thread, which may read source files.
+        moves = cache(lambda: estimates.moves(host_s, samples))
+        by_phase = ((estimates.phase_of(*each), each[1]) for each in samples)
+        listed = cache(lambda: self._table.fields(workers.charged(list(by_phase), seen)))
         write(
             "profile",
             step=end.step,
             steps=end.steps - before.steps,
             first=is_first or None,
             graphs=self.has_replayed or None,
-            host_s=_difference(before.host_s, end.host_s),
-            gpu_s=partial(_gpu_seconds, before.gpu_mark, end.gpu_mark),
+            host_s=lambda: estimates.moved(host_s, moves()),
+            gpu_s=lambda: estimates.moved(_gpu_seconds(before.gpu_mark, end.gpu_mark), moves()) or None,
             gpu_idle=partial(_idle_share, samples),
             samples=len(samples),
             sources=lambda: listed()["sources"],
@@ -108,22 +116,19 @@ class ProfileProbe:
             self._write(self._recorder.log.write_now)
 
     def _keep(self, place: Place, seconds: float) -> None:
-        is_busy = self.gpu.is_busy() if self.gpu else None
-        awaits_gpu = bool(is_busy and place.innermost and lines.synchronises(*place.innermost))
-        sample = Sample(place.source, seconds, "_try_get_data" in place.called, is_busy, awaits_gpu)
+        sample = lines.sample_of(place, seconds, self.gpu.is_busy() if self.gpu else None)
         if len(self._unmarked) < MAX_SAMPLES:
             self._unmarked.append(sample)
         self._workers.receive()
 
 
 def _difference(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
-    spent = {phase: round(seconds - before.get(phase, 0.0), 6) for phase, seconds in after.items()}
-    return {phase: seconds for phase, seconds in spent.items() if seconds and phase != "startup"}
+    return {phase: seconds - before.get(phase, 0.0) for phase, seconds in after.items() if phase != "startup"}
 
 
-def _gpu_seconds(before: Any, end: Any) -> dict[str, float] | None:
+def _gpu_seconds(before: Any, end: Any) -> dict[str, float]:
     sums = [mark and mark.await_phases() for mark in (before, end)]
-    return None if sums[0] is None or sums[1] is None else _difference(sums[0], sums[1])
+    return {} if sums[0] is None or sums[1] is None else _difference(sums[0], sums[1])
 
 
 def _idle_share(samples: list[tuple[str, Sample]]) -> float | None:

@@ -11,8 +11,8 @@ import random
 import sys
 import threading
 from collections.abc import Callable
-from itertools import pairwise
-from time import perf_counter, sleep, thread_time
+from contextlib import suppress
+from time import clock_gettime, perf_counter, sleep, thread_time
 
 from harness.observe.profile.lines import Place, place_of
 from harness.patching import around, probe
@@ -23,9 +23,9 @@ PERIOD_S, BURST_S = 0.03, 0.5
 MAX_CPU_SHARE, MAX_CREDIT_S = 0.008, 0.2
 # Waiting for the GIL uses the core too, but one long garbage collection must not stop the sampling for long.
 MAX_CHARGE_S = 0.05
-# It also pauses for each other thread that runs. One that only hands on batches stays below the first number.
-FREE_THREADS, PAUSE_PER_THREAD_S, MAX_PAUSE_S = 0.5, 5.0, 30.0
-LOW_INTERVAL_S = 1e-5
+# It also pauses for each other thread that computes. One that only hands on batches uses under this share.
+FREE_SHARE, PAUSE_PER_THREAD_S, MAX_PAUSE_S = 0.2, 10.0, 30.0
+LOW_INTERVAL_S, LATE_S = 1e-5, 1e-3
 PR_SET_TIMERSLACK = 29
 
 _get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval
@@ -55,9 +55,10 @@ class Sampler:
         jitter, pause_s, credit_s = random.Random(), 0.0, MAX_CREDIT_S
         try:
             while not self._stopped.wait(pause_s):
-                used = thread_time()
+                used, others_used = thread_time(), self._others_cpu_s()
                 _lower_interval()
-                threads = self._burst(jitter) - FREE_THREADS
+                self._burst(jitter)
+                threads = _competition(others_used, self._others_cpu_s())
                 credit_s = min(credit_s + MAX_CPU_SHARE * (pause_s + BURST_S), MAX_CREDIT_S)
                 credit_s -= min(thread_time() - used, MAX_CHARGE_S)
                 pause_s = min(max(-credit_s / MAX_CPU_SHARE, threads * PAUSE_PER_THREAD_S, 0), MAX_PAUSE_S)
@@ -66,26 +67,36 @@ class Sampler:
         finally:
             _restore_interval()
 
-    def _burst(self, jitter: random.Random) -> float:
-        """Returns how many of the script's other threads had run between two samples, on average."""
+    def _burst(self, jitter: random.Random) -> None:
         began = start = perf_counter()
-        places: list[set[tuple[int, int, int]]] = []
-        own = {thread.ident for thread in threading.enumerate() if thread.name.startswith("harness-")}
         while start < began + BURST_S and not self._stopped.is_set():
             # At a fixed period, a step of just that length would always be seen at the same line.
-            due = start + jitter.random() * PERIOD_S
+            due = max(start + jitter.random() * PERIOD_S, perf_counter())
             sleep(max(due - perf_counter(), 0))
-            tops = sys._current_frames()
-            place = place_of(tops.pop(self._watched(), None), self._top)
-            places.append(
-                {(ident, id(top.f_code), top.f_lasti) for ident, top in tops.items() if ident not in own}
-            )
-            tops.clear()  # A frame that is held keeps its tensors alive.
+            late_s = perf_counter() - due
+            # No variable holds a frame, which would keep its tensors alive.
+            place = place_of(sys._current_frames().get(self._watched()), self._top, late_s > LATE_S)
             # Native code that keeps the GIL delays the sample, and has then had all the time since.
-            seconds = PERIOD_S * (1 + max(perf_counter() - due, 0) // PERIOD_S)
+            seconds = PERIOD_S * (1 + late_s // PERIOD_S)
             self._keep(place, seconds)
             start += seconds
-        return sum(len(now - before) for before, now in pairwise(places)) / max(len(places) - 1, 1)
+
+    def _others_cpu_s(self) -> dict[int, float]:
+        """The CPU time of the script's other threads. Autograd's are dummies, and run while it waits."""
+        times = {}
+        for thread in threading.enumerate():
+            is_others = thread.ident != self._watched() and not thread.name.startswith(("harness-", "Dummy-"))
+            if is_others and thread.native_id and sys.platform == "linux":
+                # As pthread_getcpuclockid, which can crash on a thread that has just ended.
+                with suppress(OSError):
+                    times[thread.native_id] = clock_gettime(~thread.native_id << 3 | 6)
+        return times
+
+
+def _competition(before: dict[int, float], after: dict[int, float]) -> float:
+    """The share of a burst that other threads have used, times their number."""
+    shares = [(seconds - before.get(thread, 0.0)) / BURST_S for thread, seconds in after.items()]
+    return max(sum(shares) - FREE_SHARE, 0) * sum(share > 0.01 for share in shares)
 
 
 def hide_low_interval() -> None:

@@ -89,6 +89,7 @@ def test_a_new_attempt_has_a_profile_of_its_own_once_it_has_records(tmp_path):
         record("profile", T0 + 120, step=70, steps=19, host_s={"forward": 1, "backward": 3}),
     )
     assert (profile_of(tmp_path).first_step, profile_of(tmp_path).phases["backward"]) == (52, 0.75)
+    assert "Earlier attempts are left out" in profile_of(tmp_path).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +138,19 @@ def test_records_with_no_time_or_an_unknown_source_give_no_wrong_share(tmp_path)
 )
 def test_a_line_outside_training_that_takes_much_time_is_a_hotspot(tmp_path, change, expected):
     assert snapshot(run_with(tmp_path, change=lambda rank, step: change)).hotspot == expected
+
+
+def test_a_line_in_several_phases_is_given_none_of_them(tmp_path):
+    run_with(tmp_path, change=lambda rank, step: {"eval": 1.0, "other": 1.01})
+    assert profile_of(tmp_path).lines[0].phase is None
+    assert snapshot(tmp_path).hotspot.endswith("(train.py:38), outside the model and the optimizer.")
+
+
+def test_what_one_rank_does_while_the_others_wait_is_lost_to_the_whole_job(tmp_path):
+    profile = profile_of(
+        run_with(tmp_path, change=lambda rank, step: {"sync": 1.03} if rank else {"eval": 1.0})
+    )
+    assert (profile.lost["eval"], profile.phases["eval"]) == pytest.approx((1 / 2, 1 / 8))
 
 
 def test_one_long_evaluation_is_no_hotspot(tmp_path):

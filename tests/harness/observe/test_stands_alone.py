@@ -11,7 +11,7 @@ from tests.harness.jobs import HARNESS, run, write_script
 
 MAX_LINES = 2550
 # The probes that say why a job is slow or NaN are folders with limits of their own.
-OWN_LIMITS = {"profile": 550, "nan": 200}
+OWN_LIMITS = {"profile": 600, "nan": 200}
 INSPECT = """
     import builtins, io, json, os, random, sys, torch, harness
     import torch.distributed as dist

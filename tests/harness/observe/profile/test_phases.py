@@ -34,6 +34,69 @@ for x, y in DataLoader(DATA, 2):
     assert phases["forward"] > 0.5 and phases["eval"] == 0
 
 
+def test_python_between_the_model_and_backward_is_not_forward(train):
+    loop = """
+for x, y in DataLoader(DATA, 1):
+    loss = F.mse_loss(model(x), y)
+    time.sleep(0.05)
+    update(loss)
+"""
+    found = profile(train, loop)
+    assert found.phases["other"] > 0.6 and (found.lines[0].text, found.lines[0].phase) == (
+        "time.sleep(0.05)",
+        "other",
+    )
+
+
+def test_a_wrapped_models_own_module_is_evaluated_and_no_teacher(train):
+    loop = """
+torch.distributed.init_process_group("gloo")
+wrapped = nn.parallel.DistributedDataParallel(teacher.train())
+for _ in range(9):
+    update(wrapped(X).sum())
+    with torch.no_grad():
+        wrapped.module(X)
+"""
+    assert profile(train, loop).phases["eval"] > 0.2
+
+
+def test_a_save_by_another_library_is_saving(train):
+    loop = """
+exec(compile("def save_pretrained(): time.sleep(0.05)", "/lib/site-packages/saver.py", "exec"))
+for _ in range(40):
+    update(model(X).sum())
+    save_pretrained()
+"""
+    assert profile(train, loop).phases["checkpoint"] > 0.5
+
+
+def test_a_long_operator_is_not_blamed_on_the_next_line(train):
+    loop = """
+seen = list(range(2_000_000))
+for _ in range(80):
+    update(model(X).sum())
+    is_new = -1 in seen
+    optimizer.zero_grad()
+"""
+    top = profile(train, loop).lines[0]
+    assert (top.text, top.is_before) == ("optimizer.zero_grad()", True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointings_second_pass_is_backward(train, reentrant):
+    loop = f"""
+from torch.utils.checkpoint import checkpoint
+class Outer(nn.Module):
+    def forward(self, x): return checkpoint(self.inner, x.requires_grad_(), use_reentrant={reentrant})
+outer = Outer()
+outer.inner = teacher.train()
+for _ in range(20):
+    update(outer(X.clone()).sum())
+"""
+    phases = profile(train, loop).phases
+    assert phases["backward"] > 0.25 and phases["forward"] > 0.25 and phases["eval"] == 0
+
+
 def test_an_evaluation_ends_with_its_loader(train):
     loop = """
 for x, y in DataLoader(DATA, 4):

@@ -1,4 +1,4 @@
-"""Real jobs with a planted cost: each share is within five points, and the top line is the planted one."""
+"""Real jobs with a planted cost: each phase is within five points, and the top line is the planted one."""
 
 import pytest
 
@@ -28,8 +28,9 @@ def test_the_shares_and_the_top_line(train, settings, phase, function, text):
     )
     top = profile.lines[0]
     assert (top.function, top.text, top.wait) == (function, text, "worker" if "WORKERS" in settings else None)
-    # A worker that shares its core is also preempted in the lines around the planted one.
-    assert top.share > shares[phase] / 2 if "WORKERS" in settings else top.share == close_to(shares[phase])
+    # The phase also holds the lines around the planted one, and some 150 samples divide it among them.
+    least = shares[phase] / 2 if "WORKERS" in settings else shares[phase] - 0.15
+    assert least < top.share < shares[phase] + 0.05
     assert profile.phases["checkpoint"] == close_to(shares["other"] if settings["COST"] == "saving" else 0)
 
 

@@ -14,7 +14,7 @@ def step():
     model(X).sum().backward()
     optimizer.step()
 def samples():
-    lines = Path("logs/run/rank0.jsonl").read_text().split("\\n")[:-1]
+    lines = "".join(map(Path.read_text, Path().glob("logs/run/rank0.jsonl"))).split("\\n")[:-1]
     return sum(__import__("json").loads(line).get("samples", 0) for line in lines if '"profile"' in line)
 """
 
@@ -58,6 +58,25 @@ if (child := os.fork()) == 0:
 report(seen=seen, child=os.waitstatus_to_exitcode(os.wait()[1]), is_same=state == random.getstate())
 """
     assert train(TRAIN + loop, ranks=1).result() == {"seen": 0.003, "child": 3, "is_same": True}
+
+
+@pytest.mark.slow
+def test_the_sampler_pauses_while_other_threads_compute(train):
+    loop = """
+import threading
+from harness.observe.profile import sampling
+def count():
+    while not done: pass
+done, low = False, []
+threads = [threading.Thread(target=count) for _ in range(4)]
+[thread.start() for thread in threads]
+step()
+while len(low) < 100:
+    low.append(sampling._get_interval() < 1e-3), time.sleep(0.03)
+done = True
+report(low=sum(low))
+"""
+    assert 0 < train(TRAIN + loop, ranks=1).result()["low"] < 70
 
 
 def test_sampling_can_be_turned_off(train):
