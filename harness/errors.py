@@ -12,7 +12,12 @@ class Refusal(BaseException):
     """
 
 
-def notify(message: str) -> None:
+def notify(message: str, lead: str = "") -> None:
     """One line on standard error, in one write, which is safe in a signal handler and on any thread."""
     with suppress(OSError):
-        os.write(2, f"harness: {message}\n".encode(errors="backslashreplace"))
+        os.write(2, f"{lead}harness: {message}\n".encode(errors="backslashreplace"))
+
+
+def interject(message: str) -> None:
+    """In the middle of training, when a progress bar may have left its line open."""
+    notify(message, "\n")

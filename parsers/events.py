@@ -312,6 +312,15 @@ class NonFinite(Record, tag="nonfinite", kw_only=True):
     detail: str | None = None
     saved: str | None = None
     repeated: bool | None = None
+    # "spoiled" or "unknown", where the update before may be at fault, and that update's samples.
+    weights: str | None = None
+    indices_before: list[int | str] | None = None
+    # Where a loss scaler has skipped this step and the next few: each of those, and its loss scale.
+    skipped: list[tuple[int, float | None]] | None = None
+
+
+class UnfinishedStep(NonFinite, tag="unfinished_step", kw_only=True):
+    """The step that a rank was in when it failed, for whatever reason."""
 
 
 class CheckpointFailed(Record, tag="checkpoint_failed", kw_only=True):
@@ -424,6 +433,7 @@ _OF_RANKS = (
     CheckpointMoved,
     CheckpointFailed,
     NonFinite,
+    UnfinishedStep,
     Note,
     End,
 )

@@ -141,7 +141,8 @@ def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _nan(origin: NanOrigin) -> dict[str, Any]:
-    shown = ("step", "ranks", "samples", "grad_norm", "loss_scale", "module", "saved")
+    shown: tuple[str, ...] = ("step", "ranks", "samples", "grad_norm", "loss_scale", "module", "saved")
+    shown += ("samples_before", "blow_up_step")
     return {name: getattr(origin, name) for name in shown}
 
 

@@ -79,6 +79,10 @@ class NanOrigin:
     # The file with the batch and the weights, and whether running them again gave the fault.
     saved: str | None = None
     is_repeated: bool = False
+    # Those of the step before, where its update may be at fault instead.
+    samples_before: tuple[int | str, ...] | None = None
+    # The step since which the loss had been blowing up.
+    blow_up_step: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dmon.health.results import Alert, SoundCheckpoint
+from dmon.health.alerts.nan_lead_up import blow_up_step
+from dmon.health.results import Alert, Diagnosis, SoundCheckpoint
 from dmon.model.attempt import Attempt
 from dmon.model.curve import Curve
 from dmon.model.reading.parsed_log import ParsedLog
@@ -42,19 +43,35 @@ class _Save:
         return folder[1] if (folder := _TRAINER_FOLDER.fullmatch(self.path)) else self.path
 
 
-def last_sound_checkpoint(at: RunAt, alerts: list[Alert]) -> SoundCheckpoint | None:
+def last_sound_checkpoint(
+    at: RunAt, alerts: list[Alert], found: Diagnosis | None = None
+) -> SoundCheckpoint | None:
     # The paths that later saves have overwritten.
     later: set[str] = set()
     for attempt in reversed(at.attempts):
+        blow_ups = [*_blow_ups(at, alerts, attempt, found)]
         for step, group in groupby(_saves_in(at, attempt), lambda save: save.step):
             files = sorted(group, key=lambda save: save.rank)
             parts = [each for each in files if each.weights is not False or each.checkpoint != each.path]
-            kept = [each for each in parts if each.path not in later]
+            kept = [each for each in parts if each.path not in later and not any(step in b for b in blow_ups)]
             for save in kept if kept and _was_sound(at, alerts, attempt, step, parts) else ():
                 if not (at.is_latest and _has_changed(save)):
                     return SoundCheckpoint(step, save.checkpoint)
             later.update(each.path for each in files)
     return None
+
+
+def _blow_ups(at: RunAt, alerts: list[Alert], attempt: Attempt, found: Diagnosis | None) -> Iterator[range]:
+    """The steps in which the loss grew until a NaN that has lasted, or that has ended the job."""
+    if not len(steps := at.attempt_curve(attempt=attempt).step):
+        return
+    own = (each for each in alerts if each.kind == "nan_loss" and each.attempt == attempt.number)
+    nan_steps = {each.step for each in own if each.end_step is None or each.end_step >= steps[-1]}
+    if found and found.cause == "nan_loss" and attempt is at.attempt:
+        nan_steps.add(int(steps[-1]) + 1)
+    for step in nan_steps:
+        if (began := blow_up_step(attempt, step)) is not None:
+            yield range(began, step + 1)
 
 
 def _saves_in(at: RunAt, attempt: Attempt) -> Iterator[_Save]:
@@ -94,7 +111,8 @@ def _printed(at: RunAt, attempt: Attempt, parsed: ParsedLog) -> Iterator[_Save]:
 
 def _was_sound(at: RunAt, alerts: list[Alert], attempt: Attempt, step: int, files: list[_Save]) -> bool:
     loss, flags = at.attempt_curve(names.LOSS, attempt), {each.finite for each in files}
-    if False in flags or any(_covers(at, alert, attempt, step) for alert in alerts):
+    # Finite weights stay sound while a loss scaler skips their updates.
+    if False in flags or (True not in flags and any(_covers(at, alert, attempt, step) for alert in alerts)):
         return False
     after = int(loss.step.searchsorted(step, "right"))
     if after and not np.isfinite(loss.mean[after - 1 :]).any():

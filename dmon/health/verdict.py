@@ -8,7 +8,7 @@ from dmon.health.command_exit import explained_by_command
 from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
-from dmon.health.nan_origin import explained, nan_origin, stopped_on_nan
+from dmon.health.nan_origin import explained, nan_origin, stopped_on_nan, with_unfinished_step
 from dmon.health.results import ENDED, Alert, Verdict
 from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.model.run_at import RunAt
@@ -26,7 +26,8 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     if (found := verdict.diagnosis) and found.cause == "nan_loss":
         # A script's own error keeps its traceback as its evidence.
         origin = nan_origin(at, alerts) if stopped_on_nan(at) else None
-        found = explained(found, origin, last_sound_checkpoint(at, alerts))
+        found = explained(found, origin, last_sound_checkpoint(at, alerts, found))
+        found = with_unfinished_step(at, found)
         return replace(verdict, diagnosis=found)
     if found is None and diverged:
         state = "failed" if verdict.state == "finished" else verdict.state

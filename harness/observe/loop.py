@@ -135,6 +135,7 @@ class TrainingLoop:
         self._tokens.disarm()
         self._has_backward, self._progress.thread = True, threading.get_ident()
         part = None if loss is None else self._losses.capture(loss, totals.backwards)
+        self.nan.note_loss(loss, part)
         batches = self._add_pass(part, calls := self._tokens.take(outputs) or [])
         if batches and not calls and self._progress.phase == "other":
             self._progress.phase = "forward"  # A compiled function calls no module that can be seen.
@@ -243,7 +244,7 @@ class TrainingLoop:
         updates, result = self._updates, original(scaler, optimizer, *args, **kw)
         # After an overflow the optimizer is not called, but the script's loop has gone round.
         if self._steps.totals.backwards and isinstance(optimizer, Optimizer):
-            is_skipped = updates == self._updates
+            is_skipped = self._steps.totals.is_skipped = updates == self._updates
             self._after_step(optimizer)
             self._skipped_at = self._progress.step if is_skipped else self._skipped_at
         if (since := self._progress.step - self._skipped_at) in (0, 1):

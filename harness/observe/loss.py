@@ -32,6 +32,8 @@ class LossPart:
     factor: float
     call_site: int | None
     scale: Tensor | float | None = None
+    # Looked at only for a loss that is not finite.
+    has_finite_weights: bool | None = None
 
 
 class LossProbe:

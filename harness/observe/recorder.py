@@ -61,6 +61,8 @@ class Recorder:
         # Called before a rank's first records. `attach` sets it, since it learns the rank late.
         self.ensure_started: Callable[[], object] = lambda: None
         self.before_end: list[Callable[[], None]] = []
+        # Hears of the error, if any, with which the script itself has ended the rank.
+        self.on_failure: Callable[[BaseException | None], None] = lambda error: None
         # Process groups that torch does not list, whose collectives the heartbeat counts too.
         self.private_groups: list[Any] = []
         self.ram_bytes: int | None = None
@@ -82,6 +84,8 @@ class Recorder:
         """With an empty status, another process logs the end."""
         self._first_step_is_final.set()
         self.log.drain(FINISH_TIMEOUT_S if status in ("finished", "") else CLOSE_TIMEOUT_S)
+        if status in ("failed", "") and not signal:
+            self.on_failure(error)
         for callback in self.before_end:
             callback()
         described = None if error is None else describe(error, secrets_in(self._argv))

@@ -29,6 +29,7 @@ class StepTotals:
         self.batches: list[BatchSize] = []
         # Passes with samples of their own, and those that `zero_grad` has undone, as it does an attack's.
         self.micro_batches, self.undone, self.is_cleared = 0, 0, False
+        self.is_skipped = False  # By a loss scaler.
 
     def add(self, loss: LossPart | None, calls: list[ModelCall], batches: list[BatchSize]) -> None:
         if self.is_cleared:

@@ -117,3 +117,12 @@ def test_a_cuda_graph_is_captured_whole_and_stopped(train, holds_update):
     found = status(job)
     assert (job.code, found["nan"]["step"], found["nan"]["samples"]) == (3, 13, [36, BAD, 38, 39]), job.output
     assert "CUDA graph" in found["diagnosis"]["message"]
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_with_no_gradient_norm_both_steps_are_named_unless_a_save_tells(train, saves):
+    job = train(loop("backward", saves=saves).replace("nn.utils.clip_grad_norm_", "slice"), ranks=1)
+    nan, bad = status(job)["nan"], [36, BAD, 38, 39]
+    expected = (10, bad, None) if saves else (11, [40, 41, 42, 43], bad)
+    assert (nan["step"], nan["samples"], nan["samples_before"]) == expected
+    assert "or from the update of step 10, with samples 36, 37" in job.output

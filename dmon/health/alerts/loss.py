@@ -1,12 +1,13 @@
 """Alerts on the loss: one that is not finite, and one that jumps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from dmon.health.alerts import blocks
 from dmon.health.alerts.blocks import BLOCK, LASTING_READINGS
+from dmon.health.alerts.nan_lead_up import lead_up
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
@@ -15,8 +16,6 @@ from parsers.events import NonFinite
 
 # NaNs that fewer finite readings than this separate are one episode.
 NAN_GAP = 3
-# An alert is one line, and names no more of a batch's samples than this.
-ALERT_SAMPLES = 4
 
 # The loss's usual jitter is taken from the changes between this many readings, and the largest few are left
 # out, so that one spike does not hide the next.
@@ -60,22 +59,31 @@ def _first_rank(attempt: Attempt, step: int, reporting: int) -> int | None:
 
 def _record(attempt: Attempt, rank: int, step: int) -> NonFinite | None:
     records = attempt.procs[rank].nonfinite if rank in attempt.procs else []
-    return next((record for record in reversed(records) if record.step == step), None)
+    return next((record for record in reversed(records) if record.step == step and not record.skipped), None)
 
 
 def _lead_up(attempt: Attempt, step: int, rank: int | None) -> str:
     """The batch, or the gradient of the step before if it began there."""
-    is_alone = any(proc.start.world_size == 1 for proc in attempt.procs.values())
     if _record(attempt, first := min(attempt.procs, default=0), step - 1) and rank is None:
-        return f", after the gradient norm at step {step - 1:,}"
-    record = _record(attempt, first if rank is None else rank, step) if is_alone or rank is not None else None
-    return f", with {samples_phrase(record.indices, ALERT_SAMPLES)}" if record and record.indices else ""
+        return lead_up(attempt, step, None, None) or f", after the gradient norm at step {step - 1:,}"
+    return lead_up(attempt, step, _record(attempt, first if rank is None else rank, step), rank)
 
 
-def samples_phrase(indices: Sequence[int | str], limit: int) -> str:
-    """`samples 5, 9 and 6 more`."""
-    more = f" and {len(indices) - limit:,} more" if len(indices) > limit else ""
-    return f"sample{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:limit]))}{more}"
+def nan_in_checkpoint(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
+    """The last update can spoil the weights with no loss to show it, and no loss shows a spoiled buffer."""
+    saves = [each for proc in attempt.procs.values() for each in proc.checkpoints if each.weights]
+    ended: float = -math.inf
+    for save in sorted((each for each in saves if each.finite is False), key=lambda each: each.step):
+        if save.step < ended:
+            continue
+        ended = min((each.step for each in saves if each.finite and each.step > save.step), default=math.inf)
+        loss = attempt.curve(names.LOSS)
+        after = int(loss.step.searchsorted(save.step, "right"))
+        # A NaN loss next to it has an alert of its own.
+        if np.isfinite(loss.mean[max(after - 1, 0) : after + 1]).all():
+            message = f"The checkpoint of step {save.step:,} holds NaN ({save.path})."
+            end_step = None if ended == math.inf else int(ended)
+            yield Alert("nan_loss", None, save.step, save.step, end_step, message)
 
 
 def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:

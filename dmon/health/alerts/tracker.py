@@ -17,6 +17,7 @@ from dmon.model.run_at import RunAt
 Rule = Callable[[Run, Attempt, float], Iterator[Alert]]
 RULES: tuple[Rule, ...] = (
     loss.nan_loss,
+    loss.nan_in_checkpoint,
     skipped_updates.skipped_updates,
     loss.loss_spike,
     straggler.straggler,

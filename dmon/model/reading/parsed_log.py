@@ -143,6 +143,8 @@ class ParsedLog:
                 self.procs[-1].failed_checkpoints.append(event)
             case events.CheckpointMoved() if self.procs:
                 self.procs[-1].moves.append(event)
+            case events.UnfinishedStep() if self.procs:
+                self.procs[-1].unfinished = event
             case events.NonFinite() if self.procs:
                 self.procs[-1].nonfinite.append(event)
             case events.PrintedSave():

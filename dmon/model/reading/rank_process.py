@@ -60,6 +60,7 @@ class RankProcess:
     failed_checkpoints: list[CheckpointFailed] = field(default_factory=list)
     moves: list[CheckpointMoved] = field(default_factory=list)
     nonfinite: list[NonFinite] = field(default_factory=list)
+    unfinished: NonFinite | None = None
     notes: list[Note] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     profile: ProfileTrack = field(default_factory=ProfileTrack)

@@ -7,7 +7,7 @@ torch's private tables of hooks, `_pytree`, `_foreach_mul`, and the local `kwarg
 import dataclasses
 import sys
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -33,6 +33,8 @@ MAX_KEPT_BYTES = 128 << 20
 MAX_BUFFER_SIZE = 1 << 16
 # For a script that runs backward passes, and never steps.
 MAX_CALLS = 4096
+# Of the calls on one batch that no backward pass has followed yet.
+MAX_PENDING = 8
 # A forward hook that is pickled with a model without a trace of the harness.
 DO_NOTHING: Any = nullcontext().__exit__
 _hooks: dict[int, Any] = torch_module._global_forward_pre_hooks
@@ -72,6 +74,8 @@ class CallRecorder:
     def __init__(self, which_pass: Callable[[], Any]) -> None:
         self._which_pass, self._numbers, self._kept_bytes = which_pass, count(), 0
         self._reached: dict[int, Call] = {}
+        # For a script that ends before its backward pass, and so frees the graph.
+        self.pending: deque[Call] = deque(maxlen=MAX_PENDING)
         self._buffers: dict[int, list[tuple[weakref.ref[nn.Module], str]]] = {}
         self._own_classes: dict[int, list[weakref.ref[nn.Module]]] = {}
         self._hooked: Callable[[], nn.Module | None] = lambda: None
@@ -92,6 +96,7 @@ class CallRecorder:
     def take(self) -> list[Call]:
         """Those that a backward pass has reached since the last time, in the order in which they ran."""
         calls, self._reached, self._kept_bytes = self.peek(), {}, 0
+        self.pending.clear()
         for call in calls:
             _release(call)
         return calls
@@ -163,6 +168,8 @@ class CallRecorder:
                 call.peaks[place] = tensor.detach().amax()
                 hook = unserializable_hook(partial(self._keep_safely, call, place))
                 call.hooks.append(tensor.register_hook(hook))
+        if call and call.peaks:
+            self.pending.append(call)
 
     def _keep_gradient(self, call: Call, place: int, gradient: Tensor | None) -> None:
         if gradient is None or not is_plain(gradient):

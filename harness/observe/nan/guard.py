@@ -29,8 +29,6 @@ from harness.patching import Function, around, probe, uncompiled, unless_forked
 from harness.rank_config import EXIT_NAN
 from harness.sharded import is_dtensor, is_fsdp1, local_tensors
 
-# A loss scaler halves its scale at each step that it skips, so it has tried every scale in this many.
-SCALER_STEPS = 40
 # The batches that are kept after a sound step, which the next may train on.
 READ_AHEAD = 2
 
@@ -55,7 +53,7 @@ class Guard:
 
     def install(self) -> None:
         """After the observer, whose plug-ins may average the gradients in their own hook."""
-        self._watch.loaders.on_drawn = self._hold_batch
+        self._watch.loaders.on_drawn, self._watch.on_unfinished = self._hold_batch, self._explain_unfinished
         self._calls.arm()
         around(Optimizer, "__init__")(self._optimizer_init)
         around(torch.autograd, "backward")(uncompiled(self._backward))
@@ -64,6 +62,7 @@ class Guard:
         register_optimizer_step_pre_hook(unless_forked(uncompiled(self._before_step)))
 
     def _hold_batch(self, batch: Any, *args: Any) -> Drawn | None:
+        self._calls.pending.clear()
         if drawn := self._watch.samples.note(batch, *args):
             drawn.batch = batch
             self._held.append(drawn)
@@ -185,7 +184,7 @@ class Guard:
         board.post(topic, *(int(not report.is_finite(_sum(parts))) for parts in self._scaled_losses))
         if all(map(any, zip(*board.wait(topic, board.size, ARRIVAL_S).values(), strict=False))):
             seen = f"the loss has not been finite for {report.SCALED_STEPS} steps"
-        elif steps >= SCALER_STEPS:
+        elif steps >= report.SCALER_STEPS:
             seen = f"the loss scaler has skipped {steps} updates in a row"
         else:
             return
@@ -227,6 +226,16 @@ class Guard:
             else:
                 self._watch.say(f"--stop-on-nan: {seen} at step {number:,}.")
         sys.exit(EXIT_NAN)
+
+    def _explain_unfinished(self, record: dict[str, Any], drawn: list[Drawn]) -> dict[str, Any]:
+        """The script has ended the job by itself, perhaps on seeing its loss."""
+        if self._is_stopping:
+            return {"indices": None}
+        from harness.observe.nan.stop import explain_unfinished
+
+        self._calls.disarm()
+        calls, parameters = [*self._calls.pending], _parameters(self._optimizers)
+        return explain_unfinished(self._watch, record, drawn, calls, parameters) if calls else {}
 
     def _explain(
         self, seen: str, parameters: list[Tensor], totals: StepTotals, number: int, obstacle: str | None

@@ -1,6 +1,7 @@
 """Finds where a step's NaN arose on this rank, by running its calls again, and says that in a sentence."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,15 @@ class Search:
         only = self._only_gradient()
         return Finding(f"{only}{detail} {'that' if only else 'a'} weight directly.", clears_batch=True)
 
+    def find_unfinished(self, calls: list[Call]) -> Finding | None:
+        """Neither the loss nor a gradient is known, so only NaN and computed infinities count."""
+        self._used = self._models.of_calls(call.module for call in calls)
+        with suppress(Exception):  # As in `find`.
+            if not any(holds_shards(call.module) for call in calls):
+                found = self._in_forward(calls, loss_is_finite=False, blames_masks=False)
+                return found or (Finding("The batch is not finite.") if any_bad(self._batches) else None)
+        return None
+
     def not_repeated(self, reason: str, loss_is_finite: bool) -> Finding:
         if loss_is_finite:
             return Finding(self._only_gradient() + NOT_REPEATED.format(reason))
@@ -79,7 +89,9 @@ class Search:
             return ""
         return f"Only the gradient of {' and '.join(bad)} is not finite. "
 
-    def _in_forward(self, calls: list[Call], loss_is_finite: bool) -> Finding | None:
+    def _in_forward(
+        self, calls: list[Call], loss_is_finite: bool, blames_masks: bool = True
+    ) -> Finding | None:
         """What may be a mask is at fault only if no operator is."""
         mask = None
         for call in calls:
@@ -87,7 +99,7 @@ class Search:
             for fault in repetition.forward_faults(loss_is_finite):
                 if fault.operator or not (mask or fault.visit.may_be_mask):
                     return self._in_output(fault, call)
-                mask = mask or self._in_output(fault, call)
+                mask = mask or (self._in_output(fault, call) if blames_masks else None)
         return mask
 
     def _in_output(self, fault: Fault, call: Call) -> Finding:

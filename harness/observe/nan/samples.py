@@ -76,6 +76,12 @@ class SampleProbe:
                 return batches
         return []
 
+    def in_flight(self, totals: StepTotals, epochs: list[Epoch]) -> list[Drawn]:
+        """The batch that has yet to reach a backward pass, or else those of the step so far."""
+        if len(epochs) == 1 and len(epochs[0].prefetched) == 1 + self._reads_ahead:
+            return [drawn] if (drawn := epochs[0].prefetched[0].drawn) else []
+        return self.of_step(totals, epochs)
+
 
 def _next_index(original: Function, iterator: Any) -> Any:
     index, state = original(iterator), vars(iterator)

@@ -1,8 +1,10 @@
 """Ends a job for `--stop-on-nan`: the rank at fault saves its batch and prints the line."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +15,9 @@ from harness.observe.nan.board import POLL_S
 from harness.observe.nan.calls import Call
 from harness.observe.nan.names import Models
 from harness.observe.nan.origin import Finding, Search
-from harness.observe.nan.samples import Step
+from harness.observe.nan.samples import Drawn, Step
 from harness.observe.nan.watch import NanWatch
+from harness.observe.recorder import Recorder
 
 # Ranks that share gradients come within a moment of each other. A pipeline's other stages may never come.
 ARRIVAL_S = 15.0
@@ -95,12 +98,8 @@ class Stop:
             time.sleep(POLL_S)
 
     def _lead(self, record: dict[str, Any], finding: Finding, ranks: list[int]) -> None:
-        path = self._recorder.path.with_name(f"nan-step{record['step']}-rank{self._recorder.rank.rank}.pt")
-        try:
-            case_file.write(path, self._case(record, finding))
-            record["saved"], outcome = str(path), f"Saved {path}"
-        except Exception as error:  # A full disk must not cost the diagnosis.
-            outcome = f"The batch could not be saved ({str(error).partition(chr(10))[0]})"
+        case = partial(case_file.content, self._models, self._bad.calls, finding.call)
+        outcome = _save(self._recorder, record, self._batches, case)
         self._recorder.log.write_now("nonfinite", **record)
         where = self._reporter.place(ranks, record) if ranks else ""
         self._reporter.say(
@@ -110,14 +109,35 @@ class Stop:
         time.sleep(2 * WRITE_EVERY_S)  # Every rank's record is then on the disk, even if the rank is killed.
         self._board.post("saved")
 
-    def _case(self, record: dict[str, Any], finding: Finding) -> dict[str, Any]:
-        return {
-            "rank": self._recorder.rank.rank,
-            **{name: record[name] for name in ("step", "indices", "module")},
-            "batches": self._batches,
-            **case_file.content(self._models, self._bad.calls, finding.call),
-        }
-
     def _work(self) -> None:
         """Tells the heartbeat that this is no hang."""
         self._recorder.progress.work += 1
+
+
+def explain_unfinished(
+    watch: NanWatch, record: dict[str, Any], drawn: list[Drawn], calls: list[Call], parameters: list[Tensor]
+) -> dict[str, Any]:
+    """What running a step's calls again adds to its record, where the script has ended before `backward`."""
+    models, batches = Models(parameters), [each.batch for each in drawn if each.batch is not None]
+    if (finding := Search(models, batches, lambda: None).find_unfinished(calls)) is None:
+        return {}
+    record = record | {"module": finding.module, "detail": finding.detail, "repeated": finding.is_repeated}
+    outcome = _save(watch.recorder, record, batches, partial(case_file.content, models, calls, finding.call))
+    where = watch.reporter.place([watch.recorder.rank.rank], record)
+    ended = f"the script ended in step {record['step']:,}{where}"
+    watch.say(f"--stop-on-nan: {ended}. {finding.detail} {outcome}; {watch.reporter.hint()}")
+    return record
+
+
+def _save(
+    recorder: Recorder, record: dict[str, Any], batches: list[Any], content: Callable[[], dict[str, Any]]
+) -> str:
+    """Puts the file's path into the record, and says how it went."""
+    path = recorder.path.with_name(f"nan-step{record['step']}-rank{recorder.rank.rank}.pt")
+    known = {name: record[name] for name in ("step", "indices", "module")}
+    try:
+        case_file.write(path, {"rank": recorder.rank.rank, **known, "batches": batches, **content()})
+    except Exception as error:  # A full disk must not cost the diagnosis.
+        return f"The batch could not be saved ({str(error).partition(chr(10))[0]})"
+    record["saved"] = str(path)
+    return f"Saved {path}"

@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from tests import logs
 
 
@@ -27,3 +29,21 @@ def test_a_plain_log_gives_its_own_gradient_norm_and_loss_scale(tmp_path):
     origin = logs.snapshot(path).nan
     assert (origin.step, origin.samples, origin.grad_norm[-2:]) == (50, None, ((40, 40), (50, 50)))
     assert origin.loss_scale[-1] == (50, 1 << 15)
+
+
+@pytest.mark.parametrize(
+    ("losses", "began"),
+    [
+        ([8, 3.5, 83, 2e6, 1.7e15], 3),
+        ([2] * 30 + [2 * 1.5**n for n in range(1, 100)], 33),
+        ([2] * 30 + [1e9], 31),
+        ([2] * 30 + [25], None),
+        ([0.1] * 30 + [4, 5, 3, 4] * 9, None),
+        ([9 / n for n in range(1, 40)], None),
+    ],
+    ids=["at once", "slowly", "one jump", "a hard batch", "a new level", "falling"],
+)
+def test_only_a_loss_that_grows_until_the_nan_has_blown_up(tmp_path, losses, began):
+    lines = (f"step {n} | loss {loss:.4f}\n" for n, loss in enumerate([*losses, *[math.nan] * 3], 1))
+    (path := tmp_path / "train.log").write_text("".join(lines))
+    assert logs.snapshot(path).nan.blow_up_step == began

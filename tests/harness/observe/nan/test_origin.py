@@ -128,3 +128,84 @@ def test_the_launchers_console_gets_one_line_from_the_rank_that_had_it_first(tra
     assert "the loss is nan at step 5 on rank 1" in line and f"samples 36, {BAD}, 38, 39;" in line
     diagnosis = status(job)["diagnosis"]
     assert (diagnosis["cause"], diagnosis["rank"], diagnosis["module"]) == ("nan_loss", 1, None)
+
+
+PLAIN = """
+    model = Net({how!r})
+    optimizer = torch.optim.SGD(model.parameters(), {lr})
+    scaler = torch.amp.GradScaler("cpu", enabled={scales})
+    def main():
+        for step, (x, y) in zip(range(1, {steps} + 1), (b for _ in range(9) for b in DataLoader(DATA, 4))):
+            loss = F.mse_loss(model(x), y)
+            {check}
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            step % 2 or torch.save(model.state_dict(), f"{{step}}.pt")
+    main()
+"""
+
+
+def plain(how, steps=14, check="", lr=0.01, scales=False):
+    return script(PLAIN.format(how=how, steps=steps, check=check, lr=lr, scales=scales))
+
+
+def test_weights_that_the_step_before_has_spoiled_blame_that_steps_samples(train):
+    job = train(plain("backward", check="print(end='bar', file=sys.stderr, flush=True)"), ranks=1)
+    found, words = status(job), "not finite after step 10, with samples 36, 37, 38, 39"
+    assert (found["nan"]["step"], found["nan"]["samples"]) == (10, [36, BAD, 38, 39])
+    assert words in found["diagnosis"]["message"] and len(found["alerts"]) == 1
+    (line,) = console_lines(job)
+    assert words in line and line.startswith("harness: ")
+
+
+def test_a_last_update_that_spoils_the_saved_weights_is_an_alert(train):
+    found = status(train(plain("backward", steps=10), ranks=1))
+    (alert,) = found["alerts"]
+    assert "step 10 holds NaN" in alert["message"] and found["checkpoint"]["step"] == 8
+
+
+@pytest.mark.parametrize("flags", [[], ["--stop-on-nan"]], ids=["no flag", "flag"])
+@pytest.mark.parametrize("end", ["raise ValueError('Loss is nan')", "sys.exit('Loss is nan, stopping')"])
+def test_a_scripts_own_check_keeps_the_step_and_the_samples(train, end, flags):
+    job = train(plain("forward", check=f"if not loss.isfinite(): {end}"), ranks=1, flags=flags, check=False)
+    found = status(job)
+    assert (job.code, found["nan"]["step"], found["nan"]["samples"]) == (1, 10, [36, BAD, 38, 39])
+    assert "in step 10, with samples 36, 37" in found["diagnosis"]["message"]
+    assert found["diagnosis"]["module"] == ("blocks.1" if flags else None)
+    assert bool(found["nan"]["saved"]) == bool(flags) and status(job, at=8)["nan"] is None
+
+
+def test_another_error_is_no_nan(train):
+    job = train(
+        plain("sound", check="if step == 3: {}['key']"), ranks=1, flags=["--stop-on-nan"], check=False
+    )
+    assert status(job)["nan"] is None and not console_lines(job)
+
+
+def test_a_scaler_that_skips_every_update_is_reported_with_its_scale_and_a_checkpoint(train):
+    term = "loss = loss + (model.head.weight * (step < 5)).square().sum().sqrt()"
+    source = plain("sound", 46, term, scales=True)
+    job = train(source, ranks=1)
+    (line,) = console_lines(job)
+    found = status(job)
+    scales = dict(found["nan"]["loss_scale"])
+    assert "skipped 40 updates in a row, from step 5" in line and scales[7] == scales[5] / 4
+    assert (found["checkpoint"]["step"], found["nan"]["samples"]) == (46, None)
+    assert (
+        "skipped 40 updates in a row at step 44"
+        in train(source, ranks=1, flags=["--stop-on-nan"], check=False).output
+    )
+
+
+def test_a_loss_that_blows_up_blames_no_samples_and_spoils_the_saves_on_its_way(train):
+    job = train(plain("sound", check="loss = loss * 1e9 ** min(max(step - 4, 0), 6)", lr=0), ranks=1)
+    found = status(job)
+    assert (found["nan"]["blow_up_step"], found["nan"]["samples"], found["checkpoint"]["step"]) == (
+        5,
+        None,
+        4,
+    )
+    for text in (found["diagnosis"]["message"], *console_lines(job)):
+        assert "blowing up" in text and "with samples" not in text
