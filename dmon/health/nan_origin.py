@@ -50,12 +50,22 @@ def stopped_on_nan(at: RunAt) -> Diagnosis | None:
     return Diagnosis("nan_loss", rank, host, message, ADVICE["nan_loss"], (evidence,), module=record.module)
 
 
+def found_by_repeating(at: RunAt, found: Diagnosis | None) -> Diagnosis | None:
+    """A script's own check may exit without a word, and `--stop-on-nan` has then found the reason."""
+    if found is None or found.cause != "exception":
+        return found
+    searched = [rank for rank, proc in at.attempt.procs.items() if proc.unfinished and proc.unfinished.detail]
+    if not searched or found.rank not in (None, *searched):
+        return found
+    return replace(found, cause="nan_loss", message=f"The script ended the job{_where(at, searched)}.")
+
+
 def with_unfinished_step(at: RunAt, found: Diagnosis) -> Diagnosis:
     """For a job that the script's own check of its loss has ended."""
     if not (unfinished := _unfinished(at, found)):
         return found
     rank, record = unfinished
-    added = f"That was in step {record.step:,}{lead_up(at.attempt, record.step, record, rank)}."
+    added = f"It showed in step {record.step:,}{lead_up(at.attempt, record.step, record, rank)}."
     message = " ".join(filter(None, (found.message, added, record.detail)))
     advice = _use_file(record.saved, bool(record.repeated)) if record.saved else found.advice
     return replace(found, message=message, advice=advice, module=record.module)

@@ -8,7 +8,13 @@ from dmon.health.command_exit import explained_by_command
 from dmon.health.divergence import divergence
 from dmon.health.hang.detect import HANG_FLOOR_S, judge_alive
 from dmon.health.hang.status import last_record_time
-from dmon.health.nan_origin import explained, nan_origin, stopped_on_nan, with_unfinished_step
+from dmon.health.nan_origin import (
+    explained,
+    found_by_repeating,
+    nan_origin,
+    stopped_on_nan,
+    with_unfinished_step,
+)
 from dmon.health.results import ENDED, Alert, Verdict
 from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.model.run_at import RunAt
@@ -23,7 +29,7 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
     diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
     if diverged:
         diverged = explained(diverged, nan_origin(at, alerts), last_sound_checkpoint(at, alerts))
-    if (found := verdict.diagnosis) and found.cause == "nan_loss":
+    if (found := found_by_repeating(at, verdict.diagnosis)) and found.cause == "nan_loss":
         # A script's own error keeps its traceback as its evidence.
         origin = nan_origin(at, alerts) if stopped_on_nan(at) else None
         found = explained(found, origin, last_sound_checkpoint(at, alerts, found))

@@ -1,22 +1,25 @@
-"""Writes the records of a job's saves: what each file holds, and whether it is later moved or removed."""
+"""Writes the records of a job's saves: what each file holds, and whether it is moved, copied or removed."""
 
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from harness import frames
 from harness.observe import tensors
 from harness.observe.nan import watch
 from harness.observe.recorder import Recorder
-from harness.patching import probe
+from harness.patching import Function, around, probe
 
 # The keys under which a file holds a model, and not predictions or an optimizer's state alone.
 WEIGHT_KEY = re.compile(r"weight|bias|model|params$|parameters", re.IGNORECASE)
@@ -25,6 +28,8 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FOLLOWED_FILES = 16
 # Bounds the time for a file that holds a long list, such as a data set.
 MAX_ENTRIES, MAX_DEPTH = 1024, 8
+# Two files of one size that end alike are the same. torch's archive ends with a checksum of each tensor.
+COMPARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,29 @@ class SavedFile:
 
 
 _followed: dict[Path, SavedFile] = {}
+# The records of the saves whose copies have yet to be looked for.
+_new: dict[Path, dict[str, Any]] = {}
+
+
+@probe("checkpoint")
+def watch_safetensors(recorder: Recorder, module: Any) -> None:
+    """`save_file`, and so `save_pretrained`, calls this function however it was imported."""
+
+    @around(module, "serialize_file")
+    def serialize_file(original: Function, data: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        phase = recorder.progress.enter("checkpoint")
+        # In that phase a plug-in is saving, and logs the file itself. The harness gives other ranks a copy.
+        copies = sys.modules.get("harness.files.copies")
+        logged = None if phase == "checkpoint" or (copies and copies.is_copy(filename)) else filename
+        try:
+            original(data, filename, *args, **kwargs)
+        except Exception as error:
+            log_checkpoint(recorder, logged, error)
+            raise
+        finally:
+            recorder.progress.enter(phase)
+        given = (frame.f_locals.get("tensors") for frame in frames.callers_in("safetensors.torch"))
+        log_checkpoint(recorder, logged, saved=next(given, None))
 
 
 @probe("checkpoint")
@@ -56,6 +84,8 @@ def log_checkpoint(
         # A file that is still open has yet to be written to its end.
         fields |= {"inode": status.st_ino, "mtime": None if is_open else status.st_mtime}
         _follow(recorder, path, SavedFile(step, status.st_ino), fields.get("weights", True))
+        if fields.get("weights"):
+            _new[path] = fields
     recorder.log.write("checkpoint", step=step, path=str(path), **fields)
 
 
@@ -73,6 +103,7 @@ def _contents(saved: Any) -> dict[str, Any]:
             by_device.setdefault(tensor.device, []).append(tensor.amax().float())
         peaks = [tensors.for_log(tensors.snapshot(torch.stack(each).max())) for each in by_device.values()]
 
+    @cache
     def is_finite() -> bool | None:
         """Unknown for an infinity, which a mask may hold."""
         values = [peak() if callable(peak) else peak for peak in peaks]
@@ -125,6 +156,38 @@ class _Look:
 
     def __call__(self) -> None:
         probe("checkpoint")(_log_moves)(self.recorder, None, self.is_last)
+        probe("checkpoint")(_log_copies)(self.recorder, self.is_last)
+
+
+def _log_copies(recorder: Recorder, at_once: bool) -> None:
+    """A script keeps its best model by copying the file that it has just saved, in the same folder."""
+    write = recorder.log.write_now if at_once else recorder.log.write
+    while _new:
+        path, fields = _new.popitem()
+        with suppress(OSError, KeyError):
+            step = _followed[path].step
+            for copy, status in _copies_of(path):
+                if copy not in _followed or _followed[copy].step != step:
+                    _followed[copy] = SavedFile(step, status.st_ino)
+                    own = {"inode": status.st_ino, "mtime": status.st_mtime}
+                    write("checkpoint", step=step, path=str(copy), **fields | own)
+
+
+def _copies_of(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    saved = path.stat()
+    with os.scandir(path.parent) as entries:
+        for entry in islice(entries, MAX_ENTRIES):
+            with suppress(OSError):  # Another rank may remove it.
+                status, other = entry.stat(follow_symlinks=False), Path(entry.path)
+                is_alike = status.st_size == saved.st_size and status.st_ctime >= saved.st_ctime
+                if is_alike and other != path and _end_of(other) == _end_of(path):
+                    yield other, status
+
+
+def _end_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - COMPARED_BYTES, 0))
+        return file.read()
 
 
 def _log_moves(recorder: Recorder, new_inode: int | None, at_once: bool = False) -> None:

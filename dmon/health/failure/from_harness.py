@@ -53,6 +53,8 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
     if proc and end:
         if status == "failed" and end.error:
             findings.append(_of_error(proc, end.error, end.line))
+        elif status == "failed" and (printed := _printed_nan(proc)):
+            findings += printed
         elif status == "failed" and not record:
             findings.append(_exit_finding(rank, end.exit_code, end.line, proc.path, proc.ended))
         elif caught := error_before_clean_exit(at, rank):
@@ -72,6 +74,11 @@ def _of_rank(at: RunAt, rank: int) -> list[Finding]:
         else replace(f, rank=None if f.role == "outside" else rank, host=host, fatal=True)
         for f in findings
     ]
+
+
+def _printed_nan(proc: RankProcess) -> list[Finding]:
+    """A script's own check of its loss prints a line, and calls `sys.exit(1)`."""
+    return [replace(each, time=proc.ended) for each in output_findings(proc)[-1:] if each.cause == "nan_loss"]
 
 
 def _of_error(proc: RankProcess, error: Error, line: int) -> Finding:

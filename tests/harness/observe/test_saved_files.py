@@ -25,6 +25,11 @@ ROTATED = (
     "step > 1 and os.replace('out/a/last.pt', 'out/a/before.pt'); "
     "torch.save(state, 'out/a/tmp'); os.replace('out/a/tmp', 'out/a/last.pt')"
 )
+COPIED = (
+    "import shutil; torch.save(state, 'out/a/last.pt'); "
+    "step in {} and shutil.copyfile('out/a/last.pt', 'out/a/best.pt')"
+)
+SAFE = "from safetensors.torch import save_file; save_file(state, f'out/a/{step}.safetensors')"
 BESIDE = (
     "torch.save({'model': {k: v.clone() for k, v in state.items()}}, f'out/a/{step}.pt'); "
     "torch.save(optimizer.state_dict(), 'out/a/optimizer.pt'); torch.save({'outputs': y}, 'out/a/y.pt')"
@@ -50,6 +55,10 @@ def found(job, at=None):
         ("sound", RENAMED, ["--observe"], (12, "a/12.pt")),
         ("forward", f"if step <= 10: {ROTATED}", ["--observe"], (9, "a/before.pt")),
         ("forward", f"{EACH}; os.rename('out/a', f'out/{{step}}'); os.mkdir('out/a')", [], (9, "9/9.pt")),
+        ("forward", COPIED.format((3, 7)), ["--observe"], (7, "a/best.pt")),
+        ("forward", COPIED.format((3, 7)), [], (7, "a/best.pt")),
+        ("forward", COPIED.format((3, 12)), ["--observe"], None),
+        ("forward", SAFE, ["--observe"], (9, "a/9.safetensors")),
         ("sound", BESIDE, ["--observe"], (12, "a/12.pt")),
         ("sound", "torch.save(y, 'out/a/y.pt')", [], None),
         ("forward", "with open(f'out/a/{step}.pt', 'wb') as f: torch.save(state, f)", [], (9, "a/9.pt")),
@@ -84,3 +93,7 @@ def test_harness_resume(train):
     job = train(script(source), ranks=1)
     assert found(job) == (9, "run/step-00000009.pt")
     assert "step-00000009.pt, of step 9." in status(job)["diagnosis"]["advice"]
+
+
+def test_safetensors_on_two_ranks(train):
+    assert found(train(script(LOOP.format(how="forward", save=SAFE)))) == (4, "a/4.safetensors")

@@ -177,6 +177,18 @@ def test_a_scripts_own_check_keeps_the_step_and_the_samples(train, end, flags):
     assert bool(found["nan"]["saved"]) == bool(flags) and status(job, at=8)["nan"] is None
 
 
+@pytest.mark.parametrize(("says", "flags"), [("Loss is nan, stopping training", []), ("", ["--stop-on-nan"])])
+def test_one_ranks_own_check_that_exits_with_a_code(train, tmp_path, says, flags):
+    source = plain("forward", check=f"if not loss.isfinite(): print({says!r}); sys.exit(1)")
+    found = status(run(tmp_path, *flags, "--nproc", 2, train.script(tmp_path, source), check=False))
+    assert (found["diagnosis"]["cause"], found["diagnosis"]["rank"]) == ("nan_loss", 1)
+    assert (found["nan"]["step"], found["nan"]["ranks"], found["nan"]["samples"]) == (
+        5,
+        [1],
+        [36, BAD, 38, 39],
+    )
+
+
 def test_another_error_is_no_nan(train):
     job = train(
         plain("sound", check="if step == 3: {}['key']"), ranks=1, flags=["--stop-on-nan"], check=False
