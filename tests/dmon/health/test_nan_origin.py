@@ -1,9 +1,12 @@
 """Where a NaN began, in logs of many ranks and in plain logs."""
 
 import math
+import textwrap
+from pathlib import Path
 
 import pytest
 
+import sample_logs
 from tests import logs
 
 
@@ -47,3 +50,8 @@ def test_only_a_loss_that_grows_until_the_nan_has_blown_up(tmp_path, losses, beg
     lines = (f"step {n} | loss {loss:.4f}\n" for n, loss in enumerate([*losses, *[math.nan] * 3], 1))
     (path := tmp_path / "train.log").write_text("".join(lines))
     assert logs.snapshot(path).nan.blow_up_step == began
+
+
+def test_the_demos_headline_fits_the_three_lines_of_a_small_screen():
+    found = logs.snapshot(Path(sample_logs.__file__).with_name("nan")).diagnosis
+    assert len(textwrap.wrap(f"{found.message} {found.advice}", 76)) <= 3
