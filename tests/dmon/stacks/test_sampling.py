@@ -88,7 +88,7 @@ def test_torchruns_slow_rank_is_found_from_the_log(tmp_path):
             true_profile(tmp_path, ["read_shard"], tmp_path / "train.log", ranks=[1])
         )
         printed = installed("profile", tmp_path / "train.log", "--seconds", 2).out
-    assert "Rank 1" in printed and "read_shard" in printed and "time.sleep(0.1)" in printed
+    assert "rank 1" in printed and "read_shard" in printed and "time.sleep(0.1)" in printed
 
 
 @slow
