@@ -43,6 +43,10 @@ def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, fun
     unfinished |= dict.fromkeys(("heartbeat", "profile.sampling"), "not failed_probes")
     wait = f"while {unfinished.get(function.partition(':')[0], False)}: time.sleep(0.01)"
     wait += "\nlist(DataLoader(X, 48, num_workers=1))" * (probe == "worker profile")
+    # This one runs only for a script that fails.
+    wait += "\nharness.observe.recorder.current.on_failure(ValueError())" * function.endswith(
+        "_log_unfinished"
+    )
     run = train(f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}", plain=True)
 
     run.assert_weights(unobserved[0], tolerance=0)
