@@ -47,7 +47,10 @@ def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, fun
     wait += "\nharness.observe.recorder.current.on_failure(ValueError())" * function.endswith(
         "_log_unfinished"
     )
-    run = train(f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}", plain=True)
+    source = f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}"
+    if function.endswith("watch_safetensors"):
+        source = f"import {pytest.importorskip('safetensors').__name__}.torch{source}"
+    run = train(source, plain=True)
 
     run.assert_weights(unobserved[0], tolerance=0)
     warning = f"harness: warning: the {probe} probe failed, and is off from here on: KeyError: 'planted'"
