@@ -64,8 +64,10 @@ class RankSampler:
     def run(self) -> None:
         pid, ended = self._process.pid, threading.Event()
         threading.Thread(target=self._sample_workers, args=(ended,), daemon=True).start()
-        try:
+        thread_id = pid
+        with contextlib.suppress(py_spy.Unreadable):  # A stack that changes fast may never be read whole.
             thread_id = try_dump(pid).thread_id or pid
+        try:
             threads = py_spy.record(pid, self._seconds, self._rate)
             self._stacks = Counter(_training_thread(threads) or py_spy.of_thread(threads, thread_id))
             self._problem = "py-spy recorded nothing"

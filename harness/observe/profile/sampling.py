@@ -8,6 +8,7 @@ That slows threads which compete for the GIL, so where it sees any, it samples o
 import ctypes
 import os
 import random
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -41,7 +42,12 @@ class Sampler:
         self._watched, self._keep, self._top, self._stopped = thread, keep, top, threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-sampler", daemon=True)
         if not os.environ.get(OFF_VARIABLE):
-            self._thread.start()
+            # The thread inherits the mask. It must not get a signal that the process's own threads block.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            try:
+                self._thread.start()
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def stop(self) -> None:
         self._stopped.set()
