@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dmon.profile.costs import RankCost, line_costs, mean_phases
 from dmon.profile.values import Difference, SourceLine
 
-# Ranks that nothing slows differ by up to 5% of a step.
+# Ranks that nothing slows differ by up to 5% of a step, and one that is 10% slower must be found.
 MIN_LAG = 0.07
 # A phase or a line is named if it accounts for this share of the extra time.
 MIN_PART = 0.4

@@ -4,13 +4,14 @@ from dmon.model.run_at import RunAt
 from dmon.profile import wording
 from dmon.profile.build import unsplit_reason
 from dmon.profile.costs import RankCost, line_costs, main_phase
+from dmon.profile.values import PAUSES
 
 # The latest records of one rank, so that it costs the same for any job: about five minutes.
 RECORDS = 30
 MIN_SHARE, MIN_SAMPLES = 0.3, 40
 # One evaluation or save among few steps says nothing of how often they come.
 MIN_RECORDS_WITH_IT = 3
-_OUTSIDE_TRAINING = ("other", "eval", "checkpoint", "compile")
+_OUTSIDE_TRAINING = ("other", *PAUSES)
 
 
 def hotspot(at: RunAt) -> str | None:

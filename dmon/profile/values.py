@@ -39,7 +39,7 @@ class Difference:
 
     rank: int
     host: str | None
-    # How much more it works than the median of the other ranks.
+    # How much more it works than the other ranks.
     lag: float
     # The phase and the line that account for most of that. Each has its extra share.
     phase: tuple[str, float] | None = None

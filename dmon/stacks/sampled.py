@@ -8,6 +8,7 @@ from dmon import words
 from dmon.errors import InputError
 from dmon.health.stacks import Frame
 from dmon.profile.build import FEW_SAMPLES, MAX_LINES
+from dmon.profile.growth import MIN_PART
 from dmon.profile.values import Difference, Profile, SourceLine
 from dmon.stacks import py_spy
 from dmon.stacks.folding import findings_of
@@ -15,8 +16,6 @@ from dmon.stacks.values import Answers, RankStack, Sampled, SampledLine
 
 # The shares of two equal ranks differ by chance, with a standard error of up to 1.8 points.
 MIN_LAG = 0.1
-# A line is named if it accounts for this share of the extra time.
-MIN_PART = 0.4
 # A look fails where the stack changes under it, so beyond this share, fast Python gets too few.
 MANY_MISSED = 0.1
 # One line has so much only if the job is stuck, or its step is far longer than the look.

@@ -72,3 +72,17 @@ if device.type == "cuda":
     ends = [ends[0].elapsed_time(end) / 1000 for end in ends]
 report(step_s=np.diff(ends).tolist())
 """
+
+# Two eager steps, and a graph that is ready to capture `step`.
+BEFORE_CAPTURE = """
+model, x = mlp().cuda(), X.cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step():
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.synchronize()
+    step(), step()
+graph = torch.cuda.CUDAGraph()
+"""

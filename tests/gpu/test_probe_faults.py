@@ -2,22 +2,14 @@
 
 import pytest
 
+from tests.gpu.loops import BEFORE_CAPTURE
 from tests.harness.probes import BREAK, guarded_functions
 
 pytestmark = pytest.mark.slow
 
-TRAIN = """
+TRAIN = f"""
 harness.attach(name="run")
-model, x = mlp().cuda(), X.cuda()
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-def step():
-    optimizer.zero_grad()
-    model(x).square().mean().backward()
-    optimizer.step()
-with torch.cuda.stream(torch.cuda.Stream()):
-    torch.cuda.synchronize()
-    step(), step()
-graph = torch.cuda.CUDAGraph()
+{BEFORE_CAPTURE}
 with torch.cuda.graph(graph):
     step()
 graph.replay()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.gpu.loops import BEFORE_CAPTURE
 from tests.gpu.loops import LOOP as DISTRIBUTED_LOOP
 from tests.harness.planted import LOOP, truth
 from tests.logs import profile_of, snapshot
@@ -49,22 +50,12 @@ def test_a_slow_gpu_differs_in_its_phase_and_no_line_is_blamed(train, mode):
 
 
 def test_steps_in_a_cuda_graph_are_not_split(train):
-    source = """
-        model, x = mlp().cuda(), X.cuda()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        def step():
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            step(), step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-            time.sleep(0.3)
-        for _ in range(20):
-            graph.replay()
-    """
+    source = f"""{BEFORE_CAPTURE}
+with torch.cuda.graph(graph):
+    step()
+    time.sleep(0.3)
+for _ in range(20):
+    graph.replay()
+"""
     profile = profile_of(train(source, ranks=1).run_dir)
     assert profile.phases is None and "CUDA graph" in profile.notes[0]

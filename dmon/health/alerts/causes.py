@@ -25,8 +25,10 @@ class Causes:
 
     def added_to(self, alert: Alert, attempt: Attempt, step: int) -> Alert:
         """As it could be told at this step."""
+        if alert.kind not in KINDS:
+            return alert
         proc = attempt.procs.get(min(attempt.procs, default=0) if alert.rank is None else alert.rank)
-        if alert.kind not in KINDS or proc is None:
+        if proc is None:
             return alert
         ends = math.inf if alert.end_step is None else alert.end_step - 1
         if not (slow := proc.profile.covering(alert.step, ends, step)[:RECORDS]):

@@ -12,11 +12,10 @@ from dmon.model.attempt import Attempt
 from dmon.model.curve import Curve
 from dmon.model.reading.gpu_track import GPU_TIME, THROTTLE
 from dmon.model.run import Run
+from dmon.profile.growth import MIN_LAG
 from parsers import names
 from parsers.events import Floats
 
-# Ranks that nothing slows differ by up to 5% of a step, and one that is 10% slower must be found.
-MIN_LAG = 0.07
 # The same rank must lag in this share of the steps of three blocks in a row, so it is found in 80 steps.
 BLOCK_STEPS, MIN_SHARE, BLOCKS_TO_RAISE = 20, 0.75, 3
 BLOCKS_TO_CLEAR = 2

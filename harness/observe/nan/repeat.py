@@ -33,7 +33,6 @@ class Visit:
     """One call of a module. It made the graph's nodes from `begin` to `end`."""
 
     module: nn.Module
-    parent: "Visit | None"
     has_bad_input: bool
     begin: int
     end: int = 1 << 62
@@ -201,8 +200,8 @@ class Repetition(TorchDispatchMode):
             stack.enter_context(module.register_forward_hook(self._leave))
             hooked.add(id(module))
         self._on_work()
-        parent, begin = self._open[-1] if self._open else None, torch._C._autograd._get_sequence_nr()
-        self._open.append(Visit(module, parent, any_bad(args), begin, sources=self._sources_of(args)))
+        begin = torch._C._autograd._get_sequence_nr()
+        self._open.append(Visit(module, any_bad(args), begin, sources=self._sources_of(args)))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         self._visits.append(visit := self._open.pop())

@@ -1,10 +1,11 @@
 """Tells whether weights on the CPU are finite. Those on a GPU stay unknown, since that would wait for it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from harness.observe.autograd_graph import nodes_behind
 
 
 def are_finite(weights: Iterable[Tensor]) -> bool | None:
@@ -22,11 +23,6 @@ def are_finite(weights: Iterable[Tensor]) -> bool | None:
 
 def behind(loss: Tensor) -> Iterator[Tensor]:
     """The parameters in its graph, of whichever model."""
-    nodes: list[Any] = [loss.grad_fn]
-    seen = set()
-    for node in nodes:
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += (each for each, _ in node.next_functions)
-            if isinstance(weight := getattr(node, "variable", None), nn.Parameter):
-                yield weight
+    for node in nodes_behind([loss]):
+        if isinstance(weight := getattr(node, "variable", None), nn.Parameter):
+            yield weight

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.observe.autograd_graph import nodes_behind
+
 _PRODUCT = re.compile(r"(?:Mm|Addmm|Bmm|Baddbmm|GroupedMm)Backward0")
 _ATTENTION = re.compile(r"ScaledDotProduct\w+Backward0")
 # Nodes that may hold products, or whose shapes are those of all ranks together, as DTensor's are.
@@ -40,13 +42,8 @@ class Graph:
 
 def read(outputs: list[Tensor]) -> Graph:
     graph = Graph()
-    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
+    for node in nodes_behind(outputs):
         _add(graph, node)
-        new = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= new
-        nodes += new
     return graph
 
 
