@@ -16,7 +16,7 @@ from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Moment, moment_at_step
 from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
-from dmon.snapshot import RankView, Snapshot
+from dmon.snapshot import Headline, RankView, Snapshot
 from dmon.snapshot.slurm_state import with_slurm_state
 from parsers import names
 
@@ -58,6 +58,7 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "goodput": snapshot.goodput,
         "loss": _summary(Summary.of(snapshot.loss.mean)),
         "eval_loss": _summary(Summary.of(snapshot.eval_loss.mean)),
+        "headline": _headline(snapshot.headline) if snapshot.headline else None,
         "metrics": {name: asdict(each) for name, each in metric_summaries(run, moment).items()},
         "config": snapshot.config,
         "tokens_per_s": tokens.job if tokens else None,
@@ -90,7 +91,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
         *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
         *("mfu", "mfu_source"),
-        *("label", "config", "nan", "checkpoint"),
+        *("label", "headline", "config", "nan", "checkpoint"),
     )
     return {
         **dict.fromkeys(unknown),
@@ -138,6 +139,10 @@ def _rank(rank: RankView, at: RunAt, snapshot: Snapshot) -> dict[str, Any]:
         "gpu": {name: getattr(rank.gpu, name) for name in _GPU_FIELDS} if rank.gpu else None,
         "memory": asdict(rank.memory) if rank.memory else None,
     }
+
+
+def _headline(headline: Headline) -> dict[str, Any]:
+    return {name: getattr(headline, name) for name in ("name", "goal", "last", "best", "best_step")}
 
 
 def _nan(origin: NanOrigin) -> dict[str, Any]:

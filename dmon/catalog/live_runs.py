@@ -8,6 +8,7 @@ from pathlib import Path
 from dmon.catalog.query import Query
 from dmon.catalog.runs import find, open_run
 from dmon.discovery.files import FoundRuns, RunFiles
+from dmon.model.headline import MetricChoice
 from dmon.model.run import ReadState
 from dmon.snapshot.build import OpenRun
 
@@ -67,6 +68,11 @@ class LiveRuns:
         if path not in self._open_runs:
             self._open_runs[path] = open_run(self._by_path[path], self.query, "follow")
         return self._open_runs[path]
+
+    def choose_metric(self, choice: MetricChoice | None) -> None:
+        self.query = replace(self.query, metric=choice)
+        for opened in self._open_runs.values():
+            opened.metric = choice
 
     def probe(self, files: RunFiles, budget_s: float = math.inf) -> ReadState:
         """Read a candidate, for this long at most, to learn whether it holds any training."""

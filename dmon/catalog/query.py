@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dmon.model.headline import MetricChoice
 from dmon.slurm.jobs import JobWatch, SlurmJob
 from dmon.slurm.log_paths import log_paths, readable
 from parsers.detect import ReadOptions
@@ -20,6 +21,7 @@ class Query:
     job: str | None = None
     hang_after: float | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
+    metric: MetricChoice | None = None
     slurm: JobWatch = field(default_factory=JobWatch, compare=False)
     # Set once standard input, where that is a path, has nothing more to give.
     input_ended: threading.Event = field(default_factory=threading.Event, compare=False)

@@ -11,8 +11,11 @@ from dmon.discovery.files import FoundRuns, RunFiles
 from dmon.discovery.find import discover_all
 from dmon.discovery.labels import named_by_label
 from dmon.errors import InputError
+from dmon.model import headline
 from dmon.model.reading.log_file import ReadMode
 from dmon.model.run import ReadState, Run
+from dmon.model.run_at import RunAt
+from dmon.model.timeline import LATEST
 from dmon.snapshot.build import OpenRun
 
 # A message lists this many runs by name.
@@ -39,7 +42,7 @@ def find(query: Query) -> FoundRuns:
 
 
 def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:
-    return OpenRun(Run(files, query.options, mode), query.hang_after)
+    return OpenRun(Run(files, query.options, mode), query.hang_after, query.metric)
 
 
 def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRun]:
@@ -49,11 +52,13 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
     problems: list[str] = []
     unread: list[Path] = []
     some = False
+    check = headline.ChoiceCheck(query.metric)
     for files in found.runs:
         opened = open_run(files, query, "once")
         opened.run.refresh(time.time())
         if opened.run.has_training:
             some = True
+            check.add(RunAt(opened.run, LATEST, time.time()))
             yield opened
         else:
             problems += opened.run.problems
@@ -61,6 +66,7 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
                 unread.append(files.path)
     if not some:
         raise InputError(problems[0] if problems else nothing_found(query, found))
+    check.require()
     if notices is not None:
         notices += [*found.notices, *problems[:MAX_NAMES]]
         notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]

@@ -1,14 +1,15 @@
-"""Reads the options for parsing logs from the command line and from dmon.toml."""
+"""Reads the options for parsing logs, and the headline metric, from the command line and from dmon.toml."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from dmon.errors import InputError
+from dmon.model.headline import MetricChoice
 from parsers.detect import ReadOptions
 
 FILE_NAME = "dmon.toml"
-_KEYS = ("patterns", "named_formats")
+_KEYS = ("patterns", "named_formats", "metric")
 
 
 def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOptions:
@@ -19,7 +20,7 @@ def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOpt
         return ReadOptions(tuple(patterns))
     settings = _load(file)
     if unknown := sorted(set(settings) - set(_KEYS)):
-        raise InputError(f"{file}: {unknown[0]!r} is not a setting. The settings are {' and '.join(_KEYS)}.")
+        raise InputError(f"{file}: {unknown[0]!r} is not a setting. The settings are {', '.join(_KEYS)}.")
     written, named_formats = settings.get("patterns", []), settings.get("named_formats", True)
     written = [written] if isinstance(written, str) else written
     if not isinstance(written, list) or not all(isinstance(pattern, str) for pattern in written):
@@ -28,6 +29,18 @@ def read_options(paths: Sequence[Path], patterns: Sequence[str] = ()) -> ReadOpt
         raise InputError(f"{file}: named_formats must be true or false.")
     _check(written, f"{file}: ")
     return ReadOptions((*patterns, *written), named_formats)
+
+
+def read_metric(paths: Sequence[Path], given: str | None = None) -> MetricChoice | None:
+    """The command line's, or else that of the dmon.toml nearest to the logs."""
+    file = _find_settings(paths) if given is None else None
+    written = _load(file).get("metric") if file else given
+    if written is None:
+        return None
+    if not isinstance(written, str) or not (choice := MetricChoice.parse(written, file is None)).name:
+        where = f"{file}: metric" if file else "--metric"
+        raise InputError(f'{where} must be NAME, NAME:max or NAME:min, such as "eval_accuracy:max".')
+    return choice
 
 
 def _find_settings(paths: Sequence[Path]) -> Path | None:

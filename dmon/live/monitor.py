@@ -25,7 +25,7 @@ from dmon.model.timeline import LATEST, Timeline
 from dmon.output.files import OutputFile, output_files_at
 from dmon.profile.values import ProfileRequest
 from dmon.slurm.jobs import SlurmJob
-from dmon.snapshot import CurveKey, RunEvent, Snapshot
+from dmon.snapshot import CurveKey, MetricChoice, RunEvent, Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import with_slurm_state
 
@@ -145,6 +145,15 @@ class Monitor:
 
     def toggle_overlay(self, path: Path) -> None:
         self._calls.put(lambda: self._selection.toggle_overlay(path))
+
+    def choose_metric(self, choice: MetricChoice | None) -> None:
+        """The headline of all runs. None goes back to each run's default."""
+
+        def call() -> None:
+            self._runs.choose_metric(choice)
+            self._run_list = RunList(self._runs)
+
+        self._calls.put(call)
 
     def control_playback(self, move: Callable[[Playback, Timeline], Playback | None]) -> None:
         """Move through the run's history. A live run is paused first, and None rejoins it."""

@@ -34,6 +34,7 @@ def preview(files: RunFiles, query: Query) -> Snapshot | None:
         step=None if counted else run.step,
         loss=_end_of(run.loss),
         eval_loss=EMPTY_CURVE,
+        headline=run.headline and replace(run.headline, curve=_end_of(run.headline.curve)),
         memory=EMPTY_CURVE,
         throughput=None,
         tokens=None,
@@ -47,6 +48,6 @@ def preview(files: RunFiles, query: Query) -> Snapshot | None:
     )
 
 
-def _end_of(loss: Curve) -> Curve:
+def _end_of(curve: Curve) -> Curve:
     """What follows the skipped middle, which is the widest gap."""
-    return loss[int(np.diff(loss.step).argmax()) + 1 :] if len(loss) > 1 else loss
+    return curve[int(np.diff(curve.step).argmax()) + 1 :] if len(curve) > 1 else curve

@@ -2,6 +2,7 @@
 
 from dmon.health.results import ENDED, Alert, Evidence
 from dmon.model.curve import EMPTY_CURVE, Curve, Summary
+from dmon.model.headline import Headline, MetricChoice
 from dmon.model.reading.memory import MemorySplit
 from dmon.profile import wording as profile_wording
 from dmon.profile.values import PAUSES, PHASES, Period, Profile, ProfileRequest, SourceLine

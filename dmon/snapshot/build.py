@@ -12,9 +12,10 @@ from dmon.health.nan_origin import nan_origin, with_stop_alerts
 from dmon.health.silence import step_age_s
 from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.health.verdict import judge
-from dmon.model import curve, mfu, pace
+from dmon.model import curve, headline, mfu, pace
 from dmon.model.attempt import Attempt
 from dmon.model.curve import EMPTY_CURVE, Curve
+from dmon.model.headline import MetricChoice
 from dmon.model.reading.gpu_track import unmatched
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
@@ -36,8 +37,8 @@ MAX_FILE_NOTICES = 5
 class OpenRun:
     """A run that is being read, with the alerts and earlier failures that are kept between its snapshots."""
 
-    def __init__(self, run: Run, hang_after: float | None = None) -> None:
-        self.run = run
+    def __init__(self, run: Run, hang_after: float | None = None, metric: MetricChoice | None = None) -> None:
+        self.run, self.metric = run, metric
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
         self._failures: dict[Attempt, RunEvent | None] = {}
@@ -57,6 +58,7 @@ class OpenRun:
 
     def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve], profile: Profile | None) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
+        main = headline.of_run(at, self.metric)
         alerts = with_stop_alerts(at, self._alerts.at(at))
         verdict = judge(at, alerts, self._hang_after)
         ranks = rank_views(at, verdict, alerts)
@@ -96,6 +98,7 @@ class OpenRun:
             progress=at.progress,
             loss=at.curve(names.LOSS),
             eval_loss=at.curve(at.eval_loss_name),
+            headline=main,
             tokens=tokens,
             throughput=tokens or pace.throughput(at, pace.SAMPLES) or pace.step_rate(at),
             mfu=mfu.of_run(at),
@@ -108,7 +111,7 @@ class OpenRun:
             nan=nan_origin(at, alerts, verdict.diagnosis),
             checkpoint=last_sound_checkpoint(at, alerts, verdict.diagnosis),
             bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
-            notices=_notices(run),
+            notices=(*_notices(run), *filter(None, [headline.notice(at, self.metric)])),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
             events=tuple(sorted(events, key=lambda event: event.position)),
             metric_names=at.metric_names,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from dmon.health.results import Alert, Concern, Diagnosis, NanOrigin, RunState, SoundCheckpoint
 from dmon.model.curve import Curve
+from dmon.model.headline import Headline
 from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
 from dmon.model.reading.memory import MemorySplit
@@ -114,6 +115,7 @@ class Snapshot:
     progress: Curve
     loss: Curve
     eval_loss: Curve
+    headline: Headline | None
     tokens: Throughput | None
     # Tokens a second, or else samples, or else steps.
     throughput: Throughput | None

@@ -12,7 +12,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from dmon.catalog import DEFAULT_PATH, Query, read_options
+from dmon.catalog import DEFAULT_PATH, Query, read_metric, read_options
 from dmon.errors import InputError
 
 # A live command starts without Slurm's answer after this long, and takes it when it comes.
@@ -29,6 +29,12 @@ def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
     parser.add_argument("--job", metavar="ID", help=job)
     parser.add_argument("--hang-after", metavar="S", type=positive, help=hang)
     parser.add_argument("--pattern", metavar="REGEX", action="append", default=[], help=pattern)
+    add_metric(parser)
+
+
+def add_metric(parser: argparse.ArgumentParser) -> None:
+    text = "the headline metric, and which way is better (default: a reward or return, else the loss)"
+    parser.add_argument("--metric", metavar="NAME[:max|:min]", help=text)
 
 
 def add_pid(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +67,17 @@ def query_of(options: argparse.Namespace, live: bool = False) -> Query:
             query.slurm.job(options.job, FIRST_ANSWER_S)
         else:
             query.slurm.wait_for(options.job)
-        return replace(query, options=read_options(query.all_paths, options.pattern))
+        return _with_settings(query, options)
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
     distinct = dict.fromkeys(given)
     paths = tuple(_spool_stdin(live, query.input_ended) if path == "-" else Path(path) for path in distinct)
-    return replace(query, paths=paths, options=read_options(paths, options.pattern))
+    return _with_settings(replace(query, paths=paths), options)
+
+
+def _with_settings(query: Query, options: argparse.Namespace) -> Query:
+    paths = query.all_paths
+    parsing, metric = read_options(paths, options.pattern), read_metric(paths, options.metric)
+    return replace(query, options=parsing, metric=metric)
 
 
 def positive(text: str) -> float:
