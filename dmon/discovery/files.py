@@ -1,15 +1,18 @@
 """The result of discovery: runs, and the files of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from dmon.discovery.naming import unrotated
+from dmon.discovery.walk import FileEntry
 from parsers.detect import TagContext
 
 # "log" gives readings. "output" is a rank's captured output in a harness run, which only adds to what the
 # harness logged. "evidence" gives no readings, and is only searched for the cause of a failure.
 FileRole: TypeAlias = Literal["log", "output", "evidence"]
+# What wrote a run's files. Of one job's sources, the first in this order gives its state.
+SourceKind: TypeAlias = Literal["observer", "printed", "tensorboard", "table", "trainer_state"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class RunFile:
     # The step from which the file voids the readings of earlier attempts, where it states one.
     purge_step: float | None = None
     tags: TagContext | None = None
+    # Added to its steps, where a resumed job counts from 0 again.
+    step_offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,27 @@ class RunFiles:
     notices: tuple[str, ...] = ()
     # The name that the script gave the run in one of its tools.
     label: str | None = None
+    # Those of all its jobs, oldest first. `job_id` is the last job's.
+    job_ids: tuple[str, ...] = ()
+    kind: SourceKind = "printed"
+    # Each of `files`, as it was listed.
+    entries: tuple[FileEntry, ...] = field(default=(), compare=False, repr=False)
+    # For a joined run, whose `files` are those of all its parts: the source that gives each job's state,
+    # oldest first, and the sources that add readings to those.
+    jobs: "tuple[RunFiles, ...]" = ()
+    companions: "tuple[RunFiles, ...]" = ()
+    # For such a part: why it was joined.
+    evidence: tuple[str, ...] = ()
+
+    @property
+    def parts(self) -> "tuple[RunFiles, ...]":
+        """Empty unless the run was joined."""
+        return self.jobs + self.companions
+
+    @property
+    def current(self) -> "RunFiles":
+        """The part that gives the run's state."""
+        return self.jobs[-1] if self.jobs else self
 
 
 @dataclass(frozen=True)

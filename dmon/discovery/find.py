@@ -112,7 +112,8 @@ def _single_file_run(entry: FileEntry) -> RunFiles:
     files = tuple(RunFile(each.path, rank=named.rank) for each in entries)
     label = label_among([entry]) if ".jsonl" in entry.name.lower() and peek(entry).harness else None
     modified = max(each.modified for each in entries)
-    return RunFiles(entries[-1].path, entries[-1].name, files, modified, job_id, label=label)
+    job_ids = (job_id,) if job_id else ()
+    return RunFiles(entries[-1].path, entries[-1].name, files, modified, job_id, label=label, job_ids=job_ids)
 
 
 def _harness_run(folder: Path, entries: list[FileEntry]) -> tuple[FileGroup | None, list[FileEntry]]:

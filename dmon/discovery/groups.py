@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from dmon.discovery.files import FileRole, RunFile, RunFiles
+from dmon.discovery.files import FileRole, RunFile, RunFiles, SourceKind
 from dmon.discovery.labels import label_among
 from dmon.discovery.walk import FileEntry
 from parsers.detect import TagContext
@@ -68,7 +68,16 @@ class FileGroup:
         ranks = [member.entry for member in logs if member.rank is not None]
         label = label_among(ranks) if self.is_harness else None
         job_id = self.job_ids[-1] if self.job_ids else None
-        return RunFiles(path, name, files, self.modified, job_id, self.notices, label)
+        job_ids, entries = tuple(dict.fromkeys(self.job_ids)), tuple(member.entry for member in members)
+        kind = self._kind(first.entry.name)
+        return RunFiles(path, name, files, self.modified, job_id, self.notices, label, job_ids, kind, entries)
+
+    def _kind(self, first_name: str) -> SourceKind:
+        if self.is_harness or self.is_text:
+            return "observer" if self.is_harness else "printed"
+        if "tfevents" in first_name:
+            return "tensorboard"
+        return "trainer_state" if first_name == "trainer_state.json" else "table"
 
 
 def _reading_order(member: GroupedFile) -> tuple[object, ...]:
