@@ -3,6 +3,7 @@
 import heapq
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ def last_sound_checkpoint(
     # The paths that later saves have overwritten.
     later: set[str] = set()
     for attempt in reversed(at.attempts):
-        blow_ups = [*_blow_ups(at, alerts, attempt, found)]
+        blow_ups = [*_blow_ups(at, alerts, attempt, found), *_collapses(alerts)]
         for step, group in groupby(_saves_in(at, attempt), lambda save: save.step):
             files = sorted(group, key=lambda save: save.rank)
             parts = [each for each in files if each.weights is not False or each.checkpoint != each.path]
@@ -72,6 +73,12 @@ def _blow_ups(at: RunAt, alerts: list[Alert], attempt: Attempt, found: Diagnosis
     for step in nan_steps:
         if (began := blow_up_step(attempt, step)) is not None:
             yield range(began, step + 1)
+
+
+def _collapses(alerts: list[Alert]) -> Iterator[range]:
+    for alert in alerts:
+        if alert.kind == "metric_collapse":
+            yield range(alert.step, alert.end_step or sys.maxsize)
 
 
 def _saves_in(at: RunAt, attempt: Attempt) -> Iterator[_Save]:

@@ -36,6 +36,14 @@ class MetricChoice:
             return MetricChoice(name, "max" if goal.lower() == "max" else "min", is_required)
         return MetricChoice(text.strip(), None, is_required)
 
+    @staticmethod
+    def after(before: "MetricChoice | None", name: str) -> "MetricChoice | None":
+        """Picking a name again turns its goal round, and a third time goes back to the default."""
+        usual = goal_of(name) or "max"
+        if before is None or before.name != name:
+            return MetricChoice(name, usual)
+        return MetricChoice(name, "min" if usual == "max" else "max") if before.goal == usual else None
+
 
 @dataclass(frozen=True)
 class Headline:
@@ -62,6 +70,10 @@ class Headline:
     @property
     def is_loss(self) -> bool:
         return self.name == names.LOSS
+
+    @property
+    def is_reward(self) -> bool:
+        return len(self.curve) > 0 and reward_among([self.name]) is not None
 
     @cached_property
     def _best_row(self) -> int | None:

@@ -59,9 +59,9 @@ class OpenRun:
     def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve], profile: Profile | None) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
         main = headline.of_run(at, self.metric)
-        alerts = with_stop_alerts(at, self._alerts.at(at))
+        alerts = with_stop_alerts(at, self._alerts.at(at, main))
         verdict = judge(at, alerts, self._hang_after)
-        ranks = rank_views(at, verdict, alerts)
+        ranks = rank_views(at, verdict, alerts, main.name if main else None)
         tokens = pace.throughput(at, pace.TOKENS)
         vram = at.curve(names.VRAM_BYTES)
         position = timeline.position_at(at.moment)

@@ -12,7 +12,9 @@ from parsers import names
 from parsers.failures.oom_message import read_oom_message
 
 
-def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankView, ...]:
+def rank_views(
+    at: RunAt, verdict: Verdict, alerts: list[Alert], headline: str | None
+) -> tuple[RankView, ...]:
     states = dict(verdict.rank_states)
     if verdict.state == "running":
         stragglers = (alert.rank for alert in alerts if alert.kind == "straggler" and alert.end_step is None)
@@ -22,10 +24,10 @@ def rank_views(at: RunAt, verdict: Verdict, alerts: list[Alert]) -> tuple[RankVi
     rest = "stopped" if verdict.state == "failed" and states else verdict.state
     # Not the wall clock: a run that has ended keeps its last readings.
     newest = min(at.moment.time, at.run.last_time)
-    return tuple(_view(at, rank, states.get(rank, rest), newest) for rank in at.ranks)
+    return tuple(_view(at, rank, states.get(rank, rest), newest, headline) for rank in at.ranks)
 
 
-def _view(at: RunAt, rank: int, state: str, newest: float) -> RankView:
+def _view(at: RunAt, rank: int, state: str, newest: float, headline: str | None) -> RankView:
     recent, proc = at.recent(rank), at.procs.get(rank)
     track = at.run.gpu_of_process.get(proc) if proc else None
     gpu = track.current_reading(at.moment.time, min(newest, proc.ended)) if proc and track else None
@@ -37,6 +39,7 @@ def _view(at: RunAt, rank: int, state: str, newest: float) -> RankView:
         state=state,
         step=int(last[Derived.STEP]) if last else None,
         loss=last.get(names.LOSS),
+        headline=last.get(headline) if headline else None,
         tokens_per_s=pace.rank_rate(recent, pace.TOKENS),
         samples_per_s=pace.rank_rate(recent, pace.SAMPLES),
         logged_vram_bytes=last.get(names.VRAM_BYTES),

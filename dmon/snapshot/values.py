@@ -27,6 +27,7 @@ class RankView(NamedTuple):
     state: str
     step: int | None
     loss: float | None
+    headline: float | None
     tokens_per_s: float | None
     samples_per_s: float | None
     # As the job's log gives it. The driver's figure is in `gpu`.
@@ -141,6 +142,11 @@ class Snapshot:
     hotspot: str | None = None
     # Only if a view has asked for it.
     profile: Profile | None = None
+
+    @property
+    def own_headline(self) -> Headline | None:
+        """The headline where it is not the training loss, which has its own place on the screen."""
+        return None if self.headline is None or self.headline.is_loss else self.headline
 
     @property
     def open_alerts(self) -> list[Alert]:

@@ -77,17 +77,8 @@ def status_lines(run: Snapshot, metrics: dict[str, Summary] | None = None) -> li
 
 
 def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]:
-    facts = [
-        run.name,
-        run.state.upper(),
-        run.job_id and f"job {run.job_id}",
-        summary.job_size(run),
-        run.started and f"started {numbers.time_of_day(run.started)}",
-        summary.progress(run),
-        run.eta_s is not None and f"ETA {words.duration(run.eta_s)}",
-    ]
-    yield ["  ".join(fact for fact in facts if isinstance(fact, str)), summary.headline(run)[1]]
-    if readings := "  ".join(_readings(run)):
+    yield ["  ".join(summary.facts(run)), summary.headline(run)[1]]
+    if readings := "  ".join(summary.readings(run)):
         yield [readings]
     if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:
         more = _more(len(run.ranks) - MAX_RANK_ROWS, "rank")
@@ -105,17 +96,6 @@ def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]
     yield _metrics(metrics)
     yield _config(run)
     yield summary.notices(run)
-
-
-def _readings(run: Snapshot) -> Iterator[str]:
-    if len(run.loss):
-        yield f"loss {numbers.number(run.loss.last)} (from {numbers.number(float(run.loss.mean[0]))})"
-    if len(run.eval_loss):
-        yield f"eval {numbers.number(run.eval_loss.last)}"
-    if rate := run.throughput:
-        yield f"{numbers.short(rate.latest)} {rate.unit}"
-    if run.mfu:
-        yield summary.mfu(run)
 
 
 def _metrics(metrics: dict[str, Summary]) -> list[str]:

@@ -16,7 +16,7 @@ from tui.screen.help_panel import help_panel
 from tui.text.styles import CURSOR, KEY
 from tui.views import playback_keys
 from tui.views.events import EventsTab
-from tui.views.metrics import MetricsTab
+from tui.views.metrics import HEADLINE_KEY, MetricsTab
 from tui.views.output import OutputTab
 from tui.views.overview import OverviewTab
 from tui.views.profile import ProfileTab
@@ -147,6 +147,8 @@ class DmonApp(App[None]):
             self.state.view = tabs[(current + (1 if key == "tab" else -1)) % len(tabs)]
         elif key == "r":
             self.state.view = "runs"
+        elif key == HEADLINE_KEY:
+            self.state.view = "metrics"
         elif key == STACKS_KEY and isinstance(stacks := self._views["stacks"], StacksView):
             stacks.open()
         elif key == "?":

@@ -1,18 +1,22 @@
 """The sentences that say how a run is doing."""
 
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from dmon import words
 from dmon.snapshot import ENDED, Snapshot
 from tui.text import numbers
+from tui.text.escapes import plain
 
 Severity: TypeAlias = Literal["success", "information", "warning", "error"]
 
 # A log is written once a second and read a little later, so a younger age would only flicker.
 JUST_NOW_S = 5.0
+MAX_NAME_CHARS = 20
 # Of several open alerts, the headline shows the one whose kind comes first here. Other kinds come last.
 _ALERT_PRIORITY = (
     "nan_loss",
+    "metric_collapse",
     "checkpoint_failed",
     "straggler",
     "data_stall",
@@ -23,16 +27,19 @@ _ALERT_PRIORITY = (
     "vram_high",
 )
 # An alert of these kinds that is still open at the end bears on the model that the run leaves.
-_IN_THE_RESULT = ("nan_loss", "loss_spike", "checkpoint_failed")
+_IN_THE_RESULT = ("nan_loss", "metric_collapse", "loss_spike", "checkpoint_failed")
 
 
 def headline(run: Snapshot) -> tuple[Severity, str]:
     """Whether the job is healthy, and if not, which rank is at fault and why."""
+    # Whoever restarts the job should know.
+    collapse = "".join(f" {alert.message}" for alert in run.open_alerts if alert.kind == "metric_collapse")
     if diagnosis := run.diagnosis:
         severity: Severity = "warning" if run.state == "stopped" else "error"
-        return "information" if diagnosis.planned else severity, f"{diagnosis.message} {diagnosis.advice}"
+        text = f"{diagnosis.message} {diagnosis.advice}{collapse}"
+        return "information" if diagnosis.planned and not collapse else severity, text
     if run.state == "silent":
-        return "warning", run.remark or "Silent."
+        return "warning", (run.remark or "Silent.") + collapse
     if run.state in ENDED:
         at = "" if logged_step(run) is None else f" at {run.step_unit} {run.step:,}"
         text = f"{words.sentence(run.state)}{at}."
@@ -55,6 +62,34 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
     return severity, f"{_last_step(run)}{_history(run)} {_coverage(run)}"
 
 
+def facts(run: Snapshot) -> list[str]:
+    """The run's name and state, and how far it is."""
+    known = [
+        run.name,
+        run.state.upper(),
+        run.job_id and f"job {run.job_id}",
+        job_size(run),
+        run.started and f"started {numbers.time_of_day(run.started)}",
+        progress(run),
+        run.eta_s is not None and f"ETA {words.duration(run.eta_s)}",
+    ]
+    return [fact for fact in known if isinstance(fact, str)]
+
+
+def readings(run: Snapshot) -> Iterator[str]:
+    """The latest figures, the headline metric first."""
+    if own := run.own_headline:
+        yield f"{own.name} {numbers.number(own.last)}" + (f" ({text})" if (text := best(run)) else "")
+    if len(run.loss):
+        yield f"loss {numbers.number(run.loss.last)} (from {numbers.number(float(run.loss.mean[0]))})"
+    if len(run.eval_loss) and not (own and own.curve is run.eval_loss):
+        yield f"eval {numbers.number(run.eval_loss.last)}"
+    if rate := run.throughput:
+        yield f"{numbers.short(rate.latest)} {rate.unit}"
+    if run.mfu:
+        yield mfu(run)
+
+
 def logged_step(run: Snapshot) -> int | None:
     """None for a log without a step counter, whose readings dmon numbers itself."""
     return None if run.step_unit == "reading" else run.step
@@ -64,8 +99,22 @@ def progress(run: Snapshot) -> str:
     if run.step is None:
         return "no step yet"
     if run.step_unit == "reading":
-        return words.counted(len(run.loss), "reading")
+        return words.counted(len(run.loss) or len(run.progress), "reading")
     return f"{run.step_unit} {run.step:,}" + (f" / {run.total_steps:,}" if run.total_steps else "")
+
+
+def best(run: Snapshot) -> str:
+    """Of the headline. Empty where it is unknown which way is better."""
+    if run.headline is None or run.headline.best is None:
+        return ""
+    at = "" if logged_step(run) is None else f" at {run.step_unit} {run.headline.best_step:,}"
+    return f"best {numbers.number(run.headline.best)}{at}"
+
+
+def short_name(metric: str, limit: int = MAX_NAME_CHARS) -> str:
+    """For a column's title. Names differ at their ends."""
+    metric = plain(metric)
+    return metric if len(metric) <= limit else f"…{metric[1 - limit :]}"
 
 
 def job_size(run: Snapshot) -> str | None:

@@ -13,7 +13,7 @@ from tui.text import numbers
 from tui.text.columns import Column, with_values
 from tui.text.escapes import plain
 from tui.text.styles import STATE_STYLES
-from tui.text.summary import logged_step
+from tui.text.summary import logged_step, short_name
 from tui.text.vram import vram_columns
 
 
@@ -73,6 +73,11 @@ def rank_columns(run: Snapshot, rows: Sequence[RankView]) -> list[Column[RankVie
     """Those with a value in any of the rows. A GPU's VRAM and utilisation show even if they are unknown."""
     vram, *second_vram = vram_columns(run, rows)
     before = [each for each in _BEFORE_VRAM if each is not STEP or run.step_unit != "reading"]
+    if headline := run.own_headline:
+        place = next(place for place, column in enumerate(before) if column.title == "loss")
+        before.insert(
+            place, Column(short_name(headline.name), lambda rank: rank.headline, numbers.number, drop=3)
+        )
     always = [vram, UTIL] if any(map(uses_gpu, rows)) else []
     after = _FOR_PARTITIONS if any(row.gpu and row.gpu.partition for row in rows) else _AFTER_VRAM
     return [*with_values(before, rows), *always, *with_values([*second_vram, *after], rows)]

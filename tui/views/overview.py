@@ -28,7 +28,7 @@ MIN_HEIGHT_FOR_NOTE = MIN_CHART_ROWS + MIN_TABLE_ROWS
 
 
 class OverviewTab(View):
-    """Loss, throughput and memory, the evidence of a failure, and each rank with its GPU."""
+    """The main charts, the evidence of a failure, and each rank with its GPU."""
 
     _main_width = 1
     # Kept for as long as its snapshot, so that a key does not go through thousands of GPUs again.
@@ -77,7 +77,7 @@ class OverviewTab(View):
         main, *side = panels
         if height < 2 * GOOD_CHART_ROWS and not self.state.update.overlay and is_flat(run.memory):
             # The rows below give the VRAM, and the throughput makes better use of the room.
-            side = side[:1]
+            side = [panel for panel in side if panel.traces[0].curve is not run.memory]
         side = side[: height // MIN_CHART_ROWS] if width >= MIN_WIDTH_FOR_SIDE else []
         self._main_width = round(width * MAIN_SHARE) if side else width
         group = PanelGroup(self.state.chart_view, run, panels)
@@ -99,7 +99,12 @@ def _panels(run: Snapshot) -> list[Panel]:
     rates = [Trace(rate.unit, run, rate.curve, "green", latest=rate.latest)] if rate else []
     losses = [trace for trace in losses if len(trace.curve)]
     speed = Panel(rates, numbers.short, from_zero=True, note=summary.mfu(run))
-    return [Panel(losses), speed, _memory_panel(run)]
+    panels = [Panel(losses), speed, _memory_panel(run)]
+    if (headline := run.own_headline) is None:
+        return panels
+    own = Trace(summary.short_name(headline.name), run, headline.curve, "yellow", band=True)
+    panels[0] = Panel([trace for trace in losses if trace.curve is not headline.curve])
+    return [Panel([own], suffix=f"  {summary.best(run)}".rstrip()), *panels]
 
 
 def _overlaid_panels(runs: list[Snapshot]) -> list[Panel]:

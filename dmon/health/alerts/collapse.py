@@ -17,8 +17,8 @@ from dmon.model.run_at import RunAt
 from parsers.events import Floats
 
 KIND = "metric_collapse"
-# Readings are averaged in blocks that grow with the run: this share of the readings before, and later half the
-# square root of their number. Blocks never move, so a replay raises the alert where the live screen did.
+# Readings are averaged in blocks that grow with the run: this share of the readings before, and later half
+# the square root of their number. Blocks never move, so a replay raises the alert where the live screen did.
 BLOCK_SHARE = 0.025
 # A level counts once it has held for this many blocks. A fall must last longer, except in a short curve.
 HELD_BLOCKS, STAY_BLOCKS, SHORT_BLOCKS = 4, 7, 20
@@ -125,7 +125,7 @@ def _block_edges(count: int) -> list[int]:
 
 
 def _jitter(means: Floats, apart: int) -> Floats:
-    """How far blocks lie outside the range of those on either side. A steady rise or one fall adds nothing."""
+    """How far blocks lie outside the range of those on either side. A rise or one fall adds nothing."""
     before, middle, after = means[: -2 * apart], means[apart:-apart], means[2 * apart :]
     outside = np.abs(middle - np.median([before, middle, after], axis=0))
     jitter: Floats = np.nanmean(_latest(np.append(np.zeros(2 * apart), outside), JITTER_BLOCKS), axis=1)
