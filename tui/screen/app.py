@@ -9,11 +9,13 @@ from textual.message import Message
 
 from dmon.live import Monitor, Update, ViewRequest
 from tui.draw.lines import Line, block
+from tui.screen import clipboard
 from tui.screen.canvas import Canvas
 from tui.screen.footer import footer, seek_bar, seek_share
 from tui.screen.header import header
 from tui.screen.help_panel import help_panel
 from tui.text.styles import CURSOR, KEY
+from tui.text.verdict import verdict_lines
 from tui.views import playback_keys
 from tui.views.events import EventsTab
 from tui.views.metrics import HEADLINE_KEY, MetricsTab
@@ -36,6 +38,7 @@ TABS: dict[ViewName, type[View]] = {
     "profile": ProfileTab,
 }
 VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker, "stacks": StacksView}
+COPIED_EVIDENCE_LINES = 24
 
 
 @dataclass
@@ -65,6 +68,8 @@ class DmonApp(App[None]):
         self._views = {name: view(self.state) for name, view in VIEWS.items()}
         self._label = label
         self._help_top: int | None = None
+        # Stands in place of the footer until the next key.
+        self._reply = ""
         self._request = ViewRequest()
         # The alerts and failures that need no bell. None until the run has loaded.
         self._announced: set[object] | None = None
@@ -85,6 +90,14 @@ class DmonApp(App[None]):
         is_unexplained = run and not run.diagnosis and (run.state == "silent" or run.concern == "no_steps")
         is_offered = is_unexplained and not self.state.update.playback and self.state.view != "stacks"
         return f" Press {STACKS_KEY} to see where each rank stands." if is_offered else ""
+
+    def verdict(self, evidence_limit: int = 0) -> list[str]:
+        """Of the run on the screen. One that is still loading has none."""
+        update = self.state.update
+        if update.run is None or update.loading is not None:
+            return []
+        as_of = ["As it stood at this point of the replay:"] if update.playback else []
+        return [*as_of, *verdict_lines(update.run, evidence_limit)]
 
     def compose(self) -> ComposeResult:
         yield self.canvas
@@ -107,6 +120,7 @@ class DmonApp(App[None]):
         # "?" rather than Textual's "question_mark".
         is_character = event.is_printable and event.key != "space"
         key = event.character if is_character and event.character else event.key
+        self._reply = ""
         if self.state.prompt:
             self._edit_prompt(self.state.prompt, key)
         elif key == "q":
@@ -151,10 +165,21 @@ class DmonApp(App[None]):
             self.state.view = "metrics"
         elif key == STACKS_KEY and isinstance(stacks := self._views["stacks"], StacksView):
             stacks.open()
+        elif key in ("y", "Y"):
+            self._copy(is_verdict=key == "y")
         elif key == "?":
             self._help_top = 0
         elif move := playback_keys.move_for(key, self.state.update):
             self.state.monitor.control_playback(move)
+
+    def _copy(self, is_verdict: bool) -> None:
+        if is_verdict and not (lines := self.verdict(COPIED_EVIDENCE_LINES)):
+            self._reply = "There is no verdict yet. Y copies the screen's text."
+            return
+        if not is_verdict:
+            lines = ["".join(text for text, _ in line).rstrip() for line in self.canvas.lines[:-1]]
+        clipboard.copy(self, "\n".join(lines))
+        self._reply = f"Sent the {'verdict' if is_verdict else 'screen'} to your terminal's clipboard."
 
     def _edit_prompt(self, prompt: Prompt, key: str) -> None:
         edits = {"escape": "", "backspace": prompt.text[:-1], "space": prompt.text + " "}
@@ -200,6 +225,8 @@ class DmonApp(App[None]):
     def _last_line(self, width: int) -> Line:
         if prompt := self.state.prompt:
             return [(f" {prompt.label}: ", KEY), (prompt.text[-max(width - 12, 1) :], ""), (" ", CURSOR)]
+        if self._reply:
+            return [(f" {self._reply}", "bold")]
         keys = self.view.footer_keys(playback_keys.FOOTER_KEYS if self.state.update.playback else [])
         line, self._tab_ends = footer(list(TABS), self._tab, keys, width)
         return line

@@ -8,6 +8,7 @@ KEYS: dict[str, list[tuple[str, str]]] = {
         ("1-6 tab", "switch view"),
         ("r S", "pick a run; ranks' stacks"),
         ("↑↓ enter", "move and open"),
+        ("y Y", "copy the verdict; screen"),
         ("? q", "help, quit"),
     ],
     "Charts": [
@@ -32,6 +33,7 @@ KEYS: dict[str, list[tuple[str, str]]] = {
     ],
     "Output, metrics and profile": [
         ("/", "search, or filter metrics"),
+        ("m", "pick the headline metric"),
         ("n N", "next, previous match"),
         ("e", "first error"),
         ("←→", "all ranks, or one"),

@@ -60,6 +60,9 @@ def open_screen(query: Query, replay: "ReplayOptions | None" = None, label: str 
         signal.signal(signal_number, lambda *_: app.call_later(app.exit))
     app.call_later(app.set_interval, HANG_UP_CHECK_S, exit_if_hung_up)
     app.run()
+    # The screen goes with the app. A terminal that has hung up takes nothing more.
+    if not app.return_code and os.isatty(1):
+        sys.stdout.writelines(f"{line}\n" for line in app.verdict())
     return app.return_code or 0
 
 

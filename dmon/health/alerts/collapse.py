@@ -69,7 +69,7 @@ def collapses(headline: Headline) -> Iterator[Alert]:
         low = levels.level[seen:clear_from].min() if is_back.any() else levels.level[-1]
         moved, side = ("fell", "low") if sign > 0 else ("rose", "high")
         message = (
-            f"{headline.name} {moved} from about {_figure(sign * best)} to {_figure(sign * low)}, "
+            f"The {headline.name} {moved} from about {_figure(sign * best)} to {_figure(sign * low)}, "
             f"and stayed {side} from step {step:,} on."
         )
         end_step = int(steps[edges[clear_from + 1] - 1]) if is_back.any() else None

@@ -1,0 +1,39 @@
+"""Hides the secrets in text that is about to leave the cluster: a report, or what is copied."""
+
+import re
+
+from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, SECRET_NAME
+
+# `name=value`, `name: value`, `"name": "value"` and `--name value`. The value is left for the next match too.
+_NAME = re.compile(r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["']?\]?[ \t]*[=:]|(?P<flag>--[\w.-]+) )[ \t]*""")
+_VALUE = re.compile(r"""[bf]?"([^"\n]*)|[bf]?'([^'\n]*)|(?:(?:Basic|Bearer|Token) )?([^\s,&"')]+)""")
+_SIGNED_URL = re.compile(r"(?i:(?<=signature=)|(?<=[?&]sig=))[^\s&\"']+|(?<=hooks\.slack\.com/)[\w/]+")
+_LOGIN = re.compile(r"(?<=login )[0-9a-f]{40}\b")
+# Such a value tells the reader that the secret was never set, or is a measure, as in `ms/token: 0.4`.
+_NO_SECRET = re.compile(r"None|null|True|False|true|false|-?\d{1,5}(\.\d+)?|\d*\.\d+")
+
+
+def masked(text: str) -> str:
+    for pattern in (PASSWORD_IN_URL, KNOWN_KEY, _SIGNED_URL, _LOGIN):
+        text = pattern.sub(MASK, text)
+    parts, done = [], 0
+    for found in _NAME.finditer(text):
+        if found.end() >= done and is_secret(found["name"] or found["flag"]):
+            value = _VALUE.match(text, found.end())
+            if (
+                value
+                and (group := value.lastindex)
+                and value[group]
+                and not _NO_SECRET.fullmatch(value[group])
+            ):
+                parts += [text[done : value.start(group)], MASK]
+                done = value.end(group)
+    return "".join([*parts, text[done:]])
+
+
+def masked_setting(name: str, value: str) -> str:
+    return MASK if is_secret(name) and not _NO_SECRET.fullmatch(value) else masked(value)
+
+
+def is_secret(name: str) -> bool:
+    return bool(SECRET_NAME.search(name.replace("/", ".")))

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from tests import logs
+from tests.commands import refused
+
+
+@pytest.fixture
+def headline(dmon, tmp_path):
+    def change(rank, step):
+        return {"metrics": {"reward": [1, 3, 2][step - 1] + rank, "kl": step / 10, "a:b": 1}}
+
+    logs.write_run(tmp_path / "logs/rl", 2, 3, change=change)
+    return lambda *more: json.loads(dmon("status", "--json", *more).out)["runs"][0]["headline"]
+
+
+def test_the_flag_comes_before_the_file_and_the_file_before_the_reward(headline, tmp_path):
+    assert headline() == {"name": "reward", "goal": "max", "last": 2.5, "best": 3.5, "best_step": 2}
+    (tmp_path / "dmon.toml").write_text('metric = "kl:min"\n')
+    assert headline() == {"name": "kl", "goal": "min", "last": 0.3, "best": 0.1, "best_step": 1}
+    assert headline("--metric", "reward:min")["best"] == 1.5
+    assert headline("--metric", "a:b")["name"] == headline("--metric", "a:b:MAX")["name"] == "a:b"
+
+
+def test_nothing_is_best_where_nothing_says_which_way_is_better(headline, dmon):
+    assert headline("--metric", "kl") == {
+        "name": "kl",
+        "goal": None,
+        "last": 0.3,
+        "best": None,
+        "best_step": None,
+    }
+    assert "choose kl:max or kl:min" in dmon("status", "--metric", "kl").out
+
+
+def test_a_metric_that_no_run_has_is_refused_unless_a_file_names_it(headline, dmon, tmp_path):
+    assert refused(dmon("status", "--metric", "rewrd"), "No metric named rewrd", "The log has reward,")
+    assert refused(dmon("status", "--metric", "reward:up"), "only max or min")
+    assert refused(dmon("status", "--metric", ":max"), "--metric must be NAME")
+    (tmp_path / "dmon.toml").write_text('metric = "bleu"\n')
+    assert headline()["last"] is None and "No metric named bleu" in dmon("status").out
+    (tmp_path / "dmon.toml").write_text("metric = 3\n")
+    assert refused(dmon("status"), "dmon.toml: metric must be NAME")
