@@ -54,6 +54,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     outcome_is_planned: bool | None = None
     # The readings that are printed with a percent sign.
     in_percent: frozenset[str] | None = None
+    # Those that a Trainer's state holds.
+    settings: dict[str, Any] | None = None
 
 
 class RankSeen(Struct, frozen=True):

@@ -10,6 +10,7 @@ from parsers.text.series.state import MAX_COUNT
 
 # A Trainer's state after a million logged steps is about 150 MB.
 MAX_DOCUMENT_BYTES = 256 << 20
+_STATE_SETTINGS = ("train_batch_size", "max_steps", "num_train_epochs")
 
 
 class JsonHistoryParser:
@@ -46,8 +47,15 @@ class JsonHistoryParser:
         events = TextParser(dialect, format_name="hf-state" if is_state else "json").feed(lines.encode())
         total = document.get("max_steps") if is_state else None
         if isinstance(total, int | float) and 0 < total < MAX_COUNT:
-            events.append(Facts(format="hf-state", total_steps=int(total)))
+            events.append(Facts(format="hf-state", total_steps=int(total), settings=_settings(document)))
         return events
+
+
+def _settings(state: dict[str, Any]) -> dict[str, Any]:
+    """`trial_params` holds the choices of `Trainer.hyperparameter_search`."""
+    trial = state.get("trial_params")
+    own = {name: state[name] for name in _STATE_SETTINGS if state.get(name) is not None}
+    return trial | own if isinstance(trial, dict) else own
 
 
 def _records(document: Any) -> list[dict[str, Any]]:

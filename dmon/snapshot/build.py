@@ -24,6 +24,7 @@ from dmon.model.timeline import LATEST, Moment, Timeline
 from dmon.profile.build import as_requested
 from dmon.profile.hotspot import hotspot
 from dmon.profile.values import Profile, ProfileRequest
+from dmon.settings.sources import RunSettings
 from dmon.snapshot.events import diagnosed_end, run_events
 from dmon.snapshot.ranks import rank_views
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
@@ -41,6 +42,7 @@ class OpenRun:
         self.run, self.metric = run, metric
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
+        self._settings = RunSettings(run)
         self._failures: dict[Attempt, RunEvent | None] = {}
 
     def snapshot(
@@ -73,6 +75,7 @@ class OpenRun:
         used = (run.gpu_of_process[proc] for proc in at.procs.values() if proc in run.gpu_of_process)
         others = unmatched(run.gpus, used)
         job_id = (starts[0].job_id if starts else None) or run.files.job_id or run.facts.job_id
+        config, damaged = self._settings.at(at)
         return Snapshot(
             name=run.files.name,
             path=run.files.path,
@@ -82,7 +85,7 @@ class OpenRun:
             concern=verdict.concern,
             job_id=None if job_id is None else str(job_id),
             argv=tuple(starts[0].argv) if starts and starts[0].argv else None,
-            config=at.config,
+            config=config,
             world_size=at.world_size,
             step=at.step,
             step_unit=run.facts.step_unit or "step",
@@ -111,7 +114,7 @@ class OpenRun:
             nan=nan_origin(at, alerts, verdict.diagnosis),
             checkpoint=last_sound_checkpoint(at, alerts, verdict.diagnosis),
             bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
-            notices=(*_notices(run), *filter(None, [headline.notice(at, self.metric)])),
+            notices=(*_notices(run), *damaged, *filter(None, [headline.notice(at, self.metric)])),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
             events=tuple(sorted(events, key=lambda event: event.position)),
             metric_names=at.metric_names,

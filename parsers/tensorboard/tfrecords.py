@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 # A record is its length, the length's checksum, the data, and the data's checksum.
@@ -15,6 +16,9 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _EVENT_SUMMARY, _SUMMARY_VALUE = 5, 1
 _VALUE_TAG, _VALUE_SIMPLE, _VALUE_TENSOR = 1, 2, 8
 _TENSOR_TYPE, _TENSOR_CONTENT, _TENSOR_FLOATS, _TENSOR_DOUBLES = 1, 4, 5, 6
+_TENSOR_STRINGS = 8
+# A script writes its settings before it trains.
+_FIRST_RECORDS = 8
 _TYPE_BYTES = {1: 4, 2: 8}
 # What follows the step in the event `session_log { status: START }`.
 SESSION_START = b"\x3a\x02\x08\x01"
@@ -87,9 +91,26 @@ class RecordSplitter:
 
 def find_scalars(event: bytes) -> list[Scalar]:
     """Where the scalars lie in an Event message, or in any run of its fields. Raises ValueError on damage."""
+    return [scalar for each in _summary_values(event) if (scalar := _scalar(event, *each))]
+
+
+def first_texts(head: bytes) -> dict[str, bytes]:
+    """What `add_text` wrote into a file's first records, by tag."""
+    buffer, starts = RecordSplitter().feed(head)
+    texts = {}
+    for start in starts[:_FIRST_RECORDS]:
+        body = start + HEADER_BYTES
+        event = buffer[body : body + (record_length(buffer[start:body]) or 0)]
+        with suppress(ValueError, KeyError):
+            for value in (dict(_fields(event, *span)) for span in _summary_values(event)):
+                text = dict(_fields(event, *value[_VALUE_TENSOR]))[_TENSOR_STRINGS]
+                texts[event[slice(*value[_VALUE_TAG])].decode()] = event[slice(*text)]
+    return texts
+
+
+def _summary_values(event: bytes) -> list[tuple[int, int]]:
     summaries = [span for number, span in _fields(event, 0, len(event)) if number == _EVENT_SUMMARY]
-    values = [span for at in summaries for number, span in _fields(event, *at) if number == _SUMMARY_VALUE]
-    return [scalar for each in values if (scalar := _scalar(event, *each))]
+    return [span for at in summaries for number, span in _fields(event, *at) if number == _SUMMARY_VALUE]
 
 
 def _scalar(event: bytes, start: int, end: int) -> Scalar | None:

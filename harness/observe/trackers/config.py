@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from harness.jsonl.masking import KEY_LIKE, MASK, SECRET_NAME, mask, scrub, secrets_in
+from harness.jsonl.masking import KEY_LIKE, MASK, is_secret, mask, scrub, secrets_in
 from harness.observe.recorder import Recorder
 
 # The Trainer's arguments and a large Hydra configuration together stay below this.
@@ -77,7 +76,7 @@ class Config:
         for key, value in list(islice((_fields(settings) or {}).items(), 2 * MAX_SETTINGS)):
             if (name := str(key)).startswith("_") and not name.endswith("_"):
                 continue  # A tool's own, such as `_wandb`. Hydra's `_target_` is the script's.
-            if _is_secret(name) and value is not None and not isinstance(value, bool):
+            if is_secret(name) and value is not None and not isinstance(value, bool):
                 if isinstance(value, str) and KEY_LIKE.fullmatch(value) and value not in self._secrets:
                     self._secrets = [*self._secrets[-MAX_SETTINGS:], value]
                 yield prefix + name, MASK
@@ -115,11 +114,6 @@ class Config:
 
 def _bounded(value: object) -> Any:
     return value if len(text := str(value)) <= 4 * MAX_CHARS else f"{text[:MAX_CHARS]}…"
-
-
-def _is_secret(name: str) -> bool:
-    """Also as `accessKey`, and as `model/key`."""
-    return bool(SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|[/ ]", "_", name)))
 
 
 def _fields(settings: Any) -> Mapping[Any, Any] | None:

@@ -1,0 +1,1 @@
+"""A run's settings, from all that states them."""
