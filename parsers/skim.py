@@ -20,7 +20,7 @@ _EVIDENCE = re.compile(
 )
 _JOB_ID = re.compile(rb'"job_id": ?"?([\w.-]{1,40})')
 # The rest are for text in lower case.
-_ABOUT_A_JOB = re.compile(rf"loss|{COUNTER_WORDS}|rank|traceback|slurm|nccl|torch".encode())
+_ABOUT_A_JOB = re.compile(rf"loss|{COUNTER_WORDS}|episode|rank|traceback|slurm|nccl|torch".encode())
 _LOSS = re.compile(rb"loss\W{1,6}(?:\d|nan)")
 _STEP = re.compile(rf"(?:{COUNTER_WORDS})\W{{1,12}}(\d{{1,12}})".encode())
 _DECLARED = re.compile(rf"{OWN_RANK}(\d{{1,7}})(?:{OF_WORLD}|,? world_size[ =:]{{1,2}})(\d{{1,7}})".encode())

@@ -29,6 +29,8 @@ STATED = 9
 COUNTER_WORDS = r"step|iter(?:ation)?|epoch"
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
+_REWARD = re.compile(r"reward|(?<![a-z])rew(?![a-z])|return(?:_mean)?$")
+_ACCURACY = re.compile(r"(?<![a-z])(?:acc|accuracy|f1|auc|bleu|m?iou|psnr|wer|ppl|perplexity)(?![a-z])")
 _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
 _IMPLIED_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|[a-z]*cross_?entropy)$")
 _NOT_A_LOSS = re.compile(
@@ -125,6 +127,15 @@ def key_of(name: str) -> str:
 def in_english(line: str) -> str:
     """A line of one character for each byte, with the usual Chinese words of a training log translated."""
     return _IN_CHINESE.sub(lambda found: f"{_ENGLISH[found[0]]} ".rjust(len(found[0])), line)
+
+
+def is_reward(key: str) -> bool:
+    return bool(_REWARD.search(key))
+
+
+def is_accuracy(key: str) -> bool:
+    """Or a like measure of a model. `grad_acc` and `acc_steps` are about accumulation."""
+    return bool(_ACCURACY.search(key)) and not re.search("grad|step|batch|target", key)
 
 
 def is_evaluation(key: str) -> bool:

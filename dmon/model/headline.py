@@ -13,6 +13,7 @@ from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.metric_names import Goal, goal_of, meant_by, reward_among
 from dmon.model.run_at import RunAt
 from parsers import names
+from parsers.vocabulary import is_evaluation
 
 # A message lists this many of a log's metrics.
 MAX_NAMES = 6
@@ -144,5 +145,6 @@ def _not_found(choice: MetricChoice, logged: Sequence[str]) -> str:
 def _default_name(at: RunAt) -> str | None:
     own = [name for name in at.metric_names if name not in names.ALL]
     first = [reward_among(own), names.LOSS, at.eval_loss_name]
-    candidates = (name for group in (first, filter(goal_of, own), own) for name in group if name)
+    with_goal = sorted(filter(goal_of, own), key=lambda name: not is_evaluation(name))
+    candidates = (name for group in (first, with_goal, own) for name in group if name)
     return next((name for name in candidates if len(at.curve(name))), None)

@@ -1,11 +1,14 @@
 """Moves the step to the top of a box of `| name | value |` rows, which loggers sort by name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _BORDER = re.compile(rb"-{8,200}")
 _ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|")
 _STEP_ROW = re.compile(rb"\| +(?:\w+/)?(?:global_)?(?:step|iter|iteration)s? +\|", re.IGNORECASE)
+# Stable-Baselines3 lists its rows under groups, and charts all of them against this one.
+_GROUP_ROW = re.compile(rb"\| (\w+/) +\| +\|")
+_TIMESTEPS_ROW = re.compile(rb"(?<=\|) +total[_ ]timesteps(?= +\|)")
 _MAX_ROWS = 1000
 # Lines are searched in groups, so that a large chunk is not copied whole.
 _GROUP = 2000
@@ -38,7 +41,20 @@ class BoxSorter:
 
     def _take_rows(self) -> list[tuple[bytes, int]]:
         rows, self._rows = self._rows or [], None
+        if any(_GROUP_ROW.fullmatch(line) for line, _ in rows):
+            rows = list(_ungrouped(rows))
         return sorted(rows, key=lambda row: not _STEP_ROW.match(row[0]))
+
+
+def _ungrouped(rows: list[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
+    has_timesteps, group = any(_TIMESTEPS_ROW.search(line) for line, _ in rows), b""
+    for line, number in rows:
+        if heading := _GROUP_ROW.fullmatch(line):
+            group = b"" if heading[1] in (b"train/", b"time/") else heading[1]
+        elif _TIMESTEPS_ROW.search(line):
+            yield _TIMESTEPS_ROW.sub(b" global_step", line), number
+        elif not (has_timesteps and _STEP_ROW.match(line)):
+            yield b"| " + group + line[1:].lstrip(), number
 
 
 def _has_border(lines: list[bytes]) -> bool:

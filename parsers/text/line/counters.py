@@ -13,7 +13,7 @@ from typing import NamedTuple
 from parsers.formats import FORMATS
 from parsers.lines.prefixes import Span
 from parsers.text.line.fields import GAP, NumberField
-from parsers.vocabulary import EVAL_WORDS
+from parsers.vocabulary import EVAL_WORDS, is_reward
 
 
 class CounterKind(IntEnum):
@@ -42,6 +42,8 @@ _NAMES = {
     CounterKind.EPOCH: rf"{_PHASE}(?:epoch|ep|epo)(?:_?(?:idx|index))?{_NUMBERED}|^(?:e|epochs|round)$",
 }
 _KINDS = [(re.compile(pattern), kind) for kind, pattern in _NAMES.items()]
+# These count the steps of a line with a reward. Elsewhere, `timesteps` may be a diffusion model's.
+_COUNTS_EXPERIENCE = re.compile(r"episodes?|(?:total_|num_)?timesteps|(?:total_)?env_steps")
 _PROGRESS = re.compile(rf"|(?:\w+_)?(?:train|training|progress|batches|{EVAL_WORDS})(?:_ema)?")
 # The form of PyTorch's first tutorial: `[1,  2000] loss: 2.1`.
 _EPOCH_AND_BATCH = re.compile(r"\[ {0,6}(\d{1,6}), {1,8}(\d{1,9})\]")
@@ -145,10 +147,20 @@ def _sort_by_name(
             others.append(field)
     epoch = next((counter.field for counter in counters if counter.kind is CounterKind.EPOCH), None)
     steps = [counter for counter in counters if counter.kind is not CounterKind.EPOCH]
+    # Beside an episode's number, `steps` is its length.
+    if epoch is None and all(each.word == "steps" for each in steps) and (counter := _of_experience(others)):
+        others = [each for each in [*others, *(step.field for step in steps)] if each is not counter]
+        steps = [StepCounter(counter, CounterKind.STEP, _word_of(counter))]
     if epoch is None and len(steps) > 1 and steps[0].word == steps[1].word == UNNAMED:
         # `[1/10][50/400]`
         epoch = steps.pop(0).field
     return steps, epoch, others
+
+
+def _of_experience(fields: list[NumberField]) -> NumberField | None:
+    if not any(is_reward(field.key) for field in fields):
+        return None
+    return next((each for each in fields if each.whole and _COUNTS_EXPERIENCE.fullmatch(each.key)), None)
 
 
 def _word_of(field: NumberField) -> str:

@@ -25,7 +25,7 @@ _OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 _WORDS_OF_TRAINING = re.compile(
     rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|s:0"
-    + "|损失".encode()
+    rb"|reward|episod" + "|损失".encode()
 )
 _NO_WORDS = re.compile(rb"[^a-zA-Z]*")
 

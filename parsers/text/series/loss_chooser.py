@@ -2,9 +2,8 @@
 
 from parsers import names
 from parsers.text.line.counters import CounterKind
-from parsers.text.line.layout import LineLayout
 from parsers.text.series.state import LogLine, LossKey, NeedsReparse, ReaderState, RecordState
-from parsers.vocabulary import COMPONENT_LOSS, TOTAL_LOSS
+from parsers.vocabulary import COMPONENT_LOSS, TOTAL_LOSS, is_accuracy, is_reward
 
 # The `LossKey.counter` of the Trainer's dicts.
 TRAINER_BAR = "bar"
@@ -43,7 +42,7 @@ class LossChooser:
         Raises NeedsReparse if its kind of line proves to be the better series.
         """
         plan, loss = line.plan, line.plan.loss
-        key = self._key_of(line, loss.own_name, bar_seen) if loss else _key_without_loss(plan.layout)
+        key = self._key_of(line, loss.own_name, bar_seen) if loss else _key_without_loss(line)
         if key is None or (self._state.loss_from_patterns and not plan.layout.from_pattern):
             return None
         if plan.layout.sentence:
@@ -69,7 +68,7 @@ class LossChooser:
         count, last = self._candidates.get(key, (0, None))
         count += counter is None or counter != last
         self._candidates[key] = count, counter
-        doubtful = bool(key.name) and priority <= COMPONENT_LOSS and (not key.counter or key.borrowed)
+        doubtful = priority <= COMPONENT_LOSS and (not key.counter or key.borrowed)
         doubtful |= key.sentence
         if doubtful and count < _MIN_COMPONENT_LINES:
             return stray
@@ -117,11 +116,18 @@ def _without_heading(key: LossKey) -> LossKey | None:
     return key._replace(counter="", borrowed=False) if has_heading else None
 
 
-def _key_without_loss(layout: LineLayout) -> LossKey | None:
+def _key_without_loss(line: LogLine) -> LossKey | None:
+    layout = line.plan.layout
     given = [column.meaning.name for column in layout.columns]
+    has_reward = not layout.sentence and any(map(is_reward, given))
+    if layout.counter_kind is None and has_reward and layout.only_pairs:
+        if line.heading:
+            return LossKey("", line.heading.plan.layout.counter_word, borrowed=True)
+        # Such as the Trainer's dicts. A reward alone on its line is more often one sample's.
+        return LossKey("", "") if len(given) > 1 else None
+    has_result = has_reward or (not layout.sentence and any(map(is_accuracy, given)))
     signs = layout.format or layout.from_pattern or not _SIGNS_OF_TRAINING.isdisjoint(given)
-    signs = signs or any("reward" in name or name.endswith("return") for name in given)
     has_step = layout.counter_kind in (CounterKind.STEP, CounterKind.GLOBAL)
-    trains = has_step and not (layout.evaluating and layout.bar) and signs
-    evaluates_epochs = layout.counter_kind is CounterKind.EPOCH and names.EVAL_LOSS in given
+    trains = has_step and not (layout.evaluating and layout.bar) and (signs or has_result)
+    evaluates_epochs = layout.counter_kind is CounterKind.EPOCH and (names.EVAL_LOSS in given or has_result)
     return LossKey("", layout.counter_word) if trains or evaluates_epochs else None
