@@ -10,14 +10,18 @@ node has a host name of its own. The nodes share this machine's files and proces
         assert slurm.wait(job_id) == "COMPLETED"
 
 `slurm.enter` is a command prefix that runs any program on the login node, with Slurm's clients at hand.
+The fixture `slurm_with_accounting` also has slurmdbd and MariaDB, so that `sacct` answers. To use one by hand,
+run `python -m tests.slurm`: it prints the prefix, and stops the cluster at Ctrl-C or SIGTERM.
 """
 
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -29,12 +33,13 @@ ADDRESSES = {LOGIN: "127.0.1.1", "node01": "127.0.1.2", "node02": "127.0.1.3"}
 NODES = [name for name in ADDRESSES if name != LOGIN]
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 PROGRAMS = ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"]
+ACCOUNTING_PROGRAMS = ["slurmdbd", "sacct", "mariadbd", "mariadb-install-db"]
 ACTIVE = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED"}
 
 
 class Cluster:
-    def __init__(self, folder, cleanup):
-        self._folder, self._cleanup = folder, cleanup
+    def __init__(self, folder, cleanup, accounting=False):
+        self._folder, self._cleanup, self._accounting = folder, cleanup, accounting
         self.daemons = {}
         self._write_files()
         # Slurm looks up no IPv4 name while 127.0.0.1 is the only address.
@@ -51,6 +56,8 @@ class Cluster:
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         self._spawn("munged", [*self.enter, "munged", "-F", "-f", f"--socket={folder}/munge.socket", *files])
         wait_until((folder / "munge.socket").exists)
+        if accounting:
+            self._start_accounting()
         self._spawn("slurmctld", [*self.enter, "slurmctld", "-D", "-i"])
         for node in NODES:
             self._spawn(node, [*self.enter, "unshare", *_as_host(node), "slurmd", "-D", "-N", node])
@@ -80,6 +87,29 @@ class Cluster:
     def wait(self, job_id):
         """The state in which the job ends."""
         return wait_until(lambda: (state := self.state(job_id)) not in ACTIVE and state)
+
+    def _start_accounting(self):
+        """The namespace is this cluster's own, so the daemons' usual ports are free."""
+        folder = self._folder
+        database = ["--no-defaults", f"--datadir={folder}/database", "--user=root"]
+        database += ["--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
+        self.run("mariadb-install-db", *database, "--skip-test-db")
+        server = [f"--socket={folder}/mariadb.socket", "--bind-address=127.0.0.1", "--skip-grant-tables"]
+        self._spawn("mariadbd", [*self.enter, "mariadbd", *database, *server])
+        wait_until((folder / "mariadb.socket").exists)
+        settings = {
+            "AuthInfo": f"socket={folder}/munge.socket",
+            "DbdHost": LOGIN,
+            "SlurmUser": "root",
+            "PidFile": folder / "slurmdbd.pid",
+            "StorageType": "accounting_storage/mysql",
+            "StorageHost": "127.0.0.1",
+            "StorageUser": "root",
+        }
+        (folder / "slurmdbd.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        (folder / "slurmdbd.conf").chmod(0o600)
+        self._spawn("slurmdbd", [*self.enter, "slurmdbd", "-D"])
+        wait_until(lambda: "Cluster" in self.run("sacctmgr", "list", "cluster", check=False))
 
     def _drain(self):
         self.run("scancel", "--partition=main", check=False)
@@ -122,6 +152,12 @@ class Cluster:
             "ReturnToService": 2,
             "MessageTimeout": 60,
         }
+        if self._accounting:
+            settings |= {
+                "AccountingStorageType": "accounting_storage/slurmdbd",
+                "AccountingStorageHost": LOGIN,
+                "AccountingStoragePass": folder / "munge.socket",
+            }
         lines = [f"{name}={value}" for name, value in settings.items()]
         for number, node in enumerate(NODES):
             (folder / node).mkdir()
@@ -152,12 +188,32 @@ def need_namespaces():
         pytest.skip("iproute2 is not installed (scripts/install-systems)")
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    if missing := [name for name in PROGRAMS if not shutil.which(name, path=SEARCH_PATH)]:
+@contextmanager
+def cluster(accounting=False):
+    programs = PROGRAMS + ACCOUNTING_PROGRAMS * accounting
+    if missing := [name for name in programs if not shutil.which(name, path=SEARCH_PATH)]:
         pytest.skip(f"Slurm is not installed: no {', '.join(missing)} (scripts/install-systems)")
     need_namespaces()
     with ExitStack() as cleanup:
         # Not under tmp_path: a socket's path has about a hundred characters at most.
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="slurm-"))
-        yield Cluster(Path(folder), cleanup)
+        yield Cluster(Path(folder), cleanup, accounting)
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with cluster() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def slurm_with_accounting():
+    with cluster(accounting=True) as started:
+        yield started
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), cluster(accounting=True) as by_hand:
+        print(shlex.join(by_hand.enter), flush=True)
+        signal.pause()
