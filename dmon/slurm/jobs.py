@@ -1,13 +1,12 @@
-"""Asks `scontrol` about a job. Without Slurm, or without an answer, the job is None."""
+"""A Slurm job, and how `scontrol` describes one."""
 
-import math
 import os
 import re
 import subprocess
-import threading
-import time
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from dmon.slurm.patterns import NO_TASK, expand
 
@@ -18,46 +17,90 @@ TIMEOUT_S = 10.0
 JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
 # The names are those of `job_state_string` in Slurm's source.
-_QUEUED = (
-    *("PENDING", "CONFIGURING", "EXPEDITING", "SUSPENDED", "SPECIAL_EXIT", "RESV_DEL_HOLD"),
-    *("REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"),
-)
+_WAITING = ("PENDING", "CONFIGURING", "RESV_DEL_HOLD")
+_QUEUED = (*_WAITING, "EXPEDITING", "SUSPENDED", "SPECIAL_EXIT", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED")
 # Only these end a job, so that a state of a later release ends no watch. REVOKED is not among them: it
 # marks this cluster's copy of a job that another cluster of the federation runs.
 _ENDED = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "PREEMPTED"),
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"),
 )
-_IDS = re.compile(
-    r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?:(?P<task>\d+) |(?P<tasks>\S+)))?"
-)
-_LENGTH = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
+_IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<tasks>\S+))?")
+_LENGTH = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)")
+_TASK_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d*))?)?")
+# Defaults that a user sets for these commands would filter or reshape their answers.
+_USERS_DEFAULTS = ("SQUEUE_", "SACCT_")
+
+
+class FailedStep(NamedTuple):
+    """A step that the accounting lists as OUT_OF_MEMORY or NODE_FAIL."""
+
+    id: str
+    state: str
+    nodes: str | None
 
 
 @dataclass(frozen=True)
 class SlurmJob:
-    """What `scontrol show job` said about one job."""
+    """What `scontrol`, `squeue` or `sacct` said about one job."""
 
-    # As squeue shows it: 12_3 for an array's task, whose own number may mean the whole array to scancel.
+    # As squeue shows it: 12_3 for an array's task, whose own number may mean the whole array to scancel,
+    # 12_[4-9] for the tasks that have not started, and 12+1 for a part of a heterogeneous job.
     id: str
     number: str
     # When Slurm was asked, on this host's clock.
     asked: float
     state: str
+    # The command that answered.
+    source: str
+    name: str = ""
     # Why it waits, or why it ended.
-    reason: str | None
-    user_id: int | None
-    submitted: float | None
-    started: float | None
+    reason: str | None = None
+    user_id: int | None = None
+    user: str | None = None
+    submitted: float | None = None
+    started: float | None = None
+    ended: float | None = None
     # When its time limit ends it, on this host's clock.
-    deadline: float | None
-    restarts: int
+    deadline: float | None = None
+    restarts: int = 0
     # In Slurm's short form, such as node[01-04].
-    nodes: str | None
-    work_dir: Path | None
-    outputs: tuple[Path, ...]
-    # It is an array's tasks that have not started, and `id` means the whole array.
-    is_array: bool = False
+    nodes: str | None = None
+    work_dir: Path | None = None
+    # Empty where Slurm does not tell them.
+    outputs: tuple[Path, ...] = ()
+    # False for one that `srun` or `salloc` began, which prints to a terminal.
+    is_batch: bool = True
+    exit_code: int = 0
+    signal: int = 0
+    # Only the accounting knows these.
+    submit_line: str | None = None
+    cancelled_by: int | None = None
+    failed_step: FailedStep | None = None
+
+    @property
+    def array(self) -> str | None:
+        return self.id.partition("_")[0] if "_" in self.id else None
+
+    @property
+    def is_array(self) -> bool:
+        """Whether it stands for an array's tasks that have not started."""
+        return "[" in self.id
+
+    @cached_property
+    def task_ranges(self) -> list[range]:
+        """The indices of those tasks."""
+        found = _TASK_RANGE.findall(self.id.partition("[")[2].partition("%")[0])
+        return [range(int(first), int(last or first) + 1, int(step or 1)) for first, last, step in found]
+
+    @property
+    def count(self) -> int:
+        """How many jobs it stands for."""
+        return sum(map(len, self.task_ranges)) or 1
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.restarts) or self.started is not None or self.state not in (*_WAITING, "CANCELLED")
 
     @property
     def queued(self) -> bool:
@@ -75,7 +118,42 @@ class SlurmJob:
         if self.queued:
             again = " again" if self.restarts else ""
             return f"Job {self.id} is queued{again}: {self.reason or 'no reason given'}."
-        return f"Slurm says that job {self.id} is {self.state}{f' ({self.reason})' if self.reason else ''}."
+        text = f"Slurm says that job {self.id} is {self.state}{f' ({self.detail})' if self.detail else ''}"
+        if (step := self.failed_step) and step.state != self.state:
+            return f"{text}, and that its step {step.id} is {step.state}."
+        return f"{text}."
+
+    @property
+    def detail(self) -> str | None:
+        if self.state == "FAILED" and self.reason in (None, "NonZeroExitCode") and self.exit_code + self.signal:
+            return f"signal {self.signal}" if self.signal else f"exit code {self.exit_code}"
+        return f"by user {self.cancelled_by}" if self.cancelled_by not in (None, os.getuid()) else self.reason
+
+    def output_path(self, pattern: str, host: str | None = None, unique_id: str | None = None) -> Path:
+        """The file that a pattern of `sbatch --output` means. A batch script is task 0 on node 0."""
+        array, _, index = self.id.partition("_")
+        task, own = int(index) if index.isdecimal() else NO_TASK, int(self.number)
+        first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", self.nodes or "").partition(",")[0]
+        letters: dict[str, int | str | None] = {
+            "A": int(array) if index else own,
+            "a": task,
+            "b": task % 10,
+            "J": own,
+            "j": own,
+            "r": self.restarts,
+            "N": host or first_node,
+            "n": 0,
+            "s": "batch",
+            "t": 0,
+            "S": unique_id,
+            "u": self.user,
+            "x": self.name,
+        }
+        return Path(self.work_dir or "", expand(pattern, letters))
+
+    @property
+    def default_output(self) -> Path:
+        return self.output_path("slurm-%A_%a.out" if self.array else "slurm-%j.out")
 
     def checked_against(self, last_write: float) -> "SlurmJob | None":
         """This job as a log's last write shows it. None if the log is of an older job with the same id."""
@@ -89,7 +167,8 @@ class SlurmJob:
 
 
 def run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
-    environment = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
+    """None where the command is not installed, or gives no answer in time."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_DEFAULTS)}
     try:
         return subprocess.run(
             command,
@@ -97,21 +176,38 @@ def run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
             text=True,
             errors="replace",
             timeout=TIMEOUT_S,
-            env=environment,
+            # The second keeps a long list of an array's tasks from being cut.
+            env={**environment, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},
             stdin=subprocess.DEVNULL,
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
 
 
+@cache
+def release() -> tuple[int, ...]:
+    """Such as (22, 5). It asks no daemon."""
+    done = run_slurm("srun", "--version")
+    return tuple(map(int, re.findall(r"\d+", done.stdout if done else "")[:2]))
+
+
 def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
-    # An array's own id lists all its tasks, and is also the id of one of them.
-    records = [record for record in text.split("\n\n") if record.strip()]
-    record = next((each for each in records if each.startswith(f"JobId={job_id} ")), "".join(records[:1]))
+    """An array's own id lists all its tasks, and is also the number of one of them."""
+    jobs = parse_jobs(text, now)
+    return next((job for job in jobs if job.number == job_id), jobs[0] if jobs else None)
+
+
+def parse_jobs(text: str, now: float) -> list[SlurmJob]:
+    """The records that `scontrol show job` prints."""
+    return list(filter(None, (_parse_record(each, now) for each in re.split(r"\n\s*\n(?=JobId=)", text))))
+
+
+def _parse_record(record: str, now: float) -> SlurmJob | None:
+    # The first line holds the job's name, which can be anything.
+    first_line, _, rest = record.partition("\n")
 
     def field(name: str, pattern: str = r"\S+") -> str | None:
-        # After the first line, which holds the job's name: that can be anything.
-        found = re.search(rf"(?:^|\s){name}=({pattern})", record.partition("\n")[2])
+        found = re.search(rf"(?:^|\s){name}=({pattern})", rest)
         return found[1] if found and found[1] not in ("None", "(null)") else None
 
     def number(name: str, pattern: str = r"\d+(?!\S)") -> int | None:
@@ -120,89 +216,59 @@ def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
 
     if (state := field("JobState")) is None or (ids := _IDS.match(record)) is None:
         return None
-    limit, used = _seconds(field("TimeLimit")), _seconds(field("RunTime"))
+    limit, used = seconds(field("TimeLimit")), seconds(field("RunTime"))
     deadline = now + limit - used if state == "RUNNING" and limit is not None and used is not None else None
-    work_dir, restarts = field("WorkDir", ".+"), number("Restarts") or 0
-    task, own = int(ids["task"] or NO_TASK), int(ids["number"])
-    # A batch script is task 0 on node 0 of the step "batch".
-    letters: dict[str, int | str | None] = {
-        "A": int(ids["array"] or own),
-        "a": task,
-        "b": task % 10,
-        "J": own,
-        "j": own,
-        "r": restarts,
-        "N": field("BatchHost"),
-        "n": 0,
-        "s": "batch",
-        "t": 0,
-        "S": field("SLUID"),
-        "u": field("UserId", r"[^\s(]+"),
-        "x": record.partition("\n")[0].partition("JobName=")[2],
-    }
-    given = filter(None, (field(name, ".+") for name in ("StdOut", "StdErr")))
-    # What scontrol has expanded already may hold a percent sign of its own, so both forms are kept.
-    paths = dict.fromkeys(form for path in given for form in (expand(path, letters), path))
-    return SlurmJob(
-        id=f"{ids['array']}_{ids['task']}" if ids["task"] else job_id,
+    work_dir, tasks = field("WorkDir", ".+"), ids["tasks"]
+    exit_code, signal = exit_status(field("ExitCode"))
+    job = SlurmJob(
+        id=f"{ids['array']}_{tasks if tasks.isdecimal() else f'[{tasks}]'}" if tasks else ids["number"],
         number=ids["number"],
         asked=now,
         state=state,
+        source="scontrol",
+        name=first_line.partition("JobName=")[2],
         reason=field("Reason"),
         user_id=number("UserId", r"\S*\(\d+\)"),
+        user=field("UserId", r"[^\s(]+"),
         submitted=number("SubmitTime"),
-        started=None if state in _QUEUED else number("StartTime"),
+        started=number("StartTime"),
+        ended=number("EndTime"),
         deadline=deadline,
-        restarts=restarts,
+        restarts=number("Restarts") or 0,
         nodes=field("NodeList"),
         work_dir=Path(work_dir) if work_dir else None,
-        outputs=tuple(Path(work_dir or "", path) for path in paths),
-        is_array=bool(ids["tasks"]),
+        is_batch=field("BatchFlag") != "0",
+        exit_code=exit_code,
+        signal=signal,
     )
+    given = [path for name in ("StdOut", "StdErr") if (path := field(name, ".+"))]
+    return with_outputs(with_true_times(job), given, field("BatchHost"), field("SLUID"))
 
 
-def _seconds(length: str | None) -> int | None:
+def with_true_times(job: SlurmJob) -> SlurmJob:
+    """Slurm also gives the times that it expects, and a start for a job that was cancelled in the queue."""
+    never_ran = job.queued or (job.state == "CANCELLED" and not job.nodes and job.started == job.ended)
+    return replace(job, started=None if never_ran else job.started, ended=None if job.active else job.ended)
+
+
+def with_outputs(
+    job: SlurmJob, given: list[str], host: str | None = None, unique_id: str | None = None
+) -> SlurmJob:
+    """What Slurm has expanded already may hold a percent sign of its own, so both forms are kept."""
+    forms = ((job.output_path(each, host, unique_id), Path(job.work_dir or "", each)) for each in given)
+    return replace(job, outputs=tuple(dict.fromkeys(path for both in forms for path in both)))
+
+
+def exit_status(text: str | None) -> tuple[int, int]:
+    """The exit code and the signal, from `1:0` or from a wait status."""
+    code, colon, signal = (text or "").partition(":")
+    if not code.isdecimal() or (colon and not signal.isdecimal()):
+        return 0, 0
+    return (int(code), int(signal)) if colon else (int(code) >> 8, int(code) & 0x7F)
+
+
+def seconds(length: str | None) -> int | None:
     if not (found := _LENGTH.fullmatch(length or "")):
         return None
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-class JobWatch:
-    """Slurm's latest answer about a job, renewed on a thread so that a slow controller blocks nothing.
-
-    A command sends all its queries through one of these, which limits them to two a minute.
-    """
-
-    def __init__(self) -> None:
-        # The last answer, which still tells where the logs are once Slurm has forgotten the job.
-        self.last: SlurmJob | None = None
-        self._is_forgotten = False
-        self._asked, self._asked_about = -math.inf, ""
-        self._asking: threading.Thread | None = None
-
-    def job(self, job_id: str | None, wait_s: float = 0.0) -> SlurmJob | None:
-        if job_id is None or not JOB_ID.fullmatch(job_id):
-            return None
-        if time.monotonic() >= self._asked + ASK_EVERY_S:
-            self._asked, self._asked_about = time.monotonic(), job_id
-            self._asking = threading.Thread(target=self._ask, args=(job_id,), name="slurm", daemon=True)
-            self._asking.start()
-        if self._asking:
-            self._asking.join(wait_s)
-        job = self.last
-        return job if job and job_id in (job.id, job.number) and not self._is_forgotten else None
-
-    def wait_for(self, job_id: str | None) -> SlurmJob | None:
-        return self.job(job_id, TIMEOUT_S)
-
-    def has_asked(self, job_id: str) -> bool:
-        return job_id == self._asked_about or not JOB_ID.fullmatch(job_id)
-
-    def _ask(self, job_id: str) -> None:
-        """If the controller does not answer, its last answer is kept."""
-        now, done = time.time(), run_slurm("scontrol", "show", "job", job_id)
-        if done and done.returncode == 0 and (job := parse_job(done.stdout, job_id, now)):
-            self.last, self._is_forgotten = job, False
-        elif done and "Invalid job id" in done.stderr:
-            self._is_forgotten = True
+    days, hours, minutes, rest = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + rest

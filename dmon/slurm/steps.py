@@ -5,10 +5,9 @@ import os
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
-from dmon.slurm.jobs import JOB_ID, SlurmJob, parse_job, run_slurm
+from dmon.slurm.jobs import JOB_ID, SlurmJob, parse_job, release, run_slurm
 from dmon.words import short_host
 
 # Each costs the controller a query, so only a user's latest jobs are searched.
@@ -40,7 +39,7 @@ def overlap(job: str, nodes: Sequence[str], limit_s: float) -> list[str]:
         "--ntasks-per-node=1",
         "--mem=0",
         # A step without GPUs may not see them, so they are shared where that takes them from nobody.
-        *(["--gres=none"] if _release() < _SHARES_GPUS else []),
+        *(["--gres=none"] if release() < _SHARES_GPUS else []),
         # Slurm ends the step even if dmon is killed.
         f"--time={math.ceil(limit_s / 60) + 1}",
         "--job-name=dmon-stacks",
@@ -97,9 +96,3 @@ def steps_started_by(job: str, host: str, pids: Collection[int]) -> list[Step]:
     records = filter(None, map(_STEP.search, done.stdout.split("\n\n") if done else ()))
     own = (each for each in records if int(each[4]) in pids and short_host(each[3]) == short_host(host))
     return [Step(each[1], each[2]) for each in own]
-
-
-@cache
-def _release() -> tuple[int, ...]:
-    done = run_slurm("srun", "--version")
-    return tuple(map(int, re.findall(r"\d+", done.stdout if done else "")[:2]))
