@@ -106,7 +106,9 @@ class Cluster:
             "StorageHost": "127.0.0.1",
             "StorageUser": "root",
         }
-        (folder / "slurmdbd.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        (folder / "slurmdbd.conf").write_text(
+            "".join(f"{name}={value}\n" for name, value in settings.items())
+        )
         (folder / "slurmdbd.conf").chmod(0o600)
         self._spawn("slurmdbd", [*self.enter, "slurmdbd", "-D"])
         wait_until(lambda: "Cluster" in self.run("sacctmgr", "list", "cluster", check=False))

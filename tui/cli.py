@@ -18,6 +18,7 @@ from tui.text.stand_ins import stand_in
 # Each is a module of tui.commands, imported only when it is used. Without a subcommand, `watch` runs.
 COMMANDS = {
     "run": "run a launch command, and log each process that trains as a rank",
+    "jobs": "list all your Slurm jobs with what their logs say, trouble first",
     "status": "print the state of each run, and exit",
     "replay": "play a run back on the screen",
     "demo": "replay a recorded run; needs neither torch nor a GPU",
@@ -32,7 +33,7 @@ COMMANDS = {
     "formats": "show a file's format, and how its lines are parsed",
 }
 # In the first release these were paths, as they still are where one exists and the line was valid then.
-_WERE_PATHS = ("run", "stacks", "profile")
+_WERE_PATHS = ("run", "stacks", "profile", "jobs")
 # These pass on a log's own text, which must not lose characters to the locale.
 _COPY_TEXT = ("tail", "export")
 USAGE_ERROR = 2

@@ -30,6 +30,7 @@ def find_target(query: Query, notices: list[str]) -> tuple[Target, Run | None]:
     job, found = query.slurm.wait_for(query.job), catalog.find(query)
     target = run = None
     for files in found.runs:
+        job = query.slurm.job(catalog.job_of(query, files))
         opened = catalog.open_run(files, query, "once")
         # A plain log is not read any further: only who writes it matters.
         while opened.run.state is ReadState.UNDECIDED:

@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
 
 from dmon.catalog import Query, read_runs
+from dmon.catalog.tasks import JobMatcher
 from dmon.health.results import Alert, NanOrigin
 from dmon.model.curve import Summary
 from dmon.model.run import Run
@@ -17,7 +18,7 @@ from dmon.model.timeline import LATEST, Moment, moment_at_step
 from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import Headline, RankView, Snapshot
-from dmon.snapshot.slurm_state import with_slurm_state
+from dmon.snapshot.slurm_state import ending_of, with_slurm_state
 from parsers import names
 
 VERSION = 1
@@ -28,14 +29,15 @@ def read_status(
     query: Query, at_step: int | None, replayed: bool, notices: list[str]
 ) -> Iterator[tuple[Run, Snapshot, Moment]]:
     """A run that is `replayed` is reported as it was at its last record, however long ago that was."""
-    job = query.slurm_job
+    matcher = JobMatcher(query) if query.job else None
     for opened in read_runs(query, notices):
         run = opened.run
         moment = LATEST if at_step is None else moment_at_step(run, at_step)
         snapshot = opened.snapshot(run.last_write if replayed else time.time(), moment)
-        if job and at_step is None:
-            snapshot = with_slurm_state(snapshot, job.checked_against(run.last_write), run)
-        yield run, snapshot, moment
+        job_id = matcher.job_of(run.files) if matcher else None
+        if job_id and at_step is None:
+            snapshot = with_slurm_state(snapshot, query.job_behind(run.files, job_id, run.last_write), run)
+        yield run, replace(snapshot, job_id=snapshot.job_id or job_id), moment
 
 
 def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[str, Any]:
@@ -86,10 +88,11 @@ def metric_summaries(run: Run, moment: Moment = LATEST, only_own: bool = False) 
 
 
 def queued_report(job: SlurmJob) -> dict[str, Any]:
-    """For a job that has no log yet."""
+    """For a job that has printed no training lines."""
+    state, found = ("queued" if job.queued else "starting", None) if job.active else ending_of(job)
     unknown = (
         *("path", "format", "world_size", "step", "step_unit", "total_steps", "eta_s", "quiet_s", "goodput"),
-        *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device", "diagnosis"),
+        *("loss", "eval_loss", "tokens_per_s", "tokens_per_s_per_device"),
         *("mfu", "mfu_source"),
         *("label", "headline", "config", "nan", "checkpoint"),
     )
@@ -97,7 +100,8 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         **dict.fromkeys(unknown),
         **dict.fromkeys(("attempts", "steps_lost", "bad_lines"), 0),
         "name": f"job {job.id}",
-        "state": "queued" if job.queued else "starting",
+        "state": state,
+        "diagnosis": asdict(found) if found else None,
         "job_id": job.id,
         "metrics": {},
         "ranks": [],

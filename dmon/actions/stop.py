@@ -74,7 +74,9 @@ def _slurm_target(job: SlurmJob, run: Run, here: list[ParsedLog]) -> StopTarget:
     if not job.active:
         raise InputError(f"Job {job.id} has already ended: Slurm says {job.state}.")
     if job.is_array:
-        raise InputError(f"Job {job.id} is a whole array. Name one of its tasks, as in --job {job.id}_0.")
+        raise InputError(
+            f"Job {job.array} is a whole array. Name one of its tasks, as in --job {job.array}_0."
+        )
     if not (job.checked_against(run.last_write) and _wrote(job, run, here)):
         raise InputError(
             f"Nothing shows that job {job.id} wrote {run.files.path}, so dmon will not cancel it. "

@@ -138,7 +138,7 @@ class _RunWaiter:
         self._job_id = None if job_id in self.finder.enclosing else job_id
         is_busy = run.state == "running" and run.quiet_s < SETTLE_QUIET_S
         job = None if is_busy else self._query.slurm.wait_for(self._job_id)
-        self._job = job and job.checked_against(self._run.last_write)
+        self._job = job and self._query.job_behind(self._run.files, self._job_id, self._run.last_write)
         # The last lines of a job that has ended may still be on their way.
         if self._job and (self._job.active or run.quiet_s >= SETTLE_QUIET_S):
             run = with_slurm_state(run, self._job, self._run)

@@ -1,12 +1,15 @@
 """The options by which a command line names its runs."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dmon.discovery.files import RunFiles
 from dmon.model.headline import MetricChoice
-from dmon.slurm.jobs import JobWatch, SlurmJob
-from dmon.slurm.log_paths import log_paths, readable
+from dmon.slurm.jobs import SlurmJob
+from dmon.slurm.log_paths import LAST_WRITE_S, Folders, last_writers, log_paths, readable
+from dmon.slurm.watch import JobWatch
 from parsers.detect import ReadOptions
 
 DEFAULT_PATH = "logs"
@@ -28,8 +31,24 @@ class Query:
 
     @property
     def slurm_job(self) -> SlurmJob | None:
-        """What Slurm last said of `job`. It is asked where no path was given."""
-        return None if self.paths else self.slurm.job(self.job) or self.slurm.last
+        """What Slurm last said of `job`, where no path was given."""
+        return None if self.paths else self.slurm.job(self.job) or self.slurm.last(self.job)
+
+    @property
+    def tasks(self) -> list[SlurmJob]:
+        """Those that Slurm knows, where `job` is an array."""
+        return self.slurm.tasks(self.job)
+
+    @property
+    def jobs(self) -> list[SlurmJob]:
+        """The job, or its tasks, also where paths were given."""
+        job = self.slurm.job(self.job) or self.slurm.last(self.job)
+        return self.tasks or ([job] if job else [])
+
+    @property
+    def outputs(self) -> dict[Path, SlurmJob]:
+        """Each of their output files, with the job that wrote to it last."""
+        return last_writers(self.jobs)
 
     @property
     def where(self) -> str:
@@ -39,7 +58,39 @@ class Query:
     def all_paths(self) -> tuple[Path, ...]:
         if self.paths:
             return self.paths
-        if job := self.slurm_job:
-            return log_paths(job)
-        # Slurm forgets a job minutes after its end.
-        return readable([Path(f"slurm-{self.job}.out"), Path(DEFAULT_PATH)])
+        jobs = self.jobs
+        paths = log_paths(jobs)
+        if jobs and not self.tasks and (paths or jobs[0].source != "sacct"):
+            return paths
+        # Slurm forgets a job, or an array's earlier tasks, minutes after their end.
+        job_id, folders = self.job or "", Folders()
+        places = {job.work_dir or Path(): None for job in jobs} or [Path()]
+        beside = {path.parent: None for job in jobs for path in job.outputs if not job.is_array}
+        named = [
+            path
+            for place in {**dict.fromkeys(places), **beside}
+            for path in folders.named_after(job_id, place)
+        ]
+        return readable([*paths, *named, *([] if jobs else [Path(DEFAULT_PATH)])])
+
+    def tasks_for(self, runs: Sequence[RunFiles]) -> list[SlurmJob]:
+        """The tasks, unless the paths hold the logs of another array that had this id."""
+        tasks = self.tasks
+        is_same = not (self.paths and runs) or any(_may_be_of(job, run) for job in tasks for run in runs)
+        return tasks if is_same else []
+
+    def job_behind(self, run: RunFiles, job_id: str | None, last_write: float) -> SlurmJob | None:
+        """Slurm's word on a run's job, unless that is another with the same id, as on another cluster."""
+        job = self.slurm.job(job_id) or (self.slurm.last(job_id) if self.job and not self.paths else None)
+        if job is None or not (_may_be_of(job, run) or not self.paths):
+            return None
+        return job.checked_against(last_write)
+
+
+def _may_be_of(job: SlurmJob, run: RunFiles) -> bool:
+    """A log that was written after the job's end is that job's only if it lies where the job worked."""
+    if job.checked_against(run.modified) is None:
+        return False
+    if job.ended is None or run.modified <= job.ended + LAST_WRITE_S:
+        return True
+    return job.work_dir is not None and run.path.resolve().is_relative_to(job.work_dir.resolve())

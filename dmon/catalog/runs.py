@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dmon import words
 from dmon.catalog.query import DEFAULT_PATH, Query
+from dmon.catalog.tasks import runs_by_task
 from dmon.discovery.files import FoundRuns, RunFiles
 from dmon.discovery.find import discover_all
 from dmon.discovery.labels import named_by_label
@@ -30,12 +31,11 @@ def find(query: Query) -> FoundRuns:
     found = discover_all(query.all_paths)
     runs = {run.path.resolve(): run for each in found for run in each.runs}
     shown = dict(zip(runs, named_by_label(list(runs.values())), strict=True))
-    runs = {path: shown[path] for path, run in runs.items() if _is_wanted(run, shown[path].name, query)}
+    wanted = [shown[path] for path, run in runs.items() if _is_wanted(run, shown[path].name, query)]
     if query.job:
-        # Slurm's own file repeats what the harness has logged.
-        runs = {path: run for path, run in runs.items() if any(f.role == "output" for f in run.files)} or runs
+        wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
     return FoundRuns(
-        tuple(sorted(runs.values(), key=lambda run: -run.modified)),
+        tuple(sorted(wanted, key=lambda run: -run.modified)),
         sum(each.files_seen for each in found),
         tuple(notice for each in found for notice in each.notices),
     )
@@ -130,10 +130,9 @@ def nothing_found(query: Query, found: FoundRuns) -> str:
 
 
 def _is_wanted(run: RunFiles, shown_as: str, query: Query) -> bool:
-    named = query.run in (None, shown_as, run.label, run.name, run.path.name, run.path.stem)
-    if query.job is None or run.job_id == query.job:
-        return named
-    if job := query.slurm_job:
-        return named and (run.job_id == job.number or any(file.path in job.outputs for file in run.files))
-    # The harness logs an array's task by its own number, and names its folder as squeue names the task.
-    return named and "_" in query.job and run.path.name.endswith(f"-{query.job}")
+    return query.run in (None, shown_as, run.label, run.name, run.path.name, run.path.stem)
+
+
+def _observed_first(runs: list[RunFiles]) -> list[RunFiles]:
+    """Of one job's runs. Slurm's own file repeats what the harness has logged."""
+    return [run for run in runs if any(file.role == "output" for file in run.files)] or runs

@@ -1,5 +1,6 @@
 """Groups the files under a path into runs."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -43,11 +44,11 @@ _SURELY_A_LOG = re.compile(
 _OTHER_STREAM = {"out": "err", "err": "out", "o": "e", "e": "o"}
 
 
-def discover(path: Path) -> FoundRuns:
-    """The runs at or under a path, which need not exist."""
+def discover(path: Path, limit_s: float = math.inf) -> FoundRuns:
+    """The runs at or under a path, which need not exist. Its folders are listed for this long at most."""
     if entry := entry_at(path):
         return FoundRuns((_single_file_run(entry),), 1)
-    return _group(walk(path), path, explicit=False)
+    return _group(walk(path, limit_s), path, explicit=False)
 
 
 def discover_all(paths: Sequence[Path]) -> list[FoundRuns]:

@@ -1,7 +1,9 @@
 """Lists the files under a folder that could be logs, by their names alone and within limits."""
 
+import math
 import os
 import re
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -60,13 +62,16 @@ def _entry(path: Path, status: os.stat_result) -> FileEntry:
     return FileEntry(path, path.name, status.st_size, status.st_mtime, status.st_ino)
 
 
-def walk(root: Path) -> Listing:
+def walk(root: Path, limit_s: float = math.inf) -> Listing:
     """Shallow folders first, so that a limit cuts off data sets rather than logs."""
     listing = Listing()
     waiting = deque([(root, 0)])
     visited: set[tuple[int, int]] = set()
-    entries = 0
+    entries, deadline = 0, time.monotonic() + limit_s
     while waiting:
+        if time.monotonic() > deadline and visited:
+            listing.notices.append("This folder is too large to search whole. Name a run's own folder.")
+            break
         if entries >= MAX_ENTRIES or len(visited) >= MAX_FOLDERS:
             listing.notices.append(
                 f"{root} holds more than {MAX_ENTRIES:,} files or {MAX_FOLDERS:,} folders, and the deeper"

@@ -82,6 +82,8 @@ class Update:
     # The whole run's, also those that a replay has not reached.
     all_events: tuple[RunEvent, ...] = ()
     job: SlurmJob | None = None
+    # `--job` has turned out to name several tasks, of which `run` is only one.
+    is_array: bool = False
 
 
 class MonitorState(Enum):
@@ -108,7 +110,7 @@ class Monitor:
         self._playback: Playback | None = None
         # Not a SimpleQueue, whose `get` waits for ever on Python 3.10 if its timeout has just run out.
         self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._woken = self._stopped = False
+        self._woken = self._stopped = self._is_array = False
         self._local_gpus = LocalGpus()
         self._file_events = FileEvents(self._wake)
         self._latest, self._busy = Update(), True
@@ -187,6 +189,7 @@ class Monitor:
         now, was_busy, self._busy = time.time(), self._busy, False
         if relisted := self._runs.relist(self._woken):
             self._woken = False
+            self._is_array = catalog.names_array(self._runs.query, self._runs.found.runs)
         before = self._selection.opened
         self._busy |= self._selection.refresh(relisted, self._latest.run)
         if (opened := self._selection.opened) is None:
@@ -200,8 +203,8 @@ class Monitor:
             if not (asked or changed or was_busy or self._busy or time.monotonic() >= self._redraw_due):
                 return None
             update = self._update(opened, now)
-        self._latest = update
-        return update
+        self._latest = replace(update, is_array=self._is_array)
+        return self._latest
 
     def _loop(self, post: Callable[[Update | Exception], object]) -> None:
         asked, watched = True, None
@@ -322,8 +325,8 @@ class Monitor:
         outputs = output_files_at(opened.run, moment) if request.output else ()
         job = None
         if moment == LATEST and not self._replay:
-            job = self._runs.query.slurm.job(self._runs.query.job or run.job_id)
-            job = job and job.checked_against(opened.run.last_write)
+            query, files = self._runs.query, opened.run.files
+            job = query.job_behind(files, catalog.job_of(query, files) or run.job_id, opened.run.last_write)
             run = self._local_gpus.add_to(with_slurm_state(run, job, opened.run))
         notice, events = self._selection.notice, self._all_events[2]
         return Update(run, notice, None, self._playback, overlay, listing, unlisted, outputs, events, job)

@@ -25,6 +25,7 @@ _ENDED = (
     *("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "DEADLINE", "PREEMPTED"),
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"),
 )
+STEP_FAILURES = ("OUT_OF_MEMORY", "NODE_FAIL")
 _IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<tasks>\S+))?")
 _LENGTH = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)")
 _TASK_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d*))?)?")
@@ -38,6 +39,10 @@ class FailedStep(NamedTuple):
     id: str
     state: str
     nodes: str | None
+
+    @property
+    def line(self) -> str:
+        return " ".join(filter(None, self))
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,11 @@ class SlurmJob:
 
     @property
     def detail(self) -> str | None:
-        if self.state == "FAILED" and self.reason in (None, "NonZeroExitCode") and self.exit_code + self.signal:
+        if (
+            self.state == "FAILED"
+            and self.reason in (None, "NonZeroExitCode")
+            and self.exit_code + self.signal
+        ):
             return f"signal {self.signal}" if self.signal else f"exit code {self.exit_code}"
         return f"by user {self.cancelled_by}" if self.cancelled_by not in (None, os.getuid()) else self.reason
 

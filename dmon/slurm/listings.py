@@ -33,7 +33,6 @@ _ACCOUNT_FIELDS: dict[str, tuple[int, ...]] = {
     "StdErr": (24, 5),
     "JobName": (),
 }
-_STEP_FAILURES = ("OUT_OF_MEMORY", "NODE_FAIL")
 
 
 class NoAnswer(Exception):
@@ -71,7 +70,7 @@ def _accounted(*selection: str) -> list[SlurmJob]:
             # An id is also used again once the counter has wrapped, but then the job has another name.
             is_again = before and (before.name, before.work_dir) == (job.name, job.work_dir)
             found[job_id] = replace(job, restarts=before.restarts + 1) if before and is_again else job
-        elif before and record.get("State") in _STEP_FAILURES:
+        elif before and record.get("State") in jobs.STEP_FAILURES:
             step = FailedStep(record["JobID"], record["State"], record.get("NodeList"))
             found[job_id] = replace(before, failed_step=step)
     return list(found.values())
@@ -148,7 +147,9 @@ def _records(text: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
 
 def _time(text: str | None) -> float | None:
     with suppress(ValueError, OverflowError):
-        return text and (float(text) if text.isdecimal() else datetime.fromisoformat(text).timestamp()) or None
+        return (
+            (text and (float(text) if text.isdecimal() else datetime.fromisoformat(text).timestamp())) or None
+        )
     return None
 
 

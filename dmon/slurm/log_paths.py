@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -44,7 +45,7 @@ class Folders:
             with contextlib.suppress(OSError, ValueError), os.scandir(folder) as items:
                 for item in islice(items, MAX_ENTRIES):
                     if _LOG_NAME.search(item.name):
-                        for job_id in _ids_in(item.name):
+                        for job_id in ids_in(item.name):
                             by_id[job_id].append(item.name)
                     elif _LOG_FOLDER.search(item.name) and item.is_dir():
                         inner.append(item.name)
@@ -52,11 +53,21 @@ class Folders:
         return self._listed[folder]
 
 
-def log_paths(job: SlurmJob, folders: Folders) -> tuple[Path, ...]:
-    """Those that exist by now: its output files, and the folders in which the harness may have logged it."""
-    outputs = own_outputs(job, folders)
-    usual = [job.work_dir / "logs"] if job.work_dir else []
+def log_paths(jobs: Sequence[SlurmJob]) -> tuple[Path, ...]:
+    """Those that exist by now: their output files, and the folders in which the harness may have logged."""
+    outputs = list(last_writers(jobs))
+    usual = [job.work_dir / "logs" for job in jobs if job.work_dir]
     return readable([*outputs, *usual, *announced_in(outputs)])
+
+
+def last_writers(jobs: Sequence[SlurmJob]) -> dict[Path, SlurmJob]:
+    """Slurm empties a file when the next job with the same --output starts."""
+    folders = Folders()
+    return {path: job for job in by_start(jobs) for path in own_outputs(job, folders)}
+
+
+def by_start(jobs: Iterable[SlurmJob]) -> list[SlurmJob]:
+    return sorted(jobs, key=lambda job: (job.started or 0, int(job.number)))
 
 
 def readable(paths: list[Path]) -> tuple[Path, ...]:
@@ -110,14 +121,14 @@ def _files(paths: list[Path]) -> list[Path]:
     return [path for path in readable(paths) if os.path.isfile(path)]
 
 
-def _ids_in(name: str) -> set[str]:
+def ids_in(name: str) -> set[str]:
     """Each number, and each pair that may be an array's id and a task's index, without padding."""
     found = _NUMBER.findall(name)
     return {str(int(number)) for number, _ in found} | {f"{int(a)}_{int(b)}" for a, b in found if b}
 
 
 def _is_named_after(job: SlurmJob, path: Path) -> bool:
-    return not _ids_in("/".join(path.parts[-2:])).isdisjoint((job.id, job.number))
+    return not ids_in("/".join(path.parts[-2:])).isdisjoint((job.id, job.number))
 
 
 def _is_own(job: SlurmJob, path: Path, is_named: bool) -> bool:

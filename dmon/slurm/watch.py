@@ -21,6 +21,7 @@ class JobWatch:
     def __init__(self) -> None:
         # By id. The dictionary is replaced with each answer, and never changed.
         self.known: dict[str, SlurmJob] = {}
+        self.answers = 0
         # By id and by number. They still tell where the logs are once Slurm has forgotten a job.
         self._seen: dict[str, SlurmJob] = {}
         self._current: list[SlurmJob] | None = None
@@ -30,7 +31,7 @@ class JobWatch:
         self._asking: list[threading.Thread] = []
 
     def job(self, job_id: str | None, wait_s: float = 0.0) -> SlurmJob | None:
-        if job_id is None or not JOB_ID.fullmatch(job_id):
+        if job_id is None or not (JOB_ID.fullmatch(job_id) or job_id in self.known):
             return None
         self.renew(job_id, wait_s)
         job = self.last(job_id)
@@ -53,16 +54,14 @@ class JobWatch:
     def has_asked(self, job_id: str) -> bool:
         return self._asked_about in (job_id, job_id.partition("_")[0]) or not JOB_ID.fullmatch(job_id)
 
-    @property
-    def is_asking(self) -> bool:
-        return any(thread.is_alive() for thread in self._asking)
-
     def renew(self, job_id: str = "", wait_s: float = 0.0) -> None:
         if time.monotonic() >= self._asked + jobs.ASK_EVERY_S:
             self._asked = time.monotonic()
             # The answer on an array covers each of its tasks.
             self._asked_about = self._asked_about if self.has_asked(job_id) else job_id
-            self._asking = [threading.Thread(target=ask, name="slurm", daemon=True) for ask in self._queries()]
+            self._asking = [
+                threading.Thread(target=ask, name="slurm", daemon=True) for ask in self._queries()
+            ]
             for thread in self._asking:
                 thread.start()
         deadline = time.monotonic() + wait_s
@@ -92,6 +91,7 @@ class JobWatch:
             known = _merged(self._current, self._accounted, self.known)
             by_number = {job.number: job for job in sorted(known.values(), key=lambda job: not job.is_array)}
             self._seen, self.known = {**self._seen, **by_number, **known}, known
+            self.answers += 1
 
 
 class UserJobs(JobWatch):

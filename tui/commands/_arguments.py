@@ -22,11 +22,15 @@ FIRST_ANSWER_S = 2.0
 def add_query(parser: argparse.ArgumentParser, several: bool = True) -> None:
     paths = f"a log, a folder of logs, or - for standard input (default: {DEFAULT_PATH})"
     job = "pick the run of this Slurm job; with no PATH, ask Slurm where it logs"
-    hang = "seconds without progress that count as a hang (default: from the step times, at least 60)"
-    pattern = r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'"
     parser.add_argument("paths", nargs="*" if several else "?", metavar="PATH", help=paths)
     parser.add_argument("--run", metavar="NAME", help="pick the run with this name")
     parser.add_argument("--job", metavar="ID", help=job)
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    hang = "seconds without progress that count as a hang (default: from the step times, at least 60)"
+    pattern = r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'"
     parser.add_argument("--hang-after", metavar="S", type=positive, help=hang)
     parser.add_argument("--pattern", metavar="REGEX", action="append", default=[], help=pattern)
     add_metric(parser)
@@ -62,11 +66,11 @@ def add_ascii(parser: argparse.ArgumentParser) -> None:
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
     query = Query((), options.run, options.job, options.hang_after)
+    if live or options.paths:
+        query.slurm.job(options.job, FIRST_ANSWER_S)
+    else:
+        query.slurm.wait_for(options.job)
     if options.job and not options.paths:
-        if live:
-            query.slurm.job(options.job, FIRST_ANSWER_S)
-        else:
-            query.slurm.wait_for(options.job)
         return _with_settings(query, options)
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]
     distinct = dict.fromkeys(given)

@@ -27,7 +27,7 @@ from tui.views.ranks import RanksTab
 from tui.views.runs import RunPicker
 from tui.views.stacks import KEY as STACKS_KEY
 from tui.views.stacks import StacksView
-from tui.views.view import Prompt, ScreenState, View, ViewName
+from tui.views.view import FooterKeys, Prompt, ScreenState, View, ViewName
 
 TABS: dict[ViewName, type[View]] = {
     "overview": OverviewTab,
@@ -63,10 +63,13 @@ class DmonApp(App[None]):
     def __init__(self, monitor: Monitor, ascii_only: bool = False, label: str = "") -> None:
         """`label` always stands beside the run's state."""
         super().__init__(ansi_color=True)
-        self.state = ScreenState(monitor, lambda: self.post_message(Updated(None)))
         self.canvas = Canvas(self._draw, ascii_only)
-        self._views = {name: view(self.state) for name, view in VIEWS.items()}
         self._label = label
+        self._begin(monitor)
+
+    def _begin(self, monitor: Monitor) -> None:
+        self.state = ScreenState(monitor, lambda: self.post_message(Updated(None)))
+        self._views = {name: view(self.state) for name, view in VIEWS.items()}
         self._help_top: int | None = None
         # Stands in place of the footer until the next key.
         self._reply = ""
@@ -227,6 +230,8 @@ class DmonApp(App[None]):
             return [(f" {prompt.label}: ", KEY), (prompt.text[-max(width - 12, 1) :], ""), (" ", CURSOR)]
         if self._reply:
             return [(f" {self._reply}", "bold")]
-        keys = self.view.footer_keys(playback_keys.FOOTER_KEYS if self.state.update.playback else [])
-        line, self._tab_ends = footer(list(TABS), self._tab, keys, width)
+        line, self._tab_ends = footer(list(TABS), self._tab, self._footer_keys(), width)
         return line
+
+    def _footer_keys(self) -> FooterKeys:
+        return self.view.footer_keys(playback_keys.FOOTER_KEYS if self.state.update.playback else [])

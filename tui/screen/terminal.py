@@ -11,6 +11,7 @@ from dmon.catalog import Query
 from dmon.errors import InputError
 
 if TYPE_CHECKING:
+    from dmon.jobs import Source
     from dmon.live import ReplayOptions
 
 # How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
@@ -34,7 +35,10 @@ class _TerminalOutput(io.FileIO):
             return len(data)
 
 
-def open_screen(query: Query, replay: "ReplayOptions | None" = None, label: str = "") -> int:
+def open_screen(
+    query: Query, replay: "ReplayOptions | None" = None, label: str = "", jobs: "Source | None" = None
+) -> int:
+    """With `jobs`, it opens on their list."""
     _take_keys_from_terminal()
     output = io.BufferedWriter(_TerminalOutput(2, "w", closefd=False))
     sys.__stderr__ = io.TextIOWrapper(output, sys.stderr.encoding, sys.stderr.errors)  # type: ignore[misc]
@@ -50,7 +54,12 @@ def open_screen(query: Query, replay: "ReplayOptions | None" = None, label: str 
     sys.setswitchinterval(SWITCH_S)
     # Under --ascii too, which has set the encoding.
     ascii_only = not sys.stdout.encoding.lower().startswith("utf")
-    app = DmonApp(Monitor(query, replay), ascii_only, label)
+    if jobs or (query.job and not replay):
+        from tui.screen.jobs_app import JobsApp
+
+        app: DmonApp = JobsApp(query, jobs, ascii_only)
+    else:
+        app = DmonApp(Monitor(query, replay), ascii_only, label)
 
     def exit_if_hung_up() -> None:
         if not os.isatty(0):

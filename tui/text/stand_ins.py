@@ -9,7 +9,7 @@ def _for_braille(dots: int) -> str:
 
 
 STAND_INS = {
-    **str.maketrans("╭╮╰╯─│┤┬└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸▁▂▃▄▅▆▇", "++++-|+++:#!*oxR+X-~>|><^v >_.-=+*#"),
+    **str.maketrans("╭╮╰╯─│┤┬└┊━▲◆●×↻✓✗·…▶‖→←↑↓°▸▾▁▂▃▄▅▆▇", "++++-|+++:#!*oxR+X-~>|><^v >v_.-=+*#"),
     **str.maketrans("░█▓╱▒▚", "dfbwo."),
     **{0x2800 + dots: ord(_for_braille(dots)) for dots in range(256)},
 }

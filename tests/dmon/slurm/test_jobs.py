@@ -13,6 +13,7 @@ import pytest
 from dmon.catalog import Query
 from dmon.live.monitor import Monitor
 from dmon.slurm import jobs
+from dmon.slurm.watch import JobWatch
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
 from tests.harness.jobs import Job, wait_until, write_script
@@ -151,7 +152,7 @@ def test_a_controller_that_hangs_blocks_nothing(dmon, scontrol, tmp_path, monkey
 
 def test_an_answer_is_kept_until_slurm_gives_another(dmon, scontrol, monkeypatch):
     monkeypatch.setattr(jobs, "ASK_EVERY_S", 0)
-    watch = jobs.JobWatch()
+    watch = JobWatch()
     scontrol(answer("PENDING"))
     assert watch.job("5", 60).queued
     scontrol("echo Unable to contact slurm controller >&2; exit 1")

@@ -1,0 +1,290 @@
+"""The rows of the list of jobs: each job's verdict, their order, and the one row of an array."""
+
+import math
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dmon import words
+from dmon.catalog import Query
+from dmon.jobs import JobReading, SlurmJob
+from dmon.snapshot import ENDED, Headline, Snapshot
+from tui.text import numbers
+from tui.text.styles import LEVELS
+from tui.text.summary import Severity, headline, logged_step
+
+CURVE_CELLS = 12
+TROUBLE = ("error", "warning")
+# A shell ends with the code of whatever was typed last, or at its time limit, and neither is trouble.
+_SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "interactive")
+# For a job without a run, of which only Slurm's state is known.
+_SLURM_WORDS = {"OUT_OF_MEMORY": "failed", "NODE_FAIL": "failed", "BOOT_FAIL": "failed"}
+_CUT_SHORT = ("TIMEOUT", "DEADLINE", "PREEMPTED")
+# Such a job waits until its user acts.
+_NEVER_STARTS = ("DependencyNeverSatisfied", "BadConstraints", "launch failed", "JobHoldMaxRequeue")
+_NEVER_STARTS_PREFIXES = (*_NEVER_STARTS, "PartitionTimeLimit", "PartitionNodeLimit", "Invalid")
+
+
+@dataclass(frozen=True)
+class JobRow:
+    """A job, an array, or a run without Slurm. It holds no curves, so many take little memory."""
+
+    key: str
+    job_id: str | None
+    name: str
+    state: str
+    severity: Severity
+    # What happened, and then what to do about it.
+    verdict: str
+    advice: str = ""
+    job: SlurmJob | None = None
+    query: Query | None = None
+    log: str | None = None
+    is_active: bool = False
+    # When it last wrote, or else ended, started or was submitted.
+    active_at: float | None = None
+    has_run: bool = False
+    step: int | None = None
+    total_steps: int | None = None
+    step_unit: str = "step"
+    metric: str | None = None
+    value: float | None = None
+    goal: str | None = None
+    curve: str = ""
+    rate: float | None = None
+    rate_unit: str = ""
+    eta_s: float | None = None
+    # For an array: its tasks, trouble first.
+    tasks: "tuple[JobRow, ...]" = ()
+    # The run as `dmon status --json` gives it, where that was asked for.
+    report: Any = None
+
+    @property
+    def count(self) -> int:
+        return self.job.count if self.job else sum(task.count for task in self.tasks) or 1
+
+    @property
+    def left_s(self) -> float | None:
+        return max(self.job.deadline - time.time(), 0) if self.job and self.job.deadline else None
+
+
+def job_row(reading: JobReading) -> JobRow:
+    listed, logs, run = reading.listed, reading.logs, reading.snapshot
+    job = listed.job
+    log = run.path if run else next(iter(logs.outputs), None)
+    name = job.name if job else run.name if run else logs.runs[0].name if logs.runs else listed.key
+    row = JobRow(listed.key, listed.job_id, name, "", "information", "", job=job, query=logs.query)
+    if job:
+        row = replace(row, is_active=job.active, active_at=job.ended or job.started or job.submitted)
+        row = _by_slurm(row, job, reading)
+    if run:
+        row = _by_log(row, run, logs.continued_by)
+    elif not job:
+        row = replace(row, verdict=reading.last_line or "", state="" if reading.is_read else "reading")
+    return replace(row, log=str(log) if log else None)
+
+
+def _by_slurm(row: JobRow, job: SlurmJob, reading: JobReading) -> JobRow:
+    """Nothing is known of its training, so nothing is called healthy."""
+    state = "queued" if job.state == "PENDING" else _SLURM_WORDS.get(job.state, job.state.lower())
+    if job.queued:
+        is_stuck = (job.reason or "").replace("_", " ").startswith(_NEVER_STARTS_PREFIXES)
+        verdict = f"{'Queued again' if job.restarts else 'Queued'}: {job.reason or 'no reason given'}."
+        verdict = job.summary if job.state == "SUSPENDED" else verdict
+        advice = "It will not start until that is changed." * is_stuck
+        severity: Severity = "warning" if is_stuck else "information"
+        return replace(row, state=state, severity=severity, verdict=verdict, advice=advice)
+    severity = _severity_of(job)
+    if not reading.is_read:
+        seen = "Reading its log ..."
+    elif reading.last_line:
+        seen = f"{'Its last line' if severity in TROUBLE else 'No training lines. Its last'}: {reading.last_line}"
+    elif reading.logs.outputs:
+        seen = "It has printed nothing."
+    else:
+        seen = reading.logs.missing or (
+            "It prints to a terminal." if job.has_started else "It never started."
+        )
+    if severity in TROUBLE:
+        seen = f"{_ending(job)} {seen}"
+    return replace(row, state=state, severity=severity, verdict=seen)
+
+
+def _severity_of(job: SlurmJob) -> Severity:
+    is_shell = not job.is_batch and os.path.basename(job.name) in _SHELLS
+    if job.state in _SLURM_WORDS or (job.state == "FAILED" and not is_shell):
+        return "error"
+    by_another = job.cancelled_by not in (None, os.getuid())
+    is_cut_short = (job.state in _CUT_SHORT or by_another) and not is_shell
+    return "warning" if is_cut_short or job.failed_step else "information"
+
+
+def _ending(job: SlurmJob) -> str:
+    """Slurm's word in short, since the row has the job's id."""
+    step = job.failed_step
+    in_step = f", step {step.id} {step.state}" if step and step.state != job.state else ""
+    return f"{job.state}{f' ({job.detail})' if job.detail else ''}{in_step}."
+
+
+def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
+    job, rate, main = row.job, run.throughput, run.headline
+    severity, verdict = headline(run)
+    advice = ""
+    if run.diagnosis:
+        verdict, advice = run.diagnosis.message, run.diagnosis.advice
+    if job and job.queued:
+        severity, verdict, advice = row.severity, row.verdict, row.advice
+    elif (
+        job
+        and not job.active
+        and run.diagnosis is None
+        and (run.state != "finished" or row.severity in TROUBLE)
+    ):
+        severity = row.severity if run.state == "finished" else severity
+        verdict = f"{verdict} Slurm says {_ending(job)}"
+    elif job and job.state == "COMPLETED" and run.state == "failed":
+        verdict += " Slurm says COMPLETED all the same."
+    elif job and job.active and run.state == "failed":
+        verdict += " The job still holds its nodes."
+    elif job and job.active and job.failed_step and severity not in TROUBLE:
+        severity, verdict = "warning", f"Slurm says {_ending(job)} {verdict}"
+    cause = run.diagnosis.cause if run.diagnosis else None
+    if job and job.state == "CANCELLED" and cause == "interrupted" and row.severity not in TROUBLE:
+        severity, advice = "information", ""
+    if continued_by:
+        verdict, advice = f"{verdict} Job {continued_by} went on with it.", ""
+        severity = "information" if cause in ("time_limit", "preempted", "interrupted") else severity
+    if row.left_s is not None and run.eta_s is not None and run.eta_s > row.left_s:
+        late = f"It needs {words.duration(run.eta_s)} more, and has {words.duration(row.left_s)} left."
+        if severity in TROUBLE:
+            verdict = f"{verdict} {late}"
+        else:
+            severity, verdict, advice = "warning", late, "Make sure that it saves a checkpoint."
+    return replace(
+        row,
+        state=run.state,
+        severity=severity,
+        verdict=verdict,
+        advice=advice,
+        is_active=row.is_active if job else run.state not in (*ENDED, "silent"),
+        active_at=row.active_at if job and job.state != "RUNNING" else time.time() - run.quiet_s,
+        has_run=True,
+        step=logged_step(run),
+        total_steps=run.total_steps,
+        step_unit=run.step_unit,
+        metric=main.name if main and len(main.curve) else None,
+        value=main.last if main else None,
+        goal=main.goal if main else None,
+        curve=_small_curve(main) if main else "",
+        rate=rate.latest if rate else None,
+        rate_unit=rate.unit if rate else "",
+        eta_s=run.eta_s,
+    )
+
+
+def _small_curve(metric: Headline) -> str:
+    """Each cell is the mean of its share of the readings. One that holds a NaN is a cross."""
+    if len(values := metric.curve.mean) < 2:
+        return ""
+    with np.errstate(all="ignore"):
+        means = [float(part.mean()) for part in np.array_split(values, min(CURVE_CELLS, len(values)))]
+    finite = [mean / 2 for mean in means if math.isfinite(mean)]
+    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
+    shares = ((mean / 2 - low) / span if span else 0.5 + 0 * mean for mean in means)
+    return "".join(LEVELS[round(each * (len(LEVELS) - 1))] if math.isfinite(each) else "×" for each in shares)
+
+
+def in_order(rows: Iterable[JobRow]) -> list[JobRow]:
+    """Errors, warnings, running jobs, queued ones, and then the rest. Within each, the latest first."""
+
+    def place(row: JobRow) -> tuple[object, ...]:
+        job = row.job or (row.tasks[0].job if row.tasks else None)
+        is_queued = job is not None and job.queued
+        trouble = (*TROUBLE, row.severity).index(row.severity)
+        # A running job's last write would reorder the rows all the time.
+        when = (job.submitted if job else None) if row.is_active else row.active_at
+        return trouble, not row.is_active, is_queued, -(when or 0), _natural(row.key)
+
+    return sorted(rows, key=place)
+
+
+def _natural(key: str) -> tuple[int, str]:
+    return len(key), key
+
+
+def with_arrays_folded(rows: Iterable[JobRow]) -> list[JobRow]:
+    """In order, with one row in place of each array's tasks."""
+    single, arrays = [], defaultdict(list)
+    for row in rows:
+        # A run under the working folder may name its task too.
+        array, is_task, _ = (row.job_id or "").partition("_")
+        (arrays[array] if is_task else single).append(row)
+    for array, tasks in arrays.items():
+        single.append(_array_row(array, in_order(tasks)) if len(tasks) > 1 else tasks[0])
+    return in_order(single)
+
+
+def _array_row(array: str, tasks: list[JobRow]) -> JobRow:
+    """It has the verdict of its worst task, and the readings of none."""
+    worst, verdict = tasks[0], f"{words.sentence(state_counts(tasks))}."
+    if worst.severity in TROUBLE or all(task.job and task.job.queued for task in tasks):
+        verdict += f" {worst.job_id}: {worst.verdict}"
+    elif any(task.severity != "success" for task in tasks):
+        worst = replace(worst, severity="information")
+    name = os.path.commonprefix([task.name for task in tasks]).rstrip("_-.") or worst.name
+    active_at = max((task.active_at for task in tasks if task.active_at), default=None)
+    row = JobRow(f"{array}_*", array, name, worst.state, worst.severity, verdict, worst.advice)
+    return replace(row, is_active=any(t.is_active for t in tasks), active_at=active_at, tasks=tuple(tasks))
+
+
+def state_counts(rows: Sequence[JobRow]) -> str:
+    """`1 failed, 3 running`, in the order of the rows."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts[row.state or "without training lines"] += row.count
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def is_worth_listing(row: JobRow) -> bool:
+    """A folder holds many logs that are of no job at all, and some of them end in an error."""
+    return bool(
+        row.job or row.metric or row.step is not None or (row.job_id and row.has_run) or row.key == row.job_id
+    )
+
+
+def progress(row: JobRow, short: bool = False) -> str:
+    if row.step is None:
+        return ""
+    count = numbers.short if short else numbers.whole
+    unit = "" if row.step_unit == "step" else f"{row.step_unit[:2] if short else row.step_unit} "
+    return unit + count(row.step) + (f"/{count(row.total_steps)}" if row.total_steps else "")
+
+
+def rate(row: JobRow) -> str:
+    unit = row.rate_unit.replace("tokens", "tok").replace("samples", "smp").replace("steps", "it")
+    return "" if row.rate is None else f"{numbers.short(row.rate)} {unit}"
+
+
+def age(row: JobRow) -> str:
+    return "" if row.active_at is None else _length(max(time.time() - row.active_at, 0))
+
+
+def eta(row: JobRow) -> str:
+    """`2h>40m` where the ETA is past the time left, and `2h<5h` where it is not."""
+    if row.left_s is None:
+        return "" if row.eta_s is None else _length(row.eta_s)
+    if row.eta_s is None:
+        return f"{numbers.UNKNOWN}/{_length(row.left_s)}"
+    return f"{_length(row.eta_s)}{'>' if row.eta_s > row.left_s else '<'}{_length(row.left_s)}"
+
+
+def _length(seconds: float) -> str:
+    """In three characters."""
+    units = ((1, 100, "s"), (60, 100, "m"), (3600, 48, "h"), (86_400, 1000, "d"))
+    fitting = (f"{seconds / size:.0f}{unit}" for size, limit, unit in units if seconds / size < limit - 0.5)
+    return next(fitting, "long")
