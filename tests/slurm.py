@@ -10,8 +10,8 @@ node has a host name of its own. The nodes share this machine's files and proces
         assert slurm.wait(job_id) == "COMPLETED"
 
 `slurm.enter` is a command prefix that runs any program on the login node, with Slurm's clients at hand.
-The fixture `slurm_with_accounting` also has slurmdbd and MariaDB, so that `sacct` answers. To use one by hand,
-run `python -m tests.slurm`: it prints the prefix, and stops the cluster at Ctrl-C or SIGTERM.
+The fixture `slurm_with_accounting` also has slurmdbd and MariaDB, so that `sacct` answers. To use one by
+hand, run `python -m tests.slurm`: it prints the prefix, and stops the cluster at Ctrl-C or SIGTERM.
 """
 
 import os

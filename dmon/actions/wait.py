@@ -58,6 +58,10 @@ class EndedWithoutRun(Exception):
         self.job = job
 
 
+class NamesArray(Exception):
+    """`--job` has turned out to name several tasks."""
+
+
 def wait(
     query: Query,
     timeout_s: float | None,
@@ -70,17 +74,20 @@ def wait(
     `on_snapshot` gets every snapshot of the run, and `on_status` each new reason why it is not yet training.
     `on_stacks` gets the stacks of a plain job that is about to be called silent.
     """
-    waiting, statuses = _RunWaiter(query, bool(query.run)), _Statuses(on_status)
+    waiting, statuses = RunWaiter(query, bool(query.run)), _Statuses(on_status)
     deadline = time.monotonic() + (timeout_s or math.inf)
     while True:
         began = time.thread_time()
-        if (run := waiting.poll()) is None:
+        run = waiting.poll()
+        if waiting.finder.names_array:
+            raise NamesArray
+        if run is None:
             statuses.report(waiting.finder.waiting_for)
         else:
             on_snapshot(run)
             if following := waiting.next_run(run):
                 on_status(f"{run.name} has finished. Its command goes on with {following.name}.")
-                waiting = _RunWaiter(replace(query, paths=(following.parent,), run=following.name))
+                waiting = RunWaiter(replace(query, paths=(following.parent,), run=following.name))
                 continue
             if waiting.is_over(run, out_of_time=time.monotonic() >= deadline):
                 try:
@@ -110,7 +117,7 @@ class _Statuses:
             self._on_status(status)
 
 
-class _RunWaiter:
+class RunWaiter:
     """Polls the run and Slurm, and decides when the run's state is final."""
 
     def __init__(self, query: Query, is_named: bool = False) -> None:
@@ -130,7 +137,12 @@ class _RunWaiter:
         self._run, run = self.finder.poll(final=self._input_ended)
         if self._run is None or run is None:
             job = self._query.slurm_job
-            if job and not job.active and time.time() > job.asked + SETTLE_QUIET_S:
+            if (
+                job
+                and not job.active
+                and not self.finder.names_array
+                and time.time() > job.asked + SETTLE_QUIET_S
+            ):
                 raise EndedWithoutRun(job)
             return None
         # Inside the job, Slurm has nothing to add: whatever ends the job ends this process too.

@@ -7,6 +7,7 @@ from pathlib import Path
 from dmon.catalog.live_runs import LiveRuns
 from dmon.catalog.query import Query
 from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
+from dmon.catalog.tasks import names_array
 from dmon.discovery import commands
 from dmon.discovery.files import RunFiles
 from dmon.errors import InputError
@@ -27,6 +28,7 @@ class JobRunFinder:
         self._opened: OpenRun | None = None
         self._known_runs: set[Path] = set()
         self.waiting_for = ""
+        self.names_array = False
         # The ids of the Slurm job that this process runs in: its number, and its name as an array's task.
         self.enclosing = _enclosing_ids()
         self._began = self._job_began = time.time()
@@ -43,7 +45,10 @@ class JobRunFinder:
     def poll(self, final: bool) -> tuple[Run | None, Snapshot | None]:
         """The run and its snapshot, or neither while it has not begun. `final` marks the last poll."""
         self._runs = LiveRuns(self._query) if final else self._runs
-        self._runs.relist()
+        if self._runs.relist() and not self._is_for_enclosing:
+            self.names_array = names_array(self._query, self._runs.found.runs)
+        if self.names_array:
+            return None, None
         gone = self._opened is not None and not self._runs.exists(self._opened.run.files.path)
         # Slurm's output file stops being a run of its own once the harness's folder appears.
         if self._opened is None or final or (gone and (self._query.job or self.enclosing)):

@@ -24,8 +24,12 @@ SLOW_SLURM_S = 2.0
 
 
 class Source(Protocol):
+    """Gives the list its rows, and finds each one's logs."""
+
     query: Query
-    title: str
+
+    @property
+    def title(self) -> str: ...
 
     def version(self, wait: bool) -> object:
         """Asks Slurm if that is due. The value changes when there is an answer, or None until the first."""

@@ -33,6 +33,8 @@ _ACCOUNT_FIELDS: dict[str, tuple[int, ...]] = {
     "StdErr": (24, 5),
     "JobName": (),
 }
+# The accounting shows Slurm's error number for an output file that cannot be opened as this signal.
+_CANNOT_OPEN_OUTPUT = 53
 
 
 class NoAnswer(Exception):
@@ -114,6 +116,7 @@ def _accounted_job(record: dict[str, str], now: float) -> SlurmJob:
         is_batch=not re.match(r"(?:\S*/)?(?:srun|salloc)\b", line or ""),
         exit_code=exit_code,
         signal=signal,
+        reason="JobLaunchFailure" if signal == _CANNOT_OPEN_OUTPUT else None,
         submit_line=line,
         cancelled_by=int(cancelled[1]) if cancelled else None,
     )
@@ -148,8 +151,8 @@ def _records(text: str, fields: Sequence[str]) -> Iterator[dict[str, str]]:
 def _time(text: str | None) -> float | None:
     with suppress(ValueError, OverflowError):
         return (
-            (text and (float(text) if text.isdecimal() else datetime.fromisoformat(text).timestamp())) or None
-        )
+            text and (float(text) if text.isdecimal() else datetime.fromisoformat(text).timestamp())
+        ) or None
     return None
 
 

@@ -86,7 +86,10 @@ def own_outputs(job: SlurmJob, folders: Folders) -> list[Path]:
     if not (job.work_dir and job.is_batch and job.has_started):
         return []
     script = _script(job)
-    patterns = _OUTPUT_OPTION.findall((job.submit_line or "").partition(" --wrap")[0])
+    # What follows the script's name or --wrap may be an option of the job's own program.
+    line = job.submit_line or ""
+    options = re.split(rf" --wrap|{re.escape(script.name)}" if script else " --wrap", line)[0]
+    patterns = [each for each in _OUTPUT_OPTION.findall(line) if "%" in each or each in options]
     patterns += _patterns_in(script) if script else []
     likely = _files([*(job.output_path(each.strip("\"'")) for each in patterns), job.default_output])
     if own := [path for path in likely if _is_own(job, path, _is_named_after(job, path))]:
@@ -118,7 +121,7 @@ def _announced(output: Path, size: int, modified: float) -> list[Path]:
 
 
 def _files(paths: list[Path]) -> list[Path]:
-    return [path for path in readable(paths) if os.path.isfile(path)]
+    return [path for path in readable(paths) if path.is_file()]
 
 
 def ids_in(name: str) -> set[str]:

@@ -2,22 +2,19 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
-from dmon import words
 from dmon.actions import status
 from dmon.catalog import Query, read_metric, read_options
 from dmon.errors import InputError
-from dmon.jobs import RECENT_DAYS, JobList, JobReading, SlurmSource, Source
+from dmon.jobs import RECENT_DAYS, SlurmSource
 from tui.commands._arguments import add_ascii, add_json, add_reading, positive
+from tui.commands._job_rows import print_rows, read_rows
 from tui.process import can_draw_screen
 from tui.screen.terminal import open_screen
-from tui.text import job_table, jobs
-from tui.text.escapes import plain, warn
+from tui.text.escapes import warn
 from tui.text.jobs import TROUBLE, JobRow
-from tui.text.styles import SEVERITY_SYMBOLS
 
 EXAMPLES = """
   dmon jobs                 enter opens a job's run, and escape leads back
@@ -55,42 +52,10 @@ def show(
         listed = [each for row in rows for each in _reports(row)]
         print(json.dumps(status.strict({"v": status.VERSION, "jobs": listed}), allow_nan=False))
     else:
-        print_table(jobs.with_arrays_folded(rows), source.title)
+        print_rows(rows, source.title)
     for notice in source.notices:
         warn(notice)
     return 0
-
-
-def read_rows(source: Source, with_reports: bool = False) -> list[JobRow]:
-    def summarize(reading: JobReading) -> JobRow:
-        row, run, snapshot = jobs.job_row(reading), reading.run, reading.snapshot
-        return (
-            replace(row, report=status.run_report(run, snapshot))
-            if with_reports and run and snapshot
-            else row
-        )
-
-    return jobs.in_order(filter(jobs.is_worth_listing, JobList(source, summarize).read_all().rows or ()))
-
-
-def print_table(rows: Sequence[JobRow], title: str, all_tasks: bool = False) -> None:
-    """An array's row is followed by its tasks that are in trouble."""
-    if not rows:
-        print(plain(f"There are no {title}."))
-        return
-    shown = [
-        (each, ("┊" if each is not row else " ") + SEVERITY_SYMBOLS[each.severity][0])
-        for row in rows
-        for each in (row, *(task for task in row.tasks if all_tasks or task.severity in TROUBLE))
-    ]
-    print("\n".join(job_table.printed([row for row, _ in shown], [symbol for _, symbol in shown])))
-    every = [each for row in rows for each in row.tasks or [row]]
-    how = "--job ID" if all(row.job or row.key == row.job_id for row in every) else "PATH"
-    print(
-        plain(
-            f"\n{words.sentence(title)}: {jobs.state_counts(every)}. `dmon status {how}` shows one in full."
-        )
-    )
 
 
 def _reports(row: JobRow) -> Iterator[dict[str, Any]]:

@@ -9,8 +9,10 @@ from typing import Any
 from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
+from dmon.jobs import ArraySource
 from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
+from tui.commands._job_rows import print_rows, read_rows
 from tui.text import memory, numbers, summary, tables
 from tui.text.columns import Column, table_text
 from tui.text.escapes import plain, warn
@@ -38,6 +40,9 @@ def run(options: argparse.Namespace) -> None:
 
 
 def print_status(query: Query, at: int | None = None, as_json: bool = False, replayed: bool = False) -> None:
+    if query.job and at is None and catalog.names_array(query, catalog.find(query).runs):
+        _print_array(query, as_json)
+        return
     job = query.slurm_job
     if job and job.active and not catalog.has_run(query):
         text = job.summary + ("" if job.queued else " It has printed no training lines yet.")
@@ -62,6 +67,21 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         print("\n".join(table_text(tables.RUN_COLUMNS, tables.without_shared_arguments(rows))))
         print(f"\n{len(rows):,} runs, the most recently active first. --run NAME shows one in full.")
     for notice in notices:
+        warn(notice)
+
+
+def _print_array(query: Query, as_json: bool) -> None:
+    """Also the tasks that have no run, since one may have died before it printed anything."""
+    catalog.require_paths(query)
+    source = ArraySource(query)
+    rows = read_rows(source, as_json)
+    if as_json:
+        rows.sort(key=lambda row: -(row.active_at or 0))
+        reports = (row.report or (row.job and status.queued_report(row.job)) for row in rows)
+        print_json([report for report in reports if report])
+    else:
+        print_rows(rows, source.title, all_tasks=True)
+    for notice in source.notices:
         warn(notice)
 
 

@@ -7,11 +7,13 @@ import argparse
 import contextlib
 import os
 import sys
+import time
 from typing import TextIO
 
 from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
-from dmon.actions.wait import EndedWithoutRun, wait
+from dmon.actions.wait import EndedWithoutRun, NamesArray, wait
+from dmon.actions.wait_for_array import wait_for_array
 from dmon.snapshot import Alert, Snapshot
 from dmon.stacks.shown import STACKS_PREFIX, StackReport
 from tui.commands._arguments import add_query, positive, query_of
@@ -40,23 +42,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     query, reporter = query_of(options, live=True), _Reporter(options.on_alert)
+    began, timeout_s = time.monotonic(), options.timeout
     try:
-        ended = wait(query, options.timeout, reporter.report_alerts, _warn, reporter.report_stacks)
-        if ended is None:
-            _warn(f"Gave up after {options.timeout:g} s.")
-            return TIMED_OUT
-        reporter.report_ending(ended)
-        if ended.state == "hung" or (ended.state == "silent" and ended.diagnosis is None):
-            return HUNG
-        return FINISHED if ended.state == "finished" else FAILED
+        ended = wait(query, timeout_s, reporter.report_alerts, _warn, reporter.report_stacks)
+        return _report(ended, reporter, timeout_s)
     except EndedWithoutRun as ending:
-        _warn(str(ending))
-        if ending.job.state == "COMPLETED":
-            return FINISHED
-        reporter.deliver_now(on_alert.of_job_without_run(ending.job.id, str(ending)))
-        return FAILED
+        return _report(ending, reporter, timeout_s)
+    except NamesArray:
+        _warn(f"Job {query.job} is an array. Waiting for all its tasks.")
+        left_s = timeout_s and timeout_s - (time.monotonic() - began)
+        endings = wait_for_array(query, left_s, reporter.report_alerts)
+        codes = {_report(each, reporter, timeout_s) for each in endings}
+        return next((code for code in (FAILED, HUNG, TIMED_OUT) if code in codes), FINISHED)
     finally:
         reporter.close()
+
+
+def _report(ended: Snapshot | EndedWithoutRun | None, reporter: "_Reporter", timeout_s: float | None) -> int:
+    """Returns the exit code for this ending."""
+    if ended is None:
+        _warn(f"Gave up after {timeout_s:g} s.")
+        return TIMED_OUT
+    if isinstance(ended, EndedWithoutRun):
+        _warn(str(ended))
+        if ended.job.state == "COMPLETED":
+            return FINISHED
+        reporter.deliver_now(on_alert.of_job_without_run(ended.job.id, str(ended)))
+        return FAILED
+    reporter.report_ending(ended)
+    if ended.state == "hung" or (ended.state == "silent" and ended.diagnosis is None):
+        return HUNG
+    return FINISHED if ended.state == "finished" else FAILED
 
 
 class _Reporter:
@@ -104,11 +120,11 @@ class _Reporter:
     def _print_new_alerts(self, run: Snapshot) -> list[Alert]:
         # The diagnosis of a run that has diverged repeats its alert.
         diverged = run.diagnosis is not None and run.diagnosis.cause == "nan_loss"
-        new = [alert for alert in run.alerts if alert.key not in self._printed]
+        new = [alert for alert in run.alerts if (run.path, alert.key) not in self._printed]
         new = [
             alert for alert in new if not (diverged and alert.kind == "nan_loss" and alert.end_step is None)
         ]
-        self._printed.update(alert.key for alert in new)
+        self._printed.update((run.path, alert.key) for alert in new)
         for alert in new:
             _print(f"{run.name}: {alert.message}", sys.stdout)
         return new

@@ -106,6 +106,9 @@ class DmonApp(App[None]):
         yield self.canvas
 
     def on_mount(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
         self.state.monitor.start(lambda update: self.post_message(Updated(update)))
 
     def on_unmount(self) -> None:

@@ -48,8 +48,10 @@ class JobsApp(DmonApp):
         self._list = JobList(source, job_row) if source else None
         self.jobs = JobsView(unfolded=source is None)
 
-    def on_mount(self, event: events.Mount) -> None:
-        event.prevent_default()
+    def verdict(self, evidence_limit: int = 0) -> list[str]:
+        return self.jobs.verdict() if self._shows_list else super().verdict(evidence_limit)
+
+    def _start(self) -> None:
         self.set_interval(REDRAW_S, self.canvas.redraw)
         if self._list:
             self._list.start(lambda update: self.post_message(Listed(update)))
@@ -77,8 +79,9 @@ class JobsApp(DmonApp):
             self.on_updated(Updated(message.update))
 
     def on_key(self, event: events.Key) -> None:
-        if self._shows_list and event.key != "q":
+        if self._shows_list and event.key not in ("q", "y", "Y"):
             event.prevent_default()
+            self._reply = ""
             self._open(self.jobs.handle_key(event.key))
 
     def on_click(self, event: events.Click) -> None:
@@ -132,4 +135,5 @@ class JobsApp(DmonApp):
         stuck = (
             f"The file system has not answered for {words.duration(waited)}." if waited > STUCK_S else None
         )
-        return self.jobs.render(width, height, stuck)
+        lines = self.jobs.render(width, height, stuck)
+        return [*lines[:-1], self._last_line(width)] if self._reply else lines

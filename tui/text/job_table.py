@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from tui.text import jobs, numbers
 from tui.text.escapes import plain
 from tui.text.jobs import JobRow
+from tui.text.styles import SEVERITY_SYMBOLS
 
 
 @dataclass(frozen=True, eq=False)
 class JobColumn:
+    """A cell is empty where its value is unknown, and a column of empty cells is left out."""
+
     title: str
     cell: Callable[[JobRow], str]
     numeric: bool = False
@@ -51,9 +54,13 @@ COLUMNS = (JOB, NAME, STATE, STEP, METRIC, VALUE, CURVE, RATE, AGE, ETA)
 PRINTED_NAME = 40
 
 
-def printed(rows: Sequence[JobRow], symbols: Sequence[str]) -> list[str]:
-    """A line for each row, with its verdict last."""
-    cells = [["", *symbols]]
+def printed(folded: Sequence[JobRow], all_tasks: bool) -> list[str]:
+    """A line for each row, with its verdict last. An array's tasks that are in trouble follow its row."""
+    rows, cells = [], [["  "]]
+    for row in folded:
+        for each in (row, *(task for task in row.tasks if all_tasks or task.severity in jobs.TROUBLE)):
+            rows.append(each)
+            cells[0].append((" " if each is row else "┊") + SEVERITY_SYMBOLS[each.severity][0])
     for column in COLUMNS:
         texts = [cut(column.cell(row), PRINTED_NAME) for row in rows]
         if width := max(map(len, texts), default=0):
@@ -61,7 +68,6 @@ def printed(rows: Sequence[JobRow], symbols: Sequence[str]) -> list[str]:
             cells.append(
                 [t.rjust(width) if column.numeric else t.ljust(width) for t in [column.title, *texts]]
             )
-    cells[0] = [symbol.ljust(max(map(len, symbols))) for symbol in cells[0]]
     cells.append(["verdict", *(plain(row.verdict) for row in rows)])
     return ["  ".join(line).rstrip() for line in zip(*cells, strict=True)]
 

@@ -26,8 +26,10 @@ _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "interactive")
 _SLURM_WORDS = {"OUT_OF_MEMORY": "failed", "NODE_FAIL": "failed", "BOOT_FAIL": "failed"}
 _CUT_SHORT = ("TIMEOUT", "DEADLINE", "PREEMPTED")
 # Such a job waits until its user acts.
-_NEVER_STARTS = ("DependencyNeverSatisfied", "BadConstraints", "launch failed", "JobHoldMaxRequeue")
-_NEVER_STARTS_PREFIXES = (*_NEVER_STARTS, "PartitionTimeLimit", "PartitionNodeLimit", "Invalid")
+_NEVER_STARTS = (
+    *("DependencyNeverSatisfied", "BadConstraints", "launch failed", "JobHoldMaxRequeue"),
+    *("PartitionTimeLimit", "PartitionNodeLimit", "Invalid"),
+)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _by_slurm(row: JobRow, job: SlurmJob, reading: JobReading) -> JobRow:
     """Nothing is known of its training, so nothing is called healthy."""
     state = "queued" if job.state == "PENDING" else _SLURM_WORDS.get(job.state, job.state.lower())
     if job.queued:
-        is_stuck = (job.reason or "").replace("_", " ").startswith(_NEVER_STARTS_PREFIXES)
+        is_stuck = (job.reason or "").replace("_", " ").startswith(_NEVER_STARTS)
         verdict = f"{'Queued again' if job.restarts else 'Queued'}: {job.reason or 'no reason given'}."
         verdict = job.summary if job.state == "SUSPENDED" else verdict
         advice = "It will not start until that is changed." * is_stuck
@@ -103,7 +105,7 @@ def _by_slurm(row: JobRow, job: SlurmJob, reading: JobReading) -> JobRow:
     if not reading.is_read:
         seen = "Reading its log ..."
     elif reading.last_line:
-        seen = f"{'Its last line' if severity in TROUBLE else 'No training lines. Its last'}: {reading.last_line}"
+        seen = f"{'No training lines. ' * (severity not in TROUBLE)}Last line: {reading.last_line}"
     elif reading.logs.outputs:
         seen = "It has printed nothing."
     else:
@@ -116,7 +118,7 @@ def _by_slurm(row: JobRow, job: SlurmJob, reading: JobReading) -> JobRow:
 
 
 def _severity_of(job: SlurmJob) -> Severity:
-    is_shell = not job.is_batch and os.path.basename(job.name) in _SHELLS
+    is_shell = not job.is_batch and job.name.rpartition("/")[2] in _SHELLS
     if job.state in _SLURM_WORDS or (job.state == "FAILED" and not is_shell):
         return "error"
     by_another = job.cancelled_by not in (None, os.getuid())
@@ -219,7 +221,8 @@ def _natural(key: str) -> tuple[int, str]:
 
 def with_arrays_folded(rows: Iterable[JobRow]) -> list[JobRow]:
     """In order, with one row in place of each array's tasks."""
-    single, arrays = [], defaultdict(list)
+    single: list[JobRow] = []
+    arrays: dict[str, list[JobRow]] = defaultdict(list)
     for row in rows:
         # A run under the working folder may name its task too.
         array, is_task, _ = (row.job_id or "").partition("_")
@@ -236,7 +239,9 @@ def _array_row(array: str, tasks: list[JobRow]) -> JobRow:
         verdict += f" {worst.job_id}: {worst.verdict}"
     elif any(task.severity != "success" for task in tasks):
         worst = replace(worst, severity="information")
-    name = os.path.commonprefix([task.name for task in tasks]).rstrip("_-.") or worst.name
+    names = [task.name for task in tasks]
+    # Without Slurm, a task has the name of its log.
+    name = worst.name if len(set(names)) == 1 else worst.name.partition(array)[0].rstrip("_-.")
     active_at = max((task.active_at for task in tasks if task.active_at), default=None)
     row = JobRow(f"{array}_*", array, name, worst.state, worst.severity, verdict, worst.advice)
     return replace(row, is_active=any(t.is_active for t in tasks), active_at=active_at, tasks=tuple(tasks))

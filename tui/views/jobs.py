@@ -9,11 +9,12 @@ from dmon.jobs import ListUpdate
 from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, block, fit, justify, width_of, wrapped
 from tui.text import job_table, jobs, numbers
+from tui.text.escapes import plain
 from tui.text.job_table import AGE, CURVE, ETA, JOB, METRIC, NAME, RATE, STATE, STEP, VALUE, JobColumn
 from tui.text.jobs import TROUBLE, JobRow
 from tui.text.styles import CURSOR, DIM, KEY, SEVERITY_SYMBOLS, STATE_STYLES
 
-# With this much room after the columns, each verdict stands in its row. With less, trouble takes a second line.
+# With this much room after the columns, a verdict stands in its row. With less, trouble takes two lines.
 VERDICT_WIDTH = 44
 LONGEST = {JOB: 16, NAME: 32, METRIC: 16}
 # As the screen narrows, these are cut to this width, and then these columns go, in this order.
@@ -21,7 +22,7 @@ SHORTEST = {METRIC: 6, NAME: 10}
 DROPPED = (METRIC, RATE, job_table.SHORT_CURVE, AGE, ETA)
 _SHORT_FORMS = {STEP: job_table.SHORT_STEP, CURVE: job_table.SHORT_CURVE}
 _OF_A_RUN = (STEP, job_table.SHORT_STEP, METRIC, VALUE, CURVE, job_table.SHORT_CURVE, RATE)
-DETAIL_LINES, MARGIN = 4, 3
+DETAIL_LINES, MARGIN, VERDICT_JOBS = 4, 3, 10
 
 
 class JobsView:
@@ -68,6 +69,13 @@ class JobsView:
     def handle_click(self, y: int) -> JobRow | None:
         self._has_moved = True
         return self.handle_key("enter") if self._cursor.handle_click(self._row_at.get(y, -1)) else None
+
+    def verdict(self) -> list[str]:
+        """The counts, and a line for each of the first jobs that are in trouble."""
+        trouble = [row for row in self._folded if row.severity in TROUBLE][:VERDICT_JOBS]
+        lines = [f"{words.sentence(self.update.title)}: {jobs.state_counts(self._jobs)}."]
+        lines += [f"{SEVERITY_SYMBOLS[row.severity][0]} {_label(row)}: {row.verdict}" for row in trouble]
+        return list(map(plain, lines)) if self._jobs and not self.update.unread else []
 
     def render(self, width: int, height: int, notice: str | None = None) -> list[Line]:
         notices = " ".join(filter(None, (notice, *self.update.notices)))
@@ -141,7 +149,7 @@ class JobsView:
                 else drawn
             )
 
-        # Rows are one or two lines high, so the first one on screen is found by counting back from the cursor.
+        # Rows are one or two lines high, so the first on screen is found by counting back from the cursor.
         first, used = cursor.index, len(lines_of(cursor.index))
         while first > min(cursor.top, len(cursor.rows) - height // 2, cursor.index) and first > 0:
             if (used := used + len(lines_of(first - 1))) > height - 1:
@@ -187,7 +195,7 @@ class JobsView:
     def _detail(self, width: int) -> list[Line]:
         row = self._cursor.row
         job, place = row.job, f" {self._cursor.index + 1:,}/{len(self._cursor.rows):,} ─"
-        title = fit([("─ ", DIM), (f"{row.job_id or ''} {row.name}".strip(), "bold")], width)[:2]
+        title = fit([("─ ", DIM), (_label(row), "bold")], width)[:2]
         title = [*fit(title, min(width_of(title), width - len(place) - 1)), (" ", "")]
         rule = [*title, ("─" * (width - width_of(title) - len(place)) + place, DIM)]
         facts = []
@@ -204,9 +212,13 @@ class JobsView:
     def _footer(self, width: int) -> Line:
         row = self._cursor.row if self._cursor.rows else None
         action = "open" if not (row and row.tasks) else "hide tasks" if self._is_open(row) else "show tasks"
-        keys = [("↑↓", "move"), ("enter", action)] if row else []
+        keys = [("↑↓", "move"), ("enter", action), ("y", "copy")] if row else []
         line: Line = [each for key, what in keys for each in ((f" {key}", KEY), (f" {what} ", DIM))]
         return justify(line, [("q", KEY), (" quit ", "")], width)
+
+
+def _label(row: JobRow) -> str:
+    return f"{row.job_id or ''} {row.name}".strip()
 
 
 def _keys(rows: Sequence[JobRow]) -> list[str]:

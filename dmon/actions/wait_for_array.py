@@ -1,0 +1,60 @@
+"""`dmon wait --job` on an array: watches each task until all have ended or hang."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from dmon import catalog
+from dmon.actions.wait import POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
+from dmon.catalog import Query
+from dmon.catalog.live_runs import LiveRuns
+from dmon.snapshot import Snapshot
+
+
+def wait_for_array(
+    query: Query, timeout_s: float | None, on_snapshot: Callable[[Snapshot], None]
+) -> Iterator[Snapshot | EndedWithoutRun | None]:
+    """Each task as it ends or hangs, and then None if the time has passed first."""
+    deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+    runs, logged = LiveRuns(query), set[str]()
+    waiters: dict[str, RunWaiter] = {}
+    done: set[str] = set()
+    while True:
+        began = time.thread_time()
+        if runs.relist():
+            logged |= catalog.runs_by_task(query, runs.found.runs).keys()
+        query.slurm.job(query.job)
+        tasks = query.tasks_for(runs.found.runs)
+        queued = {job.id for job in tasks if job.active and not job.has_started}
+        for task in sorted((logged | {job.id for job in tasks} | waiters.keys()) - done - queued):
+            # Slurm knows where a task logs that has no run under the paths.
+            own = replace(query, job=task, paths=query.paths if task in logged else ())
+            waiter = waiters[task] = waiters.get(task) or RunWaiter(own)
+            if ending := _ending(waiter, on_snapshot, out_of_time=time.monotonic() >= deadline):
+                done.add(task)
+                del waiters[task]
+                yield ending
+        if not waiters and not queued:
+            # Without Slurm, only a new log tells of a task that has begun meanwhile.
+            if not (new := catalog.runs_by_task(query, catalog.find(query).runs).keys() - done):
+                return
+            logged |= new
+        if time.monotonic() >= deadline:
+            yield None
+            return
+        rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
+        time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+
+
+def _ending(
+    waiter: RunWaiter, on_snapshot: Callable[[Snapshot], None], out_of_time: bool
+) -> Snapshot | EndedWithoutRun | None:
+    try:
+        run = waiter.poll()
+    except EndedWithoutRun as ending:
+        return ending
+    if run is None:
+        return None
+    on_snapshot(run)
+    return run if waiter.is_over(run, out_of_time) else None
