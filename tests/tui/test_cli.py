@@ -87,4 +87,4 @@ def test_the_reference_names_every_option_and_field(dmon, sweep):
 
 def test_every_module_of_commands_is_a_listed_command():
     modules = {module.name for module in pkgutil.iter_modules(command_modules.__path__)}
-    assert modules - {"_arguments", "watch"} == set(COMMANDS)
+    assert modules - {"_arguments", "_job_rows", "watch"} == set(COMMANDS)
