@@ -5,6 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from dmon.model import pooling
 from dmon.model.reading.gpu_track import SENSORS, GpuTrack
 from dmon.model.reading.log_file import LogFile
 from dmon.model.reading.table import Table
@@ -28,6 +31,30 @@ class ExportRow(NamedTuple):
 
 def readings(run: Run) -> Iterator[ExportRow]:
     """Those that a later attempt replaced are here too, under their own attempt."""
+    if not run.files.jobs:
+        yield from _of_job(run)
+        return
+    for job in [*run.earlier_jobs, run]:
+        own = {
+            each.own_number: (number, each)
+            for number, each in enumerate(run.attempts)
+            if run.job_of(each) is job
+        }
+        for row in _of_job(job):
+            if row.attempt is None:
+                yield row
+            elif row.metric not in own[row.attempt][1].borrowed:
+                yield row._replace(attempt=own[row.attempt][0])
+    for number, attempt in enumerate(run.attempts):
+        for name, by_rank in attempt.borrowed.items():
+            for rank, tables in by_rank.items() if isinstance(name, str) else ():
+                for step, when, value in np.array(pooling.of_rank(tables, name)).T.tolist():
+                    yield ExportRow(
+                        number, rank, int(step), None if math.isnan(when) else when, str(name), value
+                    )
+
+
+def _of_job(run: Run) -> Iterator[ExportRow]:
     rank_of = {run.gpu_of[rank]: rank for rank in run.hosts if rank in run.gpu_of}
     for log in run.logs:
         held = log.parsed.gpus

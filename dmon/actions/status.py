@@ -75,6 +75,7 @@ def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[st
         "checkpoint": asdict(snapshot.checkpoint) if snapshot.checkpoint else None,
         "bad_lines": snapshot.bad_lines,
         "notices": snapshot.notices,
+        "parts": [asdict(part) | {"path": str(part.path)} for part in snapshot.parts],
     }
 
 
@@ -107,6 +108,7 @@ def queued_report(job: SlurmJob) -> dict[str, Any]:
         "ranks": [],
         "alerts": [],
         "notes": [],
+        "parts": [],
         "notices": [job.summary],
     }
 

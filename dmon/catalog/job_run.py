@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
@@ -24,6 +25,8 @@ class JobRunFinder:
     """Waits for the one run that a query means. Inside a Slurm job, that is the job's own current attempt."""
 
     def __init__(self, query: Query) -> None:
+        # Inside a job, what an earlier job of its chain has written must not count as its own.
+        query = replace(query, joins=not _enclosing_ids())
         self._query, self._runs = query, LiveRuns(query)
         self._opened: OpenRun | None = None
         self._known_runs: set[Path] = set()

@@ -41,20 +41,24 @@ class LiveRuns:
         # The first listing also looks into files, which later ones need not.
         self._listing_cost = min(time.thread_time() - began, cost * 2 + RELIST_S / RELIST_COSTS)
         self._listed = time.monotonic()
-        self._keep_paths()
-        self._by_path = {files.path: files for files in self.found.runs}
+        self._by_path = self._keep_paths()
         for path, opened in self._open_runs.items():
             if path in self._by_path:
                 opened.run.set_files(self._by_path[path])
         return True
 
-    def _keep_paths(self) -> None:
+    def _keep_paths(self) -> dict[Path, RunFiles]:
         """A run that is being read stays under its path when its first file is rotated away or joined."""
-        paths = {files.path for files in self.found.runs}
+        paths, twice = {files.path for files in self.found.runs}, []
         for path, opened in self._open_runs.items():
             if path not in paths and (moved := self.found.successor_of(opened.run.files)):
-                runs = (replace(moved, path=path) if each is moved else each for each in self.found.runs)
-                self.found = replace(self.found, runs=tuple(runs))
+                if moved.path in self._open_runs:
+                    # Two open runs have become one. It is listed once, and whoever shows either goes on.
+                    twice += [replace(moved, path=path)] * opened.run.has_training
+                else:
+                    runs = (replace(moved, path=path) if each is moved else each for each in self.found.runs)
+                    self.found = replace(self.found, runs=tuple(runs))
+        return {files.path: files for files in (*self.found.runs, *twice)}
 
     @property
     def candidates(self) -> list[RunFiles]:

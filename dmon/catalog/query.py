@@ -25,6 +25,8 @@ class Query:
     hang_after: float | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
     metric: MetricChoice | None = None
+    # False keeps each job, and each of its sources, a run of its own.
+    joins: bool = True
     slurm: JobWatch = field(default_factory=JobWatch, compare=False)
     # Set once standard input, where that is a path, has nothing more to give.
     input_ended: threading.Event = field(default_factory=threading.Event, compare=False)

@@ -1,7 +1,7 @@
 """Finds and reads the runs that a query asks for, once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from dmon.discovery.find import discover_all
 from dmon.discovery.labels import named_by_label
 from dmon.errors import InputError
 from dmon.model import headline
+from dmon.model.joined_run import JoinedRun
 from dmon.model.reading.log_file import ReadMode
-from dmon.model.run import ReadState, Run
+from dmon.model.run import ReadState
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST
 from dmon.snapshot.build import OpenRun
@@ -29,9 +30,10 @@ PEEK_S = 0.05
 def find(query: Query) -> FoundRuns:
     """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
     found = discover_all(query.all_paths)
-    runs = {run.path.resolve(): run for each in found for run in each.runs}
-    shown = dict(zip(runs, named_by_label(list(runs.values())), strict=True))
-    wanted = [shown[path] for path, run in runs.items() if _is_wanted(run, shown[path].name, query)]
+    # A part of a joined run is picked by the name or the job id that it has alone.
+    wanted = _named([run for each in found for run in each.runs], query) if query.run or query.job else []
+    if not wanted and not query.job:
+        wanted = _named([run for each in found for run in _joined(each, query)], query)
     if query.job:
         wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
     return FoundRuns(
@@ -41,8 +43,25 @@ def find(query: Query) -> FoundRuns:
     )
 
 
+def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:
+    """Those that `--run` allows, under the names that they are shown by."""
+    runs = list({run.path.resolve(): run for run in found}.values())
+    pairs = zip(runs, named_by_label(runs), strict=True)
+    return [shown for run, shown in pairs if _is_wanted(run, shown.name, query)]
+
+
+def _joined(found: FoundRuns, query: Query) -> Sequence[RunFiles]:
+    """Files that are named one by one stay apart."""
+    if not (query.joins and found.is_folder and found.runs):
+        return found.runs
+    # Imported here: a single file needs none of it.
+    from dmon.discovery.joining.join import join
+
+    return join(found.runs, query.options)
+
+
 def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:
-    return OpenRun(Run(files, query.options, mode), query.hang_after, query.metric)
+    return OpenRun(JoinedRun(files, query.options, mode), query.hang_after, query.metric)
 
 
 def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRun]:
@@ -75,7 +94,7 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
 def has_run(query: Query) -> bool:
     """Reads no further than it takes to tell."""
     for files in find(query).runs:
-        run = Run(files, query.options, "once")
+        run = JoinedRun(files, query.options, "once")
         while run.state is ReadState.UNDECIDED:
             run.refresh(time.time(), PEEK_S)
         if run.has_training:

@@ -13,6 +13,8 @@ from parsers.detect import TagContext
 FileRole: TypeAlias = Literal["log", "output", "evidence"]
 # What wrote a run's files. Of one job's sources, the first in this order gives its state.
 SourceKind: TypeAlias = Literal["observer", "printed", "tensorboard", "table", "trainer_state"]
+# Ends a joined run's name, which must differ from each part's so that `--run` can pick either.
+JOINED_MARK = "+"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class RunFiles:
     companions: "tuple[RunFiles, ...]" = ()
     # For such a part: why it was joined.
     evidence: tuple[str, ...] = ()
+    # For a companion: its place in `jobs`, or None if it may span several.
+    of_job: int | None = None
+    # For a job: whether it prints no steps and takes a companion's, and the step of the checkpoint it loaded.
+    renumbered: bool = False
+    resumed_from: int | None = None
 
     @property
     def parts(self) -> "tuple[RunFiles, ...]":
@@ -78,6 +85,8 @@ class FoundRuns:
     runs: tuple[RunFiles, ...]
     files_seen: int
     notices: tuple[str, ...] = ()
+    # False for files that the user has named.
+    is_folder: bool = False
 
     def successor_of(self, earlier: RunFiles) -> RunFiles | None:
         """The run that has an earlier one's logs now, though they were rotated or joined to others'."""

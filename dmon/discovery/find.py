@@ -89,7 +89,9 @@ def _group(listing: Listing, root: Path, explicit: bool) -> FoundRuns:
         listing.notices.append(f"{root} holds {len(groups):,} logs; only the newest {MAX_RUNS:,} are read.")
         del groups[MAX_RUNS:]
     _assign_evidence(groups, evidence, root)
-    return FoundRuns(_one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices))
+    return FoundRuns(
+        _one_for_each_path(groups, root), listing.files_seen, tuple(listing.notices), not explicit
+    )
 
 
 def _one_for_each_path(groups: list[FileGroup], root: Path) -> tuple[RunFiles, ...]:

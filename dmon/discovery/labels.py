@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
-from dmon.discovery.files import RunFiles
+from dmon.discovery.files import JOINED_MARK, RunFiles
 from dmon.discovery.peek import END_BYTES, read_ends
 from dmon.discovery.walk import FileEntry
 from dmon.follow import is_gzip, open_regular
@@ -27,12 +27,11 @@ def label_among(ranks: list[FileEntry]) -> str | None:
 
 def named_by_label(runs: list[RunFiles]) -> list[RunFiles]:
     """Each run under its label. Where several have that name, the folder's follows it."""
-    uses = Counter(run.label or run.name for run in runs)
+    labels = [run.label and run.label + JOINED_MARK * bool(run.jobs) for run in runs]
+    uses = Counter(label or run.name for run, label in zip(runs, labels, strict=True))
     return [
-        replace(run, name=run.label if uses[run.label] == 1 else f"{run.label} ({run.name})")
-        if run.label
-        else run
-        for run in runs
+        replace(run, name=label if uses[label] == 1 else f"{label} ({run.name})") if label else run
+        for run, label in zip(runs, labels, strict=True)
     ]
 
 

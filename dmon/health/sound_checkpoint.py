@@ -84,7 +84,9 @@ def _collapses(alerts: list[Alert]) -> Iterator[range]:
 def _saves_in(at: RunAt, attempt: Attempt) -> Iterator[_Save]:
     """Newest first, and only as far as they are asked for."""
     logged = [_logged(at, attempt, proc) for proc in attempt.procs.values() if proc.checkpoints]
-    printed = [] if attempt.procs else [_printed(at, attempt, each) for each in at.run.parsed_logs]
+    printed = (
+        [] if attempt.procs else [_printed(at, attempt, each) for each in at.run.job_of(attempt).parsed_logs]
+    )
     return heapq.merge(*logged, *printed, key=lambda save: -save.step)
 
 
@@ -112,7 +114,7 @@ def _printed(at: RunAt, attempt: Attempt, parsed: ParsedLog) -> Iterator[_Save]:
     is_whole = at.moment.step_in(attempt) == at.moment.time == math.inf
     for saved in reversed(parsed.printed_saves):
         counts = saved.step < steps[-1] or (saved.is_done and (is_whole or saved.step == steps[-1]))
-        if counts and parsed.attempt_at(saved.line) == attempt.number:
+        if counts and parsed.attempt_at(saved.line) == attempt.own_number:
             yield _Save(saved.step, 0, saved.path)
 
 

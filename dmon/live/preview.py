@@ -18,11 +18,12 @@ FILES_READ = 4
 
 def preview(files: RunFiles, query: Query) -> Snapshot | None:
     """None if those ends hold no training lines. It has no alerts or diagnosis: those need the whole log."""
-    logs = [file for file in files.files if file.role == "log"]
+    logs = [file for file in files.current.files if file.role == "log"]
     logs = [file for file in logs if file.rank is not None] or logs
     picked = np.linspace(0, len(logs) - 1, min(FILES_READ, len(logs))).round().astype(int)
     query = replace(query, hang_after=math.inf)
-    opened = catalog.open_run(replace(files, files=tuple(logs[index] for index in picked)), query, "ends")
+    few = replace(files, files=tuple(logs[index] for index in picked), jobs=(), companions=())
+    opened = catalog.open_run(few, query, "ends")
     opened.run.refresh(time.time())
     if not opened.run.has_training:
         return None

@@ -63,6 +63,12 @@ class Selection:
                 self._open_first()
             else:
                 self._notice_new()
+        if (
+            self._newer
+            and self.opened
+            and self._newer.path in [part.path for part in self.opened.run.files.parts]
+        ):
+            self._newer = None
         gone = self.opened is not None and not self._runs.exists(self.opened.run.files.path)
         if self._newer and (gone or (not self._fixed and shown and shown.state in (*ENDED, "silent"))):
             if self._runs.exists(self._newer.path):

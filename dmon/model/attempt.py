@@ -1,7 +1,11 @@
 """One attempt of a run: the time from a start or restart of its ranks to their end."""
 
+import copy
 import math
 from collections import defaultdict
+from typing import TypeAlias
+
+import numpy as np
 
 from dmon.model import curve, pooling
 from dmon.model.curve import EMPTY_CURVE, Curve, Summary
@@ -11,12 +15,17 @@ from dmon.model.reading.table import Derived, Metric, Table
 from parsers import names
 from parsers.events import LINE, STEP, TIME, Exit
 
+# For each metric, each rank's tables.
+TablesByName: TypeAlias = dict[Metric, dict[int, list[Table]]]
+
 
 class Attempt:
     """The ranks' processes and tables, and curves over all ranks that are updated only where they changed."""
 
     def __init__(self, number: int) -> None:
         self.number = number
+        # Its number in its own job's files. Negative if only another source has it.
+        self.own_number = number
         self.procs: dict[int, RankProcess] = {}
         # What the launcher saw of each rank's end, and the file that says so.
         self.exits: dict[int, tuple[Exit, str]] = {}
@@ -27,7 +36,10 @@ class Attempt:
         self.reduced_loss: dict[int, Summary] = {}
         # The lowest step whose readings have changed since the alerts were last judged.
         self.unjudged_from = -math.inf
-        self._tables_by_name: dict[Metric, dict[int, list[Table]]] = {}
+        # Those of its own files, and those that take their place in a joined run.
+        self.own_tables: TablesByName = {}
+        self.borrowed: TablesByName = {}
+        self._tables_by_name: TablesByName = {}
         self._pools: dict[Metric, Columns] = {}
         self._stale_from: dict[Metric, float] = {}
         self._reduced: dict[Metric, Columns] = {}
@@ -42,7 +54,24 @@ class Attempt:
             for name in table.names:
                 by_name[name].setdefault(table.rank, []).append(table)
                 self._stale_from[name] = -math.inf
-        self._tables_by_name, self.tables = dict(by_name), by_name.get(Derived.STEP, {})
+        self.own_tables = dict(by_name)
+        self.borrow(self.borrowed)
+
+    def borrow(self, tables: TablesByName) -> None:
+        """Use these for their metrics, in place of those that it has borrowed before."""
+        before, self.borrowed = self.borrowed, tables
+        for name in before.keys() | tables.keys() if tables is not before else ():
+            old, new = ([t for own in each.get(name, {}).values() for t in own] for each in (before, tables))
+            changes = map(_first_change, old, new) if len(old) == len(new) else [-math.inf]
+            self.changed_from(min(changes, default=math.inf))
+        self._tables_by_name = self.own_tables | tables
+        self.tables = self.tables_by_rank(Derived.STEP)
+
+    def renumbered(self, number: int) -> "Attempt":
+        """The same readings, as an attempt of a longer run."""
+        same = copy.copy(self)
+        same.number, same.unjudged_from, same._pools, same._stale_from = number, -math.inf, {}, {}
+        return same
 
     def changed_from(self, step: float) -> None:
         self.unjudged_from = min(step, self.unjudged_from)
@@ -127,3 +156,14 @@ class Attempt:
         for rank, cut in cuts.items():
             for table in self.tables[rank]:
                 table.keep(table.data[:, table.first_row_from(cut) :])
+
+
+def _first_change(old: Table, new: Table) -> float:
+    """The lowest step at which two tables differ."""
+    if old is new or old.names != new.names:
+        return math.inf if old is new else -math.inf
+    rows = min(len(old), len(new))
+    ours, theirs = old.data[:, :rows], new.data[:, :rows]
+    differs = ((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any(axis=0)
+    row = int(differs.argmax()) if differs.any() else rows
+    return min((float(each.data[STEP, row]) for each in (old, new) if row < len(each)), default=math.inf)

@@ -77,7 +77,7 @@ def _is_printed_in_percent(at: RunAt, name: str) -> bool:
     """A script may print in percent what it logs as a fraction, so the readings' own file decides."""
     tables = (own for attempt in at.attempts for own in attempt.tables_by_rank(name).values())
     paths = {own[-1].path for own in tables}
-    files = (log.parsed for log in at.run.logs)
+    files = (log.parsed for log in at.run.all_logs)
     return any(each.path in paths and name in (each.facts.in_percent or ()) for each in files)
 
 

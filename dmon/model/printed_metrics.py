@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dmon.model import eval_loss
+from dmon.model.attempt import Attempt
 from dmon.model.reading.log_file import LogFile
+from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.reading.rank_process import BEAT_STEP, BEAT_TIME, OUT_BYTES, RankProcess
 from dmon.model.reading.table import Table
 from parsers import names
@@ -21,6 +24,31 @@ _RATES = {
 }
 
 
+def of_outputs(
+    outputs: list[LogFile], attempts: list[Attempt], parsed_logs: list[ParsedLog]
+) -> tuple[list[Table], int | None]:
+    """The readings that the ranks have only printed, and the total of steps that they print."""
+    progress = {attempt.number: attempt.progress for attempt in attempts}
+    spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
+    logged = {name for parsed in parsed_logs for name in parsed.metric_names}
+    logged |= {names.EVAL_LOSS} if eval_loss.name_among(logged) else set()
+    printed: list[Table] = []
+    total = None
+    for output in outputs if spans else ():
+        rank = output.spec.rank or 0
+        if procs := [attempt.procs[rank] for attempt in attempts if rank in attempt.procs]:
+            printed += _printed_tables(output, procs, spans, logged)
+            logged |= {name for table in printed for name in table.names}
+            if counts_steps(output, max(last for _, last in spans.values())):
+                total = output.parsed.facts.total_steps or total
+    return printed, total
+
+
+def rates_of_counts(logged: set[str]) -> set[str]:
+    """The rates that dmon works out itself from these metrics."""
+    return {rate for count, rates in _RATES.items() if count in logged for rate in rates}
+
+
 def counts_steps(output: LogFile, last_step: float) -> bool:
     """Whether the printed counter is the harness's step."""
     tables = [table for table in output.parsed.tables.values() if len(table)]
@@ -29,14 +57,14 @@ def counts_steps(output: LogFile, last_step: float) -> bool:
     return output.parsed.facts.step_unit in (None, "step") and bool(in_reach)
 
 
-def printed_tables(
+def _printed_tables(
     output: LogFile, procs: list[RankProcess], spans: dict[int, tuple[float, float]], logged: set[str]
 ) -> Iterator[Table]:
     """The output's readings that were not logged, on the harness's steps.
 
     `procs` are the printing rank's, and `spans` has each attempt's first and last step.
     """
-    unwanted = logged.union(*(rates for count, rates in _RATES.items() if count in logged))
+    unwanted = logged | rates_of_counts(logged)
     as_printed = counts_steps(output, max(last for _, last in spans.values()))
     positions = _output_positions(procs, spans)
     for table in output.parsed.tables.values():

@@ -10,7 +10,7 @@ import msgspec
 
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.discovery.naming import unrotated
-from dmon.model import eval_loss, printed_metrics
+from dmon.model import printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
 from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
@@ -19,7 +19,6 @@ from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog, stated
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
-from parsers import names
 from parsers.detect import ReadOptions
 from parsers.events import STEP, Exit, Facts
 
@@ -50,16 +49,31 @@ class Run:
     def __init__(
         self, files: RunFiles, options: ReadOptions, mode: ReadMode, ceiling: int = MEMORY_CEILING_BYTES
     ) -> None:
-        self.options, self._mode, self._ceiling = options, mode, ceiling
+        self.options, self.mode, self._ceiling = options, mode, ceiling
         self.logs: list[LogFile] = []
+        # Only a `JoinedRun` has these: the jobs that this one continues, and the files of all other parts.
+        self.earlier_jobs: list[Run] = []
+        self.other_logs: list[LogFile] = []
         # Counts every change.
         self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
         self._previous: dict[LogFile, LogFile] = {}
-        self._files_changed = False
+        self._files_changed = self._is_stale = False
         self._drop_index()
         self.set_files(files)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self.own_attempts
+
+    def job_of(self, attempt: Attempt) -> "Run":
+        """The run of the job that an attempt is of."""
+        return self
+
+    @property
+    def all_logs(self) -> list[LogFile]:
+        return self.logs + self.other_logs
 
     @property
     def parsed_logs(self) -> list[ParsedLog]:
@@ -96,13 +110,13 @@ class Run:
 
     @property
     def caught_up(self) -> bool:
-        return all(log.caught_up for log in self.logs)
+        return all(log.caught_up for log in self.all_logs)
 
     @property
     def share_read(self) -> float:
         """Files that have not been opened yet count as being of the others' mean size."""
-        opened = [log.reader for log in self.logs if log.caught_up or log.reader.size]
-        size = sum(file.size for file in opened) * len(self.logs) / max(len(opened), 1)
+        opened = [log.reader for log in self.all_logs if log.caught_up or log.reader.size]
+        size = sum(file.size for file in opened) * len(self.all_logs) / max(len(opened), 1)
         return min(sum(file.offset for file in opened) / max(size, 1), 1.0)
 
     @property
@@ -149,7 +163,7 @@ class Run:
 
     def set_files(self, files: RunFiles) -> None:
         self.files = files
-        wanted, known = _worth_reading(files.files), {log.spec: log for log in self.logs}
+        wanted, known = _worth_reading(files.current.files), {log.spec: log for log in self.logs}
         if wanted != list(known):
             self.logs = [known.get(spec) or self._open(spec) for spec in wanted]
             self._files_changed = True
@@ -162,7 +176,15 @@ class Run:
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
-        deadline = time.monotonic() + budget_s
+        if changed := self.read(now, time.monotonic() + budget_s):
+            self._note_arrival(now)
+        return changed
+
+    def index_again(self) -> None:
+        """The next `refresh` builds the index anew."""
+        self._files_changed = self._is_stale = True
+
+    def read(self, now: float, deadline: float) -> bool:
         changed = printed_changed = False
         unindexed, longest_wait_s = 0, len(self.logs) * QUIET_POLL_S_PER_FILE
         for log in self.logs:
@@ -179,7 +201,6 @@ class Run:
                     self._index(printed_changed=False)
         if changed or self._files_changed:
             self._index(printed_changed)
-            self._note_arrival(now)
             return True
         return False
 
@@ -189,10 +210,10 @@ class Run:
         return bool(previous and previous.caught_up and not self.reduced and log.follow_on_from(previous))
 
     def _open(self, spec: RunFile) -> LogFile:
-        return LogFile(spec, self.options, self._mode)
+        return LogFile(spec, self.options, self.mode)
 
     def _drop_index(self) -> None:
-        self.attempts: list[Attempt] = []
+        self.own_attempts: list[Attempt] = []
         self.facts = Facts()
         self.hosts: dict[int, str | None] = {}
         self.gpus: list[GpuTrack] = []
@@ -217,20 +238,20 @@ class Run:
                 self.logs = [self._open(log.spec) for log in self.logs]
                 seen = {log.spec: (log.parsed, 0) for log in self.logs}
             self._drop_index()
-        rebuilt, self._seen = seen != self._seen, seen
+        rebuilt, self._seen, self._is_stale = self._is_stale or seen != self._seen, seen, False
         if rebuilt:
             self._rebuild_index()
-        if any([self.clocks.align(attempt) for attempt in self.attempts]) or rebuilt:  # noqa: C419
+        if any([self.clocks.align(attempt) for attempt in self.own_attempts]) or rebuilt:  # noqa: C419
             self._set_clocks()
-        for attempt in self.attempts:
+        for attempt in self.own_attempts:
             self.clocks.follow(attempt, lambda proc, *shift: self._log_of[proc].shift_after(proc, *shift))
         changes = [log.parsed.changed_from for log in self.logs]
-        for attempt in self.attempts:
+        for attempt in self.own_attempts:
             if steps := [each.pop(attempt.number) for each in changes if attempt.number in each]:
                 attempt.changed_from(min(steps))
         if rebuilt or printed_changed or self.printed:
             self._add_printed()
-        self.reduced |= keep_under(self._ceiling, self.attempts, self.gpus)
+        self.reduced |= keep_under(self._ceiling, self.own_attempts, self.gpus)
 
     def _rebuild_index(self) -> None:
         parsed_logs = self.parsed_logs
@@ -248,10 +269,10 @@ class Run:
         numbers |= {number for parsed in parsed_logs for number in parsed.resumed_at}
         purges = {log.spec.attempt: step for log in self.logs if (step := log.spec.purge_step) is not None}
         numbers |= purges.keys()
-        known = {attempt.number: attempt for attempt in self.attempts}
+        known = {attempt.number: attempt for attempt in self.own_attempts}
         attempts = {number: known.get(number) or Attempt(number) for number in sorted(numbers or {0})}
-        self.attempts = list(attempts.values())
-        for attempt in self.attempts:
+        self.own_attempts = list(attempts.values())
+        for attempt in self.own_attempts:
             attempt.purge_step = purges.get(attempt.number, math.inf)
         self._index_tables()
         for proc in procs:
@@ -279,20 +300,20 @@ class Run:
         return any(proc.end for proc in procs) or any(len(t) > 20 for o in outputs for t in o.tables.values())
 
     def _index_tables(self) -> None:
-        for attempt in self.attempts:
+        for attempt in self.own_attempts:
             attempt.index(self._tables, self.printed)
 
     def _attempt_of(self, record: Exit) -> Attempt:
         """An exit without an attempt ends the last start before it: a launcher shares its ranks' clock."""
         if record.attempt is not None:
-            return next((each for each in self.attempts if each.number >= record.attempt), Attempt(-1))
-        for attempt in reversed(self.attempts):
+            return next((each for each in self.own_attempts if each.number >= record.attempt), Attempt(-1))
+        for attempt in reversed(self.own_attempts):
             if (proc := attempt.procs.get(record.rank)) and proc.start.time <= record.time:
                 return attempt
-        return self.attempts[0]
+        return self.own_attempts[0]
 
     def _set_clocks(self) -> None:
-        for attempt in self.attempts:
+        for attempt in self.own_attempts:
             for rank, proc in attempt.procs.items():
                 proc.clock_offset = self.clocks.offset(proc.host)
                 for table in attempt.tables.get(rank, []):
@@ -304,28 +325,19 @@ class Run:
 
     def _add_printed(self) -> None:
         outputs = [log for log in self.logs if log.spec.role == "output" and log.parsed.has_content]
-        progress = {attempt.number: attempt.progress for attempt in self.attempts if outputs}
-        spans = {number: (float(c.step[0]), float(c.step[-1])) for number, c in progress.items() if len(c)}
-        if not spans or any(output.parsed in self.logs_with_readings for output in outputs):
+        if not outputs or any(output.parsed in self.logs_with_readings for output in outputs):
             return
-        logged = {name for parsed in self.parsed_logs for name in parsed.metric_names}
-        logged |= {names.EVAL_LOSS} if eval_loss.name_among(logged) else set()
-        before, self.printed = self.printed, []
-        for output in outputs:
-            rank = output.spec.rank or 0
-            if not (procs := [attempt.procs[rank] for attempt in self.attempts if rank in attempt.procs]):
-                continue
-            tables = list(printed_metrics.printed_tables(output, procs, spans, logged))
-            self.printed += tables
-            logged |= {name for table in tables for name in table.names}
-            total = output.parsed.facts.total_steps
-            if total and printed_metrics.counts_steps(output, max(last for _, last in spans.values())):
-                self.facts = msgspec.structs.replace(self.facts, total_steps=total)
+        before, (self.printed, total) = (
+            self.printed,
+            printed_metrics.of_outputs(outputs, self.own_attempts, self.parsed_logs),
+        )
+        if total:
+            self.facts = msgspec.structs.replace(self.facts, total_steps=total)
         if before or self.printed:
             self._index_tables()
 
     def _note_arrival(self, now: float) -> None:
-        if self._mode == "follow" and self.caught_up and self.attempts and not self.attempts[-1].procs:
+        if self.mode == "follow" and self.caught_up and self.attempts and not self.attempts[-1].procs:
             progress = self.attempts[-1].progress
             if len(progress) and (not self.arrivals or progress.step[-1] != self.arrivals[-1][1]):
                 self.arrivals.append((min(self.last_write, now), float(progress.step[-1])))

@@ -86,10 +86,11 @@ class RunAt:
     def _notes(self) -> list[tuple[LauncherNote, str, float]]:
         return [
             (note, parsed.path, time)
-            for parsed in self.run.parsed_logs
+            for job in [self.run.job_of(self.attempt)]
+            for parsed in job.parsed_logs
             for note in parsed.notes
-            if note.attempt in (None, self.attempt.number)
-            if (time := self.run.time_of(parsed, note.time)) <= self.moment.time
+            if note.attempt in (None, self.attempt.own_number)
+            if (time := job.time_of(parsed, note.time)) <= self.moment.time
         ]
 
     @cached_property

@@ -24,32 +24,50 @@ class OutputFile:
     # In a replay, where the file ended then: at a byte, or after a line.
     until_byte: int | None = None
     until_line: int | None = None
+    # Whether it is of an earlier job of a joined run.
+    is_earlier: bool = False
 
 
 def output_files(run: RunFiles) -> tuple[OutputFile, ...]:
-    return tuple(OutputFile(file.path, file.rank) for file in _printed(run))
+    """Those of its current job."""
+    return tuple(OutputFile(file.path, file.rank) for file in _printed(run, max(len(run.jobs) - 1, 0)))
 
 
 def output_files_at(run: Run, moment: Moment) -> tuple[OutputFile, ...]:
-    if moment == LATEST:
-        return output_files(run.files)
-    lines = _lines_read_by(run, moment)
-    return tuple(
-        OutputFile(file.path, file.rank, until_byte=_bytes_written_by(run, file.rank or 0, moment))
-        if file.role == "output"
-        else OutputFile(file.path, file.rank, until_line=lines.get(str(file.path), 0))
-        for file in _printed(run.files)
+    """Those of the job of that moment, and then those of the jobs before it."""
+    jobs, attempts = (
+        [*run.earlier_jobs, run],
+        [each for each in run.attempts if each.number <= moment.attempt],
+    )
+    job = run.job_of(attempts[-1]) if attempts else run
+    lines = None if moment == LATEST else _lines_read_by(run, moment)
+    earlier = (file for number in reversed(range(jobs.index(job))) for file in _printed(run.files, number))
+    return (
+        *(_as_at(file, job, moment, lines) for file in _printed(run.files, jobs.index(job))),
+        *(OutputFile(file.path, file.rank, is_earlier=True) for file in earlier),
     )
 
 
-def _printed(run: RunFiles) -> list[RunFile]:
+def _as_at(file: RunFile, job: Run, moment: Moment, lines: dict[str, int] | None) -> OutputFile:
+    if lines is not None and file.role == "output":
+        return OutputFile(file.path, file.rank, until_byte=_bytes_written_by(job, file.rank or 0, moment))
+    if lines is None or (job.files.kind == "observer" and job.files.jobs):
+        return OutputFile(file.path, file.rank)
+    return OutputFile(file.path, file.rank, until_line=lines.get(str(file.path), 0))
+
+
+def _printed(run: RunFiles, job: int) -> list[RunFile]:
     """Slurm's copy of rank 0's lines is left out where the harness has kept each rank's own."""
-    own = [file for file in run.files if file.role == "output"]
-    return own or [file for file in run.files if not _NOT_PRINTED.search(file.path.name)]
+    copies = (part for part in run.companions if part.kind == "printed" and part.of_job == job)
+    files = [file for part in (run.jobs[job] if run.jobs else run, *copies) for file in part.files]
+    own = [file for file in files if file.role == "output"]
+    return own or list(
+        {file.path: file for file in files if not _NOT_PRINTED.search(file.path.name)}.values()
+    )
 
 
 def _bytes_written_by(run: Run, rank: int, moment: Moment) -> int:
-    for attempt in reversed(run.attempts):
+    for attempt in reversed(run.own_attempts):
         if proc := attempt.procs.get(rank):
             for count in reversed(proc.beats_until(moment.time)[OUT_BYTES, -2:].tolist()):
                 if math.isfinite(count):

@@ -50,8 +50,8 @@ class RunSettings:
         return observed | self._settings | observed or None, self._notices
 
     def _refresh(self) -> None:
-        logs = self._run.logs
-        if logs is not self._logs or time.monotonic() > self._looked + LOOK_AGAIN_S:
+        logs = self._run.all_logs
+        if logs != self._logs or time.monotonic() > self._looked + LOOK_AGAIN_S:
             self._files = files.settings_files([log.spec.path for log in logs if log.spec.role == "log"])
             self._logs, self._looked = logs, time.monotonic()
         heads = [(log, log.parsed, _head_end(log)) for log in _worth_searching(logs)]

@@ -26,6 +26,7 @@ from dmon.profile.hotspot import hotspot
 from dmon.profile.values import Profile, ProfileRequest
 from dmon.settings.sources import RunSettings
 from dmon.snapshot.events import diagnosed_end, run_events
+from dmon.snapshot.joins import JobEvents, run_parts
 from dmon.snapshot.ranks import rank_views
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
 from parsers import names
@@ -43,6 +44,7 @@ class OpenRun:
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
         self._settings = RunSettings(run)
+        self._jobs = JobEvents(run)
         self._failures: dict[Attempt, RunEvent | None] = {}
 
     def snapshot(
@@ -69,7 +71,7 @@ class OpenRun:
         position = timeline.position_at(at.moment)
         # A job that hangs still spends wall time.
         until = at.now if verdict.state == "hung" else position
-        events = [*self._earlier_failures(at), *run_events(at, timeline, verdict, alerts)]
+        events = [*self._earlier_failures(at), *run_events(at, timeline, verdict, alerts, self._jobs)]
         started = timeline.start if timeline.timed else None
         starts = [proc.start for proc in at.procs.values()]
         used = (run.gpu_of_process[proc] for proc in at.procs.values() if proc in run.gpu_of_process)
@@ -113,7 +115,7 @@ class OpenRun:
             diagnosis=verdict.diagnosis,
             nan=nan_origin(at, alerts, verdict.diagnosis),
             checkpoint=last_sound_checkpoint(at, alerts, verdict.diagnosis),
-            bad_lines=sum(parsed.damaged for parsed in run.parsed_logs),
+            bad_lines=sum(log.parsed.damaged for log in run.all_logs if log.spec.role == "log"),
             notices=(*_notices(run), *damaged, *filter(None, [headline.notice(at, self.metric)])),
             span=TimelineSpan(timeline.timed, timeline.start, timeline.end, position),
             events=tuple(sorted(events, key=lambda event: event.position)),
@@ -121,13 +123,15 @@ class OpenRun:
             curves=curves,
             hotspot=hotspot(at),
             profile=profile,
+            parts=run_parts(run.files),
         )
 
     def _earlier_failures(self, at: RunAt) -> list[RunEvent]:
         """Why each attempt before this one ended, as it stood just before the next began."""
         self._failures = {each: event for each, event in self._failures.items() if each in self.run.attempts}
         for attempt, following in pairwise(at.attempts):
-            if attempt not in self._failures and attempt.procs and following.procs:
+            is_restart = attempt.procs and following.procs and not self._jobs.ends_a_job(attempt)
+            if is_restart and attempt not in self._failures:
                 then = RunAt(self.run, Moment(attempt.number, time=following.began), 0.0)
                 found, ended = cause_of_end(then), min(then.first_failure_time, following.began - 1e-3)
                 if found and found.planned:
@@ -138,7 +142,7 @@ class OpenRun:
 
 def _notices(run: Run) -> tuple[str, ...]:
     """Warnings about how the run's files were read."""
-    texts = ((log, text) for log in run.logs for text in [log.problem, *log.parsed.notices])
+    texts = ((log, text) for log in run.all_logs for text in [log.problem, *log.parsed.notices])
     found = [f"{log.spec.path.name} {text}" for log, text in texts if text]
     if len(found) > MAX_FILE_NOTICES:
         found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have problems."]

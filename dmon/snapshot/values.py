@@ -73,6 +73,19 @@ class RunEvent:
 
 
 @dataclass(frozen=True)
+class RunPart:
+    """A job or a source of a joined run, which `--run` picks by this name."""
+
+    name: str
+    path: Path
+    # observer, printed, tensorboard, table or trainer_state.
+    kind: str
+    job_id: str | None
+    # Why it was joined, as a sentence. None for the first job.
+    evidence: str | None
+
+
+@dataclass(frozen=True)
 class TimelineSpan:
     """The ends of the run's `Timeline`, and the snapshot's position on it."""
 
@@ -142,6 +155,8 @@ class Snapshot:
     hotspot: str | None = None
     # Only if a view has asked for it.
     profile: Profile | None = None
+    # Empty unless the run was joined.
+    parts: tuple[RunPart, ...] = ()
 
     @property
     def own_headline(self) -> Headline | None:
@@ -154,5 +169,5 @@ class Snapshot:
 
     @property
     def notes(self) -> list[RunEvent]:
-        """How the job differs from one process. They say nothing of its health."""
+        """How the job differs from one process, and what was joined. They say nothing of its health."""
         return [event for event in self.events if event.kind == "note"]

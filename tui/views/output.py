@@ -133,10 +133,17 @@ class OutputTab(View):
 
 def _choices(run: Snapshot, files: tuple[OutputFile, ...]) -> list[OutputChoice]:
     """What the left and right keys go through."""
-    whole = []
-    for file in files:
-        rank = "" if file.rank is None else f"rank {file.rank}: "
-        whole.append(OutputChoice(rank + file.path.name, (file,)))
+    earlier = [_whole(file, "earlier job: ") for file in files if file.is_earlier]
+    return _of_one_job(run, tuple(file for file in files if not file.is_earlier)) + earlier
+
+
+def _whole(file: OutputFile, title: str = "") -> OutputChoice:
+    rank = "" if file.rank is None else f"rank {file.rank}: "
+    return OutputChoice(title + rank + file.path.name, (file,))
+
+
+def _of_one_job(run: Snapshot, files: tuple[OutputFile, ...]) -> list[OutputChoice]:
+    whole = list(map(_whole, files))
     folded = OutputChoice("all ranks", files, folded=True)
     if len(files) > 1:
         return [folded, *whole]

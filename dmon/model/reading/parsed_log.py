@@ -23,8 +23,8 @@ _BEGINNINGS = (events.Start, events.Launch, events.Restart)
 class ParsedLog:
     """Stores a parser's events: readings as tables, and the harness's records by rank process."""
 
-    def __init__(self, path: str, rank: int | None = None, attempt: int = 0) -> None:
-        self.path = path
+    def __init__(self, path: str, rank: int | None = None, attempt: int = 0, step_offset: int = 0) -> None:
+        self.path, self._step_offset = path, step_offset
         # The rank of readings that name none, and the attempt that new ones belong to.
         self.rank, self.attempt = rank, attempt
         self.tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
@@ -148,7 +148,7 @@ class ParsedLog:
             case events.NonFinite() if self.procs:
                 self.procs[-1].nonfinite.append(event)
             case events.PrintedSave():
-                self.printed_saves.append(event)
+                self.printed_saves.append(msgspec.structs.replace(event, step=event.step + self._step_offset))
             case events.Note() if self.procs:
                 self.procs[-1].notes.append(event)
             case events.Memory() if self.procs:
@@ -164,6 +164,8 @@ class ParsedLog:
             case events.Exit():
                 self.exits.append(event)
             case Facts():
+                total = event.total_steps and event.total_steps + self._step_offset
+                event = msgspec.structs.replace(event, total_steps=total)
                 self.facts = msgspec.structs.replace(self.facts, **stated(event))
             case events.RankSeen():
                 self.hosts[event.rank] = event.host or self.hosts.get(event.rank)
@@ -191,6 +193,9 @@ class ParsedLog:
             rows = rows[np.isfinite(rows[:, STEP])]
         if not len(rows):
             return
+        if self._step_offset:
+            rows = rows.copy()
+            rows[:, STEP] += self._step_offset
         key = (self.attempt, (self.rank or 0) if readings.rank is None else readings.rank, readings.names)
         if (table := self.tables.get(key)) is None:
             if len(self.metric_names) + len(set(readings.names) - self.metric_names) > MAX_METRICS:

@@ -1,0 +1,1 @@
+"""Joins the runs that are one experiment: the sources of one job, and jobs that continue each other."""

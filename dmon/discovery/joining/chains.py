@@ -1,0 +1,197 @@
+"""Finds the jobs that continue each other. Where a job fits several, or several fit one, none is joined."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import PurePath
+
+import numpy as np
+
+from dmon.discovery import commands
+from dmon.discovery.files import SourceKind
+from dmon.discovery.joining.continuation import Continuation, begins_late, continuation, named_save
+from dmon.discovery.joining.job_names import JobName, job_name
+from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source
+from dmon.discovery.walk import FileEntry
+from dmon.follow import read_at
+from parsers.skim_resume import may_begin_late
+
+# Among more printed logs of one name than this, none is parsed unless a quick search shows a resumed one.
+_FEW_LOGS, _SEARCHED_BYTES = 16, 16 << 10
+# A job that could continue more than this many is one of a sweep.
+_MAX_CANDIDATES = 32
+
+
+@dataclass(eq=False)
+class _Link:
+    """A job, by one of its sources, and the links that are found before and after it."""
+
+    job: Job
+    source: Source
+    name: JobName
+    before: "_Link | None" = None
+    why: Continuation = field(default=Continuation((), False))
+    after: "list[_Link]" = field(default_factory=list)
+
+
+def join_chains(experiments: list[Experiment]) -> list[Experiment]:
+    """Each kind of source gets its turn, since a Trainer's event files may tell what its output does not."""
+    of_job = {job: experiment for experiment in experiments for job in experiment.jobs}
+    for kind in KINDS[:-1]:
+        for family in _families(list(of_job), kind):
+            for link in _linked(family):
+                assert link.before
+                first, then = of_job[link.before.job], of_job[link.job]
+                if first is not then and first.jobs[-1] is link.before.job and then.jobs[0] is link.job:
+                    _continue(first, then, link)
+                    of_job |= dict.fromkeys(then.jobs, first)
+    return list(dict.fromkeys(of_job.values()))
+
+
+def _continue(first: Experiment, then: Experiment, link: _Link) -> None:
+    link.job.lead.evidence, link.job.lead.resumed_from = link.why.evidence, link.why.resumed_from
+    for source in then.sources:
+        source.step_offset += link.why.step_offset
+    first.jobs += then.jobs
+
+
+def _families(jobs: list[Job], kind: SourceKind) -> list[list[_Link]]:
+    """Those whose names differ only in a job id, a date or a running number."""
+    families: defaultdict[str, list[_Link]] = defaultdict(list)
+    for job in jobs:
+        if source := next((each for each in job.sources if each.files.kind == kind), None):
+            name = job_name(source.files.name)
+            families[name.family].append(_Link(job, source, name))
+    return [family for family in families.values() if len(family) > 1 and _may_hold_a_chain(family)]
+
+
+def _may_hold_a_chain(family: list[_Link]) -> bool:
+    if len(family) <= _FEW_LOGS or family[0].source.files.kind == "tensorboard":
+        return True
+    return any(_may_begin_late(entry) for link in family for entry, _, _ in link.source.logs)
+
+
+@lru_cache(maxsize=1 << 14)
+def _may_begin_late(entry: FileEntry) -> bool:
+    try:
+        return may_begin_late(read_at(entry.path, 0, _SEARCHED_BYTES))
+    except OSError:
+        return False
+
+
+def _linked(family: list[_Link]) -> list[_Link]:
+    """The links that have one before them, oldest first."""
+    links = _in_order([link for link in family if link.source.has_steps])
+    # The steps that each has passed through, as its chain counts them.
+    firsts, lasts = np.empty((2, len(links)))
+    tasks = np.array([-1 if link.name.task is None else link.name.task for link in links])
+    for index, link in enumerate(links):
+        trace, main = link.source.trace, link.source.trace.main
+        if begins_late(trace) or trace.resume:
+            start = main.first if begins_late(trace) else (trace.resume and trace.resume.step) or np.nan
+            fits = ~((firsts[:index] > start + 1) | (lasts[:index] < start - 2 * max(main.stride, 1)))
+            # Where an array has been submitted again, each task continues its own.
+            own = tasks[:index] == tasks[index]
+            _link_to_one_of([links[at] for at in np.flatnonzero(fits & own if own.any() else fits)], link)
+        reached = max([main.last + 2 * main.stride, *(step for step, _ in trace.saves)])
+        firsts[index], lasts[index] = _first(link), reached + link.why.step_offset
+    branched = [link for link in links if link.before and len(link.before.after) > 1]
+    # A job that began where the branches do is one more of them.
+    branched += [each.before for each in branched if each.before and _first(each.before) == _first(each)]
+    for link in branched:
+        link.before = None
+    linked = [link for link in links if link.before]
+    return _with_stepless([link for link in family if not len(link.source.trace.main)], linked, links)
+
+
+def _first(link: _Link) -> float:
+    return link.source.trace.main.first + link.why.step_offset
+
+
+def _in_order(links: list[_Link]) -> list[_Link]:
+    if all(link.source.trace.main.timed for link in links):
+        return sorted(links, key=lambda link: (link.source.trace.main.times[0], _place(link)))
+    return sorted(links, key=_place)
+
+
+def _place(link: _Link) -> tuple[int, int, float, str]:
+    main = link.source.trace.main
+    return link.name.number or 0, link.name.task or 0, main.first if len(main) else 0, link.source.files.name
+
+
+def _link_to_one_of(earlier: list[_Link], link: _Link) -> None:
+    later = link.source
+    if len(earlier) > _MAX_CANDIDATES:
+        earlier = [each for each in earlier if named_save(each.source.trace, later.trace)][-_MAX_CANDIDATES:]
+    found = {each: why for each in earlier if (why := _continuation(each, link))}
+    # A job that another has continued already is the right one only if nothing else fits.
+    certain = [each for each in found if found[each].is_certain]
+    repeated = [each for each in found if each.before in certain and not each.after]
+    best = [each for each in certain + repeated if not each.after] or certain
+    best = best or [each for each in found if not each.after] or list(found)
+    if len(set(best)) == 1:
+        link.before, link.why = best[0], found[best[0]]
+        best[0].after.append(link)
+
+
+def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
+    one, other = earlier.source, later.source
+    if earlier.name.task != later.name.task and earlier.name.number != later.name.number:
+        return None
+    apart_s = other.files.modified - one.files.modified
+    found = continuation(one.trace, other.trace, earlier.why.step_offset, apart_s)
+    if found and earlier.name.task != later.name.task:
+        # An array's tasks are a chain only as in --array=0-9%1, where each goes further than the last.
+        is_next = (later.name.task or 0) > (earlier.name.task or 0)
+        return found if is_next and other.trace.main.first + found.step_offset > _first(earlier) else None
+    if found and one.files.kind == "observer" and commands.in_turn([one.files.path, other.files.path]):
+        return None
+    return found
+
+
+def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link]) -> list[_Link]:
+    """Adds the jobs that died before their first step, or have not come to it yet."""
+    for link in sorted(stepless, key=_place):
+        if link.name.number is None or link.source.files.kind != "printed":
+            continue
+        alike = [each for each in links if each.name.task == link.name.task and each.name.number is not None]
+        older = [each for each in alike if _place(each) < _place(link)]
+        spanned = [each for each in linked if each.before in older and each not in older and each in alike]
+        if len(spanned) == 1 and (before := spanned[0].before) and _is_failed_link(link, spanned[0]):
+            link.why = Continuation(("failed between two of its jobs",), False)
+            spanned[0].before = link
+            linked.insert(linked.index(spanned[0]), link)
+        elif (
+            len(ends := [each for each in older if not each.after and _resumes(link, each)]) == 1
+            and not spanned
+        ):
+            before, link.why = ends[0], Continuation(("says that it resumes from its checkpoint",), False)
+            before.after.append(link)
+            linked.append(link)
+        else:
+            continue
+        link.before = before
+        links.append(link)
+    return linked
+
+
+def _is_failed_link(link: _Link, following: _Link) -> bool:
+    """Slurm's default name is that of any job, so there the output must be alike too."""
+    trace, is_any_jobs = link.source.trace, PurePath(link.name.family).name == "slurm-#"
+    openings = [{each.opening for each in one.ends} - {b""} for one in (trace, following.source.trace)]
+    return trace.has_failed and bool(trace.resume or not is_any_jobs or openings[0] & openings[1])
+
+
+def _resumes(link: _Link, earlier: _Link) -> bool:
+    """Whether a job without a step says that it resumes from where an unfinished one got to."""
+    while earlier.before and not len(earlier.source.trace.main):
+        earlier = earlier.before
+    trace, before = link.source.trace, earlier.source.trace
+    if not (trace.resume and trace.resume.is_stated and before.has_failed) or before.has_reached_total:
+        return False
+    if trace.resume.path and before.saves:
+        return named_save(before, trace) in before.saves[-2:]
+    step = (trace.resume.step or 0) - earlier.why.step_offset
+    return (
+        before.main.first - before.main.stride <= step <= before.main.last + before.main.stride and step > 0
+    )

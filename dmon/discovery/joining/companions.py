@@ -1,0 +1,196 @@
+"""Gives each job its other sources. One that fits several jobs equally well is given to none."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from dmon.discovery.joining.same_job import SHIFTS, TOGETHER_S, Match, match, processes_of
+from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source, Trace
+from parsers import names
+
+# Among more jobs than this, a source is compared only with this many: those with the most equal readings.
+_MAX_COMPARED = 8
+
+
+class _Fit(NamedTuple):
+    """An experiment that another's sources fit, and for each of those the job and the match."""
+
+    owner: Experiment
+    guest: Experiment
+    matches: dict[Job, tuple[Job, Match]]
+    # The better fit has the higher one.
+    score: tuple[int, ...]
+
+
+def join_event_files(experiments: list[Experiment]) -> list[Experiment]:
+    """Before the chains, since a printed log may have no steps but those of its job's event files."""
+    printed = [each for each in experiments if each.kind == "printed"]
+    events = [each for each in experiments if each.kind == "tensorboard"]
+    once = [each for each in events if not any(file.attempt for file in each.jobs[0].lead.files.files)]
+    joined = _join(printed, once, from_the_start=True)
+    return [each for each in experiments if each not in joined]
+
+
+def join_companions(experiments: list[Experiment], slurm_outputs: list[Experiment]) -> list[Experiment]:
+    """`slurm_outputs` are no runs of their own, whether they are joined or not."""
+    _join([each for each in experiments if each.kind == "observer"], slurm_outputs, from_the_start=False)
+    for place, kind in enumerate(KINDS[1:], 1):
+        owners = [each for each in experiments if each.kind in KINDS[:place]]
+        joined = _join(owners, [each for each in experiments if each.kind == kind], from_the_start=False)
+        experiments = [each for each in experiments if each not in joined]
+    return experiments
+
+
+def _join(owners: list[Experiment], guests: list[Experiment], from_the_start: bool) -> set[Experiment]:
+    """Returns the guests that have become part of an owner."""
+    if not owners or not guests:
+        return set()
+    index = _Index(owners)
+    offers: defaultdict[Experiment, list[_Fit]] = defaultdict(list)
+    for guest in guests:
+        fits = [fit for owner in index.candidates(guest) if (fit := _fit(owner, guest))]
+        if (fit := _best(fits)) and (not from_the_start or _begin_together(fit)):
+            offers[fit.owner].append(fit)
+    accepted: list[_Fit] = []
+    for fits in offers.values():
+        # An observer's log may span several jobs, and a script may have several writers.
+        named = [fit for fit in fits if fit.owner.kind == "observer" and _is_one_of_its_kind(fit, fits)]
+        accepted += named or filter(None, [_best(fits)])
+    for fit in accepted:
+        _merge(fit)
+    return {fit.guest for fit in accepted}
+
+
+def _best(fits: list[_Fit]) -> _Fit | None:
+    best = [fit for fit in fits if fit.score == max(each.score for each in fits)]
+    return best[0] if len(best) == 1 else None
+
+
+def _fit(owner: Experiment, guest: Experiment) -> _Fit | None:
+    matches = {job: pair for job in guest.jobs if (pair := _host_of(job, owner))}
+    last = next((job for job in reversed(guest.jobs) if len(job.lead.trace.main)), guest.jobs[-1])
+    if last not in matches or _goes_on_after(owner, last.numbered, matches[last][1]):
+        return None
+    host, found = matches[last]
+    ours, theirs = host.lead.files, last.lead.files
+    depth = os.path.commonpath([ours.path.absolute(), theirs.path.absolute()]).count("/")
+    together = abs(ours.modified - theirs.modified) < TOGETHER_S
+    return _Fit(owner, guest, matches, (found.is_named, depth, found.ends_alike, together))
+
+
+def _host_of(guest: Job, owner: Experiment) -> tuple[Job, Match] | None:
+    """The owner's job that it matches best, and of equal ones the latest."""
+    found = []
+    for job in reversed(owner.jobs):
+        for source, other in product(job.sources, guest.sources):
+            if each := match(source, other):
+                shift = each.shift + source.step_offset - other.step_offset
+                by_order = job.lead.is_renumbered or (each.by_order and source is job.lead)
+                found.append((job, each._replace(shift=shift, by_order=by_order)))
+    return max(found, key=lambda pair: (pair[1].is_named, pair[1].ends_alike), default=None)
+
+
+def _goes_on_after(owner: Experiment, other: Source, found: Match) -> bool:
+    """Whether it has the steps of a later job, whose log is elsewhere. The owner's state would be stale."""
+    lead = next((job.lead for job in reversed(owner.jobs) if len(job.lead.trace.main)), None)
+    if lead is None or not (owner.jobs[-1].lead.trace.has_failed or lead.trace.says_finished):
+        return False
+    ours, theirs = lead.trace.main, other.trace.main
+    if found.by_order or lead.is_renumbered:
+        return other.files.modified > owner.jobs[-1].lead.files.modified + TOGETHER_S
+    ahead = theirs.last + other.step_offset + found.shift - ours.last - lead.step_offset
+    return ahead > 2 * max(ours.stride, theirs.stride, 1) and not _has_wrong_last_step(lead.trace)
+
+
+def _has_wrong_last_step(trace: Trace) -> bool:
+    """A counter that restarts with each epoch needs the lines in between."""
+    return trace.total is None and any(each.has_gap for each in trace.stepping)
+
+
+def _begin_together(fit: _Fit) -> bool:
+    ((other, (job, found)),) = fit.matches.items()
+    ours, theirs = job.lead.trace.main, other.lead.trace.main
+    return (
+        found.by_order
+        or len(ours) == 1
+        or abs(ours.first - theirs.first) <= max(ours.stride, theirs.stride) + 1
+    )
+
+
+def _is_one_of_its_kind(fit: _Fit, fits: list[_Fit]) -> bool:
+    """Whether it is named, or no other guest begins at the same step."""
+    firsts = [each.guest.jobs[0].numbered.trace.main.steps[:1].tolist() for each in fits]
+    return bool(fit.score[0]) or firsts.count(firsts[fits.index(fit)]) == 1
+
+
+def _merge(fit: _Fit) -> None:
+    owner, (_, last) = fit.owner, list(fit.matches.values())[-1]
+    for job in fit.guest.jobs:
+        host, found = fit.matches.get(job, (None, last._replace(evidence=("it is of the same chain",))))
+        job.lead.evidence = found.evidence
+        for source in job.sources:
+            source.step_offset += found.shift
+        if host and found.by_order:
+            host.lead.is_renumbered = True
+        # A Trainer's state, or a table that is appended to, holds the readings of the earlier jobs too.
+        may_span = len(owner.jobs) > 1 and job.lead.files.kind in ("table", "trainer_state")
+        (owner.shared if host is None or may_span else host.companions).extend(job.sources)
+    owner.shared += fit.guest.shared
+
+
+class _Index:
+    """The owners by their readings and their processes, so that a sweep is not compared pair by pair."""
+
+    def __init__(self, owners: list[Experiment]) -> None:
+        self._owners = owners
+        self._by_process: defaultdict[tuple[str, int], list[Experiment]] = defaultdict(list)
+        keys: list[np.ndarray] = [np.empty(0, np.int64)]
+        for owner in owners if len(owners) > _MAX_COMPARED else ():
+            keys.append(np.concatenate([_keys(source.trace, False) for source in owner.sources]))
+            for process in _processes(job.lead for job in owner.jobs if owner.kind == "observer"):
+                self._by_process[process].append(owner)
+        order = (joined := np.concatenate(keys)).argsort()
+        self._keys, self._owner_of = (
+            joined[order],
+            np.repeat(np.arange(len(keys)) - 1, list(map(len, keys)))[order],
+        )
+
+    def candidates(self, guest: Experiment) -> list[Experiment]:
+        if len(self._owners) <= _MAX_COMPARED:
+            return self._owners
+        keys = np.concatenate([_keys(job.numbered.trace, True) for job in guest.jobs])
+        starts = self._keys.searchsorted(keys)
+        counts = self._keys.searchsorted(keys, "right") - starts
+        rows = np.arange(counts.sum()) + np.repeat(starts - counts.cumsum() + counts, counts)
+        hits = np.bincount(self._owner_of[rows], minlength=len(self._owners))
+        # If too many are about equally alike, none of them can be told to be the one.
+        alike = np.flatnonzero(hits > hits.max() * 0.75)
+        found = [self._owners[at] for at in alike] if len(alike) <= _MAX_COMPARED else []
+        processes = _processes(guest.sources)
+        named = [owner for each in processes for owner in self._by_process.get(each, [])[:_MAX_COMPARED]]
+        return list(dict.fromkeys(found + named))
+
+
+def _processes(sources: Iterable[Source]) -> set[tuple[str, int]]:
+    return {process for source in sources for process in processes_of(source)}
+
+
+@lru_cache(maxsize=1 << 14)
+def _keys(trace: Trace, as_guest: bool) -> np.ndarray:
+    """A number for each step and loss, to two decimals or else two digits. Step 0 stands for any."""
+    keys = [np.empty(0)]
+    for series in (each for name, each in trace.series.items() if name != names.LR):
+        with np.errstate(all="ignore"):
+            size = np.clip(np.nan_to_num(np.abs(series.values)), 1e-9, 99)
+        power = np.minimum(np.floor(np.log10(size)) + 1, 0)
+        code, steps = np.round(size * 10 ** (2 - power)) - power * 1e4, series.steps % 2**30
+        if as_guest:
+            keys += [code, *((steps + shift) * 1e5 + code for shift in SHIFTS)]
+        else:
+            keys.append(steps * 1e5 + code if trace.unit == "step" else code)
+    return np.concatenate(keys).astype(np.int64)

@@ -1,0 +1,52 @@
+"""What stays the same in the names of a chain's logs, from one job to the next."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+_DATE = re.compile(
+    # TensorBoard's default folder, which ends with the host.
+    r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_[^/]*"
+    r"|(?<!\d)20\d\d[-_.]?[01]\d[-_.]?[0-3]\d(?:[-_T/ ]?\d\d[-_:.]?\d\d(?:[-_:.]?\d\d)?)?(?!\d)"
+)
+# The number of a setting, which tells a sweep's jobs apart.
+_SETTING = re.compile(
+    r"(?:seed|lr|fold|bs|batch|size|wd|trial|rank|task|gpus?|nodes?|dim|layers?|\de|\d\.|=)[_=-]?$",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"(?P<job>\d+)(?:_(?P<task>\d{1,5}))?(?![\da-z])", re.IGNORECASE)
+_CONTINUED = re.compile(
+    r"[._-]?(?:resumed?|restart(?:ed)?|cont(?:inued?)?|part(?=[._-]?\d))[._-]?\d*", re.IGNORECASE
+)
+_ENDING = re.compile(r"\.(?:out|err|log|txt)(?:\.gz)?$")
+# A number of this many digits is a job's, wherever it stands.
+_JOB_DIGITS = 4
+
+
+class JobName(NamedTuple):
+    """A run's name, taken apart."""
+
+    # The name without its job id, its date or its running number.
+    family: str
+    # That number, and the task of an array.
+    number: int | None
+    task: int | None
+
+
+@lru_cache(maxsize=1 << 14)
+def job_name(name: str) -> JobName:
+    name = _CONTINUED.sub("", _ENDING.sub("", name))
+    undated = _DATE.sub("#", name)
+    numbers = [each for each in _NUMBER.finditer(undated) if not _SETTING.search(undated[: each.start()])]
+    long = [each for each in numbers if len(each["job"]) >= _JOB_DIGITS]
+    if not (numbers := long or (numbers if undated == name else [])):
+        return JobName(undated, None, None)
+    found = numbers[-1]
+    # A job's folder and its file may both have the id.
+    family = (
+        re.sub(rf"(?<!\d){found[0]}(?!\d)", "#", undated[: found.start()])
+        if long
+        else undated[: found.start()]
+    )
+    task = int(found["task"]) if found["task"] else None
+    return JobName(f"{family}#{undated[found.end() :]}", int(found["job"][:18]), task)

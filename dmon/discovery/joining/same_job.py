@@ -1,0 +1,149 @@
+"""Decides whether two kinds of log were written by the same job."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from dmon.discovery.joining.series import (
+    MIN_EQUAL,
+    Series,
+    common_rows,
+    equal_in_order,
+    equal_readings,
+    middle,
+    place_by_values,
+)
+from dmon.discovery.joining.sources import Source, Trace
+from dmon.words import short_host
+from parsers import names
+
+# One counts steps from 0 and the other from 1, as Lightning's logger and its bar do.
+SHIFTS = (0, 1, -1)
+# A job's files are written within this time of each other, and its clocks differ by whole time zones.
+TOGETHER_S, _TIME_ZONE_S = 60.0, 900.0
+_EVENT_FILE = re.compile(r"tfevents\.(?P<time>\d+)\.(?P<host>.+?)\.(?P<pid>\d+)\.\d+(?:\D|$)")
+
+
+class Match(NamedTuple):
+    """Why a source is taken to be of the same job as another."""
+
+    evidence: tuple[str, ...]
+    # What is added to its steps to give the other's.
+    shift: int = 0
+    # The other prints no steps, and has the same losses in the same order.
+    by_order: bool = False
+    # The other names it, by its process or by its folder.
+    is_named: bool = False
+    ends_alike: bool = False
+
+
+def match(lead: Source, other: Source) -> Match | None:
+    ours, theirs = lead.trace, other.trace
+    named = [text for text, holds in _NAMING if holds(lead, other)]
+    found = _by_readings(ours, theirs) if len(ours.main) and len(theirs.main) else None
+    if found is None and ours.unit == theirs.unit:
+        found = Match(()) if _is_same_process(lead, other) else _by_their_ends(lead, other)
+    if found is None or _is_of_another_time(lead, other):
+        return None
+    ends_alike = bool(len(ours.main) and len(theirs.main)) and _last_steps_are_near(ours.main, theirs.main)
+    return found._replace(evidence=(*named, *found.evidence), is_named=bool(named), ends_alike=ends_alike)
+
+
+def processes_of(source: Source) -> set[tuple[str, int]]:
+    """The hosts and pids that an observer has logged, or that the names of event files hold."""
+    if source.files.kind == "observer":
+        return {(short_host(start.host), start.pid) for ends in source.trace.ends for start in ends.starts}
+    found = (_EVENT_FILE.search(entry.name) for entry, _, _ in source.logs)
+    return {(short_host(each["host"]), int(each["pid"])) for each in found if each}
+
+
+def _is_same_process(lead: Source, other: Source) -> bool:
+    """In containers every job has the same pid, so the event file must be of the observer's time too."""
+    if lead.files.kind != "observer" or processes_of(lead).isdisjoint(processes_of(other)):
+        return False
+    ours, theirs = lead.trace.main, other.trace.main
+    if not (ours.timed and theirs.timed):
+        return False
+    return bool(ours.times[0] - 1 <= theirs.times[-1] and theirs.times[0] <= ours.times[-1] + 1)
+
+
+def _names_folder(lead: Source, other: Source) -> bool:
+    path = f"/{other.files.path.absolute()}/"
+    printed = (folder for ends in lead.trace.ends for folder in ends.folders)
+    return any(f"/{folder.removeprefix('./').strip('/')}/" in path for folder in printed)
+
+
+_NAMING = (("the same process wrote it", _is_same_process), ("the log names its folder", _names_folder))
+
+
+@lru_cache(maxsize=1 << 14)
+def _by_readings(ours: Trace, theirs: Trace) -> Match | None:
+    """An observer's loss is each step's own, but it also has the one that the script logs."""
+    pairs = [(own, theirs.main) for name, own in ours.series.items() if name != names.LR]
+    pairs += [
+        (ours.series[name], theirs.series[name])
+        for name in ours.series.keys() & theirs.series.keys() - {names.LR}
+    ]
+    for own, other in pairs if "reading" not in (ours.unit, theirs.unit) else ():
+        counts = [equal_readings(own, other, shift) or 0 for shift in SHIFTS]
+        if max(counts) >= MIN_EQUAL:
+            shift = SHIFTS[counts.index(max(counts))]
+            return (
+                Match(("it has the same losses at the same steps",), shift)
+                if _same_clock(own, other, shift)
+                else None
+            )
+    if (
+        ours.unit != "step"
+        and theirs.unit == "step"
+        and (start := place_by_values(ours.main, theirs.main)) is not None
+    ):
+        has_gap = any(each.has_gap for each in (*ours.stepping, *theirs.stepping))
+        if has_gap or equal_in_order(ours.main, theirs.main, start):
+            return Match(("it has the same losses in the same order",), by_order=True)
+    if theirs.unit == "reading" and any(place_by_values(theirs.main, own) is not None for own, _ in pairs):
+        return Match(("it has the same losses in the same order",))
+    return None
+
+
+def _same_clock(own: Series, other: Series, shift: int) -> bool:
+    """A job that is run twice with one seed has the same losses, but not at the same times."""
+    if not (own.timed and other.timed):
+        return True
+    rows, other_rows = common_rows(own, other, shift)
+    apart_s = abs(middle(own.times[rows] - other.times[other_rows]))
+    return bool(np.isnan(apart_s)) or (
+        apart_s < 86400 and (apart_s + TOGETHER_S / 2) % _TIME_ZONE_S < TOGETHER_S
+    )
+
+
+def _last_steps_are_near(ours: Series, theirs: Series) -> bool:
+    return abs(ours.last - theirs.last) <= max(ours.stride, theirs.stride) + 1
+
+
+def _by_their_ends(lead: Source, other: Source) -> Match | None:
+    """For a log with too few losses to compare, such as that of a progress bar which is drawn only once."""
+    ours, theirs = lead.trace.main, other.trace.main
+    if not (0 < len(ours) < MIN_EQUAL and theirs.timed and _last_steps_are_near(ours, theirs)):
+        return None
+    shift = next((shift for shift in SHIFTS if equal_readings(ours, theirs, shift)), None)
+    if shift is None and any(len(common_rows(ours, theirs, each)[0]) for each in SHIFTS):
+        return None
+    # With no loss in common, only a job that has ended is at rest for long enough to tell.
+    if shift is None and not (lead.trace.has_failed or lead.trace.says_finished):
+        return None
+    is_together = -1 <= lead.files.modified - theirs.times[-1] <= TOGETHER_S
+    return Match(("it ends at the same step and time",), shift or 0) if is_together else None
+
+
+def _is_of_another_time(lead: Source, other: Source) -> bool:
+    """Whether the printed log had stopped before the event file began. A copied file's time says nothing."""
+    theirs = other.trace.main
+    if lead.files.kind != "printed" or other.files.kind != "tensorboard" or not theirs.timed:
+        return False
+    return bool(
+        lead.files.modified < theirs.times[0] - TOGETHER_S
+        and abs(other.files.modified - theirs.times[-1]) < TOGETHER_S
+    )

@@ -1,0 +1,151 @@
+"""A run as discovery has found it, with what the ends of its files show."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import get_args
+
+from dmon.discovery.files import RunFiles, SourceKind
+from dmon.discovery.joining.ends import FileEnds, parse_ends
+from dmon.discovery.joining.series import NO_READINGS, Series
+from dmon.discovery.walk import FileEntry
+from parsers import names
+from parsers.detect import ReadOptions, TagContext
+from parsers.skim_resume import Resume
+
+KINDS: tuple[SourceKind, ...] = get_args(SourceKind)
+# Of a run's files, this many first ones and as many last ones are read.
+_FILES_AT_EACH_END = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The ends of one run's files, put together. It stays the same object while they do not change."""
+
+    # Each file's, and of those, the ones that give the series.
+    ends: tuple[FileEnds, ...]
+    stepping: tuple[FileEnds, ...]
+    series: dict[str, Series]
+    # The training loss, or in a log without one, a reward.
+    main: Series
+
+    @property
+    def unit(self) -> str:
+        return next((each.facts.step_unit for each in self.stepping), None) or "step"
+
+    @cached_property
+    def total(self) -> int | None:
+        facts = self.stepping[-1].facts if self.stepping else None
+        return facts.total_steps if facts and not facts.total_is_doubtful else None
+
+    @cached_property
+    def resume(self) -> Resume | None:
+        return next((each.resume for each in self.ends if each.resume), None)
+
+    @cached_property
+    def saves(self) -> list[tuple[int, str]]:
+        return sorted({save for each in self.ends for save in each.saves})
+
+    @cached_property
+    def has_failed(self) -> bool:
+        return any(each.has_failed or each.facts.outcome in ("failed", "stopped") for each in self.ends)
+
+    @cached_property
+    def says_finished(self) -> bool:
+        return any(each.facts.outcome == "finished" for each in self.stepping[-1:])
+
+    @cached_property
+    def has_reached_total(self) -> bool:
+        return len(self.main) > 0 and self.main.last + (self.main.first == 0) >= (self.total or math.inf)
+
+
+@dataclass(eq=False)
+class Source:
+    """One of the runs that discovery has found, and what joining has decided about it."""
+
+    files: RunFiles
+    options: ReadOptions
+    # How many readings each end of a file should hold.
+    readings: int
+    evidence: tuple[str, ...] = ()
+    step_offset: int = 0
+    # Whether it prints no steps, and takes those of another source.
+    is_renumbered: bool = False
+    resumed_from: int | None = None
+
+    @cached_property
+    def logs(self) -> list[tuple[FileEntry, TagContext | None, int | None]]:
+        """Those that are read, each with its tags and its rank."""
+        pairs = zip(self.files.entries, self.files.files, strict=True)
+        logs = [(entry, file.tags, file.rank) for entry, file in pairs if file.role == "log" and entry.size]
+        return logs[:_FILES_AT_EACH_END] + logs[_FILES_AT_EACH_END:][-_FILES_AT_EACH_END:]
+
+    @cached_property
+    def trace(self) -> Trace:
+        return _trace(tuple(self.logs), self.options, self.readings)
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self.trace.main) > 0 and self.trace.unit != "reading"
+
+    def as_part(self, job: int | None) -> RunFiles:
+        files = self.files.files
+        if self.step_offset:
+            files = tuple(replace(file, step_offset=self.step_offset) for file in files)
+        return replace(
+            self.files,
+            files=files,
+            evidence=self.evidence,
+            of_job=job,
+            renumbered=self.is_renumbered,
+            resumed_from=self.resumed_from,
+        )
+
+
+@dataclass(eq=False)
+class Job:
+    """The source that gives a job's state, and the job's other sources."""
+
+    lead: Source
+    companions: list[Source] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.lead, *self.companions]
+
+    @property
+    def numbered(self) -> Source:
+        """The first source that has steps."""
+        return next((source for source in self.sources if source.has_steps), self.lead)
+
+
+@dataclass(eq=False)
+class Experiment:
+    """Jobs that continue each other, oldest first, and the sources that may span several of them."""
+
+    jobs: list[Job]
+    shared: list[Source] = field(default_factory=list)
+
+    @property
+    def kind(self) -> SourceKind:
+        return self.jobs[-1].lead.files.kind
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for job in self.jobs for source in job.sources] + self.shared
+
+
+@lru_cache(maxsize=1 << 13)
+def _trace(
+    logs: tuple[tuple[FileEntry, TagContext | None, int | None], ...], options: ReadOptions, readings: int
+) -> Trace:
+    ends = [(parse_ends(entry, tags, options, readings), rank) for entry, tags, rank in logs]
+    with_series = [(each, rank) for each, rank in ends if each.series]
+    with_loss = [(each, rank) for each, rank in with_series if names.LOSS in each.series] or with_series
+    stepping = [each for each, rank in with_loss if rank == with_loss[0][1]]
+    series: dict[str, Series] = {}
+    for each in stepping:
+        series |= {name: series.get(name, NO_READINGS).then(own) for name, own in each.series.items()}
+    others = sorted(series.keys() - {names.LR, names.EVAL_LOSS}, key=lambda name: (-len(series[name]), name))
+    main = series[names.LOSS if names.LOSS in series else others[0]] if others else NO_READINGS
+    return Trace(tuple(each for each, _ in ends), tuple(stepping), series, main)

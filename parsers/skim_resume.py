@@ -1,0 +1,82 @@
+"""What the ends of a printed log say of the job before it and of its own end, without parsing them."""
+
+import re
+from typing import NamedTuple
+
+from parsers.vocabulary import COUNTER_WORDS
+
+_RESUME_WORD = re.compile(r"resum(?:ed|ing)|restor(?:ed|ing)|continuing training|load(?:ed|ing)")
+_ABOUT_STATE = re.compile(r"resum|continuing|checkpoint(?! shards)|ckpt")
+_NO_RESUME = re.compile(r"\b(?:not|no|cannot|unable|failed|none|false|scratch|pretrained)\b(?![\w./-]*/)")
+_PATH = re.compile(r"[\w.~+@=-]*(?:/[\w.~+@=-]+)+|[\w+@=.-]+\.(?:pth?|ckpt)\b")
+_STEP = re.compile(
+    r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
+    r"|(?:checkpoint|ckpt)[_-](\d{1,12})(?!\w)"
+)
+_BAD_END = re.compile(
+    rb"CANCELLED AT|DUE TO |Traceback \(most recent|\w(?:Error|Interrupt)\b|srun: error|oom[-_]kill"
+    rb"|\b(?:Killed|Terminated|Segmentation fault|SIGTERM|[Pp]reempt)"
+)
+_OUTPUT_FOLDER = re.compile(
+    r"(?:(?:output|out|log|logging|save|run|work|tb|tensorboard)[_ -]?(?:dir(?:ectory)?|folder|path)['\"]?"
+    r" {0,60}(?:[:=]|\.{3,80})? {0,4}|(?:logging|writing|saving)(?: \w+){0,2} to:? )['\"]?([\w./~+@=-]+)",
+    re.IGNORECASE,
+)
+# The number beside a counter's name on a line with a loss, or else the count of a progress bar.
+_COUNT = re.compile(rf"(?:{COUNTER_WORDS})\W{{1,12}}(\d[\d,]{{0,15}})".encode())
+_BAR_COUNT = re.compile(rb"\| *([1-9]\d{0,12})/\d+ \[")
+_LINE_CHARS, _LAST_BYTES, _LINES_TRIED = 600, 8 << 10, 4
+
+
+class Resume(NamedTuple):
+    """What a job says of the checkpoint that it starts from."""
+
+    step: int | None
+    path: str | None
+    # False where it only loads one, as a fine-tune does too.
+    is_stated: bool
+
+
+def find_resume(head: bytes) -> Resume | None:
+    text = head.decode("latin-1")
+    lower = text.lower()
+    step, path, is_stated, is_found = None, None, False, False
+    for word in _RESUME_WORD.finditer(lower):
+        start = word.start()
+        line = lower[max(start - 12, lower.rfind("\n", 0, start) + 1) : start + _LINE_CHARS].partition("\n")[
+            0
+        ]
+        if _ABOUT_STATE.search(line) and not _NO_RESUME.search(line):
+            is_found, is_stated = True, is_stated or not word[0].startswith("load")
+            if step is None and (count := _STEP.search(line)):
+                step = int((count[1] or count[2]).replace(",", ""))
+            if path is None and (named := _PATH.search(text[start : start + _LINE_CHARS].partition("\n")[0])):
+                path = named[0].rstrip(".")
+    return Resume(step, path, is_stated) if is_found else None
+
+
+def ends_badly(tail: bytes) -> bool:
+    """Whether an error, or a message of the scheduler's, follows the last loss."""
+    return bool(_BAD_END.search(tail[-_LAST_BYTES:])) and not re.search(
+        rb"loss\W{1,6}\d", _BAD_END.split(tail[-_LAST_BYTES:])[-1]
+    )
+
+
+def folders_named(head: bytes) -> frozenset[str]:
+    """Those to which the job says that it writes."""
+    text = head.decode("latin-1")
+    near = (
+        text[max(at.start() - 40, 0) : at.end() + 300] for at in re.finditer(r"dir|folder|path| to", text)
+    )
+    return frozenset(path.rstrip("./") for each in near for path in _OUTPUT_FOLDER.findall(each)) - {""}
+
+
+def may_begin_late(head: bytes) -> bool:
+    """Whether the log speaks of a resume, or its first step is far higher than the distance to its second."""
+    lower = head.lower()
+    if b"resum" in lower or b"restor" in lower:
+        return True
+    lines = [line for line in lower.splitlines() if b"loss" in line][:_LINES_TRIED]
+    found = [count[1] for line in lines if (count := _COUNT.search(line))] or _BAR_COUNT.findall(lower)
+    steps = sorted({int(each.replace(b",", b"")) for each in found[:_LINES_TRIED]})
+    return len(steps) > 1 and steps[0] > 2 * (steps[1] - steps[0])
