@@ -5,7 +5,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -15,6 +15,7 @@ from dmon import catalog, words
 from dmon.catalog import Query
 from dmon.catalog.live_runs import LiveRuns
 from dmon.errors import InputError
+from dmon.leaderboard import Result
 from dmon.live.file_events import FileEvents
 from dmon.live.local_gpus import LocalGpus
 from dmon.live.playback import Playback
@@ -75,7 +76,7 @@ class Update:
     loading: float | None = None
     playback: Playback | None = None
     overlay: tuple[Snapshot, ...] = ()
-    listing: tuple[Snapshot, ...] = ()
+    listing: tuple[Result, ...] = ()
     # How many candidates the listing has still to read.
     unlisted: int = 0
     outputs: tuple[OutputFile, ...] = ()
@@ -144,6 +145,10 @@ class Monitor:
 
     def select(self, path: Path) -> None:
         self._calls.put(lambda: self._selection.pick(path))
+
+    def overlay(self, paths: Sequence[Path]) -> None:
+        """Show the first run, and overlay the others and no more."""
+        self._calls.put(lambda: self._selection.overlay(paths))
 
     def toggle_overlay(self, path: Path) -> None:
         self._calls.put(lambda: self._selection.toggle_overlay(path))

@@ -1,5 +1,6 @@
 """Which run the screen shows, and which runs it overlays on that one's charts."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
@@ -48,6 +49,10 @@ class Selection:
     def pick(self, path: Path) -> None:
         if self._runs.exists(path):
             self.opened, self._fixed, self._newer = self._runs.open(path), True, None
+
+    def overlay(self, paths: Sequence[Path]) -> None:
+        self.pick(paths[0])
+        self._overlay = list(paths[1:])
 
     def toggle_overlay(self, path: Path) -> None:
         if path in self._overlay:

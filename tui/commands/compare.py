@@ -1,26 +1,35 @@
-"""Print runs side by side: loss at the last common step, throughput, speed-up and scaling efficiency."""
+"""Print a leaderboard of runs, with the settings that differ, and their speed-up and scaling efficiency."""
 
 import argparse
+import re
+import shutil
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from dmon import catalog
+from dmon import catalog, words
 from dmon.actions import status
-from dmon.actions.compare import ComparedRun, compare
+from dmon.actions.compare import ComparedRun, Comparison, compare
+from dmon.snapshot import Summary
 from tui.commands._arguments import add_json, add_query, query_of
 from tui.commands.status import print_json
-from tui.text import numbers
-from tui.text.columns import Column, table_text
+from tui.text import leaderboard, numbers
+from tui.text.columns import Column, tables_text
 from tui.text.escapes import plain
-from tui.text.settings import differing, setting
-from tui.text.summary import logged_step
+from tui.text.leaderboard import RunColumn
 
 EXAMPLES = """
+  dmon compare sweep/                         the best run first
+  dmon compare sweep/ --metric val_acc:max    ranked by this metric
   dmon compare one-node.out two-nodes.out     speed-up is relative to the first
   dmon compare logs/ --json                   all runs in a folder, by name
 """
-MAX_COLUMNS, MAX_CELL_CHARS = 8, 28
+MAX_METRICS = 8
+# For a file or a pipe, which has no width of its own.
+PRINTED_WIDTH = 120
+# The Trainer logs these with each evaluation, and they would take the place of its results.
+_TRAINERS_TIMING = re.compile(r"(?:runtime|_per_second|total_flos)$")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,53 +45,81 @@ def run(options: argparse.Namespace) -> None:
             runs.append(opened.snapshot(time.time()))
             reports.append(status.run_report(opened.run, runs[-1]) if options.json else {})
             metrics.append({} if options.json else status.metric_summaries(opened.run, only_own=True))
-    step, compared = compare(runs)
+    comparison = compare(runs)
     if options.json:
-        for report, each in zip(reports, compared, strict=True):
-            report.update(speedup=each.speedup, scaling_efficiency=each.scaling_efficiency)
-            report.update(common_step=step, common_loss=each.common_loss)
-        print_json(reports)
-        return
-    names = [each.name for each in runs]
+        pairs = zip(reports, comparison.runs, strict=True)
+        print_json([report | comparison.fields_of(each) for report, each in pairs])
+    else:
+        print("\n".join(_lines(comparison, metrics)))
 
-    def label(each: ComparedRun) -> str:
-        return each.run.name if names.count(each.run.name) == 1 else str(each.run.path)
 
-    columns: list[Column[ComparedRun]] = [
-        Column("run", label, plain, numeric=False),
-        Column("ranks", lambda each: each.run.world_size, numbers.whole),
-        Column("step", lambda each: logged_step(each.run), numbers.whole),
-        Column("last loss", lambda each: each.run.loss.last, numbers.number),
-        Column(f"loss at {numbers.whole(step)}", lambda each: each.common_loss, numbers.number),
-        Column("tok/s", lambda each: each.run.tokens and each.run.tokens.job, numbers.whole),
-        Column("per device", lambda each: each.run.tokens and each.run.tokens.per_device, numbers.whole),
-        Column("speed-up", lambda each: each.speedup, lambda value: f"{value:.2f}×"),
-        Column("efficiency", lambda each: each.scaling_efficiency, numbers.percent),
+def _lines(comparison: Comparison, metrics: list[dict[str, Summary]]) -> list[str]:
+    board = comparison.board
+    labels = [each.label for each in board.given]
+    lasts = dict(zip(labels, metrics, strict=True))
+    uses = Counter(name for own in metrics for name in own if not board.metric or name != board.metric.name)
+    shared = [name for name, count in uses.items() if count > 1 and not _TRAINERS_TIMING.search(name)]
+
+    def last_value(name: str) -> RunColumn:
+        return Column(
+            plain(name), lambda row: getattr(lasts[row.label].get(name), "last", None), numbers.number
+        )
+
+    groups = [
+        [leaderboard.STATE, leaderboard.STEP, *leaderboard.score_columns(board)],
+        leaderboard.setting_columns(board),
+        *_compared_columns(comparison),
+        [leaderboard.CAUSE],
+        list(map(last_value, shared[:MAX_METRICS])),
+        leaderboard.name_column(board),
     ]
-    print("\n".join(table_text(columns, compared)))
-    if len(runs) > 1 and runs[0].tokens is None:
-        print(f"\n{plain(runs[0].name)} does not log tokens per second, so there is no speed-up.")
-    if step is None:
-        print("\nThe runs have no step with a loss in common.")
-    labels = list(map(label, compared))
-    lasts = [{name: numbers.number(each.last) for name, each in own.items()} for own in metrics]
-    shared = [name for name, uses in Counter(name for own in lasts for name in own).items() if uses > 1]
-    _print_by_run("last value", shared, labels, lasts)
-    configs = [{name: setting(value) for name, value in (each.config or {}).items()} for each in runs]
-    _print_by_run("setting", differing(configs), labels, configs)
+    width = shutil.get_terminal_size((PRINTED_WIDTH, 0)).columns
+    lines = tables_text([leaderboard.PLACE, leaderboard.LABEL], groups, board.standings, width)
+    notes = list(_notes(comparison))
+    for noun, hidden in (
+        ("setting", len(board.settings) - leaderboard.MAX_SETTINGS),
+        ("metric", len(shared) - MAX_METRICS),
+    ):
+        notes += [f"--json has {words.counted(hidden, f'more {noun}')}."] * (hidden > 0)
+    return [*lines, "", *map(plain, notes)] if notes else lines
 
 
-def _print_by_run(title: str, names: list[str], labels: list[str], values: list[dict[str, str]]) -> None:
-    """A row for each run, and a column for each of the first names."""
-    columns: list[Column[int]] = [Column(title, labels.__getitem__, plain, numeric=False)]
-    for name in names[:MAX_COLUMNS]:
-        columns.append(Column(plain(name), [own.get(name) for own in values].__getitem__, _shortened))
-    if names:
-        print("", *table_text(columns, range(len(labels))), sep="\n")
-    if len(names) > MAX_COLUMNS:
-        print(f"and {len(names) - MAX_COLUMNS:,} more; --json has them all")
+def _compared_columns(comparison: Comparison) -> list[list[RunColumn]]:
+    """Those of one step, and those of speed."""
+    by_label = {each.standing.label: each for each in comparison.runs}
+
+    def column(
+        title: str, value: Callable[[ComparedRun], float | None], write: Callable[[float], str]
+    ) -> RunColumn:
+        return Column(plain(title), lambda row: value(by_label[row.label]), write)
+
+    common, early = (numbers.whole(step) for step in (comparison.common_step, comparison.early_step))
+    at_step = [
+        column(f"{comparison.board.ranked_by} by {early}", lambda each: each.early_score, numbers.number)
+    ]
+    if any(each.standing.run.step != comparison.common_step for each in comparison.runs):
+        at_step.append(column(f"loss at {common}", lambda each: each.common_loss, numbers.number))
+    speed: list[RunColumn] = [
+        Column("ranks", lambda row: row.run.world_size, numbers.whole),
+        replace(leaderboard.RATE, format=numbers.whole),
+        Column("per device", lambda row: row.run.tokens and row.run.tokens.per_device, numbers.whole),
+        column("speed-up", lambda each: each.speedup, lambda value: f"{value:.2f}×"),
+        column("efficiency", lambda each: each.scaling_efficiency, numbers.percent),
+    ]
+    return [at_step, speed]
 
 
-def _shortened(text: str) -> str:
-    """Paths differ at their ends."""
-    return text if len(text) <= MAX_CELL_CHARS else f"...{text[3 - MAX_CELL_CHARS :]}"
+def _notes(comparison: Comparison) -> Iterator[str]:
+    board, first = comparison.board, comparison.board.given[0]
+    if len(board.given) < 2:
+        return
+    if board.metric and any(each.place for each in board.given):
+        end = "highest" if board.metric.goal == "max" else "lowest"
+        yield f"Ranked by {board.ranked_by}, the {end} first."
+    yield from board.notes
+    if first.run.tokens:
+        yield f"Speed-up and efficiency are relative to {first.label}."
+    elif any(each.run.tokens for each in board.given):
+        yield f"{first.label} does not log tokens per second, so there is no speed-up."
+    if comparison.common_step is None and all(each.result.loss for each in board.given):
+        yield "The runs have no step with a loss in common."

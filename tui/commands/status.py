@@ -10,10 +10,11 @@ from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
 from dmon.jobs import ArraySource
+from dmon.leaderboard import Result, rank
 from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
 from tui.commands._job_rows import print_rows, read_rows
-from tui.text import memory, numbers, summary, tables
+from tui.text import leaderboard, memory, numbers, summary, tables
 from tui.text.columns import Column, table_text
 from tui.text.escapes import plain, warn
 from tui.text.settings import assignments
@@ -50,21 +51,22 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         return
     notices: list[str] = []
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
-    found: list[tuple[float, Any, tables.RunRow]] = []
+    found: list[tuple[float, Any, Result]] = []
     for run, snapshot, moment in status.read_status(query, at, replayed, notices):
         if as_json:
             report: Any = status.run_report(run, snapshot, moment)
         else:  # Several runs get a row each, so only the first one's metrics can be needed.
             metrics = {} if found else status.metric_summaries(run, moment, only_own=True)
             report = status_lines(snapshot, metrics)
-        found.append((run.last_write, report, tables.run_row(snapshot)))
+        found.append((run.last_write, report, Result.of(snapshot)))
     _, reports, rows = zip(*sorted(found, key=lambda each: -each[0]), strict=True)
     if as_json:
         print_json(list(reports))
     elif len(reports) == 1:
         print("\n".join(reports[0]))
     else:
-        print("\n".join(table_text(tables.RUN_COLUMNS, tables.without_shared_arguments(rows))))
+        board = rank(rows)
+        print("\n".join(table_text(leaderboard.status_columns(board), board.given)))
         print(f"\n{len(rows):,} runs, the most recently active first. --run NAME shows one in full.")
     for notice in notices:
         warn(notice)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from rich.cells import cell_len, set_cell_size
 
 from tui.text.escapes import plain
-from tui.text.styles import DIM
+from tui.text.styles import DIM, KEY
 
 # Segments of text, each with a style in Rich's syntax.
 Line: TypeAlias = list[tuple[str, str]]
@@ -79,6 +79,15 @@ def with_bottom(boxed: list[Line], rule: Line) -> list[Line]:
     inner = width_of(boxed[-1]) - 2
     rule = fit([*rule, ("─" * (inner - width_of(rule)), DIM)], inner)
     return [*boxed[:-1], [("╰", DIM), *rule, ("╯", DIM)]]
+
+
+def key_hints(keys: Sequence[tuple[str, str]], width: int) -> Line:
+    """For a box's bottom border: as many of the first keys as fit, each with what it does."""
+    line: Line = []
+    for key, what in keys:
+        if width_of(hint := [(f" {key}", KEY), (f" {what} ", DIM)]) + width_of(line) <= width:
+            line += hint
+    return line
 
 
 def horizontal(*blocks: Sequence[Line]) -> list[Line]:

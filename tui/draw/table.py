@@ -87,9 +87,10 @@ def gauge_colour(share: float) -> str:
 
 def _fit_columns(widths: dict[Column[Row], int], room: int, least_drop: int = 1) -> dict[Column[Row], int]:
     while (excess := sum(widths.values()) + GAP * (len(widths) - 1) - room) > 0:
-        widest = max(widths, key=lambda column: 0 if column.numeric else widths[column])
+        texts = [column for column in widths if column.may_crop and not column.numeric]
+        widest = max(texts, key=widths.__getitem__, default=None)
         least_needed = max(reversed(widths), key=lambda column: column.drop)
-        if not widest.numeric and widths[widest] > MIN_TEXT_WIDTH:
+        if widest and widths[widest] > MIN_TEXT_WIDTH:
             widths[widest] = max(widths[widest] - excess, MIN_TEXT_WIDTH)
         elif least_needed.drop >= least_drop:
             del widths[least_needed]

@@ -25,6 +25,8 @@ class Column(Generic[Row]):
     gauge: Callable[[Row], float | None] | None = None
     # The cell's text, where that says more than the value.
     text: Callable[[Row], str] | None = None
+    # False for text that must stay whole, such as what tells the rows apart.
+    may_crop: bool = True
 
     def cell(self, row: Row) -> str:
         if self.text:
@@ -44,3 +46,20 @@ def table_text(columns: Sequence[Column[Row]], rows: Sequence[Row]) -> list[str]
         width = max(map(len, cells))
         justified.append([cell.rjust(width) if column.numeric else cell.ljust(width) for cell in cells])
     return ["  ".join(line).rstrip() for line in zip(*justified, strict=True)]
+
+
+def tables_text(
+    first: Sequence[Column[Row]], groups: Sequence[Sequence[Column[Row]]], rows: Sequence[Row], width: int
+) -> list[str]:
+    """One table, or as many as the width asks for. Each opens with `first`, and groups stay together."""
+
+    def fits(columns: Sequence[Column[Row]]) -> bool:
+        return max(map(len, table_text([*first, *columns], rows))) <= width
+
+    tables: list[list[Column[Row]]] = [[]]
+    for group in (with_values(each, rows) for each in groups):
+        for part in [group] if fits(group) else [[column] for column in group]:
+            if part and tables[-1] and not fits([*tables[-1], *part]):
+                tables.append([])
+            tables[-1] += part
+    return [line for each in tables for line in ("", *table_text([*first, *each], rows))][1:]

@@ -1,7 +1,7 @@
 """A run's config as text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from tui.text.escapes import plain
@@ -13,10 +13,3 @@ def setting(value: Any) -> str:
 
 def assignments(config: Mapping[str, Any]) -> list[str]:
     return [f"{plain(name)}={setting(value)}" for name, value in config.items()]
-
-
-def differing(configs: Sequence[Mapping[str, Any] | None]) -> list[str]:
-    """The names that are not the same in all runs whose config is known."""
-    known = [config for config in configs if config]
-    names = dict.fromkeys(name for config in known for name in config)
-    return [name for name in names if len({name in each and setting(each[name]) for each in known}) > 1]

@@ -1,19 +1,16 @@
-"""The rows and columns of the table of ranks and the table of runs."""
+"""The rows and columns of the table of ranks."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from dmon.snapshot import RankView, Snapshot
 from tui.text import numbers
 from tui.text.columns import Column, with_values
 from tui.text.escapes import plain
 from tui.text.styles import STATE_STYLES
-from tui.text.summary import logged_step, short_name
+from tui.text.summary import short_name
 from tui.text.vram import vram_columns
 
 
@@ -102,58 +99,3 @@ def notable_rows(
     ]
     places = dict.fromkeys(place for each in wanted for place in islice(each, limit))
     return [rows[place] for place in sorted(islice(places, limit))]
-
-
-class RunRow(NamedTuple):
-    """A run in the table of runs. It holds no curves, so a large sweep takes little memory."""
-
-    name: str
-    path: Path
-    state: str
-    step: int | None
-    loss: float | None
-    best_eval: float | None
-    tokens_per_s: float | None
-    arguments: list[str]
-    cause: str | None
-
-
-RUN_COLUMNS: tuple[Column[RunRow], ...] = (
-    Column("run", lambda row: row.name, plain, numeric=False),
-    Column("state", lambda row: row.state, str, numeric=False, style=STATE_STYLES.get),
-    Column("step", lambda row: row.step, numbers.whole),
-    Column("loss", lambda row: row.loss, numbers.number),
-    Column("best eval", lambda row: row.best_eval, numbers.number),
-    Column("tok/s", lambda row: row.tokens_per_s, numbers.short, drop=1),
-    Column("cause", lambda row: row.cause, plain, numeric=False),
-    Column("arguments", lambda row: " ".join(row.arguments) or None, plain, numeric=False),
-)
-
-
-def run_row(run: Snapshot) -> RunRow:
-    best = float(np.fmin.reduce(run.eval_loss.mean)) if len(run.eval_loss) else None
-    cause = None
-    if diagnosis := run.diagnosis:
-        cause = "planned" if diagnosis.planned else diagnosis.cause
-        cause += "" if diagnosis.rank is None else f" (rank {diagnosis.rank})"
-    step, rate = logged_step(run), run.tokens.job if run.tokens else None
-    arguments = _join_flags(run.argv or ())
-    return RunRow(run.name, run.path, run.state, step, run.loss.last, best, rate, arguments, cause)
-
-
-def without_shared_arguments(rows: Sequence[RunRow]) -> list[RunRow]:
-    known = [set(row.arguments) for row in rows if row.arguments]
-    shared = set.intersection(*known) if known else set()
-    return [row._replace(arguments=[each for each in row.arguments if each not in shared]) for row in rows]
-
-
-def _join_flags(argv: Sequence[str]) -> list[str]:
-    """With each flag joined to its value, so that the two are compared as one."""
-    joined: list[str] = []
-    for word in argv:
-        is_flag = word.startswith("-") and not word[1:2].isdigit()
-        if joined and joined[-1].startswith("-") and "=" not in joined[-1] and not is_flag:
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined

@@ -36,7 +36,7 @@ with log.open("a") as file:
     file.write(line)
 live = run_at(31)
 fresh = next(catalog.read_runs(query)).snapshot(0)
-said = [live.message or "", *(notice for run in live.listing for notice in run.notices)]
+said = [live.message or "", *(notice for each in live.listing for notice in each.run.notices)]
 losses = [run.loss.mean.tolist() for run in (live.run, fresh)]
 print(json.dumps([*losses, len(live.run.ranks), " ".join(said)]))
 """

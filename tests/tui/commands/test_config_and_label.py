@@ -60,12 +60,9 @@ def test_runs_with_one_label_are_told_apart(dmon, tmp_path):
 def test_compare_shows_shared_metrics_and_the_settings_that_differ(dmon, tmp_path):
     for name, rate in (("a", 0.1), ("b", 0.2)):
         write(tmp_path / "logs" / name, {"config": {"lr": rate, "seed": 1}}, acc=rate * 2, **{name: 1})
-    tables = [[line.split() for line in table.splitlines()] for table in dmon("compare").out.split("\n\n")]
-    assert tables[-2][0] == ["last", "value", "acc"] and [float(row[1]) for row in tables[-2][1:]] == [
-        0.2,
-        0.4,
-    ]
-    assert tables[-1] == [["setting", "lr"], ["a", "0.1"], ["b", "0.2"]]
+    title, *rows = (line.split() for line in dmon("compare").out.split("\n\n")[0].splitlines())
+    assert title[-6:] == ["lr", "ranks", "acc", "name", "for", "--run"]
+    assert [row[-4:] for row in rows] == [["0.1", "1", "0.2000", "a"], ["0.2", "1", "0.4000", "b"]]
 
 
 def test_printed_steps_still_count_where_the_log_has_only_readings_from_before_a_step(dmon, tmp_path):

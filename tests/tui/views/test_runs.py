@@ -14,9 +14,9 @@ async def test_the_picker_lists_a_sweep_sorts_it_and_overlays(tmp_path):
     async with opened(tmp_path, size=(120, 40)) as screen:
         await screen.sees("FINISHED")
         await screen.press("r", then="30 runs")
-        assert "--lr=0.27" in screen.text
+        assert "lr=0.27" in screen.text
         assert "seed" not in screen.text
-        await screen.press("o", "o", "o", "o", "enter", then=lambda text: text.startswith(" run17 "))
+        await screen.press("enter", then=lambda text: text.startswith(" run17 "))
         await screen.press("r", then="30 runs")
         await screen.press(
             "down", "space", "escape", then=lambda text: re.search(r"loss: run17 1.000  run1[68] 2.000", text)

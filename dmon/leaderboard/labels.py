@@ -1,0 +1,74 @@
+"""Labels runs by what differs between them. No two get the same label, and none is long."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+# This leaves room for a run's figures in 80 columns. A name as short as the second is never taken apart.
+MAX_CHARS, SHORT_CHARS = 28, 20
+# A number such as 3e-4 or 0.5 stays whole, with the letters around it.
+_WORD = re.compile(r"((?:\d\.\d|\de-\d|[^\W_])+)")
+
+
+def labels(names: Sequence[str], settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """`settings` holds each run's differing ones, the most telling first."""
+    by_name = differing_parts(names)
+    chosen = _telling_apart(settings)
+    by_setting = [" ".join(f"{name}={each[name]}" for name in chosen if name in each) for each in settings]
+    joined = [text or part for text, part in zip(by_setting, by_name, strict=True)]
+    # Runs with the same settings are told apart by the little in which their own names differ.
+    for text in (text for text, uses in Counter(by_setting).items() if text and uses > 1):
+        twins = [at for at, each in enumerate(by_setting) if each == text]
+        for at, part in zip(twins, differing_parts([names[at] for at in twins], 0), strict=True):
+            joined[at] += f" {part}"
+    fitting = (each for each in (joined, by_name) if max(map(len, each), default=0) <= MAX_CHARS)
+    return _numbered([cut(text, MAX_CHARS) for text in next(fitting, joined)])
+
+
+def differing_parts(texts: Sequence[str], whole_up_to: int = SHORT_CHARS) -> list[str]:
+    """Each text without the words that all of them share at their start, at their end, or in between."""
+    if len(set(texts)) < 2 or max(map(len, texts)) <= whole_up_to:
+        return list(texts)
+    # Separators and words in turn.
+    pieces = [_WORD.split(text) for text in texts]
+    words = [each[1::2] for each in pieces]
+    start = _shared_start(words)
+    end = _shared_start([each[start:][::-1] for each in words])
+    shared = set.intersection(*(set(each[start : len(each) - end]) for each in words))
+    parts = []
+    for own, split in zip(words, pieces, strict=True):
+        kept = {at for at in range(start, len(own) - end) if own[at] not in shared}
+        # A bare number needs the word before it, as in `version_3`.
+        kept |= {at - 1 for at in kept if at and own[at][0].isdigit() and own[at - 1].isalpha()}
+        parts.append("".join(split[2 * at] * (at > min(kept)) + own[at] for at in sorted(kept)))
+    parts = [part or cut(text, SHORT_CHARS) for part, text in zip(parts, texts, strict=True)]
+    return parts if len(set(parts)) == len(set(texts)) else list(texts)
+
+
+def cut(text: str, limit: int) -> str:
+    """Without its middle, since names differ at either end."""
+    return text if len(text) <= limit else f"{text[: (limit - 1) // 2]}…{text[-(limit // 2) :]}"
+
+
+def _shared_start(lists: list[list[str]]) -> int:
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))))
+
+
+def _telling_apart(settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """The first names, without those that tell no more runs apart than the ones before them."""
+    chosen: list[str] = []
+    kinds = 1
+    known = [each for each in settings if each]
+    for name in dict.fromkeys(name for each in sorted(known, key=len, reverse=True) for name in each):
+        count = len({tuple(each.get(key) for key in [*chosen, name]) for each in known})
+        if count > kinds or not chosen:
+            chosen, kinds = [*chosen, name], count
+    return chosen
+
+
+def _numbered(texts: list[str]) -> list[str]:
+    if len(set(texts)) == len(texts):
+        return texts
+    uses, room = Counter(texts), MAX_CHARS - len(f" #{len(texts)}")
+    return [text if uses[text] == 1 else f"{cut(text, room)} #{at}" for at, text in enumerate(texts, 1)]
