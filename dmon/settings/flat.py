@@ -5,13 +5,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from harness.jsonl.masking import KEY_LIKE, MASK, is_secret, mask, scrub
+from harness.jsonl.masking import KEY_LIKE, MASK, mask, scrub
+from harness.jsonl.settings import MAX_CHARS, MAX_DEPTH, MAX_ITEMS, MAX_SETTINGS, SEARCHED_CHARS, is_secret
 from parsers.settings.values import LEFT_OUT
 
-# The observer's limits.
-MAX_SETTINGS, MAX_CHARS, MAX_ITEMS, MAX_DEPTH = 1000, 300, 32, 8
-# A text is masked before it is cut, so that no part of a key is left. This much of it is searched.
-SEARCHED_CHARS = 10_000
 # With aliases, a small file can describe billions of values.
 MAX_VALUES = 20_000
 

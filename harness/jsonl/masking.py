@@ -31,11 +31,6 @@ def mask(argv: Iterable[str]) -> list[str]:
     return masked
 
 
-def is_secret(name: str) -> bool:
-    """Also as `accessKey`, and as `model/key`."""
-    return bool(SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])|[/ ]", "_", name)))
-
-
 def secrets_in(argv: Sequence[str]) -> list[str]:
     """The values that `mask` hides, which a script that prints its arguments would show."""
     secrets: list[str] = []

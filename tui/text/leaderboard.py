@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from dmon.leaderboard import Leaderboard, Score, Standing
+from dmon.leaderboard import SHORT_CHARS, Leaderboard, Score, Standing
 from dmon.snapshot import names
 from tui.text import numbers
 from tui.text.columns import Column, with_values
@@ -118,7 +118,7 @@ def name_column(board: Leaderboard) -> list[RunColumn]:
 
 
 def status_columns(board: Leaderboard) -> list[RunColumn]:
-    """Each run's latest values, with no ranking."""
+    """Each run's latest values, with no ranking. Names that are short and distinct stand first."""
     headlines = (row.run.headline for row in board.given)
     own = dict.fromkeys(each.name for each in headlines if each and each.name not in names.ALL)
 
@@ -129,8 +129,16 @@ def status_columns(board: Leaderboard) -> list[RunColumn]:
             value=lambda row: column.value(row) if getattr(row.run.headline, "name", "") == name else None,
         )
 
+    first, last = LABEL, name_column(board)
+    if (
+        last
+        and all(len(row.run.name) <= SHORT_CHARS for row in board.given)
+        and len({row.run.name for row in board.given}) == len(board.given)
+    ):
+        first = replace(last[0], title="run")
+        last = [replace(LABEL, title="differs in", value=lambda row: row.label if row.settings else None)]
     return [
-        LABEL,
+        first,
         replace(STATE, value=lambda row: row.run.state),
         replace(STEP, text=None),
         *map(headline, own),
@@ -138,5 +146,5 @@ def status_columns(board: Leaderboard) -> list[RunColumn]:
         _figure("best eval", lambda row: row.result.evaluation, "best", drop=0),
         RATE,
         replace(CAUSE, value=lambda row: _cause(row) or row.result.fault or row.result.caveat),
-        *name_column(board),
+        *last,
     ]

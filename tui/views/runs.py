@@ -66,6 +66,10 @@ class RunPicker(View):
         title += f", by {self._board.ranked_by}" if len(rows) > 1 and self._board.metric else ""
         return with_bottom(box(title, lines, width, height, note), key_hints(KEYS, width - 2))
 
+    def footer_keys(self, playback: FooterKeys) -> FooterKeys:
+        """They are in the box's border, since a footer of 80 columns has no room for them."""
+        return []
+
     def request(self) -> ViewRequest:
         return ViewRequest(listing=True)
 

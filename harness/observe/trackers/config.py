@@ -13,16 +13,12 @@ from typing import Any
 
 import torch
 
-from harness.jsonl.masking import KEY_LIKE, MASK, is_secret, mask, scrub, secrets_in
+from harness.jsonl.masking import KEY_LIKE, MASK, mask, scrub, secrets_in
+from harness.jsonl.settings import MAX_CHARS, MAX_DEPTH, MAX_ITEMS, MAX_SETTINGS, SEARCHED_CHARS, is_secret
 from harness.observe.recorder import Recorder
 
-# The Trainer's arguments and a large Hydra configuration together stay below this.
-MAX_SETTINGS = 1000
 # A script that assigns to `wandb.config` in each step must not fill the log.
 MAX_CHANGES = 200
-MAX_CHARS, MAX_ITEMS, MAX_DEPTH = 300, 32, 8
-# A text is masked before it is cut, so that no part of a key is left. This much of it is searched.
-SEARCHED_CHARS = 10_000
 _LEFT_OUT: Any = object()
 
 

@@ -20,7 +20,7 @@ def test_compare_keeps_the_order_given(dmon, sweep):
         == runs_of(dmon("status", "logs/fast", "--json", "--at", 20))[0]["loss"]["last"]
     )
     out = dmon("compare", "logs/fast", "logs/slow").out
-    assert "loss at 20" in out and "125%" in out and "relative to fast." in out
+    assert "loss at 20" in out and "125%" in out and "relative to lr=0.2." in out
 
 
 def test_compare_says_what_it_cannot_compare(dmon, tmp_path):
@@ -60,7 +60,7 @@ def test_the_text_fits_80_columns_and_shows_the_overfit_the_lengths_and_the_name
     monkeypatch.setenv("COLUMNS", "80")
     out = dmon("compare", "sweep").out
     assert max(map(len, out.splitlines())) <= 80 and "output_dir" not in out
-    assert re.search(r"3  lr=3e-4 bs=16  overfit +100 +2.200 +40 +2.800 +0.5000\n", out)
+    assert re.search(r"3  lr=3e-4 bs=16  overfit +100 +2.200 +40 +2.800 +0.5000 +3e-4 +16\n", out)
     assert re.search(r"4  lr=3e-4 bs=32 .* \*40 ", out) and "best eval loss by 40" in out
     name = re.search(r"lr=1e-4 bs=32 +(\S+\.out)", out)[1]
     assert runs_of(dmon("status", "sweep", "--run", name, "--json"))[0]["config"]["batch_size"] == 32

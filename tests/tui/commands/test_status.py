@@ -7,7 +7,7 @@ from tests.tui.reports import runs_of
 
 def test_a_sweep_gets_a_line_for_each_run(dmon, sweep):
     lines = {line.split()[0]: line for line in dmon("status").out.splitlines() if line}
-    assert lines["fast"].split()[1:3] == ["finished", "30"] and lines["fast"].endswith("--lr=0.2")
+    assert lines["fast"].split()[1:3] == ["finished", "30"] and lines["fast"].endswith("lr=0.2")
     assert "failed" in lines["broken"] and "exception (rank 1)" in lines["broken"]
     assert "--seed" not in lines["slow"]
 
