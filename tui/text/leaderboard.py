@@ -10,7 +10,7 @@ from tui.text import numbers
 from tui.text.columns import Column, with_values
 from tui.text.escapes import plain
 from tui.text.styles import STATE_STYLES
-from tui.text.summary import logged_step
+from tui.text.summary import logged_step, short_name
 
 RunColumn: TypeAlias = Column[Standing]
 
@@ -74,7 +74,7 @@ def _chosen_without_goal(row: Standing) -> Score | None:
 def _metric_columns(
     metric: Score, score_of: Callable[[Standing], Score | None], drop: int
 ) -> list[RunColumn]:
-    name = "eval" if metric.name == names.EVAL_LOSS else metric.name
+    name = "eval" if metric.name == names.EVAL_LOSS else short_name(metric.name)
     at = _figure("at", score_of, "best_step", drop + 2)
     if metric.counts_best:
         last = _figure("last eval" if name == "eval" else "last", score_of, "last", drop + 1)
@@ -123,7 +123,7 @@ def status_columns(board: Leaderboard) -> list[RunColumn]:
     own = dict.fromkeys(each.name for each in headlines if each and each.name not in names.ALL)
 
     def headline(name: str) -> RunColumn:
-        column = _figure(name, lambda row: row.result.headline, "last", drop=0)
+        column = _figure(short_name(name), lambda row: row.result.headline, "last", drop=0)
         return replace(
             column,
             value=lambda row: column.value(row) if getattr(row.run.headline, "name", "") == name else None,
