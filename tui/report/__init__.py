@@ -1,0 +1,1 @@
+"""`dmon report`: what a report says, and its two formats."""

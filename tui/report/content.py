@@ -1,0 +1,160 @@
+"""What a report says of one run, and of a sweep."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dmon import words
+from dmon.actions.report import ReportedRun
+from dmon.leaderboard import Leaderboard, rank
+from dmon.masking import masked, masked_setting
+from dmon.snapshot import RunEvent, Snapshot, names
+from tui.report.blocks import Block, Chart, Charts, Code, Heading, Paragraph, Table
+from tui.text import leaderboard, memory, numbers, summary, tables
+from tui.text.columns import Column
+from tui.text.settings import setting
+from tui.text.tracebacks import evidence_lines
+
+# With these, one run's Markdown fits an issue's 65,536 characters.
+MAX_EVIDENCE, MAX_EVIDENCE_LINES, MAX_LINE_CHARS = 3, 30, 400
+MAX_RANKS, MAX_EVENTS, MAX_SETTINGS, MAX_SETTING_CHARS = 32, 30, 200, 100
+# Of a sweep, so many runs are charted, and so many get a section.
+MAX_RUNS = 20
+SETTINGS_COLUMNS = 100
+_MARKED_EVENTS = ("restart", "alert", "failure")
+
+
+def report(runs: list[ReportedRun], notices: list[str]) -> list[Block]:
+    blocks = _one_run(runs[0]) if len(runs) == 1 else _sweep(runs)
+    written = Paragraph(f"Written by dmon on {time.strftime('%Y-%m-%d at %H:%M %Z')}.")
+    return [*blocks, *map(Paragraph, notices), written]
+
+
+def _one_run(reported: ReportedRun) -> Iterator[Block]:
+    run, plots = reported.result.run, dict(reported.plots)
+    yield Heading(run.name, 1)
+    yield from _verdict(run)
+    if plots:
+        charts = []
+        for title, plot in list(plots.items()):
+            if title == names.LOSS and names.EVAL_LOSS in plots:
+                charts.append(Chart(title, {title: plot, names.EVAL_LOSS: plots[names.EVAL_LOSS]}))
+            elif title != names.EVAL_LOSS or names.LOSS not in plots:
+                charts.append(Chart(title, {title: plot}))
+        marked = (each for each in run.events if each.kind in _MARKED_EVENTS)
+        events = [(each.step, each.kind) for each in marked if each.step is not None]
+        yield Heading("Curves", 2)
+        yield Charts(charts, run.step_unit, events[-MAX_EVENTS:], [])
+        yield from _more(reported.left_out, "metric", "dmon export")
+    for title, blocks in (("Ranks", _ranks(run)), ("Events", _events(run)), ("Settings", _settings(run))):
+        if section := list(blocks):
+            yield from (Heading(title, 2), *section)
+
+
+def _sweep(runs: list[ReportedRun]) -> Iterator[Block]:
+    board = rank([each.result for each in runs])
+    standings = board.standings
+    states = [each.run.state for each in standings]
+    yield Heading(words.counted(len(runs), "run"), 1)
+    counts = words.listed([f"{states.count(state):,} {state}" for state in dict.fromkeys(states)], "and")
+    best = f" First by {board.ranked_by}: {standings[0].label}." if standings[0].place else ""
+    yield Paragraph(f"{counts}.{best}", "information")
+    columns = [leaderboard.PLACE, leaderboard.LABEL, leaderboard.STATE, leaderboard.STEP]
+    columns += [*leaderboard.score_columns(board), *leaderboard.setting_columns(board)]
+    yield Table.of([*columns, leaderboard.RATE, leaderboard.CAUSE], standings)
+    yield from map(Paragraph, board.notes)
+    yield from _overlay(board, runs)
+    in_trouble_first = sorted(standings, key=lambda each: summary.headline(each.run)[0] in ("success", "information"))
+    for standing in in_trouble_first[:MAX_RUNS]:
+        run = standing.run
+        yield Heading(standing.label, 2)
+        yield from _verdict(run, first_fact=standing.label == run.name)
+        yield from _ranks(run) if len(run.ranks) > 1 and run.state != "finished" else ()
+        yield from _events(run) if any(each.kind not in ("start", "end") for each in run.events) else ()
+    yield from _more(len(runs) - MAX_RUNS, "run", "dmon report --run NAME")
+    configs = [each.result.settings for each in runs if each.result.settings]
+    if len(configs) > 1:
+        shared = {name: value for name, value in configs[0].items() if all(c.get(name, c) == value for c in configs)}
+        yield from (Heading("Settings that are the same", 2), *_assignments(shared)) if shared else ()
+
+
+def _overlay(board: Leaderboard, runs: list[ReportedRun]) -> Iterator[Block]:
+    plots = {standing.label: run.plots for standing, run in zip(board.given, runs, strict=True)}
+    charted = board.standings[:MAX_RUNS]
+    titles = dict.fromkeys([board.metric.name if board.metric else "", names.LOSS, names.EVAL_LOSS, "tokens/s"])
+    charts = [
+        Chart(title, {each.label: plots[each.label][title] for each in charted if title in plots[each.label]})
+        for title in titles
+    ]
+    if charts := [chart for chart in charts if chart.plots]:
+        units = " or ".join(dict.fromkeys(each.run.step_unit for each in charted))
+        yield Heading("Curves" if len(runs) <= MAX_RUNS else f"Curves of the first {MAX_RUNS}", 2)
+        yield Charts(charts, units, [], [each.label for each in charted])
+
+
+def _verdict(run: Snapshot, first_fact: bool = True) -> Iterator[Block]:
+    """`first_fact` says that the heading above has the run's name already."""
+    severity, text = summary.headline(run)
+    yield Paragraph(", ".join(summary.facts(run)[first_fact:]))
+    yield Paragraph(text, severity)
+    if readings := ", ".join(summary.readings(run)):
+        yield Paragraph(readings)
+    for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
+        # Masked before it is cut, so that no part of a key is left.
+        lines = evidence_lines(replace(evidence, text=masked(evidence.text)), MAX_EVIDENCE_LINES)
+        yield Code([_cut(line, MAX_LINE_CHARS) for line in lines])
+    if run.diagnosis and run.diagnosis.memory:
+        yield Code(memory.report_lines(run))
+    if saved := run.checkpoint:
+        yield Paragraph(f"Last sound checkpoint: step {saved.step:,}, {saved.path}")
+    yield from map(Paragraph, summary.notices(run))
+
+
+def _ranks(run: Snapshot) -> Iterator[Block]:
+    rows = [*run.ranks, *tables.gpu_rows(run)]
+    if notable := tables.notable_rows(run, rows, MAX_RANKS):
+        yield Table.of(tables.rank_columns(run, notable), notable)
+    yield from _more(len(rows) - MAX_RANKS, "rank", "dmon status --json")
+
+
+def _events(run: Snapshot) -> Iterator[Block]:
+    """Of too many, the checkpoints go first, and then the oldest."""
+    places = sorted(range(len(run.events)), key=lambda at: (run.events[at].kind != "checkpoint", at))
+    columns: list[Column[RunEvent]] = [
+        Column("after", lambda each: max(each.position - run.span.start, 0) if run.span.timed else None, numbers.clock),
+        Column(run.step_unit, lambda each: each.step, numbers.whole),
+        Column("event", lambda each: each.kind, str, numeric=False),
+        Column("what happened", lambda each: each.text, str, numeric=False),
+    ]
+    if places:
+        yield Table.of(columns, [run.events[at] for at in sorted(places[-MAX_EVENTS:])])
+    yield from _more(len(places) - MAX_EVENTS, "event", "The screen's events view")
+
+
+def _settings(run: Snapshot) -> Iterator[Block]:
+    if run.argv:
+        yield Code([_cut(masked(" ".join(run.argv)), MAX_LINE_CHARS * 5)])
+    yield from _assignments(run.config or {})
+
+
+def _assignments(config: Mapping[str, Any]) -> Iterator[Block]:
+    lines: list[str] = []
+    for name, value in list(config.items())[:MAX_SETTINGS]:
+        text = _cut(f"{name}={masked_setting(name, setting(value))}", MAX_SETTING_CHARS)
+        if lines and len(lines[-1]) + len(text) + 2 <= SETTINGS_COLUMNS:
+            lines[-1] += f"  {text}"
+        else:
+            lines.append(text)
+    if lines:
+        yield Code(lines)
+    yield from _more(len(config) - MAX_SETTINGS, "setting", "dmon status --json")
+
+
+def _more(hidden: int, noun: str, where: str) -> Iterator[Block]:
+    if hidden > 0:
+        yield Paragraph(f"{where} has {words.counted(hidden, f'more {noun}')}.")
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
