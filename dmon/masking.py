@@ -2,7 +2,7 @@
 
 import re
 
-from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, SECRET_NAME
+from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, is_secret
 
 # `name=value`, `name: value`, `"name": "value"` and `--name value`. The value is left for the next match too.
 _NAME = re.compile(r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["']?\]?[ \t]*[=:]|(?P<flag>--[\w.-]+) )[ \t]*""")
@@ -33,7 +33,3 @@ def masked(text: str) -> str:
 
 def masked_setting(name: str, value: str) -> str:
     return MASK if is_secret(name) and not _NO_SECRET.fullmatch(value) else masked(value)
-
-
-def is_secret(name: str) -> bool:
-    return bool(SECRET_NAME.search(name.replace("/", ".")))

@@ -23,6 +23,7 @@ COMMANDS = {
     "replay": "play a run back on the screen",
     "demo": "replay a recorded run; needs neither torch nor a GPU",
     "compare": "print runs side by side, with speed-up and scaling efficiency",
+    "report": "write a report on a run or a sweep, as Markdown or HTML",
     "tail": "print one rank's output, or all ranks' with shared lines folded",
     "export": "write every reading as CSV or JSON lines",
     "wait": "watch without a screen until the run ends or hangs",
@@ -33,7 +34,7 @@ COMMANDS = {
     "formats": "show a file's format, and how its lines are parsed",
 }
 # In the first release these were paths, as they still are where one exists and the line was valid then.
-_WERE_PATHS = ("run", "stacks", "profile", "jobs")
+_WERE_PATHS = ("run", "stacks", "profile", "jobs", "report")
 # These pass on a log's own text, which must not lose characters to the locale.
 _COPY_TEXT = ("tail", "export")
 USAGE_ERROR = 2
