@@ -1,8 +1,11 @@
 """Hides the secrets in text that is about to leave the cluster: a report, or what is copied."""
 
 import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, is_secret
+from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, mask
+from harness.jsonl.settings import is_secret
 
 # `name=value`, `name: value`, `"name": "value"` and `--name value`. The value is left for the next match too.
 _NAME = re.compile(r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["']?\]?[ \t]*[=:]|(?P<flag>--[\w.-]+) )[ \t]*""")
@@ -31,5 +34,16 @@ def masked(text: str) -> str:
     return "".join([*parts, text[done:]])
 
 
-def masked_setting(name: str, value: str) -> str:
-    return MASK if is_secret(name) and not _NO_SECRET.fullmatch(value) else masked(value)
+def masked_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Any program may write a log, and only the observer masks what it writes."""
+
+    def hidden(name: str, value: Any) -> Any:
+        if is_secret(name) and not _NO_SECRET.fullmatch(str(value)):
+            return MASK
+        return masked(value) if isinstance(value, str) else value
+
+    return {name: hidden(name, value) for name, value in config.items()}
+
+
+def masked_command(argv: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(masked, mask(argv)))

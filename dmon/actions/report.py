@@ -1,16 +1,15 @@
-"""`dmon report`: reads each run, and keeps as much of its curves as a chart can show."""
+"""`dmon report`: keeps as much of a run's curves as a chart can show."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dmon.actions import status
-from dmon.catalog import Query
-from dmon.leaderboard import Result
 from dmon.model.curve import Curve, Summary
+from dmon.model.run import Run
 from dmon.model.run_at import RunAt
+from dmon.model.timeline import LATEST
+from dmon.snapshot import Snapshot
 from parsers import names
 from parsers.events import Floats
 
@@ -33,50 +32,42 @@ class Plot:
     # The steps near which a reading is NaN or infinite.
     not_finite: Floats
     summary: Summary
+    # Its axis begins at zero, so that a small change in a rate or a size looks small.
+    from_zero: bool
 
 
-@dataclass(frozen=True)
-class ReportedRun:
-    """A run without its curves, and their plots by title, the headline's first."""
-
-    result: Result
-    plots: dict[str, Plot]
-    # How many metrics have no plot.
-    left_out: int
-
-
-def read_report(query: Query, notices: list[str]) -> Iterator[ReportedRun]:
-    for run, snapshot, moment in status.read_status(query, None, False, notices):
-        at, headline, rate = RunAt(run, moment, time.time()), snapshot.headline, snapshot.throughput
-        curves = {headline.name: headline.curve} if headline else {}
-        curves[names.LOSS] = snapshot.loss
-        if not (headline and headline.curve is snapshot.eval_loss):
-            curves[names.EVAL_LOSS] = snapshot.eval_loss
-        curves |= {rate.unit: rate.curve} if rate else {}
-        memory = snapshot.memory
-        # The fullest rank is the one that runs out of memory first.
-        curves[f"{'VRAM' if snapshot.memory_is_vram else 'RAM'}, GiB"] = replace(memory, mean=memory.high).scaled(2**-30)
-        left_out = _NOT_CHARTED | curves.keys() | {at.eval_loss_name}
-        others = [name for name in at.metric_names if name not in left_out]
-        with np.errstate(all="ignore"):
-            curves |= {name: at.curve(name) for name in others[:MAX_OTHER_METRICS]}
-            plots = {title: plot for title, curve in curves.items() if (plot := _plot(curve))}
-        yield ReportedRun(Result.of(snapshot), plots, max(len(others) - MAX_OTHER_METRICS, 0))
+def plots_of(run: Run, snapshot: Snapshot) -> tuple[dict[str, Plot], int]:
+    """By title, the headline's first. Then the number of metrics that got none."""
+    at, headline = RunAt(run, LATEST, time.time()), snapshot.headline
+    curves = {headline.name: headline.curve} if headline else {}
+    curves[names.LOSS] = snapshot.loss
+    if not (headline and headline.curve is snapshot.eval_loss):
+        curves[names.EVAL_LOSS] = snapshot.eval_loss
+    amounts = {rate.unit: rate.curve} if (rate := snapshot.throughput) else {}
+    # The fullest rank is the one that runs out of memory first.
+    fullest = replace(snapshot.memory, mean=snapshot.memory.high).scaled(2**-30)
+    amounts[f"{'VRAM' if snapshot.memory_is_vram else 'RAM'}, GiB"] = fullest
+    left_out = _NOT_CHARTED | curves.keys() | {at.eval_loss_name}
+    others = [name for name in at.metric_names if name not in left_out]
+    with np.errstate(all="ignore"):
+        curves |= amounts | {name: at.curve(name) for name in others[:MAX_OTHER_METRICS]}
+        plots = {title: plot for title, each in curves.items() if (plot := _plot(each, title in amounts))}
+    return plots, max(len(others) - MAX_OTHER_METRICS, 0)
 
 
-def _plot(curve: Curve) -> Plot | None:
+def _plot(curve: Curve, from_zero: bool) -> Plot | None:
     if not (summary := Summary.of(curve.mean)):
         return None
     is_finite = np.isfinite(curve.mean) & np.isfinite(curve.low) & np.isfinite(curve.high)
     lost, curve = curve.step[~is_finite], curve[is_finite]
     lost = lost[_firsts(len(lost))]
     if not len(curve):
-        return Plot(curve.step, curve.mean, curve.low, curve.high, lost, summary)
+        return Plot(curve.step, curve.mean, curve.low, curve.high, lost, summary, from_zero)
     firsts = _firsts(len(curve))
     sizes = np.diff(firsts, append=len(curve))
     step, mean = (np.add.reduceat(each, firsts) / sizes for each in (curve.step, curve.mean))
     low, high = np.minimum.reduceat(curve.low, firsts), np.maximum.reduceat(curve.high, firsts)
-    return Plot(step, np.clip(mean, low, high), low, high, lost, summary)
+    return Plot(step, np.clip(mean, low, high), low, high, lost, summary, from_zero)
 
 
 def _firsts(count: int) -> np.ndarray:

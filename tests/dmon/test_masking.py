@@ -1,6 +1,6 @@
 import pytest
 
-from dmon.masking import masked, masked_setting
+from dmon.masking import masked, masked_settings
 
 KEY = "hf_" + "a1B2" * 9
 
@@ -41,5 +41,5 @@ def test_what_only_sounds_like_a_secret_stays(text):
 
 
 def test_a_setting_is_masked_by_its_name_or_its_value():
-    settings = {"wandb/api_key": "abc", "data": f"s3://{KEY}/x", "hub_token": "null"}
-    assert [masked_setting(*each) for each in settings.items()] == ["***", "s3://***/x", "null"]
+    settings = {"wandb/api_key": "abc", "data": f"s3://{KEY}/x", "hub_token": None}
+    assert list(masked_settings(settings).values()) == ["***", "s3://***/x", None]

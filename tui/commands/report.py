@@ -1,11 +1,12 @@
-"""Write a report on a run or a sweep: the verdict and its evidence, the curves, ranks, events and settings."""
+"""Write a report on a run or a sweep: the verdict, its evidence, curves, ranks, events and settings."""
 
 import argparse
 import sys
 
-from dmon.actions.report import read_report
+from dmon.actions.report import plots_of
+from dmon.actions.status import read_status
 from tui.commands._arguments import add_query, query_of
-from tui.report.content import report
+from tui.report.content import ReportedRun, report
 from tui.report.html import html
 from tui.report.markdown import markdown
 
@@ -23,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     notices: list[str] = []
-    runs = sorted(read_report(query_of(options), notices), key=lambda each: each.result.run.name)
+    found = read_status(query_of(options), None, False, notices)
+    runs = [ReportedRun.of(snapshot, *plots_of(run, snapshot)) for run, snapshot, _ in found]
+    runs.sort(key=lambda each: each.result.run.name)
     # The report is read elsewhere, so this machine's locale has no say in its encoding.
     sys.stdout.buffer.write(FORMATS[options.format](report(runs, notices)).encode())

@@ -23,7 +23,7 @@ th, td { padding: .2rem .6rem; text-align: left; vertical-align: top; border-bot
 .number { text-align: right; white-space: nowrap }
 .charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)) }
 .overlay { grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)) }
-figure { margin: 0 } figure svg { width: 100%; font-size: 12px } svg text { fill: currentColor }
+figure { margin: 0 } figure > svg { width: 100%; font-size: 12px } svg text { fill: currentColor }
 figcaption { font-weight: 600 } figcaption span { font-weight: 400; margin-left: .6rem }
 .legend { display: flex; flex-wrap: wrap; gap: .1rem 1.2rem; margin: .5rem 0 }
 .curve:hover polyline { stroke-width: 4 }
@@ -83,7 +83,8 @@ def _charts(block: Charts) -> Iterator[str]:
 
 
 def _last_values(chart: Chart) -> str:
-    return " &ensp;".join(
-        f"{svg.swatch(place) * (len(chart.plots) > 1)} {_text(label)}<span>{numbers.number(plot.summary.last)}</span>"
-        for place, (label, plot) in enumerate(chart.plots.items())
-    )
+    parts = []
+    for place, (label, plot) in enumerate(chart.plots.items()):
+        swatch = svg.swatch(place) if len(chart.plots) > 1 else ""
+        parts.append(f"{swatch} {_text(label)}<span>{numbers.number(plot.summary.last)}</span>")
+    return " &ensp;".join(parts)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from dmon.actions.report import Plot
 from tui.report.blocks import Block, Charts, Code, Heading, Paragraph, Table, shown, shown_lines
 from tui.text import numbers
@@ -74,4 +76,5 @@ def _curve_tables(block: Charts) -> Iterator[Table]:
 
 def _curve_row(label: str, plot: Plot) -> list[str]:
     figures = (plot.summary.first, plot.summary.last, plot.summary.min, plot.summary.max)
-    return [label, sparkline(plot.mean, CURVE_CHARS), *map(numbers.number, figures)]
+    values = np.insert(plot.mean, plot.step.searchsorted(plot.not_finite), np.nan)
+    return [label, sparkline(values, CURVE_CHARS), *map(numbers.number, figures)]

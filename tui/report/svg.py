@@ -19,11 +19,22 @@ SIZE, OVERLAY_SIZE = (380, 220), (560, 340)
 LEFT, RIGHT, TOP, BOTTOM = 52, 16, 16, 36
 X_TICKS, Y_TICKS = 6, 6
 # They read on a light and on a dark background. After the last, the lines are dashed.
-COLOURS = ("#2b7bdb", "#e8710a", "#1fa05a", "#d6336c", "#8a5cd6", "#12a3b4", "#b59a00", "#8c6a54", "#d662c9", "#7f8a96")
+COLOURS = (
+    "#2b7bdb",
+    "#e8710a",
+    "#1fa05a",
+    "#d6336c",
+    "#8a5cd6",
+    "#12a3b4",
+    "#b59a00",
+    "#8c6a54",
+    "#d662c9",
+    "#7f8a96",
+)
 # A curve of so few readings shows each as a dot.
 MAX_DOTS = 30
-# An overlaid run that goes this many times further than the usual one is cut off, or it would flatten the rest.
-OUTLIER_RANGES = 3
+# An overlaid run that rises this many times the usual run's range above it is cut off there.
+OUTLIER_RANGES = 1
 
 
 @dataclass(frozen=True)
@@ -53,14 +64,18 @@ def chart(drawn: Chart, block: Charts) -> str:
     spans = [plot.mean if is_overlay else np.append(plot.low, plot.high) for plot in plots]
     values = np.concatenate(spans)
     limit = _limit(spans) if is_overlay else np.inf
-    x, y = (Scale.around(each, False, False, None) for each in (steps, np.minimum(values, limit)))
+    x = Scale.around(steps, False, False, None)
+    y = Scale.around(np.minimum(values, limit), False, plots[0].from_zero, None)
     frame = _Frame(*(OVERLAY_SIZE if is_overlay else SIZE), x, y)
     note = "; higher values are drawn at the top" * bool((values > limit).any())
     parts = [*_axes(frame, block.step_unit + note), *_events(frame, block.events)]
     # The first is drawn last, and so on top.
     for place, (label, plot) in reversed(list(enumerate(drawn.plots.items()))):
-        parts += _curve(frame, label, plot, block.legend.index(label) if is_overlay else place, not is_overlay)
-    opening = f'<svg viewBox="0 0 {frame.width} {frame.height}" role="img" aria-label="{escape(shown(drawn.title))}">'
+        parts += _curve(
+            frame, label, plot, block.legend.index(label) if is_overlay else place, not is_overlay
+        )
+    title = escape(shown(drawn.title))
+    opening = f'<svg viewBox="0 0 {frame.width} {frame.height}" role="img" aria-label="{title}">'
     return "".join([opening, *parts, "</svg>"])
 
 
@@ -77,7 +92,7 @@ def _limit(spans: list[Floats]) -> float:
     ranges = np.array([(each.min(), each.max()) for each in spans if len(each)])
     if len(ranges) < 3:
         return np.inf
-    low, high = np.median(ranges, axis=0)
+    low, high = np.sort(ranges, axis=0)[len(ranges) // 2].tolist()
     return float(high + OUTLIER_RANGES * max(high - low, abs(high)))
 
 
@@ -109,11 +124,12 @@ def _curve(frame: _Frame, label: str, plot: Plot, place: int, has_band: bool) ->
     if has_band and (plot.low != plot.high).any():
         outline = frame.points(np.append(plot.step, plot.step[::-1]), np.append(plot.high, plot.low[::-1]))
         yield f'<polygon points="{outline}" opacity=".3" stroke="{colour}"/>'
-    yield f'<polyline points="{frame.points(plot.step, plot.mean)}" fill="none" stroke-width="1.6" {_stroke(place)}/>'
+    line = frame.points(plot.step, plot.mean)
+    yield f'<polyline points="{line}" fill="none" stroke-width="1.6" {_stroke(place)}/>'
     if len(plot.step) <= MAX_DOTS:
         places = zip(frame.x(plot.step), frame.y(plot.mean), strict=True)
         yield from (f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.2"/>' for x, y in places)
     # One mark in each stretch of its own width.
     for x in np.unique(np.round(frame.x(plot.not_finite) / 8) * 8):
-        yield f'<text x="{x:.0f}" y="{TOP + 12}" text-anchor="middle" style="fill: {colour}">{NOT_FINITE}</text>'
+        yield f'<text x="{x - 4:.0f}" y="{TOP + 12}" style="fill: {colour}">{NOT_FINITE}</text>'
     yield "</g>"

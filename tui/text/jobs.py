@@ -1,6 +1,5 @@
 """The rows of the list of jobs: each job's verdict, their order, and the one row of an array."""
 
-import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -8,14 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from dmon import words
 from dmon.catalog import Query
 from dmon.jobs import JobReading, SlurmJob
-from dmon.snapshot import ENDED, Headline, Snapshot
+from dmon.snapshot import ENDED, Snapshot
 from tui.text import numbers
-from tui.text.styles import LEVELS
+from tui.text.sparkline import sparkline
 from tui.text.summary import Severity, headline, logged_step
 
 CURVE_CELLS = 12
@@ -182,23 +179,11 @@ def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
         metric=main.name if main and len(main.curve) else None,
         value=main.last if main else None,
         goal=main.goal if main else None,
-        curve=_small_curve(main) if main else "",
+        curve=sparkline(main.curve.mean, CURVE_CELLS) if main else "",
         rate=rate.latest if rate else None,
         rate_unit=rate.unit if rate else "",
         eta_s=run.eta_s,
     )
-
-
-def _small_curve(metric: Headline) -> str:
-    """Each cell is the mean of its share of the readings. One that holds a NaN is a cross."""
-    if len(values := metric.curve.mean) < 2:
-        return ""
-    with np.errstate(all="ignore"):
-        means = [float(part.mean()) for part in np.array_split(values, min(CURVE_CELLS, len(values)))]
-    finite = [mean / 2 for mean in means if math.isfinite(mean)]
-    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
-    shares = ((mean / 2 - low) / span if span else 0.5 + 0 * mean for mean in means)
-    return "".join(LEVELS[round(each * (len(LEVELS) - 1))] if math.isfinite(each) else "×" for each in shares)
 
 
 def in_order(rows: Iterable[JobRow]) -> list[JobRow]:

@@ -1,5 +1,7 @@
 """A curve as one line of bars."""
 
+import math
+
 import numpy as np
 
 from dmon.snapshot import Floats
@@ -7,12 +9,14 @@ from tui.text.styles import LEVELS
 
 
 def sparkline(values: Floats, width: int) -> str:
-    """Each bar is the mean of its share of the finite values, on a scale from the lowest bar to the highest."""
-    values = values[np.isfinite(values)]
+    """Each cell is the mean of its share of the readings. One that holds a NaN is a cross."""
     if len(values) < 2:
         return ""
-    # Scaled first, so that the largest floats do not overflow.
-    parts = np.array_split(values / (np.abs(values).max() or 1), min(width, len(values)))
-    means = np.array([part.mean() for part in parts]).round(9)
-    shares = (means - means.min()) / np.ptp(means) if np.ptp(means) else np.full(len(means), 0.5)
-    return "".join(LEVELS[round(share * (len(LEVELS) - 1))] for share in shares.tolist())
+    with np.errstate(all="ignore"):
+        means = [float(part.mean()) for part in np.array_split(values, min(width, len(values)))]
+    # Halved so that their range cannot overflow, and rounded so that a constant is flat.
+    halves = [float(f"{mean / 2:.12g}") for mean in means]
+    finite = list(filter(math.isfinite, halves))
+    low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
+    shares = ((half - low) / span if span else 0.5 + 0 * half for half in halves)
+    return "".join(LEVELS[round(each * (len(LEVELS) - 1))] if math.isfinite(each) else "×" for each in shares)

@@ -99,7 +99,7 @@ def progress(run: Snapshot) -> str:
     if run.step is None:
         return "no step yet"
     if run.step_unit == "reading":
-        return words.counted(len(run.loss) or len(run.progress), "reading")
+        return words.counted(len(run.loss) or run.step, "reading")
     return f"{run.step_unit} {run.step:,}" + (f" / {run.total_steps:,}" if run.total_steps else "")
 
 

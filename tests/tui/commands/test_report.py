@@ -8,7 +8,9 @@ from markdown_it import MarkdownIt
 from tests import logs
 from tests.commands import installed, refused, steps_text
 
-HOSTILE = "<script>alert(1)</script> [a](http://x.test) ![b](c) @team #12 *b* `c` ``` a|b\\|c &amp; \x1b[31mred"
+HOSTILE = (
+    "<script>alert(1)</script> [a](http://x.test) ![b](c) @team #12 *b* `c` ``` a|b\\|c &amp; \x1b[31mred"
+)
 SHOWN = HOSTILE.replace("\x1b[31m", "")
 KEY = "hf_" + "a1B2" * 9
 
@@ -21,7 +23,9 @@ class Page(HTMLParser):
         assert (done.code, done.err) == (0, "")
         self.tags, self.attributes, self.text, self.rows = set(), [], "", []
         self._in_cell = False
-        self.feed(done.out if format == "html" else MarkdownIt().enable(["table", "strikethrough"]).render(done.out))
+        self.feed(
+            done.out if format == "html" else MarkdownIt().enable(["table", "strikethrough"]).render(done.out)
+        )
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -47,10 +51,18 @@ def page(request, dmon):
 
 def test_one_run_has_its_verdict_evidence_curves_ranks_events_and_settings(page, sweep):
     report = page("logs/broken")
-    for part in ("FAILED", "Rank 1 (node01)", "rank1.jsonl:22", "Curves", "tokens/s", "train.py --seed 0 --lr 0.3"):
+    for part in (
+        "FAILED",
+        "rank 1 (node01)",
+        "loss 7.",
+        "rank1.jsonl:22",
+        "Curves",
+        "tokens/s",
+        "train.py --seed 0 --lr 0.3",
+    ):
         assert part in report.text
     assert ["1", "node01", "failed", "20"] in [row[:4] for row in report.rows]
-    assert ["0:02", "1", "start", "Started with 2 ranks."][1:] in [row[1:] for row in report.rows]
+    assert ["1", "start", "Started with 2 ranks."] in [row[1:] for row in report.rows]
 
 
 def test_a_sweep_has_its_leaderboard_and_the_evidence_of_its_failure(page, sweep):
@@ -67,7 +79,9 @@ def test_a_sweep_has_its_leaderboard_and_the_evidence_of_its_failure(page, sweep
 def test_text_from_a_log_stays_text_and_secrets_are_masked(page, tmp_path, others):
     folder = tmp_path / "logs" / "1. <img src=x> _a_"
     argv = ["train.py", "--hub_token", "abc123def", HOSTILE]
-    last = logs.write_run(folder, 1, 5, argv=argv, host="<b>|", end=None, change=lambda *_: {"metrics": {HOSTILE: 1}})
+    last = logs.write_run(
+        folder, 1, 5, argv=argv, host="<b>|", end=None, change=lambda *_: {"metrics": {HOSTILE: 1}}
+    )
     traceback = f"```\n</pre>\nlogin({KEY})\nValueError: {HOSTILE} password=abc123def"
     error = {"type": "ValueError", "message": f"{HOSTILE} password=abc123def", "traceback": traceback}
     config = {"wandb/api_key": "abc123def", "note": HOSTILE}
@@ -75,7 +89,10 @@ def test_text_from_a_log_stays_text_and_secrets_are_masked(page, tmp_path, other
     logs.append(folder / "rank0.jsonl", *records)
     if others:
         logs.write_run(tmp_path / "logs/other", 1, 5)
-        logs.append(tmp_path / "logs/other/rank0.jsonl", logs.record("info", last, config={"wandb/api_key": "abc123deg"}))
+        logs.append(
+            tmp_path / "logs/other/rank0.jsonl",
+            logs.record("info", last, config={"wandb/api_key": "abc123deg"}),
+        )
     report = page()
     assert not report.tags & {"script", "a", "img", "b", "em", "strong", "ol", "ul", "link"}
     assert f"ValueError: {SHOWN} password=***" in report.text and "```\n  </pre>" in report.text
@@ -93,14 +110,18 @@ def test_the_page_loads_nothing_and_a_spike_of_one_step_shows_in_it(dmon, tmp_pa
     assert not {name for name, _ in Page(done, "html").attributes} & {"src", "href"}
     assert not re.search(r"url\(|@import|https?:|nan[,\" ]", done.out) and len(done.out) < 100_000
     loss = re.search(r"<svg viewBox.*?</svg>", done.out)[0]
-    assert ">50</text>" in loss and ",16.0 " in re.search(r'<polygon points="([^"]*)', loss)[1] and ">×<" in loss
+    assert (
+        ">50</text>" in loss and ",16.0 " in re.search(r'<polygon points="([^"]*)', loss)[1] and ">×<" in loss
+    )
 
 
 @pytest.mark.parametrize("losses", [[], ["nan"], ["1e308", "-1e308"], ["2.5"], ["0.0", "0.0", "inf"]])
 def test_any_readings_or_none_give_a_report(page, tmp_path, losses):
     text = "".join(f"step {n} loss {loss}\n" for n, loss in enumerate(losses))
     for name in "abc":
-        (tmp_path / f"{name}.log").write_text(text + 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: x\n')
+        (tmp_path / f"{name}.log").write_text(
+            text + 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: x\n'
+        )
     assert "OSError: x" in page("a.log").text and "3 failed" in page(".").text
 
 
