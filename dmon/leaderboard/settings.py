@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from parsers.settings.values import scalar
@@ -36,7 +37,9 @@ _FIRST = list(dict.fromkeys(_SHORT_NAMES.values()))
 def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The names, the most telling first. Bookkeeping counts only where nothing else differs."""
     known = [settings for settings in runs if settings]
-    names = dict.fromkeys(name for settings in known for name in settings)
+    every = dict.fromkeys(chain.from_iterable(known))
+    # A quick first cut, since a Trainer has 150 settings and a sweep may have 500 runs.
+    names = [name for name in every if any(each.get(name, ...) != known[0].get(name, ...) for each in known)]
     texts = {name: [as_text(each[name]) if name in each else None for each in known] for name in names}
     changed = [name for name in names if len(set(texts[name]) - {None}) > 1]
     real = [name for name in changed if not _is_bookkeeping(name, texts[name])]

@@ -15,7 +15,7 @@ from dmon import catalog, words
 from dmon.catalog import Query
 from dmon.catalog.live_runs import LiveRuns
 from dmon.errors import InputError
-from dmon.leaderboard import Result
+from dmon.leaderboard import Leaderboard, Result, rank
 from dmon.live.file_events import FileEvents
 from dmon.live.local_gpus import LocalGpus
 from dmon.live.playback import Playback
@@ -85,6 +85,9 @@ class Update:
     job: SlurmJob | None = None
     # `--job` has turned out to name several tasks, of which `run` is only one.
     is_array: bool = False
+    # Of `run` and `overlay`, in that order. None where nothing is overlaid.
+    overlay_board: Leaderboard | None = None
+    has_other_runs: bool = False
 
 
 class MonitorState(Enum):
@@ -323,6 +326,7 @@ class Monitor:
         overlay = tuple(each.snapshot(now, LATEST, request.curves) for each in loaded)
         listing, unlisted = self._run_list.refresh(run, now, LOAD_SLICE_S) if request.listing else ((), 0)
         self._busy |= unlisted > 0
+        has_other_runs = self._selection.has_other_runs()
         listed = self._run_list.open_paths if request.listing else set()
         self._runs.keep_only(self._selection.paths | listed)
         idle_s = max(IDLE_TICK_S, (time.thread_time() - began) / IDLE_SHARE)
@@ -334,4 +338,6 @@ class Monitor:
             job = query.job_behind(files, catalog.job_of(query, files) or run.job_id, opened.run.last_write)
             run = self._local_gpus.add_to(with_slurm_state(run, job, opened.run))
         notice, events = self._selection.notice, self._all_events[2]
-        return Update(run, notice, None, self._playback, overlay, listing, unlisted, outputs, events, job)
+        update = Update(run, notice, None, self._playback, overlay, listing, unlisted, outputs, events, job)
+        board = rank([Result.of(each) for each in (run, *overlay)]) if overlay else None
+        return replace(update, overlay_board=board, has_other_runs=has_other_runs)

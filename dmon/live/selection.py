@@ -1,6 +1,7 @@
 """Which run the screen shows, and which runs it overlays on that one's charts."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
@@ -14,6 +15,7 @@ from dmon.snapshot.build import OpenRun
 # A candidate is read for this long before the ends of its files decide whether it is a run.
 PEEK_S = 0.005
 READ_SLICE_S = 0.2
+PEEKS_PER_CALL = 4
 
 
 class Selection:
@@ -26,7 +28,7 @@ class Selection:
         self._fixed = fixed
         self._known: set[Path] = set()
         self._newer: RunFiles | None = None
-        self._undecided = False
+        self._undecided = self._has_others = False
 
     @property
     def overlaid(self) -> list[OpenRun]:
@@ -45,6 +47,14 @@ class Selection:
         if self._newer:
             return f"A new run has begun: {self._newer.name}. Press r to pick it."
         return next(iter(self._runs.found.notices), None)
+
+    def has_other_runs(self) -> bool:
+        """Reads a little of a few candidates at each call, until one proves to be a run."""
+        others = (each for each in self._runs.candidates if each.path not in self.paths)
+        if not self._has_others:
+            states = (self._runs.probe(files, PEEK_S) for files in islice(others, PEEKS_PER_CALL))
+            self._has_others = any(state in (ReadState.LOADING, ReadState.UP_TO_DATE) for state in states)
+        return self._has_others and len(self._runs.candidates) > 1
 
     def pick(self, path: Path) -> None:
         if self._runs.exists(path):

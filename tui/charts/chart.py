@@ -1,7 +1,7 @@
 """Draws one chart: its series, its axes, the run's events and the cursor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,19 @@ EARLY_READINGS, SQUEEZED_SHARE = 3, 0.1
 
 
 @dataclass(frozen=True)
+class Marks:
+    """How one of several runs' lines is told from the others."""
+
+    symbol: tuple[str, str]
+    # Where the symbol stands, as shares of the line's visible length.
+    places: Sequence[float]
+    # It hides the lines that it crosses, so that it can be followed without colour.
+    on_top: bool = False
+    # False for a line that would flatten the others, and is left to run off the scale.
+    on_scale: bool = True
+
+
+@dataclass(frozen=True)
 class Series:
     """The points of one line, in the units of the axes."""
 
@@ -30,6 +43,7 @@ class Series:
     band: tuple[Floats, Floats] | None = None
     # Draw points instead of a line while the readings are sparse, as evaluations are.
     points: bool = False
+    marks: Marks | None = None
 
 
 @dataclass(frozen=True)
@@ -70,11 +84,14 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
     def bins(x: Floats, y: Floats) -> Bins:
         return axes.bins(x, y, y, raster.width)
 
-    def fill(lower: Bins, upper: Bins, style: str) -> None:
-        raster.fill(scale.share(lower.bottom), scale.share(upper.top), style)
+    def fill(lower: Bins, upper: Bins, style: str, hides: bool = False) -> None:
+        raster.fill(scale.share(lower.bottom), scale.share(upper.top), style, hides)
 
+    # The first is drawn last.
+    series = sorted(series, key=lambda each: not (each.marks and each.marks.on_top))
     lines = [(each, bins(each.x, each.y)) for each in series]
-    scale = _y_scale(lines, axes, raster.width).with_ticks(raster.height)
+    on_scale = [(each, line) for each, line in lines if not each.marks or each.marks.on_scale]
+    scale = _y_scale(on_scale or lines, axes, raster.width).with_ticks(raster.height)
     labels = {row: tick_label(tick) for row, tick in scale.ticks.items()}
     if (margin := max([margin, *map(len, labels.values())])) > LABEL_WIDTH:
         if width - margin - 1 < MIN_PLOT_WIDTH:
@@ -87,18 +104,26 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
     for each in series:
         if each.band:
             fill(bins(each.x, each.band[0]), bins(each.x, each.band[1]), f"{DIM} {each.style}")
+    drawn = []
     for each, line in reversed(lines):
         if smoothed := _smoothed(each, axes):
-            fill(line, line, DIM)
+            # Several runs' raw readings would cover the chart.
+            if not each.marks:
+                fill(line, line, DIM)
             line = bins(*smoothed)
+        if each.marks and not each.marks.on_scale:
+            line = replace(line, bottom=np.where(line.bottom > scale.high, np.nan, line.bottom))
         if not _is_sparse(each, line, raster):
-            fill(line, line, each.style)
+            fill(line, line, each.style, hides=bool(each.marks and each.marks.on_top))
+        drawn.append((each.marks, line))
     for each, line in lines:
         _put_symbols(raster, each, line, scale)
+    _put_marks(raster, drawn, scale)
     if axes.cursor is not None and axes.left <= axes.cursor <= axes.right:
         for row in range(raster.height):
             raster.put(axes.column_of(axes.cursor, raster.width), row, "┊", "bold", overwrite=False)
-    non_finite = np.flatnonzero(np.any([line.non_finite for _, line in lines], axis=0)) // DOTS_ACROSS
+    own = [line.non_finite for each, line in lines if not each.marks or each.marks.on_top]
+    non_finite = np.flatnonzero(np.any(own, axis=0)) // DOTS_ACROSS
     y_axis = [f"{labels[row]}┤" if row in labels else "│" for row in reversed(range(raster.height))]
     rows = [[(y.rjust(margin + 1), DIM), *line] for y, line in zip(y_axis, raster.lines(), strict=True)]
     return [*rows, *_x_axis(axes, margin, raster.width, non_finite.tolist())]
@@ -162,8 +187,26 @@ def _put_symbols(raster: Raster, series: Series, line: Bins, scale: Scale) -> No
         for dot in np.flatnonzero(np.isfinite(high)).tolist():
             raster.put(dot // DOTS_ACROSS, raster.row_of(high[dot]), "●", series.style)
     for arrow, row, off_scale in (("↑", 0, high > 1.001), ("↓", raster.height - 1, low < -0.001)):
-        for dot in np.flatnonzero(off_scale).tolist():
+        dots = np.flatnonzero(off_scale).tolist()
+        for dot in dots[:1] if series.marks and not series.marks.on_scale else dots:
             raster.put(dot // DOTS_ACROSS, row, arrow, f"bold {series.style}")
+
+
+def _put_marks(raster: Raster, lines: Sequence[tuple[Marks | None, Bins]], scale: Scale) -> None:
+    """The line on top comes last. A mark moves along its line until it is clear of that one and of others."""
+    taken: set[tuple[int, int]] = set()
+    for marks, line in reversed(lines):
+        if not marks:
+            continue
+        heights = scale.share((line.bottom + line.top) / 2)
+        dots = np.flatnonzero((heights >= 0) & (heights <= 1))
+        cells = list(zip((dots // DOTS_ACROSS).tolist(), raster.rows_of(heights[dots]), strict=True))
+        for place in marks.places:
+            nearest = np.argsort(abs(np.arange(len(cells)) - place * len(cells))).tolist()
+            if cell := next((cells[at] for at in nearest if cells[at] not in taken), None):
+                raster.put(*cell, *marks.symbol)
+                taken |= {(cell[0] + offset, cell[1]) for offset in (-1, 0, 1)}
+        taken |= set(cells if marks.on_top else ())
 
 
 def _x_axis(axes: Axes, margin: int, width: int, non_finite: list[int]) -> list[Line]:

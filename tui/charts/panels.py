@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
 
 import numpy as np
 
 from dmon.snapshot import Curve, Snapshot
-from tui.charts.chart import Series, chart, no_chart
+from tui.charts.chart import Marks, Series, chart, no_chart
 from tui.charts.chart_view import ChartView
 from tui.draw.lines import Line, box, horizontal, split_evenly, width_of, with_bottom
 from tui.text import numbers
@@ -40,6 +39,7 @@ class Trace:
     latest: float | None = None
     # What is compared, where runs are overlaid.
     metric: str = ""
+    marks: Marks | None = None
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class PanelGroup:
                 values = (curve.low, curve.mean, curve.high)
                 low, mean, high = values if panel.unit == 1 else (each / panel.unit for each in values)
                 band = (low, high) if trace.band and curve.low is not curve.mean else None
-                series.append(Series(x, mean, trace.style, band, trace.points))
+                series.append(Series(x, mean, trace.style, band, trace.points, trace.marks))
         axes = replace(self._axes, from_zero=panel.from_zero, ceiling=(panel.ceiling or 0) / panel.unit)
         *content, rule = chart(series, axes, width - 2, height - 1)
         if not series and any(len(trace.curve) for trace in panel.traces):
@@ -103,12 +103,16 @@ class PanelGroup:
             text = numbers.UNKNOWN if value is None else panel.format(value)
             label = "  " * bool(title) + "● " * trace.points + trace.label
             title += [(f"{label} ", trace.style), (text, "bold")]
-            values.append((f"  {text}", f"bold {trace.style}"))
-        is_overlay = len(panel.traces) > 1 and panel.traces[0].metric
-        if is_overlay and panel is not self._main and width_of(title) > width - 4:
-            # The main chart names the runs, in the same order and colours.
-            return [(panel.traces[0].metric, ""), *values]
-        return title
+            values += (
+                [(" " * 2 * bool(values), ""), trace.marks.symbol, (f" {text}", "bold")]
+                if trace.marks
+                else []
+            )
+        if not values:
+            return title
+        metric = (f"{panel.traces[0].metric}: ", "")
+        # The legend says which run has which letter.
+        return [metric, *(title if width_of([metric, *title]) <= width - 4 else values)]
 
 
 def bytes_panel(traces: Sequence[Trace], suffix: str = "", ceiling: float | None = None) -> Panel:
@@ -136,15 +140,3 @@ def is_flat(memory: Curve) -> bool:
     """Whether memory has stayed the same since its first steps, so that a chart says nothing."""
     later = memory.high[max(int(len(memory) * WARM_UP_SHARE), WARM_UP_READINGS) :]
     return not (len(later) and np.fmin.reduce(later) < (1 - FLAT_SHARE) * np.fmax.reduce(later))
-
-
-def overlaid(
-    metric: str, runs: Sequence[Snapshot], curve_of: Callable[[Snapshot], Curve | None]
-) -> list[Trace]:
-    """One trace for each run that has the curve. A run has the same colour in every panel."""
-    traces: list[Trace] = []
-    for run, colour in zip(runs, cycle(RUN_COLOURS)):
-        if (curve := curve_of(run)) is not None:
-            label = run.name if traces else f"{metric}: {run.name}"
-            traces.append(Trace(label, run, curve, colour, metric=metric))
-    return traces

@@ -66,8 +66,12 @@ class Raster:
         dot = round(min(max(float(np.nan_to_num(share)), 0.0), 1.0) * self._top_dot)
         return (self._top_dot - dot) // DOTS_DOWN
 
-    def fill(self, low: Floats, high: Floats, style: str) -> None:
-        """Fill each column of dots between two heights."""
+    def rows_of(self, shares: Floats) -> list[int]:
+        """The same for many heights, all within the grid."""
+        return [int(row) for row in (self._top_dot - np.rint(shares * self._top_dot)) // DOTS_DOWN]
+
+    def fill(self, low: Floats, high: Floats, style: str, hides: bool = False) -> None:
+        """Fill each column of dots between two heights. `hides` clears other dots from the cells used."""
         levels = np.arange(self._top_dot, -1, -1)[:, np.newaxis]
         lowest, highest = np.rint(np.clip([low, high], 0, 1) * self._top_dot)
         dots = (levels >= lowest) & (levels <= highest)
@@ -75,7 +79,7 @@ class Raster:
         codes = (cells * _DOT_BITS).sum(axis=(2, 3))
         drawn = codes > 0
         # Earlier dots stay, or a curve drawn over a spike would hide its tip.
-        earlier = np.where(self._codes >= _BRAILLE, self._codes, 0) & 0xFF
+        earlier = np.where(self._codes >= _BRAILLE, self._codes, 0) & (0 if hides else 0xFF)
         self._codes[drawn] = (_BRAILLE + (codes | earlier))[drawn]
         self._styles[drawn] = style
 

@@ -1,6 +1,6 @@
 """The Textual app: draws the monitor's updates, and routes keys and clicks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from textual import events
 from textual.app import App, ComposeResult
@@ -20,6 +20,7 @@ from tui.views import playback_keys
 from tui.views.events import EventsTab
 from tui.views.metrics import HEADLINE_KEY, MetricsTab
 from tui.views.output import OutputTab
+from tui.views.overlay import OverlayView
 from tui.views.overview import OverviewTab
 from tui.views.profile import ProfileTab
 from tui.views.rank_detail import RankDetail
@@ -39,6 +40,7 @@ TABS: dict[ViewName, type[View]] = {
 }
 VIEWS: dict[ViewName, type[View]] = {**TABS, "rank": RankDetail, "runs": RunPicker, "stacks": StacksView}
 COPIED_EVIDENCE_LINES = 24
+RUNS_HINT = "There are other runs here. Press r for their leaderboard."
 
 
 @dataclass
@@ -70,6 +72,7 @@ class DmonApp(App[None]):
     def _begin(self, monitor: Monitor) -> None:
         self.state = ScreenState(monitor, lambda: self.post_message(Updated(None)))
         self._views = {name: view(self.state) for name, view in VIEWS.items()}
+        self._overlay_view = OverlayView(self.state)
         self._help_top: int | None = None
         # Stands in place of the footer until the next key.
         self._reply = ""
@@ -80,7 +83,16 @@ class DmonApp(App[None]):
 
     @property
     def view(self) -> View:
-        return self._views[self.state.view]
+        is_overlay = self.state.view == "overview" and self.state.update.overlay
+        return self._overlay_view if is_overlay else self._views[self.state.view]
+
+    @property
+    def _described(self) -> Update:
+        """In an overlay, the header and the verdict speak of the highlighted run."""
+        update = self.state.update
+        others = update.overlay if self.view is self._overlay_view else ()
+        run = next((each for each in others if each.path == self.state.highlighted), None)
+        return replace(update, run=run, job=None) if run else update
 
     @property
     def _tab(self) -> ViewName:
@@ -92,11 +104,12 @@ class DmonApp(App[None]):
         run = self.state.update.run
         is_unexplained = run and not run.diagnosis and (run.state == "silent" or run.concern == "no_steps")
         is_offered = is_unexplained and not self.state.update.playback and self.state.view != "stacks"
+        is_offered = is_offered and self._described.run is run
         return f" Press {STACKS_KEY} to see where each rank stands." if is_offered else ""
 
     def verdict(self, evidence_limit: int = 0) -> list[str]:
         """Of the run on the screen. One that is still loading has none."""
-        update = self.state.update
+        update = self._described
         if update.run is None or update.loading is not None:
             return []
         as_of = ["As it stood at this point of the replay:"] if update.playback else []
@@ -166,7 +179,7 @@ class DmonApp(App[None]):
             current = tabs.index(self._tab) if self._tab in tabs else 0
             self.state.view = tabs[(current + (1 if key == "tab" else -1)) % len(tabs)]
         elif key == "r":
-            self.state.view = "runs"
+            self.state.view, self.state.has_seen_runs = "runs", True
         elif key == HEADLINE_KEY:
             self.state.view = "metrics"
         elif key == STACKS_KEY and isinstance(stacks := self._views["stacks"], StacksView):
@@ -216,7 +229,11 @@ class DmonApp(App[None]):
 
     def _draw(self, width: int, height: int) -> list[Line]:
         update = self.state.update
-        top, bar = header(update, width, height, self._label, self._offer), seek_bar(update, width)
+        hint = RUNS_HINT if update.has_other_runs and not (self.state.has_seen_runs or update.overlay) else ""
+        top, bar = (
+            header(self._described, width, height, self._label, self._offer, hint),
+            seek_bar(update, width),
+        )
         self._view_top, room = len(top), max(height - len(top) - len(bar) - 1, 0)
         content: list[Line] | str = []
         if self._help_top is not None:

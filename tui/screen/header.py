@@ -15,7 +15,10 @@ HEADLINE_SHARE = 1 / 7
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 30
 
 
-def header(update: Update, width: int, screen_height: int, label: str, offer: str = "") -> list[Line]:
+def header(
+    update: Update, width: int, screen_height: int, label: str, offer: str = "", hint: str = ""
+) -> list[Line]:
+    """The hint follows any notices."""
     if (run := update.run) is None:
         return [[(" dmon", "bold")]]
     severity, text = summary.headline(run)
@@ -29,7 +32,7 @@ def header(update: Update, width: int, screen_height: int, label: str, offer: st
         lines = _unstyle_after(lines, len("".join(plain(run.diagnosis.message).split())))
     lines = [[(f" {' ' if y else symbol} ", style), *line] for y, line in enumerate(lines)]
     notices = [update.message] if update.message and update.loading is None else []
-    notices += [*_time_limit_warning(run, update.job), *summary.notices(run)]
+    notices += [*_time_limit_warning(run, update.job), *summary.notices(run), *filter(None, [hint])]
     if notices and screen_height >= 16:
         lines += [[(" · ", "yellow"), *line] for line in wrapped(" ".join(notices), width - 4, "yellow", 1)]
     return [_job_line(run, update, width, label), *lines]

@@ -6,7 +6,7 @@ from tui.text.styles import KEY
 KEYS: dict[str, list[tuple[str, str]]] = {
     "Everywhere": [
         ("1-6 tab", "switch view"),
-        ("r S", "pick a run; ranks' stacks"),
+        ("r S", "leaderboard; ranks' stacks"),
         ("↑↓ enter", "move and open"),
         ("y Y", "copy the verdict; screen"),
         ("? q", "help, quit"),
@@ -21,7 +21,7 @@ KEYS: dict[str, list[tuple[str, str]]] = {
     "Ranks and runs": [
         ("o O", "sort or shade by; reverse"),
         ("g", "ranks as a grid or table"),
-        ("space", "overlay a run on this one"),
+        ("space a", "overlay a run; all runs"),
     ],
     "Replay, or a live run's past": [
         ("space", "play or pause"),

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dmon import words
 from dmon.live import ViewRequest
 from dmon.snapshot import EMPTY_CURVE, MetricChoice, Snapshot
-from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel, overlaid
+from tui.charts.overlay import Overlay
+from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel
 from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, box, horizontal, justify, with_bottom
 from tui.text import numbers, summary
@@ -100,6 +101,7 @@ class MetricsTab(View):
 
     def _panel(self, run: Snapshot, name: str) -> Panel:
         traces = [Trace(name, run, run.curves.get((name, None), EMPTY_CURVE), "cyan", band=True)]
-        if others := self.state.update.overlay:
-            traces = overlaid(name, [run, *others], lambda each: each.curves.get((name, None)))
+        if self.state.update.overlay:
+            overlay = Overlay(self.state.update, self.state.highlighted)
+            traces = overlay.traces(name, lambda each: each.curves.get((name, None)))
         return bytes_panel(traces) if name.endswith("_bytes") else Panel(traces)

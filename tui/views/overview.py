@@ -2,8 +2,8 @@
 
 from dmon import words
 from dmon.live import ViewRequest
-from dmon.snapshot import Curve, Snapshot
-from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel, overlaid
+from dmon.snapshot import Snapshot
+from tui.charts.panels import Panel, PanelGroup, Trace, is_flat, memory_panel
 from tui.draw.lines import Line, block, box, horizontal, justify
 from tui.text import memory, numbers, summary
 from tui.text.styles import DIM, EVENT_SYMBOLS
@@ -39,9 +39,7 @@ class OverviewTab(View):
         return [*hint, *self._readings(run, width, height - len(hint))]
 
     def _readings(self, run: Snapshot, width: int, height: int) -> list[Line]:
-        others = self.state.update.overlay
-        panels = _overlaid_panels([run, *others]) if others else _panels(run)
-        panels = [panel for panel in panels if any(len(trace.curve) for trace in panel.traces)]
+        panels = [panel for panel in _panels(run) if any(len(trace.curve) for trace in panel.traces)]
         if not self._gpus or self._gpus.run is not run:
             self._gpus = GpuPanel(run)
         table = _ranks_and_gpus(run, self._gpus, width, height) if height >= MIN_CHART_ROWS + 2 else []
@@ -75,7 +73,7 @@ class OverviewTab(View):
 
     def _charts(self, run: Snapshot, panels: list[Panel], width: int, height: int) -> list[Line]:
         main, *side = panels
-        if height < 2 * GOOD_CHART_ROWS and not self.state.update.overlay and is_flat(run.memory):
+        if height < 2 * GOOD_CHART_ROWS and is_flat(run.memory):
             # The rows below give the VRAM, and the throughput makes better use of the room.
             side = [panel for panel in side if panel.traces[0].curve is not run.memory]
         side = side[: height // MIN_CHART_ROWS] if width >= MIN_WIDTH_FOR_SIDE else []
@@ -105,19 +103,6 @@ def _panels(run: Snapshot) -> list[Panel]:
     own = Trace(summary.short_name(headline.name), run, headline.curve, "yellow", band=True)
     panels[0] = Panel([trace for trace in losses if trace.curve is not headline.curve])
     return [Panel([own], suffix=f"  {summary.best(run)}".rstrip()), *panels]
-
-
-def _overlaid_panels(runs: list[Snapshot]) -> list[Panel]:
-    unit = runs[0].throughput.unit if runs[0].throughput else "tokens/s"
-
-    def rate(run: Snapshot) -> Curve | None:
-        return run.throughput.curve if run.throughput and run.throughput.unit == unit else None
-
-    return [
-        Panel(overlaid("loss", runs, lambda run: run.loss)),
-        Panel(overlaid(unit, runs, rate), numbers.short, from_zero=True),
-        Panel(overlaid("eval", runs, lambda run: run.eval_loss or None)),
-    ]
 
 
 def _memory_panel(run: Snapshot) -> Panel:

@@ -83,7 +83,7 @@ class RunPicker(View):
             self._show_charts()
         elif key == "a" and rows:
             monitor.overlay([row.run.path for row in rows[:MAX_OVERLAID]])
-            self._all_overlaid = True
+            self._all_overlaid, self.state.highlighted = True, self._cursor.row.run.path
             self._show_charts()
         elif key == "space" and rows:
             monitor.toggle_overlay(self._cursor.row.run.path)

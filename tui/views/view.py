@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from dmon.live import Monitor, Update, ViewRequest
@@ -37,6 +38,9 @@ class ScreenState:
     view: ViewName = "overview"
     # The rank that the view of one rank shows.
     rank: int = 0
+    # Among overlaid runs. None is the shown one.
+    highlighted: Path | None = None
+    has_seen_runs: bool = False
     chart_view: ChartView = field(default_factory=ChartView)
     prompt: Prompt | None = None
 
