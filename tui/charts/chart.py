@@ -204,7 +204,7 @@ def _put_marks(raster: Raster, lines: Sequence[tuple[Marks | None, Bins]], scale
         for place in marks.places:
             nearest = np.argsort(abs(np.arange(len(cells)) - place * len(cells))).tolist()
             if cell := next((cells[at] for at in nearest if cells[at] not in taken), None):
-                raster.put(*cell, *marks.symbol)
+                raster.put(cell[0], cell[1], *marks.symbol)
                 taken |= {(cell[0] + offset, cell[1]) for offset in (-1, 0, 1)}
         taken |= set(cells if marks.on_top else ())
 
