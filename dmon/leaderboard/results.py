@@ -67,7 +67,9 @@ class Result:
     # What its figures should be read with: "overfit" or "collapsed".
     caveat: str | None
 
+    # A log may hold any number at all.
     @staticmethod
+    @np.errstate(all="ignore")
     def of(run: Snapshot) -> "Result":
         loss = Score.of(Headline(names.LOSS, "min", run.loss))
         # The user may have chosen it under the script's own name for it.

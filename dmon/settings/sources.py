@@ -108,6 +108,8 @@ def _read_head(log: LogFile, first_line: int | None, size: int) -> Settings:
         return event_file_settings(head)
     from parsers.settings.printed import printed_settings
 
+    # A file that has only carriage returns ends its lines with them.
+    head = head if b"\n" in head else head.replace(b"\r", b"\n")
     lines = head[:MAX_HEAD_BYTES].split(b"\n")[:-1][: first_line and first_line - 1]
     return printed_settings(b"\n".join([*lines, b""]))
 

@@ -26,9 +26,12 @@ _TITLE = re.compile(
 )
 # A library prints its own config under its class's name, and a traceback quotes code and values.
 _NOT_THE_SCRIPTS = re.compile(r"[a-z0-9]Config $|Error\b|Exception\b|Warning\b|^\s+\w.* = $|^\s*[+│|]")
+# Quoted code, as in `wandb.log({`. A class's name, as in `AttributeDict({`, is a repr.
+_CALL = re.compile(r"\b[a-z_]\w*\($")
 _SETTING_NAME = re.compile(
     r"(?:^|[_.])(?:lr|learning_rate|batch_size|bs|seed|epochs|weight_decay|wd|dropout|optimizer|momentum|gamma"
-    r"|warmup\w*|max_steps|max_iters|hidden\w*|layers?|model|model_name\w*|dataset|arch)$",
+    r"|warmup\w*|max_steps|max_iters|hidden\w*|layers?|model|model_name\w*|dataset|arch"
+    r"|alpha|beta|temperature|depth|width|env_id|num_workers)$",
     re.IGNORECASE,
 )
 _READING_NAME = re.compile(
@@ -36,6 +39,8 @@ _READING_NAME = re.compile(
     r"|^(?:(?:global_)?step|iter|iteration|epoch|grad_norm)$",
     re.IGNORECASE,
 )
+# Many scripts call their number of epochs `epoch`. A dict of readings may hold `lr` and `batch_size`.
+_KNOWN_BESIDE_A_READING = 3
 _MEGATRON_START, _MEGATRON_END = "- arguments -", "- end of arguments -"
 _DOTTED = re.compile(r"\s(\w+) \.{3,} (.*)")
 
@@ -70,7 +75,7 @@ def _prints(lines: list[str]) -> Iterator[dict[str, Any]]:
             following, fields = at + count, fields_of(items)
             heading = title if title.strip() else lines[at - 1] * (at > 0)
             is_named = opening["kind"] or _TITLE.search(heading[-40:])
-            is_own = not _NOT_THE_SCRIPTS.search(title) and (opening["kind"] or not title.endswith("("))
+            is_own = not _NOT_THE_SCRIPTS.search(title) and (opening["kind"] or not _CALL.search(title))
             yield fields if is_own and _are_settings(fields, bool(is_named)) else {}
 
 
@@ -91,12 +96,11 @@ def _dotted_list(lines: list[str]) -> dict[str, Any]:
 
 
 def _are_settings(fields: dict[str, Any], is_named: bool) -> bool:
-    """Without a title, a dict needs a well-known setting, and no number that training would measure."""
+    """Without a title, a dict needs a well-known setting, or several beside what may be a reading."""
     numbers = (name for name, value in fields.items() if re.fullmatch(r"[\d.e+-]+|nan", str(value)[:40]))
-    is_measured = any(map(_READING_NAME.search, numbers))
-    return is_named or (
-        len(fields) > 1 and not is_measured and any(map(_SETTING_NAME.search, _names(fields)))
-    )
+    needed = _KNOWN_BESIDE_A_READING if any(map(_READING_NAME.search, numbers)) else 1
+    known = sum(bool(_SETTING_NAME.search(name)) for name in _names(fields))
+    return is_named or (len(fields) > 1 and known >= needed)
 
 
 def _names(fields: dict[str, Any]) -> Iterator[str]:

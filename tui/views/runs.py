@@ -40,7 +40,6 @@ class RunPicker(View):
         self._board = rank([])
         # The run that the cursor has been moved to, with which it stays when the places change.
         self._chosen: Path | None = None
-        self._all_overlaid = False
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line] | str:
         update = self.state.update
@@ -76,14 +75,15 @@ class RunPicker(View):
     def handle_key(self, key: str) -> bool:
         monitor, rows = self.state.monitor, self._cursor.rows
         if key == "enter" and rows:
-            if self._all_overlaid:
+            # Runs that were marked one by one stay overlaid on the one that is opened.
+            if len(self.state.update.overlay) + 1 >= min(len(rows), MAX_OVERLAID) > 2:
                 monitor.overlay([self._cursor.row.run.path])
             monitor.select(self._cursor.row.run.path)
-            self._all_overlaid = False
+            self.state.highlighted = None
             self._show_charts()
         elif key == "a" and rows:
             monitor.overlay([row.run.path for row in rows[:MAX_OVERLAID]])
-            self._all_overlaid, self.state.highlighted = True, self._cursor.row.run.path
+            self.state.highlighted = self._cursor.row.run.path
             self._show_charts()
         elif key == "space" and rows:
             monitor.toggle_overlay(self._cursor.row.run.path)

@@ -91,6 +91,7 @@ def test_the_trainers_block_and_megatrons_list(read):
         'Model config GPT2Config {\n  "n_layer": 2,\n  "dropout": 0.1\n}',
         "    args = Namespace(lr=lr, seed=seed)",
         "Namespace(lr=0.1, seed=",
+        "wandb.init({'lr': lr, 'seed': seed})",
         "{'lr': " + "[" * 5000,
     ],
 )
@@ -106,6 +107,8 @@ def test_what_is_printed_after_the_first_step_is_no_setting(read):
     "line",
     [
         "{'lr': 0.001, 'batch_size': 32, 'epochs': 10}",
+        "{'lr': 0.001, 'batch_size': 32, 'epoch': 10, 'seed': 1}",
+        "AttributeDict({'lr': 0.001, 'batch_size': 32})",
         "{'learning_rate': 0.001, 'max_steps': 100, 'weight_decay': 0.1, 'aux_loss_weight': 0.5}",
         '{"lr": 0.001, "batch_size": 32, "loss": "mse"}',
     ],

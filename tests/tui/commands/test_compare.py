@@ -90,3 +90,11 @@ def test_a_noisy_healthy_run_is_neither_diverged_nor_overfit(dmon, tmp_path, rea
             lines.append(f"step {step} val loss {(level + 0.2) * noise.gauss(1, 0.005):.4f}\n")
         (tmp_path / f"seed{seed}.log").write_text("".join(lines))
     assert {remark for _, _, remark in ranked(dmon, ".")} == {None}
+
+
+@pytest.mark.filterwarnings("error")
+def test_infinite_evaluations_give_no_place_and_no_warning(dmon, tmp_path):
+    for name, value in (("a", "inf"), ("b", "2.5")):
+        lines = (f"step {n} loss 2.{9 - n}\nstep {n} val loss {value}\n" for n in range(1, 6))
+        (tmp_path / f"{name}.log").write_text("".join(lines))
+    assert [place for _, place, _ in ranked(dmon, ".")] == [1, None]
