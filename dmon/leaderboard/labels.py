@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
-# This leaves room for a run's figures in 80 columns. A name as short as the second is never taken apart.
+# This leaves room for a run's figures in 80 columns. What is as short as the second stays whole.
 MAX_CHARS, SHORT_CHARS = 28, 20
 # A number such as 3e-4 or 0.5 stays whole, with the letters around it.
 _WORD = re.compile(r"((?:\d\.\d|\de-\d|[^\W_])+)")
@@ -14,8 +14,10 @@ _WORD = re.compile(r"((?:\d\.\d|\de-\d|[^\W_])+)")
 def labels(names: Sequence[str], settings: Sequence[Mapping[str, str]]) -> list[str]:
     """`settings` holds each run's differing ones, the most telling first."""
     by_name = differing_parts(names)
-    chosen = _telling_apart(settings)
-    by_setting = [" ".join(f"{name}={each[name]}" for name in chosen if name in each) for each in settings]
+    by_setting = [_assignments(each, each) for each in settings]
+    if max(map(len, by_setting), default=0) > SHORT_CHARS:
+        chosen = _telling_apart(settings)
+        by_setting = [_assignments(chosen, each) for each in settings]
     joined = [text or part for text, part in zip(by_setting, by_name, strict=True)]
     # Runs with the same settings are told apart by the little in which their own names differ.
     for text in (text for text, uses in Counter(by_setting).items() if text and uses > 1):
@@ -49,6 +51,10 @@ def differing_parts(texts: Sequence[str], whole_up_to: int = SHORT_CHARS) -> lis
 def cut(text: str, limit: int) -> str:
     """Without its middle, since names differ at either end."""
     return text if len(text) <= limit else f"{text[: (limit - 1) // 2]}…{text[-(limit // 2) :]}"
+
+
+def _assignments(names: Iterable[str], settings: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={settings[name]}" for name in names if name in settings)
 
 
 def _shared_start(lists: list[list[str]]) -> int:

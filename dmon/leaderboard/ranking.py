@@ -14,8 +14,8 @@ from parsers import names
 
 # A run with less than this share of the longest one's steps is marked as shorter.
 SHORTER_SHARE = 0.9
-# A random search draws values with many digits, of which these nearly always tell them apart.
-SETTING_DIGITS = 3
+# A random search draws values with many digits, of which the fewest that tell them apart are shown.
+SETTING_DIGITS = (3, 4, 6)
 MAX_SETTING_CHARS = 20
 
 
@@ -149,16 +149,18 @@ def _shortened(values: list[Any]) -> list[str]:
     """The values of one setting, as short as keeps different ones apart."""
     exact = [settings.as_text(each) for each in values]
     if all(isinstance(each, str) for each in values):
-        exact = rounded = labels.differing_parts(exact)
+        exact = labels.differing_parts(exact)
+        forms = [exact]
     else:
-        rounded = [settings.as_text(each, SETTING_DIGITS) for each in values]
-    short = [labels.cut(text, MAX_SETTING_CHARS) for text in rounded]
-    return short if len(set(short)) == len(set(exact)) else exact
+        forms = [[settings.as_text(each, digits) for each in values] for digits in SETTING_DIGITS]
+    short = ([labels.cut(text, MAX_SETTING_CHARS) for text in form] for form in forms)
+    return next((form for form in short if len(set(form)) == len(set(exact))), exact)
 
 
 def _labels(results: Sequence[Result], differing: list[str], texts: list[dict[str, str]]) -> list[str]:
     """Runs from several paths may have one name. A name says more than an output folder or a date."""
     uses = Counter(each.run.name for each in results)
     named = [each.run.name if uses[each.run.name] == 1 else str(each.run.path) for each in results]
-    is_bookkeeping = settings.are_bookkeeping(differing, [each.settings for each in results])
+    runs = [each.settings for each in results]
+    is_bookkeeping = all(settings.is_bookkeeping(name, runs) for name in differing)
     return labels.labels(named, [{}] * len(texts) if is_bookkeeping else texts)

@@ -11,14 +11,23 @@ from parsers.settings.values import scalar
 
 # These say where and when a run was made, or which process printed them, and not how it trained.
 _BOOKKEEPING = re.compile(
-    r"(?:^|[._/-])(?:(?:out(?:put)?s?|log(?:ging|s)?|save|work|run|exp|results?|ckpt|checkpoints?|cache|tb|root"
-    r"|tensorboard|wandb)_?(?:dir|path|folder|file|root)|(?:run|exp|experiment|job|trial|task|wandb|hub_model)"
-    r"_?(?:name|id|num)|timestamp|date|(?:start_)?time|uuid|pid|(?:host|node)_?name|host|port|master_addr"
-    r"|(?:local|global|node)_rank|process_index|dist_url|report_to|gpu(?:_ids?)?)$"
-    r"|^(?:name|id|out|output|save|tag|version|rank|device)$|^(?:wandb|slurm|hydra|logger)[._]",
-    re.IGNORECASE,
+    r"""
+    (?:^|[._/-])
+    (?:(?:out(?:put)?s?|log(?:ging|s)?|save|work|run|exp|results?|ckpt|checkpoints?|cache|tb|root|tensorboard)
+       [_-]?(?:dir|path|folder|file|root)
+      |(?:run|exp|experiment|job|trial|host|node)[_-]?(?:name|id|num)
+      |(?:task|hub_model)_id|timestamp|start_time|uuid|master_(?:addr|port)|(?:local|global|node)_rank
+      |process_index|dist_url|report_to)$
+    |(?:^|\.)(?:date|time|pid|host|port|gpu(?:_ids?)?|device)$
+    |^(?:name|id|out|output|save|tag|version)$
+    |^(?:wandb|slurm|hydra|logger)[._]
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
-_DATED = re.compile(r"20\d\d-?[01]\d-?[0-3]\d[T_ /-]?\d\d[:-]?\d\d|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d")
+# A date with a time of day, or the Trainer's form of one.
+_DATED = re.compile(
+    r"(?<![\d.])20\d\d-?[01]\d-?[0-3]\d[T_ /-]?\d\d[:-]?\d\d|[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d"
+)
 # The field's usual short forms. These settings are also the first to be shown.
 _SHORT_NAMES = {
     "learning_rate": "lr",
@@ -37,21 +46,27 @@ _FIRST = list(dict.fromkeys(_SHORT_NAMES.values()))
 def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The names, the most telling first. Bookkeeping counts only where nothing else differs."""
     known = [settings for settings in runs if settings]
-    every = dict.fromkeys(chain.from_iterable(known))
-    # A quick first cut, since a Trainer has 150 settings and a sweep may have 500 runs.
-    names = [name for name in every if any(each.get(name, ...) != known[0].get(name, ...) for each in known)]
-    texts = {name: [as_text(each[name]) if name in each else None for each in known] for name in names}
-    changed = [name for name in names if len(set(texts[name]) - {None}) > 1]
-    real = [name for name in changed if not _is_bookkeeping(name, texts[name])]
+    changed, partial = [], []
+    for name in dict.fromkeys(chain.from_iterable(known)):
+        values = [each[name] for each in known if name in each]
+        # Unequal values may still be written alike, as 8 and "8" are.
+        if values.count(values[0]) < len(values) and len(set(map(as_text, values))) > 1:
+            changed.append(name)
+        elif len(values) < len(known):
+            partial.append(name)
+    real = [name for name in changed if not is_bookkeeping(name, known)]
+    kinds = [tuple(as_text(each.get(name)) for name in real) for each in known]
     # A run that died early lacks many settings. So a missing one counts only if it tells runs apart.
-    for name in (name for name in names if None in texts[name] and not _is_bookkeeping(name, texts[name])):
-        if _count_kinds([*real, name], texts) > _count_kinds(real, texts):
-            real.append(name)
+    for name in partial:
+        finer = [(*kind, str(name in each)) for kind, each in zip(kinds, known, strict=True)]
+        if len(set(finer)) > len(set(kinds)) and not is_bookkeeping(name, known):
+            real, kinds = [*real, name], finer
     return sorted(real or changed, key=_importance)
 
 
-def are_bookkeeping(names: Sequence[str], runs: Sequence[Mapping[str, Any]]) -> bool:
-    return all(_is_bookkeeping(name, [as_text(each.get(name)) for each in runs]) for name in names)
+def is_bookkeeping(name: str, runs: Sequence[Mapping[str, Any]]) -> bool:
+    values = (each[name] for each in runs if name in each)
+    return bool(_BOOKKEEPING.search(name)) or all(_DATED.search(as_text(value)) for value in values)
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
@@ -90,14 +105,6 @@ def from_command_line(argv: Sequence[str]) -> dict[str, Any]:
 def _importance(name: str) -> int:
     short = _SHORT_NAMES.get(_leaf(name), _leaf(name))
     return _FIRST.index(short) if short in _FIRST else len(_FIRST) + short.endswith("seed")
-
-
-def _is_bookkeeping(name: str, texts: Sequence[str | None]) -> bool:
-    return bool(_BOOKKEEPING.search(name)) or any(_DATED.search(text or "") for text in texts)
-
-
-def _count_kinds(names: list[str], texts: dict[str, list[str | None]]) -> int:
-    return len(set(zip(*(texts[name] for name in names), strict=True))) or 1
 
 
 def _leaf(name: str) -> str:

@@ -20,7 +20,7 @@ def test_names_keep_the_parts_that_differ(pattern, parts):
 
 
 def test_a_label_has_only_the_settings_that_it_needs():
-    runs = [{"lr": lr, "warmup": lr * 2, "bs": bs} for lr in "12" for bs in "34"]
+    runs = [{"lr": lr, "warmup_steps": lr * 2, "bs": bs} for lr in "12" for bs in "34"]
     assert labels(list("abcd"), runs) == ["lr=1 bs=3", "lr=1 bs=4", "lr=2 bs=3", "lr=2 bs=4"]
 
 
@@ -48,6 +48,15 @@ def test_bookkeeping_counts_only_where_nothing_else_differs():
     runs = [{"output_dir": n, "run_name": n, "note": f"2026-01-0{n}_10-00", "seed": n, "lr": n} for n in "12"]
     assert differing(runs) == ["lr", "seed"]
     assert differing([{"output_dir": n, "lr": 1} for n in "12"]) == ["output_dir"]
+
+
+@pytest.mark.parametrize(
+    "name", ["batch_size_per_gpu", "task_name", "rank", "max_time", "data_dir", "model.name"]
+)
+def test_a_real_setting_is_not_taken_for_bookkeeping(name):
+    assert differing([{name: value, "out_dir": value} for value in (0.201506121012, 0.201506121013)]) == [
+        name
+    ]
 
 
 def test_a_missing_setting_counts_only_if_it_tells_runs_apart():
