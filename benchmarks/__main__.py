@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import against_tensorboard, at_rest, figures, live, python_start, stacks
+from benchmarks import against_tensorboard, at_rest, figures, jobs, live, python_start, stacks
 from benchmarks.made_up import write_history
 from benchmarks.programs import DMON, keep_bytecode, on_screen, run_to_end
 
@@ -35,6 +35,7 @@ ROWS: dict[str, Row] = {
     "live-8": live.few_ranks,
     "live-1024": live.many_ranks,
     "idle": live.idle,
+    "jobs": jobs.measure,
     "stacks": stacks.measure,
     "formats": script("formats.py"),
     "harness-log": script("harness_log.py"),

@@ -53,9 +53,9 @@ _BETWEEN = ("queued", "starting")
 class EndedWithoutRun(Exception):
     """The Slurm job ended before it printed any training lines."""
 
-    def __init__(self, job: SlurmJob) -> None:
-        super().__init__(f"{job.summary} It has printed no training lines.")
-        self.job = job
+    def __init__(self, job_id: str, summary: str, ended_well: bool = False) -> None:
+        super().__init__(f"{summary} It has printed no training lines.")
+        self.job_id, self.ended_well = job_id, ended_well
 
 
 class NamesArray(Exception):
@@ -132,6 +132,10 @@ class RunWaiter:
         # The attempt and step at which the log shows a failure, and since when.
         self._failed: tuple[tuple[int, int | None], float] | None = None
 
+    @property
+    def has_run(self) -> bool:
+        return self._run is not None
+
     def poll(self) -> Snapshot | None:
         self._input_ended = self._query.input_ended.is_set()
         self._run, run = self.finder.poll(final=self._input_ended)
@@ -143,7 +147,7 @@ class RunWaiter:
                 and not self.finder.names_array
                 and time.time() > job.asked + SETTLE_QUIET_S
             ):
-                raise EndedWithoutRun(job)
+                raise EndedWithoutRun(job.id, job.summary, job.state == "COMPLETED" and not job.failed_step)
             return None
         # Inside the job, Slurm has nothing to add: whatever ends the job ends this process too.
         job_id = self._query.job or run.job_id

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from dmon import catalog
-from dmon.actions.wait import POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
-from dmon.catalog import Query
+from dmon.actions.wait import PLAIN_SILENCE_S, POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
+from dmon.catalog import Query, RunFiles
 from dmon.catalog.live_runs import LiveRuns
 from dmon.snapshot import Snapshot
 
@@ -17,29 +17,31 @@ def wait_for_array(
 ) -> Iterator[Snapshot | EndedWithoutRun | None]:
     """Each task as it ends or hangs, and then None if the time has passed first."""
     deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
-    runs, logged = LiveRuns(query), set[str]()
+    runs = LiveRuns(query)
+    logged: dict[str, list[RunFiles]] = {}
     waiters: dict[str, RunWaiter] = {}
     done: set[str] = set()
     while True:
         began = time.thread_time()
         if runs.relist():
-            logged |= catalog.runs_by_task(query, runs.found.runs).keys()
+            logged |= catalog.runs_by_task(query, runs.found.runs)
         query.slurm.job(query.job)
         tasks = query.tasks_for(runs.found.runs)
         queued = {job.id for job in tasks if job.active and not job.has_started}
-        for task in sorted((logged | {job.id for job in tasks} | waiters.keys()) - done - queued):
+        for task in sorted((logged.keys() | {job.id for job in tasks} | waiters.keys()) - done - queued):
             # Slurm knows where a task logs that has no run under the paths.
             own = replace(query, job=task, paths=query.paths if task in logged else ())
             waiter = waiters[task] = waiters.get(task) or RunWaiter(own)
-            if ending := _ending(waiter, on_snapshot, out_of_time=time.monotonic() >= deadline):
+            ending = _ending(waiter, on_snapshot, out_of_time=time.monotonic() >= deadline)
+            if ending := ending or (None if tasks else _left_without_run(task, waiter, logged)):
                 done.add(task)
                 del waiters[task]
                 yield ending
         if not waiters and not queued:
             # Without Slurm, only a new log tells of a task that has begun meanwhile.
-            if not (new := catalog.runs_by_task(query, catalog.find(query).runs).keys() - done):
+            logged |= catalog.runs_by_task(query, catalog.find(query).runs)
+            if logged.keys() <= done:
                 return
-            logged |= new
         if time.monotonic() >= deadline:
             yield None
             return
@@ -58,3 +60,13 @@ def _ending(
         return None
     on_snapshot(run)
     return run if waiter.is_over(run, out_of_time) else None
+
+
+def _left_without_run(
+    task: str, waiter: RunWaiter, logged: dict[str, list[RunFiles]]
+) -> EndedWithoutRun | None:
+    """Without Slurm's answer, only a long silence tells that such a task will not begin to train."""
+    runs = logged.get(task, [])
+    if waiter.has_run or any(time.time() < run.modified + PLAIN_SILENCE_S for run in runs):
+        return None
+    return EndedWithoutRun(task, f"Job {task} has long been silent, and Slurm does not answer for it.")

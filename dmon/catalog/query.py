@@ -78,21 +78,23 @@ class Query:
     def tasks_for(self, runs: Sequence[RunFiles]) -> list[SlurmJob]:
         """The tasks, unless the paths hold the logs of another array that had this id."""
         tasks = self.tasks
-        is_same = not (self.paths and runs) or any(_may_be_of(job, run) for job in tasks for run in runs)
+        is_same = not (self.paths and runs) or any(
+            _may_be_of(job, run, is_named=True) for job in tasks for run in runs
+        )
         return tasks if is_same else []
 
     def job_behind(self, run: RunFiles, job_id: str | None, last_write: float) -> SlurmJob | None:
         """Slurm's word on a run's job, unless that is another with the same id, as on another cluster."""
         job = self.slurm.job(job_id) or (self.slurm.last(job_id) if self.job and not self.paths else None)
-        if job is None or not (_may_be_of(job, run) or not self.paths):
+        if job is None or (self.paths and not _may_be_of(job, run, is_named=bool(self.job))):
             return None
         return job.checked_against(last_write)
 
 
-def _may_be_of(job: SlurmJob, run: RunFiles) -> bool:
-    """A log that was written after the job's end is that job's only if it lies where the job worked."""
+def _may_be_of(job: SlurmJob, run: RunFiles, is_named: bool) -> bool:
+    """A log that was written after the job's end is that job's only if `--job` and its folder say so."""
     if job.checked_against(run.modified) is None:
         return False
     if job.ended is None or run.modified <= job.ended + LAST_WRITE_S:
         return True
-    return job.work_dir is not None and run.path.resolve().is_relative_to(job.work_dir.resolve())
+    return is_named and job.work_dir is not None and run.path.resolve().is_relative_to(job.work_dir.resolve())

@@ -30,9 +30,7 @@ class JobMatcher:
         if task := self._named_task(run):
             return task if self._wanted in (task, self._array) else None
         is_named = run.job_id is None and len(self._wanted) >= SURE_ID_DIGITS
-        is_own = self._wanted in (run.job_id, *run.job_ids) or (
-            is_named and self._wanted in ids_in(run.path.name)
-        )
+        is_own = self._wanted in (ids_in(run.path.name) if is_named else [run.job_id])
         return self._wanted if is_own else None
 
     def _named_task(self, run: RunFiles) -> str | None:

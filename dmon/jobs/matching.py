@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from dmon import catalog
-from dmon.catalog import DEFAULT_PATH, Query, RunFiles
+from dmon.catalog import Query, RunFiles
 from dmon.discovery.find import discover, discover_all
 from dmon.errors import InputError
 from dmon.jobs.values import JobLogs
 from dmon.slurm.jobs import SlurmJob
-from dmon.slurm.log_paths import Folders, announced_in, by_start, own_outputs
+from dmon.slurm.log_paths import Folders, announced_in, by_start, log_dirs, own_outputs
 
 
 class LogMatcher:
@@ -43,8 +43,8 @@ class LogMatcher:
         """The folders in which the harness or `dmon run` has logged it."""
         if not job.has_started:
             return []
-        usual = self._observed_in(job.work_dir / DEFAULT_PATH) if job.work_dir else {}
-        runs = {run.path.resolve(): run for run in usual.get(job.number, ())}
+        usual = (run for folder in log_dirs(job) for run in self._observed_in(folder).get(job.number, ()))
+        runs = {run.path.resolve(): run for run in usual}
         for folder in announced_in(outputs):
             if folder.resolve() not in runs:
                 found = (run for each in self._observed_in(folder).values() for run in each)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from dmon.snapshot.slurm_state import with_slurm_state
 TAIL_BYTES = 4096
 # Slurm's report of a task's exit follows the task's own error, and says less.
 _SLURMS_OWN = ("srun: ", "slurmstepd")
+# A shell's error begins with the long path of the node's copy of the batch script.
+_SCRIPT_COPY = re.compile(r"^/\S*/(?=slurm_script:)")
 
 
 class JobReader:
@@ -91,4 +94,4 @@ def _last_line(outputs: tuple[Path, ...]) -> str | None:
             tail = read_at(path, max(path.stat().st_size - TAIL_BYTES, 0), TAIL_BYTES)
             lines += filter(None, (as_shown(line).strip() for line in tail.split(b"\n")))
     own = [line for line in lines if not line.startswith(_SLURMS_OWN)]
-    return next(reversed(own or lines), None)
+    return next((_SCRIPT_COPY.sub("", line) for line in reversed(own or lines)), None)

@@ -78,8 +78,9 @@ class SlurmJob:
     is_batch: bool = True
     exit_code: int = 0
     signal: int = 0
-    # Only the accounting knows these.
+    # The controller tells only the script and its arguments.
     submit_line: str | None = None
+    # Only the accounting knows these.
     cancelled_by: int | None = None
     failed_step: FailedStep | None = None
 
@@ -247,6 +248,7 @@ def _parse_record(record: str, now: float) -> SlurmJob | None:
         nodes=field("NodeList"),
         work_dir=Path(work_dir) if work_dir else None,
         is_batch=field("BatchFlag") != "0",
+        submit_line=f"sbatch {command}" if (command := field("Command", ".+")) else None,
         exit_code=exit_code,
         signal=signal,
     )

@@ -22,7 +22,18 @@ _NO_VALUE = ("", "N/A", "n/a", "None", "NONE", "(null)", "Unknown", "None assign
 # JobArrayID is the id that squeue shows by default, and JobID the job's own number. The name comes last.
 _QUEUE_FIELDS = (
     *("JobArrayID", "JobID", "State", "Reason", "SubmitTime", "StartTime", "EndTime", "TimeLeft"),
-    *("RestartCnt", "BatchFlag", "BatchHost", "NodeList", "exit_code", "WorkDir", "STDOUT", "STDERR", "Name"),
+    *(
+        "RestartCnt",
+        "BatchFlag",
+        "BatchHost",
+        "NodeList",
+        "exit_code",
+        "WorkDir",
+        "STDOUT",
+        "STDERR",
+        "Command",
+        "Name",
+    ),
 )
 # Each with the release that brought it, since sacct refuses a field that it does not know.
 _ACCOUNT_FIELDS: dict[str, tuple[int, ...]] = {
@@ -92,6 +103,7 @@ def _queued_job(record: dict[str, str], now: float) -> SlurmJob:
         deadline=now + left if job.state == "RUNNING" and left is not None else None,
         restarts=int(restarts) if (restarts := record.get("RestartCnt", "")).isdecimal() else 0,
         is_batch=record.get("BatchFlag") != "0",
+        submit_line=f"sbatch {record['Command']}" if "Command" in record else None,
         exit_code=exit_code,
         signal=signal,
     )

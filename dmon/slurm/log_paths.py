@@ -23,6 +23,8 @@ LAST_WRITE_S = 300.0
 SURE_ID_DIGITS = 4
 MAX_ENTRIES, MAX_SUBFOLDERS = 50_000, 16
 _OUTPUT_OPTION = re.compile(r"""(?:^|\s)(?:-[oe]\s*|--(?:output|error)[=\s]\s*)("[^"]+"|'[^']+'|\S+)""")
+_LOG_DIR = re.compile(r"(?:--log-dir[= ]|\bDMON_LOG_DIR=) *([^\s;&|]+)")
+_CD = re.compile(r"(?<![\w-])cd +([^\s;&|]+)")
 _LOG_NAME = re.compile(r"\.(?:out|err|log|txt|stdout|stderr|[oe]\d+)$", re.IGNORECASE)
 _LOG_FOLDER = re.compile(r"log|out|err|slurm|job", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<!\d)(?=(\d{1,10})(?!\d)(?:[_.-](\d{1,7})(?!\d))?)")
@@ -56,8 +58,26 @@ class Folders:
 def log_paths(jobs: Sequence[SlurmJob]) -> tuple[Path, ...]:
     """Those that exist by now: their output files, and the folders in which the harness may have logged."""
     outputs = list(last_writers(jobs))
-    usual = [job.work_dir / "logs" for job in jobs if job.work_dir]
+    usual = [folder for job in jobs for folder in log_dirs(job)]
     return readable([*outputs, *usual, *announced_in(outputs)])
+
+
+def log_dirs(job: SlurmJob) -> list[Path]:
+    """Where its --log-dir may be. `dmon run` prints nothing, so only the job's command lines tell."""
+    if job.work_dir is None:
+        return []
+    script = _script(job)
+    text = f"{job.submit_line or ''}\n{_head(script) if script else ''}"
+
+    def paths(pattern: re.Pattern[str]) -> list[str]:
+        words = (
+            re.sub(r"\$\{?SLURM_JOB_?ID\}?", job.number, each.strip("\"'")) for each in pattern.findall(text)
+        )
+        return [re.sub(r"^~(?=/)", os.environ.get("HOME", "~"), os.path.expandvars(word)) for word in words]
+
+    names = ["logs", *paths(_LOG_DIR), *filter(None, [os.environ.get("DMON_LOG_DIR")])]
+    places = [job.work_dir, *(job.work_dir / each for each in paths(_CD))]
+    return list(dict.fromkeys(place / name for place in places for name in names))[:MAX_SUBFOLDERS]
 
 
 def last_writers(jobs: Sequence[SlurmJob]) -> dict[Path, SlurmJob]:

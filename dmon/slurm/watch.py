@@ -138,6 +138,7 @@ def _merged(
         if other and not other.active and job.active and other.asked > job.asked + jobs.ASK_EVERY_S / 2:
             # The controller has stopped answering, and the job has ended since.
             continue
+        job = replace(job, submit_line=other.submit_line) if other and other.submit_line else job
         if other and other.started == job.started:
             job = replace(job, failed_step=other.failed_step, cancelled_by=other.cancelled_by)
         known[job.id] = job

@@ -65,9 +65,9 @@ def _report(ended: Snapshot | EndedWithoutRun | None, reporter: "_Reporter", tim
         return TIMED_OUT
     if isinstance(ended, EndedWithoutRun):
         _warn(str(ended))
-        if ended.job.state == "COMPLETED":
+        if ended.ended_well:
             return FINISHED
-        reporter.deliver_now(on_alert.of_job_without_run(ended.job.id, str(ended)))
+        reporter.deliver_now(on_alert.of_job_without_run(ended.job_id, str(ended)))
         return FAILED
     reporter.report_ending(ended)
     if ended.state == "hung" or (ended.state == "silent" and ended.diagnosis is None):

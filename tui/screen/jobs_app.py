@@ -100,7 +100,7 @@ class JobsApp(DmonApp):
     def _open(self, row: JobRow | None) -> None:
         if row and row.query and self._list:
             self._list.is_wanted.clear()
-            self._shows_list = False
+            self._shows_list, self._label = False, "esc: jobs"
             self._begin(Monitor(row.query))
             self._follow(self.state.monitor)
         self.canvas.redraw()

@@ -13,7 +13,7 @@ from dmon.jobs import JobReading, SlurmJob
 from dmon.snapshot import ENDED, Snapshot
 from tui.text import numbers
 from tui.text.sparkline import sparkline
-from tui.text.summary import Severity, headline, logged_step
+from tui.text.summary import Severity, coverage, headline, logged_step
 
 CURVE_CELLS = 12
 TROUBLE = ("error", "warning")
@@ -83,8 +83,16 @@ def job_row(reading: JobReading) -> JobRow:
         row = _by_slurm(row, job, reading)
     if run:
         row = _by_log(row, run, logs.continued_by)
+    elif not job and not reading.is_read:
+        row = replace(row, state="reading")
     elif not job:
-        row = replace(row, verdict=reading.last_line or "", state="" if reading.is_read else "reading")
+        # Only an array's task is listed like this, and nothing says that it is well.
+        verdict = (
+            f"No training lines. Last line: {reading.last_line}"
+            if reading.last_line
+            else "It has printed nothing."
+        )
+        row = replace(row, state="unknown", severity="warning", verdict=verdict)
     return replace(row, log=str(log) if log else None)
 
 
@@ -136,6 +144,8 @@ def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
     advice = ""
     if run.diagnosis:
         verdict, advice = run.diagnosis.message, run.diagnosis.advice
+    elif verdict.endswith(limits := coverage(run)):
+        verdict, advice = verdict.removesuffix(limits).rstrip(), limits
     if job and job.queued:
         severity, verdict, advice = row.severity, row.verdict, row.advice
     elif (
@@ -236,7 +246,7 @@ def state_counts(rows: Sequence[JobRow]) -> str:
     """`1 failed, 3 running`, in the order of the rows."""
     counts: Counter[str] = Counter()
     for row in rows:
-        counts[row.state or "without training lines"] += row.count
+        counts[row.state] += row.count
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
 
 
@@ -255,9 +265,9 @@ def progress(row: JobRow, short: bool = False) -> str:
     return unit + count(row.step) + (f"/{count(row.total_steps)}" if row.total_steps else "")
 
 
-def rate(row: JobRow) -> str:
+def rate(row: JobRow, digits: int = 3) -> str:
     unit = row.rate_unit.replace("tokens", "tok").replace("samples", "smp").replace("steps", "it")
-    return "" if row.rate is None else f"{numbers.short(row.rate)} {unit}"
+    return "" if row.rate is None else f"{numbers.short(row.rate, digits)} {unit}"
 
 
 def age(row: JobRow) -> str:

@@ -59,7 +59,7 @@ def headline(run: Snapshot) -> tuple[Severity, str]:
     if run.hotspot:
         return "warning", f"{run.hotspot} {_last_step(run)}{_history(run)}"
     severity = "success" if run.can_show["hangs"] else "information"
-    return severity, f"{_last_step(run)}{_history(run)} {_coverage(run)}"
+    return severity, f"{_last_step(run)}{_history(run)} {coverage(run)}"
 
 
 def facts(run: Snapshot) -> list[str]:
@@ -149,7 +149,7 @@ def _ago(seconds: float) -> str:
     return "just now" if seconds < JUST_NOW_S else f"{words.duration(seconds)} ago"
 
 
-def _coverage(run: Snapshot) -> str:
+def coverage(run: Snapshot) -> str:
     seen, unseen = ([kind for kind, shows in run.can_show.items() if shows == each] for each in (True, False))
     but = f", but not {words.listed(unseen, 'or')}" if unseen else ""
     return f"This log can show {words.listed(seen, 'and')}{but}."

@@ -1,5 +1,6 @@
 """The list of jobs, which `dmon jobs` opens."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from rich.cells import cell_len
@@ -10,18 +11,30 @@ from tui.draw.cursor import Cursor
 from tui.draw.lines import Line, block, fit, justify, width_of, wrapped
 from tui.text import job_table, jobs, numbers
 from tui.text.escapes import plain
-from tui.text.job_table import AGE, CURVE, ETA, JOB, METRIC, NAME, RATE, STATE, STEP, VALUE, JobColumn
+from tui.text.job_table import (
+    AGE,
+    CURVE,
+    ETA,
+    JOB,
+    METRIC,
+    NAME,
+    RATE,
+    SHORT_CURVE,
+    STATE,
+    STEP,
+    VALUE,
+    JobColumn,
+)
 from tui.text.jobs import TROUBLE, JobRow
 from tui.text.styles import CURSOR, DIM, KEY, SEVERITY_SYMBOLS, STATE_STYLES
 
 # With this much room after the columns, a verdict stands in its row. With less, trouble takes two lines.
 VERDICT_WIDTH = 44
 LONGEST = {JOB: 16, NAME: 32, METRIC: 16}
-# As the screen narrows, these are cut to this width, and then these columns go, in this order.
-SHORTEST = {METRIC: 6, NAME: 10}
-DROPPED = (METRIC, RATE, job_table.SHORT_CURVE, AGE, ETA)
-_SHORT_FORMS = {STEP: job_table.SHORT_STEP, CURVE: job_table.SHORT_CURVE}
-_OF_A_RUN = (STEP, job_table.SHORT_STEP, METRIC, VALUE, CURVE, job_table.SHORT_CURVE, RATE)
+# As the screen narrows, each of these in turn is cut down to this width. A column of no width goes.
+_CUTS = ((NAME, 18), (METRIC, 0), (NAME, 8), (job_table.SHORT_RATE, 0), (AGE, 0), (ETA, 0))
+_SHORT_FORMS = {STEP: job_table.SHORT_STEP, CURVE: SHORT_CURVE, RATE: job_table.SHORT_RATE}
+_OF_A_RUN = (METRIC, VALUE, *_SHORT_FORMS, *_SHORT_FORMS.values())
 DETAIL_LINES, MARGIN, VERDICT_JOBS = 4, 3, 10
 
 
@@ -35,7 +48,10 @@ class JobsView:
         self._unfolded, self._toggled = unfolded, set[str]()
         self._jobs: list[JobRow] = []
         self._folded: list[JobRow] = []
+        self._task_keys: set[str] = set()
+        # The widest cell of each column.
         self._cells: dict[JobColumn, int] = {}
+        self._usual_metric: str | None = None
         # The cursor stays at the top, where trouble comes, until the user moves it. Then it stays on its job.
         self._has_moved = False
         # For each line of the screen that shows a row, that row's index.
@@ -45,6 +61,7 @@ class JobsView:
         self.update = update
         self._jobs = jobs.in_order(filter(jobs.is_worth_listing, update.rows or ()))
         self._folded = jobs.with_arrays_folded(self._jobs)
+        self._task_keys = {task.key for row in self._folded for task in row.tasks}
         self._list_rows()
 
     def handle_key(self, key: str) -> JobRow | None:
@@ -97,7 +114,12 @@ class JobsView:
         self._cursor.index = keys.index(before) if before in keys else self._cursor.index * self._has_moved
         self._cursor.move(0)
         columns = (*job_table.COLUMNS, *_SHORT_FORMS.values())
+        metrics = Counter(row.metric for row in rows if row.metric)
+        self._usual_metric = max(metrics, key=metrics.__getitem__, default=None)
         self._cells = {each: max((cell_len(each.cell(row)) for row in rows), default=0) for each in columns}
+
+        if len(metrics) > 1:
+            self._cells[SHORT_CURVE] = jobs.CURVE_CELLS // 2
 
     def _why_empty(self) -> str:
         if self.update.rows is None:
@@ -119,25 +141,30 @@ class JobsView:
             return {c: max(min(self._cells[c], LONGEST.get(c, width)), len(c.title)) for c in shown}
 
         def excess(gap: int) -> int:
-            return MARGIN + sum(widths.values()) + gap * (len(widths) - 1) + 1 - width
+            return MARGIN + sum(widths.values()) + gap * (len(widths) - 1) - width
 
         widths = measured(list(job_table.COLUMNS))
         if excess(2) <= 0:
             return widths, 2
         widths = measured([_SHORT_FORMS.get(each, each) for each in job_table.COLUMNS])
-        for column, least in SHORTEST.items():
+        for column, least in _CUTS:
             if column in widths and excess(1) > 0:
-                widths[column] = max(widths[column] - excess(1), min(widths[column], least))
-        for column in DROPPED:
-            if excess(1) > 1:
-                widths.pop(column, None)
+                if least:
+                    widths[column] = max(widths[column] - excess(1), min(widths[column], least))
+                else:
+                    del widths[column]
         return widths, 2 if excess(2) <= 0 else 1
 
     def _table(self, width: int, height: int, top: int) -> list[Line]:
         widths, gap = self._widths(width)
         head: Line = [(" " * MARGIN, "")]
         for column, size in widths.items():
-            head += [*_cell(column, column.title, size, DIM), (" " * gap, "")]
+            if column is VALUE and METRIC not in widths:
+                # The usual metric is named here, and any other in its row, in place of its curve.
+                size += widths[SHORT_CURVE] + gap if SHORT_CURVE in widths else 0
+                head += [*fit([(self._usual_metric or "", DIM)], size), (" " * gap, "")]
+            elif column is not SHORT_CURVE or METRIC in widths:
+                head += [*_cell(column, column.title, size, DIM), (" " * gap, "")]
         is_wide = width - width_of(head) >= VERDICT_WIDTH
         cursor, lines = self._cursor, [[*head, ("verdict", DIM)] if is_wide else head[:-1]]
 
@@ -169,7 +196,7 @@ class JobsView:
         self, row: JobRow, widths: dict[JobColumn, int], gap: int, width: int, is_wide: bool
     ) -> list[Line]:
         symbol, style = SEVERITY_SYMBOLS[row.severity]
-        is_task = not row.tasks and any(row.key.startswith(key[:-1]) for key in self._open_keys)
+        is_task = row.key in self._task_keys
         fold = ("▾" if self._is_open(row) else "▸") if row.tasks else "┊" if is_task else " "
         line: Line = [(fold, KEY if row.tasks else DIM), (symbol, style), (" ", "")]
         is_trouble = row.severity in TROUBLE
@@ -182,15 +209,13 @@ class JobsView:
                 room = sum(widths[each] + gap for each in free) - gap
                 line += [*fit([verdict], room), (" " * gap, "")] if column is free[0] else []
                 continue
-            line += [*_cell(column, column.cell(row), size, _style(column, row)), (" " * gap, "")]
+            is_unnamed = METRIC not in widths and row.metric not in (None, self._usual_metric)
+            shown = METRIC if column is SHORT_CURVE and is_unnamed else column
+            line += [*_cell(column, shown.cell(row), size, _style(shown, row)), (" " * gap, "")]
         if is_wide or not (is_trouble or any(column in _OF_A_RUN for column in widths)):
             return [[*line, verdict]]
         second: Line = [("┊" if is_task else " ", DIM), (" " * (MARGIN + 1), ""), verdict]
         return [line[:-1], second] if is_trouble else [line[:-1]]
-
-    @property
-    def _open_keys(self) -> list[str]:
-        return [row.key for row in self._folded if row.tasks and self._is_open(row)]
 
     def _detail(self, width: int) -> list[Line]:
         row = self._cursor.row
@@ -235,4 +260,4 @@ def _style(column: JobColumn, row: JobRow) -> str:
         return STATE_STYLES.get(row.state, "")
     if column is ETA and row.left_s is not None and (row.eta_s or 0) > row.left_s:
         return "bold yellow"
-    return "cyan" if column in (CURVE, job_table.SHORT_CURVE) else DIM if column in (METRIC, AGE) else ""
+    return "cyan" if column in (CURVE, SHORT_CURVE) else DIM if column in (METRIC, AGE) else ""
