@@ -45,6 +45,4 @@ def measure(scratch: Path, scale: float) -> None:
         note(f"all logs read after {screen.last_came - screen.began:.1f} s: {screen.cost}")
         before = screen.cpu_s
         screen.watch(WATCH_S)
-        note(
-            f"then {(screen.cpu_s - before) / WATCH_S:.0%} of a core, {screen.cost.peak_mb:.0f} MB at most"
-        )
+        note(f"then {(screen.cpu_s - before) / WATCH_S:.0%} of a core, {screen.cost.peak_mb:.0f} MB at most")

@@ -1,0 +1,20 @@
+import json
+
+import pytest
+
+from dmon.slurm import jobs
+from tests.commands import dmon  # noqa: F401
+from tests.dmon.jobs.stand_ins import StandIns
+
+
+@pytest.fixture
+def cluster(dmon, tmp_path):  # noqa: F811
+    jobs.release.cache_clear()
+    yield StandIns(tmp_path)
+    jobs.release.cache_clear()
+
+
+@pytest.fixture
+def listed(dmon):  # noqa: F811
+    """Gives the jobs of `dmon jobs --json` by id, in their order."""
+    return lambda *more: {job["job_id"]: job for job in json.loads(dmon("jobs", "--json", *more).out)["jobs"]}
