@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from dmon.model.timeline import LATEST, Moment, moment_at_step
 from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import Headline, RankView, Snapshot
-from dmon.snapshot.slurm_state import ending_of, with_slurm_state
+from dmon.snapshot.slurm_state import ending_of, with_job_id, with_slurm_state
 from parsers import names
 
 VERSION = 1
@@ -37,7 +37,7 @@ def read_status(
         job_id = matcher.job_of(run.files) if matcher else None
         if job_id and at_step is None:
             snapshot = with_slurm_state(snapshot, query.job_behind(run.files, job_id, run.last_write), run)
-        yield run, replace(snapshot, job_id=snapshot.job_id or job_id), moment
+        yield run, with_job_id(snapshot, job_id), moment
 
 
 def run_report(run: Run, snapshot: Snapshot, moment: Moment = LATEST) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def find_target(run: Run, snapshot: Snapshot, query: Query) -> StopTarget:
     this_host = short_host(socket.gethostname())
     here = [each for each in launchers if short_host(each.launches[-1].host) == this_host]
     job_id = query.job or snapshot.job_id
-    if job := query.slurm.wait_for(job_id):
+    # The accounting knows every old id, also that of a run which has since gone on outside Slurm.
+    if (job := query.slurm.wait_for(job_id)) and job.source != "sacct":
         return _slurm_target(job, run, here)
     if followed := _followed_launchers(run, this_host):
         return _process_target(followed, snapshot.name)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from dmon import catalog
 from dmon.actions.wait import PLAIN_SILENCE_S, POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
@@ -29,9 +28,7 @@ def wait_for_array(
         tasks = query.tasks_for(runs.found.runs)
         queued = {job.id for job in tasks if job.active and not job.has_started}
         for task in sorted((logged.keys() | {job.id for job in tasks} | waiters.keys()) - done - queued):
-            # Slurm knows where a task logs that has no run under the paths.
-            own = replace(query, job=task, paths=query.paths if task in logged else ())
-            waiter = waiters[task] = waiters.get(task) or RunWaiter(own)
+            waiter = waiters[task] = waiters.get(task) or RunWaiter(query.for_task(task, task in logged))
             ending = _ending(waiter, on_snapshot, out_of_time=time.monotonic() >= deadline)
             if ending := ending or (None if tasks else _left_without_run(task, waiter, logged)):
                 done.add(task)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dmon.discovery.files import RunFiles
@@ -27,6 +27,8 @@ class Query:
     metric: MetricChoice | None = None
     # False keeps each job, and each of its sources, a run of its own.
     joins: bool = True
+    # A folder in which to look for the whole experiment that the picked run is a part of.
+    experiment_in: Path | None = None
     slurm: JobWatch = field(default_factory=JobWatch, compare=False)
     # Set once standard input, where that is a path, has nothing more to give.
     input_ended: threading.Event = field(default_factory=threading.Event, compare=False)
@@ -66,14 +68,15 @@ class Query:
             return paths
         # Slurm forgets a job, or an array's earlier tasks, minutes after their end.
         job_id, folders = self.job or "", Folders()
-        places = {job.work_dir or Path(): None for job in jobs} or [Path()]
-        beside = {path.parent: None for job in jobs for path in job.outputs if not job.is_array}
-        named = [
-            path
-            for place in {**dict.fromkeys(places), **beside}
-            for path in folders.named_after(job_id, place)
-        ]
+        places = [job.work_dir or Path() for job in jobs] or [Path()]
+        places += [path.parent for job in jobs for path in job.outputs]
+        named = [path for place in dict.fromkeys(places) for path in folders.named_after(job_id, place)]
         return readable([*paths, *named, *([] if jobs else [Path(DEFAULT_PATH)])])
+
+    def for_task(self, task: str, has_run: bool) -> "Query":
+        """For one task of this array. Slurm tells where it logs, unless its run is known to be elsewhere."""
+        is_elsewhere = has_run and (bool(self.paths) or self.slurm.last(task) is None)
+        return replace(self, job=task, paths=self.all_paths if is_elsewhere else ())
 
     def tasks_for(self, runs: Sequence[RunFiles]) -> list[SlurmJob]:
         """The tasks, unless the paths hold the logs of another array that had this id."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from dmon import words
 from dmon.catalog.query import DEFAULT_PATH, Query
 from dmon.catalog.tasks import runs_by_task
 from dmon.discovery.files import FoundRuns, RunFiles
-from dmon.discovery.find import discover_all
+from dmon.discovery.find import discover, discover_all
 from dmon.discovery.labels import named_by_label
 from dmon.errors import InputError
 from dmon.model import headline
@@ -25,6 +26,8 @@ MAX_NAMES = 8
 _TRY_PATTERN = "Try --pattern; see docs/formats.md."
 # A candidate is read in slices of this many seconds until it is known to be a run or not.
 PEEK_S = 0.05
+# A folder that may be a whole home folder is listed for this long at most.
+SEARCH_S = 0.5
 
 
 def find(query: Query) -> FoundRuns:
@@ -36,11 +39,25 @@ def find(query: Query) -> FoundRuns:
         wanted = _named([run for each in found for run in _joined(each, query)], query)
     if query.job:
         wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
+    if query.experiment_in and wanted:
+        whole = {
+            file.path: run
+            for run in search(query.experiment_in, query).runs
+            if run.parts
+            for file in run.files
+        }
+        wanted = list({(each := whole.get(run.files[0].path, run)).path: each for run in wanted}.values())
     return FoundRuns(
         tuple(sorted(wanted, key=lambda run: -run.modified)),
         sum(each.files_seen for each in found),
         tuple(notice for each in found for notice in each.notices),
     )
+
+
+def search(folder: Path, query: Query) -> FoundRuns:
+    """The runs under a folder that the user has not named, and that may be a whole home folder."""
+    found = discover(folder, SEARCH_S)
+    return replace(found, runs=tuple(named_by_label(list(_joined(found, query)))))
 
 
 def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:

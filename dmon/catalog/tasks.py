@@ -47,7 +47,7 @@ class JobMatcher:
 
 def job_of(query: Query, run: RunFiles) -> str | None:
     """The id to ask Slurm about, for a run that `--job` has picked."""
-    return JobMatcher(query).job_of(run) if query.tasks else query.job
+    return JobMatcher(query).job_of(run.current) if query.job and (query.tasks or run.parts) else query.job
 
 
 def runs_by_task(query: Query, runs: Iterable[RunFiles]) -> dict[str, list[RunFiles]]:

@@ -128,7 +128,9 @@ class JobList(Generic[Summary]):
         for key in self._unread:
             logs = JobLogs(replace(self.source.query, job=listed[key].job_id))
             self._rows[key] = self._summarize(JobReading(listed[key], logs))
-        self._due = dict.fromkeys(sorted(listed, key=lambda key: _urgency(listed[key])))
+        self._due = dict.fromkeys(
+            sorted(listed, key=lambda key: (key not in self._unread, _urgency(listed[key])))
+        )
         self._unmatched, self._next_listing = set(listed), math.inf
 
     def _read(self, key: str, budget_s: float) -> bool:

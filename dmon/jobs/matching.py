@@ -1,13 +1,16 @@
 """Joins many jobs with their logs, and looks into each folder only once for all of them."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from dmon import catalog
 from dmon.catalog import Query, RunFiles
 from dmon.discovery.find import discover, discover_all
+from dmon.discovery.joining.join import join
 from dmon.errors import InputError
 from dmon.jobs.values import JobLogs
 from dmon.slurm.jobs import SlurmJob
@@ -23,7 +26,8 @@ class LogMatcher:
         self._outputs = {job.id: own_outputs(job, folders) for job in jobs}
         self._last_writer = {path: job for job in jobs for path in self._outputs[job.id]}
         self._observed: dict[Path, dict[str, list[RunFiles]]] = {}
-        self._chains: dict[Path, dict[Path, RunFiles]] = {}
+        # By folder: for the log of each job that another has continued, that other's.
+        self._successors: dict[Path, dict[Path, RunFiles]] = {}
         self._settings: dict[Path, Query] = {}
 
     def logs_of(self, job: SlurmJob) -> JobLogs:
@@ -33,10 +37,11 @@ class LogMatcher:
         if not runs:
             return JobLogs(replace(self._query, job=job.id), missing=self._why_missing(job, found))
         query = replace(with_settings(self._query, runs[0].path, self._settings), job=job.id)
-        whole = runs[0] if runs[0].kind == "observer" else self._chain_of(runs[0])
-        later = self._later_job(job, runs[0], whole)
-        if len(whole.job_ids) > 1 or len(whole.jobs) > 1:
-            query = query_for(whole, query)
+        own, later = runs[0], None if job.active else self._later_job(job, runs[0])
+        if own.kind == "observer" and own.job_id != job.number:
+            query = query_for(own, query)
+        is_below = job.work_dir is not None and own.path.is_relative_to(job.work_dir)
+        query = replace(query, experiment_in=job.work_dir if is_below else own.path.parent)
         return JobLogs(query, tuple(runs), tuple(outputs), continued_by=later)
 
     def _observed_runs(self, job: SlurmJob, outputs: list[Path]) -> list[RunFiles]:
@@ -56,25 +61,23 @@ class LogMatcher:
         """By job number."""
         if folder not in self._observed:
             by_job = self._observed[folder] = defaultdict(list)
-            for run in (part for each in discover(folder).runs for part in each.parts or [each]):
+            for run in discover(folder).runs:
                 for number in (run.job_ids or [""]) if run.kind == "observer" else ():
                     by_job[number].append(run)
         return self._observed[folder]
 
-    def _chain_of(self, own: RunFiles) -> RunFiles:
-        """The run that discovery makes of this job's log together with those of the jobs beside it."""
-        folder = own.path.parent
-        if folder not in self._chains:
+    def _later_job(self, job: SlurmJob, own: RunFiles) -> str | None:
+        if own.kind == "observer" and own.job_id != job.number:
+            return own.job_id
+        if (folder := own.path.parent) not in self._successors:
             beside = [path for path in self._last_writer if path.parent == folder]
-            runs = (run for each in discover_all(beside) for run in each.runs if len(run.jobs) > 1)
-            self._chains[folder] = {file.path: run for run in runs for file in run.files}
-        return self._chains[folder].get(own.path, own)
-
-    def _later_job(self, job: SlurmJob, own: RunFiles, whole: RunFiles) -> str | None:
-        if own.kind == "observer":
-            return None if own.job_id == job.number else own.job_id
-        last = self._last_writer.get(whole.current.path, job)
-        return None if last.id == job.id else last.id
+            runs = [run for each in discover_all(beside) for run in each.runs]
+            observed = {run.path: run for each in self._observed.get(folder, {}).values() for run in each}
+            chains = (run.jobs for run in join((*runs, *observed.values()), self._query.options))
+            self._successors[folder] = {part.path: then for jobs in chains for part, then in pairwise(jobs)}
+        if (then := self._successors[folder].get(own.path)) is None:
+            return None
+        return writer.id if (writer := self._last_writer.get(then.path)) else then.job_id
 
     def _why_missing(self, job: SlurmJob, taken: list[Path]) -> str | None:
         if taken:
@@ -84,9 +87,11 @@ class LogMatcher:
         if not job.outputs:
             return f"No log of it was found in {job.work_dir}." if job.work_dir else "No log of it was found."
         path = job.outputs[0]
-        if not path.parent.exists():
+        # Unlike Path.exists, this raises nothing in a folder that may not be read.
+        has_folder, has_file = map(os.path.exists, (path.parent, path))
+        if not has_folder:
             return f"The folder of its log, {path.parent}, does not exist here."
-        return f"Its log, {path}, {'is unreadable or of another job' if path.exists() else 'does not exist'}."
+        return f"Its log, {path}, {'is unreadable or of another job' if has_file else 'does not exist'}."
 
 
 def with_settings(query: Query, log: Path, known: dict[Path, Query]) -> Query:
@@ -103,8 +108,6 @@ def with_settings(query: Query, log: Path, known: dict[Path, Query]) -> Query:
 
 
 def query_for(run: RunFiles, query: Query) -> Query:
-    """One that opens this whole run."""
-    paths: list[Path] = []
-    for part in run.parts or [run]:
-        paths += [part.path] if part.path.is_dir() else [f.path for f in part.files if f.role != "evidence"]
-    return replace(query, paths=tuple(dict.fromkeys(paths)), job=None)
+    """One that opens the run by its own files."""
+    paths = [run.path] if run.path.is_dir() else [file.path for file in run.files if file.role != "evidence"]
+    return replace(query, paths=tuple(paths), job=None)

@@ -18,7 +18,7 @@ from dmon.slurm.jobs import SlurmJob
 from dmon.slurm.log_paths import CLOCKS_DIFFER_S
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
-from dmon.snapshot.slurm_state import with_slurm_state
+from dmon.snapshot.slurm_state import with_job_id, with_slurm_state
 
 TAIL_BYTES = 4096
 # Slurm's report of a task's exit follows the task's own error, and says less.
@@ -61,6 +61,7 @@ class JobReader:
         # Of a job's several runs, one that failed must not hide behind a later one.
         failed = (pair for pair in judged[1:] if pair[1].state == "failed" and pair[1].diagnosis)
         run, snapshot = next(failed, judged[0]) if judged else (None, None)
+        snapshot = snapshot and with_job_id(snapshot, self.listed.job_id)
         self.is_over = not job.active if job else snapshot is None or snapshot.state in (*ENDED, "silent")
         problems = (problem for each in self._opened.values() for problem in each.run.problems)
         last_line = None if run else next(problems, None) or _last_line(self.logs.outputs)
@@ -84,7 +85,9 @@ def _end_of_job(run: Run, job: SlurmJob) -> Moment:
     own = [a for a in run.attempts if any(str(p.start.job_id) == job.number for p in a.procs.values())]
     if not own or not (later := [a for a in run.attempts if a.number > own[-1].number and a.procs]):
         return LATEST
-    return Moment(own[-1].number, time=min(later[0].began - 1e-3, (job.ended or math.inf) + CLOCKS_DIFFER_S))
+    launches = (run.time_of(parsed, each.time) for parsed in run.parsed_logs for each in parsed.launches)
+    following = min([later[0].began, *(when for when in launches if when > own[-1].began)])
+    return Moment(own[-1].number, time=min(following - 1e-3, (job.ended or math.inf) + CLOCKS_DIFFER_S))
 
 
 def _last_line(outputs: tuple[Path, ...]) -> str | None:

@@ -8,8 +8,6 @@ from typing import Protocol
 
 from dmon import catalog, words
 from dmon.catalog import Query, RunFiles
-from dmon.discovery.find import discover
-from dmon.discovery.labels import named_by_label
 from dmon.jobs.matching import LogMatcher, query_for, with_settings
 from dmon.jobs.values import JobLogs, Listed
 from dmon.slurm.jobs import TIMEOUT_S, SlurmJob
@@ -17,8 +15,6 @@ from dmon.slurm.watch import UserJobs
 
 # On a Monday morning, a job that died on Friday evening is still listed.
 RECENT_DAYS = 3.0
-# The working folder may be a whole home folder, so its search ends after this long.
-SEARCH_S = 0.5
 # Where the working folder's runs may stand in for jobs, they do so once Slurm has taken this long.
 SLOW_SLURM_S = 2.0
 
@@ -56,14 +52,15 @@ class FolderSource:
         return True
 
     def rows(self) -> list[Listed]:
-        found = discover(Path(), SEARCH_S)
-        self._runs = {str(run.path): run for run in named_by_label(list(found.runs))}
+        found = catalog.search(Path(), self.query)
+        self._runs = {str(run.path): run for run in found.runs}
         self.notices, self._settings = list(found.notices[:1]), {}
         return [Listed(key, run.job_id, None) for key, run in self._runs.items()]
 
     def logs_of(self, row: Listed) -> JobLogs:
         run = self._runs[row.key]
-        return JobLogs(query_for(run, with_settings(self.query, run.path, self._settings)), (run,))
+        query = query_for(run.current, with_settings(self.query, run.path, self._settings))
+        return JobLogs(replace(query, experiment_in=Path() if run.parts else None), (run,))
 
 
 class SlurmSource:
@@ -146,13 +143,16 @@ class ArraySource:
         self.query, self.title = query, f"array {query.job}"
         self.notices: list[str] = []
         self._runs: dict[str, list[RunFiles]] = {}
+        self._paths = query.paths
         self._matcher: LogMatcher | None = None
 
     def version(self, wait: bool) -> object:
-        self.query.slurm.job(self.query.job, TIMEOUT_S if wait else 0.0)
+        """The command has waited for Slurm already."""
+        self.query.slurm.job(self.query.job)
         return self.query.slurm.answers
 
     def rows(self) -> list[Listed]:
+        self._paths = self.query.all_paths
         found = catalog.find(self.query)
         self._runs, self._matcher = catalog.runs_by_task(self.query, found.runs), None
         jobs = {job.id: job for job in self.query.tasks_for(found.runs)}
@@ -167,7 +167,7 @@ class ArraySource:
             return self._matcher.logs_of(row.job)
         runs = self._runs[row.key]
         outputs = (file.path for file in runs[0].files if runs[0].kind == "printed" and file.role == "log")
-        return JobLogs(replace(self.query, job=row.key), tuple(runs), tuple(outputs)[::-1])
+        return JobLogs(replace(self.query, job=row.key, paths=self._paths), tuple(runs), tuple(outputs)[::-1])
 
 
 def _is_later_part(job: SlurmJob, firsts: set[str]) -> bool:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from dmon.discovery.peek import peek
@@ -14,6 +16,8 @@ TRAINING_ARGS, MODEL_CONFIG = "training_args.bin", "config.json"
 MAX_FOLDERS_UP = 3
 # A job may have a folder for each of thousands of ranks.
 MAX_KINDS = 8
+# A folder's modification time may miss a change, so no listing is kept for longer.
+_LISTING_KEPT_S = 10.0
 # The process that Lightning starts for each further rank has a log of its own in Hydra's folder.
 _OTHER_RANK = re.compile(r"_ddp_process_\d+\.log$")
 
@@ -38,7 +42,7 @@ def _candidates(log: Path) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder that may be the run's own, with the files that would then be the run's."""
     folder = log.parent
     yield folder, [folder / HPARAMS]
-    saved = [folder] if entry_at(folder / TRAINING_ARGS) else folder.glob("checkpoint-*")
+    saved = [folder] if entry_at(folder / TRAINING_ARGS) else _checkpoints_in(folder)
     with_arguments = (each for each in saved if entry_at(each / TRAINING_ARGS))
     if newest := max(with_arguments, key=lambda each: (len(each.name), each.name), default=None):
         yield folder, [newest / TRAINING_ARGS, newest / MODEL_CONFIG]
@@ -46,6 +50,19 @@ def _candidates(log: Path) -> Iterator[tuple[Path, list[Path]]]:
         if entry_at(above / ".hydra" / HYDRA_CONFIG):
             yield above, [above / ".hydra" / OVERRIDES, above / ".hydra" / HYDRA_CONFIG]
             return
+
+
+def _checkpoints_in(folder: Path) -> tuple[Path, ...]:
+    """Hundreds of jobs may log into one folder, so they share a listing while it is fresh."""
+    try:
+        return _listed(folder, folder.stat().st_mtime_ns, time.monotonic() // _LISTING_KEPT_S)
+    except OSError:
+        return ()
+
+
+@lru_cache(maxsize=256)
+def _listed(folder: Path, modified_ns: int, period: float) -> tuple[Path, ...]:
+    return tuple(folder.glob("checkpoint-*"))
 
 
 def _has_other_runs(folder: Path, log: Path, own: set[Path]) -> bool:

@@ -35,6 +35,12 @@ def with_slurm_state(run: Snapshot, job: SlurmJob | None, read: Run) -> Snapshot
     return _with_slurms_cause(run if job.active else _ended(run, job), job)
 
 
+def with_job_id(run: Snapshot, job_id: str | None) -> Snapshot:
+    """A file's name may hold no id, or only that of the job's array."""
+    is_known = run.job_id not in (None, (job_id or "").partition("_")[0]) or run.format == "harness"
+    return run if is_known or job_id is None else replace(run, job_id=job_id)
+
+
 def ending_of(job: SlurmJob) -> tuple[RunState, Diagnosis | None]:
     """What Slurm alone tells of a job that has ended."""
     state, cause = _ENDINGS.get(job.state, ("failed", None))

@@ -1,4 +1,4 @@
-"""Stand-ins for Slurm's commands, for what the test cluster cannot give: other releases, cgroups and faults."""
+"""Stand-ins for Slurm's commands, for what the test cluster lacks: other releases, cgroups and faults."""
 
 import json
 import sys

@@ -53,7 +53,8 @@ def test_a_task_that_left_no_log_is_there(cluster, dmon, monkeypatch, with_path)
 def test_a_task_that_died_before_the_harness_began_is_there(cluster, dmon, monkeypatch):
     monkeypatch.chdir(cluster.work)
     logs.write_run(cluster.work / "logs/train-48211_0", job_id="48212")
-    cluster.log("slurm-48211_0.out", steps_text(1, 5))
+    for name in ("slurm-48211_0.out", "logs/train-48211_0/rank0.out"):
+        cluster.log(name, "")
     cluster.log("slurm-48211_1.out", CRASH)
     runs = json.loads(dmon("status", "--job", 48211, "--json").out)["runs"]
     assert {run["name"]: run["state"] for run in runs} == {
@@ -71,8 +72,8 @@ def test_without_slurm_a_task_with_no_training_lines_is_not_called_well(cluster,
 
 def test_wait_goes_on_for_queued_tasks_and_a_timeout_hides_no_failure(cluster, dmon):
     write_tasks(cluster)
-    record = f"JobId=48211 ArrayJobId=48211 ArrayTaskId=3-9%2 JobName=x\n JobState=PENDING\n WorkDir={cluster.work}"
-    cluster.replace("scontrol", f"echo '{record}'")
+    record = "JobId=48211 ArrayJobId=48211 ArrayTaskId=3-9%2 JobName=x\n JobState=PENDING"
+    cluster.replace("scontrol", f"echo '{record} WorkDir={cluster.work}'")
     done = dmon("wait", "--job", 48211, "--timeout", 1)
     assert done.code == 1 and "KeyError" in done.out and "Gave up" in done.err
 

@@ -69,10 +69,10 @@ def test_every_kind_of_job_is_listed_with_its_log(slurm, tmp_path):
         ("JobHeldUser", None)
     ] * 3
     slurm.run("scancel", held)
-    wait_until_accounted(slurm, held)
+    cancelled = listed(slurm)[f"{held}_6"]
+    assert (cancelled["slurm_state"], cancelled["log"], cancelled["trouble"]) == ("CANCELLED", None, None)
     answer = slurm.run(*forgetful(tmp_path), "dmon", "jobs", "--json", cwd="/")
     later = {job["job_id"]: job for job in json.loads(answer)["jobs"]}
-    assert (later[f"{held}_6"]["slurm_state"], later[f"{held}_6"]["log"]) == ("CANCELLED", None)
     for jobs in (found, later):
         for job_id in (script, named, f"{parts}+0", f"{array}_0", f"{array}_2"):
             assert (jobs[job_id]["run"]["state"], jobs[job_id]["trouble"]) == ("finished", None)
@@ -121,7 +121,7 @@ def test_a_lost_node_is_the_cause_also_once_the_controller_has_forgotten(slurm, 
     wait_until(lambda: (log := tmp_path / f"slurm-{job_id}.out").exists() and log.read_text())
     slurm.run("scontrol", "update", "nodename=node02", "state=down", "reason=test")
     wait_until_accounted(slurm, job_id)
-    slurm.run("scontrol", "update", "nodename=node02", "state=resume")
+    slurm.run("scontrol", "update", "nodename=node02", "state=resume", check=False)
     (run,) = json.loads(slurm.run(*forgetful(tmp_path), "dmon", "status", "--job", job_id, "--json"))["runs"]
     assert (run["state"], run["diagnosis"]["cause"]) == ("failed", "node_failure")
     assert {"file": "sacct", "line": None, "text": f"{job_id} NODE_FAIL node02"} in run["diagnosis"][

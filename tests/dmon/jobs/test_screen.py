@@ -1,6 +1,8 @@
 """The list of jobs in a real terminal."""
 
+import os
 import re
+import time
 
 from tests.commands import steps_text
 from tests.dmon.jobs.test_arrays import write_tasks
@@ -74,3 +76,19 @@ def test_a_slow_sacct_does_not_hold_back_the_queue(cluster, tmp_path):
     cluster.queued(7, "PENDING", Reason="DependencyNeverSatisfied")
     with Terminal(DMON, "jobs", cwd=tmp_path) as terminal:
         terminal.wait_for(lambda text: "1 in trouble" in text and "DependencyNeverSatisfied" in text)
+
+
+def test_a_job_of_a_chain_has_its_own_fate_and_opens_the_whole_experiment(cluster, listed, tmp_path):
+    cluster.accounted(1001, "TIMEOUT")
+    first = cluster.log("logs/gpt-1001.out", steps_text(1, 40) + "Saved checkpoint to ckpt/step_40.pt\n")
+    os.utime(first, (time.time() - 30,) * 2)
+    cluster.queued(1002, output="logs/gpt-1002.out")
+    cluster.log("logs/gpt-1002.out", "Resumed from ckpt/step_40.pt\n" + steps_text(41, 70))
+    job = listed()["1001"]
+    assert (job["run"]["state"], job["run"]["step"], job["trouble"]) == ("stopped", 40, None)
+    assert "Job 1002 went on with it" in job["verdict"]
+    with Terminal(DMON, "jobs", cwd=tmp_path, size=(120, 24)) as terminal:
+        terminal.wait_for("40/100")
+        terminal.press(DOWN + ENTER)
+        terminal.wait_for(lambda text: "gpt-1001.out+" in text and "job 1002 running" in text)
+        assert "step 70" in terminal.text
