@@ -58,7 +58,7 @@ def file_clock():
 
 def outcome(path, *changes, **query):
     """The state in which a wait ends. Each change is made after three looks that ended nothing."""
-    waiting, changes = wait._RunWaiter(Query((path,), **query)), list(changes)
+    waiting, changes = wait.RunWaiter(Query((path,), **query)), list(changes)
     began = time.time()
     wait_until(lambda: file_clock() > began)
     for look in range(1, 3 * len(changes) + 4):
