@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import against_tensorboard, at_rest, figures, jobs, live, python_start, stacks
+from benchmarks import against_tensorboard, at_rest, figures, jobs, joining, live, python_start, stacks
 from benchmarks.made_up import write_history
 from benchmarks.programs import DMON, keep_bytecode, on_screen, run_to_end
 
@@ -37,6 +37,7 @@ ROWS: dict[str, Row] = {
     "idle": live.idle,
     "jobs": jobs.measure,
     "stacks": stacks.measure,
+    "joining": joining.measure,
     "formats": script("formats.py"),
     "harness-log": script("harness_log.py"),
     "sampling": script("sampling.py"),

@@ -239,7 +239,7 @@ class RunWaiter:
     def _next_step_s(self, run: Snapshot, followed: Run) -> float:
         """How long the step that would prove an error harmless may take."""
         # The times in the log, and those at which its lines came, which buffering can make much rarer.
-        times = (run.progress.time[-PAUSES_SEEN:], [when for when, _ in followed.arrivals])
+        times = (followed.attempts[-1].progress.time[-PAUSES_SEEN:], [when for when, _ in followed.arrivals])
         pauses = np.concatenate([np.diff(each) for each in times])
         if not len(pauses := pauses[pauses > 0]):
             # Inside a job, a wrong verdict is likely to cancel it.

@@ -69,9 +69,10 @@ def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:
 
 def _joined(found: FoundRuns, query: Query) -> Sequence[RunFiles]:
     """Files that are named one by one stay apart."""
-    if not (query.joins and found.is_folder and found.runs):
+    has_evidence = any(file.role == "evidence" for run in found.runs for file in run.files)
+    if not (query.joins and found.is_folder and (found.runs[1:] or has_evidence)):
         return found.runs
-    # Imported here: a single file needs none of it.
+    # Imported here, since it would delay a single run's first frame.
     from dmon.discovery.joining.join import join
 
     return join(found.runs, query.options)

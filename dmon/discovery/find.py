@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dmon.discovery.files import FoundRuns, RunFile, RunFiles
-from dmon.discovery.groups import FileGroup, GroupedFile
+from dmon.discovery.groups import FileGroup, GroupedFile, kind_of
 from dmon.discovery.labels import label_among
+from dmon.discovery.launchers import join_launchers
 from dmon.discovery.naming import read_name, unrotated, with_date_last
 from dmon.discovery.nodes import assign_declared_ranks, join_nodes
 from dmon.discovery.peek import (
@@ -17,10 +18,9 @@ from dmon.discovery.peek import (
     is_evidence_name,
     is_other_text,
     peek,
-    read_ends,
     reads_as_training,
 )
-from dmon.discovery.torchrun import is_torchrun_tree, join_torchrun_nodes
+from dmon.discovery.torchrun import join_torchrun_nodes
 from dmon.discovery.walk import FileEntry, Listing, entry_at, walk
 from parsers.events import MAX_RANKS
 
@@ -82,7 +82,7 @@ def _group(listing: Listing, root: Path, explicit: bool) -> FoundRuns:
     gpu_files = [entry for entry in loose if _GPU_FILE.fullmatch(entry.name)]
     loose = [entry for entry in loose if not _GPU_FILE.fullmatch(entry.name)]
     logs, evidence = _logs_and_evidence(loose, root, listing.notices, explicit)
-    groups = _join_launchers(groups + _group_by_name(logs, root), root)
+    groups = join_launchers(groups + _group_by_name(logs, root), root)
     groups += _assign_gpu_files(groups, gpu_files)
     groups.sort(key=lambda group: -group.modified)
     if len(groups) > MAX_RUNS:
@@ -116,7 +116,9 @@ def _single_file_run(entry: FileEntry) -> RunFiles:
     label = label_among([entry]) if ".jsonl" in entry.name.lower() and peek(entry).harness else None
     modified = max(each.modified for each in entries)
     job_ids = (job_id,) if job_id else ()
-    return RunFiles(entries[-1].path, entries[-1].name, files, modified, job_id, label=label, job_ids=job_ids)
+    kind = kind_of(entry.name, is_table=bool(named.table_kind))
+    last = entries[-1]
+    return RunFiles(last.path, last.name, files, modified, job_id, (), label, job_ids, kind, tuple(entries))
 
 
 def _harness_run(folder: Path, entries: list[FileEntry]) -> tuple[FileGroup | None, list[FileEntry]]:
@@ -230,43 +232,6 @@ def _split_lora_sweep(group: FileGroup) -> list[FileGroup]:
     for member in group.members:
         jobs[member.rank].members.append(member._replace(rank=None))
     return list(jobs.values())
-
-
-def _join_launchers(groups: list[FileGroup], root: Path) -> list[FileGroup]:
-    """Make the output of Slurm or torchrun evidence for the run whose ranks have files of their own."""
-    by_job: dict[str, list[FileGroup]] = defaultdict(list)
-    for group in groups:
-        for job_id in set(group.job_ids) if group.is_harness else ():
-            by_job[job_id].append(group)
-    trees = [group for group in groups if is_torchrun_tree(group)]
-    kept = []
-    for group in groups:
-        owners = by_job.get(group.job_ids[0], []) if group.is_text and group.job_ids else []
-        if not owners and group.is_text and group not in trees:
-            owners = _trees_launched_in(group, trees)
-        for owner in owners:
-            owner.add_evidence([member.entry for member in group.members])
-            owner.job_ids = owner.job_ids or group.job_ids
-        if not owners:
-            kept.append(group)
-    # Slurm writes its file where sbatch was run, which is usually just above the logs.
-    for job_id, owners in by_job.items():
-        for above in (root.resolve().parent, root.resolve().parent.parent):
-            for owner in owners if re.fullmatch(r"[\d_]+", job_id) else ():
-                outside = (entry_at(above / f"slurm-{job_id}.{stream}") for stream in ("out", "err"))
-                owner.add_evidence([entry for entry in outside if entry])
-    return kept
-
-
-def _trees_launched_in(group: FileGroup, trees: list[FileGroup]) -> list[FileGroup]:
-    """The folders of torchrun's per-rank logs whose launcher printed into this group's files."""
-    if not (below := [tree for tree in trees if tree.folder.is_relative_to(group.folder)]):
-        return []
-    text = b"".join(end for member in group.members[:2] for end in read_ends(member.entry))
-    if len(below) == 1 and b"torch/distributed" in text and not peek(group.members[0].entry).has_loss:
-        return below
-    nodes = {tree: {member.entry.path.parent.parent.parent.name for member in tree.members} for tree in below}
-    return [tree for tree in below if any(bytes(Path(name, "attempt_")) in text for name in nodes[tree])]
 
 
 def _assign_gpu_files(groups: list[FileGroup], entries: list[FileEntry]) -> list[FileGroup]:

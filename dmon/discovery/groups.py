@@ -69,15 +69,15 @@ class FileGroup:
         label = label_among(ranks) if self.is_harness else None
         job_id = self.job_ids[-1] if self.job_ids else None
         job_ids, entries = tuple(dict.fromkeys(self.job_ids)), tuple(member.entry for member in members)
-        kind = self._kind(first.entry.name)
+        kind = "observer" if self.is_harness else kind_of(first.entry.name, not self.is_text)
         return RunFiles(path, name, files, self.modified, job_id, self.notices, label, job_ids, kind, entries)
 
-    def _kind(self, first_name: str) -> SourceKind:
-        if self.is_harness or self.is_text:
-            return "observer" if self.is_harness else "printed"
-        if "tfevents" in first_name:
-            return "tensorboard"
-        return "trainer_state" if first_name == "trainer_state.json" else "table"
+
+def kind_of(name: str, is_table: bool) -> SourceKind:
+    """For a log that is not an observer's."""
+    if "tfevents" in name or name == "trainer_state.json":
+        return "tensorboard" if "tfevents" in name else "trainer_state"
+    return "table" if is_table else "printed"
 
 
 def _reading_order(member: GroupedFile) -> tuple[object, ...]:

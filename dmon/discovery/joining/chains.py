@@ -94,6 +94,7 @@ def _linked(family: list[_Link]) -> list[_Link]:
             own = tasks[:index] == tasks[index]
             _link_to_one_of([links[at] for at in np.flatnonzero(fits & own if own.any() else fits)], link)
         reached = max([main.last + 2 * main.stride, *(step for step, _ in trace.saves)])
+        reached = -np.inf if trace.has_reached_total else reached
         firsts[index], lasts[index] = _first(link), reached + link.why.step_offset
     branched = [link for link in links if link.before and len(link.before.after) > 1]
     # A job that began where the branches do is one more of them.
@@ -132,6 +133,10 @@ def _link_to_one_of(earlier: list[_Link], link: _Link) -> None:
     if len(set(best)) == 1:
         link.before, link.why = best[0], found[best[0]]
         best[0].after.append(link)
+    else:
+        # It has begun where a job that continues one of them did, so that job is only a branch.
+        for each in (each for each in best if any(_first(other) == _first(link) for other in each.after)):
+            each.after.append(link)
 
 
 def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
@@ -144,6 +149,9 @@ def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
         # An array's tasks are a chain only as in --array=0-9%1, where each goes further than the last.
         is_next = (later.name.task or 0) > (earlier.name.task or 0)
         return found if is_next and other.trace.main.first + found.step_offset > _first(earlier) else None
+    # Two jobs from one checkpoint are fine-tunes, unless the first of them is of a chain.
+    if found and other.trace.main.first + found.step_offset == _first(earlier) and not earlier.before:
+        return found if found.is_certain else None
     if found and one.files.kind == "observer" and commands.in_turn([one.files.path, other.files.path]):
         return None
     return found

@@ -84,13 +84,14 @@ def continuation(
     if _has_other_settings(earlier, later, offset - earlier_offset, save):
         return None
     is_repeated = (equal_readings(before, after) or 0) >= MIN_EQUAL
-    if after.first == before.first and not (
-        is_repeated or (after.timed and before.timed) or earlier.has_failed
-    ):
-        return None
+    if after.first == before.first and not is_repeated:
+        # Both began at one checkpoint, so the first must have failed before it saved, and not run beside it.
+        has_saved = any(step + earlier_offset > before.first for step, _ in earlier.saves)
+        if has_saved or not (after.timed and before.timed and earlier.has_failed):
+            return None
     evidence = [f"resumes at step {stated:,}" if stated else f"begins at step {after.first:,.0f}"]
     evidence += ["names its checkpoint"] if save else []
-    evidence += ["began after it had stopped"] if after.timed and before.timed else []
+    evidence += ["began after that one had stopped"] if after.timed and before.timed else []
     evidence += ["has the same total"] if earlier.total and earlier.total == later.total else []
     evidence.append("repeats its losses" if is_repeated else "continues its loss")
     saved = (step + earlier_offset for step, _ in reversed(earlier.saves))
