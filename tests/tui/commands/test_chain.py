@@ -4,9 +4,6 @@ import json
 
 import pytest
 
-from dmon import catalog
-from dmon.catalog import Query
-from dmon.jobs.sources import FolderSource
 from dmon.model.timeline import LATEST, moment_at_step
 from dmon.output.files import output_files_at
 from tests import logs
