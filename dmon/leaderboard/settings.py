@@ -17,7 +17,7 @@ _BOOKKEEPING = re.compile(
        [_-]?(?:dir|path|folder|file|root)
       |(?:run|exp|experiment|job|trial|host|node)[_-]?(?:name|id|num)
       |(?:task|hub_model)_id|timestamp|start_time|uuid|master_(?:addr|port)|(?:local|global|node)_rank
-      |process_index|dist_url|report_to)$
+      |process_index|dist_url|report_to|resume(?:_from\w*)?)$
     |(?:^|\.)(?:date|time|pid|host|port|gpu(?:_ids?)?|device)$
     |^(?:name|id|out|output|save|tag|version)$
     |^(?:wandb|slurm|hydra|logger)[._]

@@ -26,8 +26,9 @@ class Marks:
     symbol: tuple[str, str]
     # Where the symbol stands, as shares of the line's visible length.
     places: Sequence[float]
-    # It hides the lines that it crosses, so that it can be followed without colour.
     on_top: bool = False
+    # It hides the lines that it crosses, so that it can be followed among many.
+    hides: bool = False
     # False for a line that would flatten the others, and is left to run off the scale.
     on_scale: bool = True
 
@@ -114,7 +115,7 @@ def chart(series: Sequence[Series], axes: Axes, width: int, height: int) -> list
         if each.marks and not each.marks.on_scale:
             line = replace(line, bottom=np.where(line.bottom > scale.high, np.nan, line.bottom))
         if not _is_sparse(each, line, raster):
-            fill(line, line, each.style, hides=bool(each.marks and each.marks.on_top))
+            fill(line, line, each.style, hides=bool(each.marks and each.marks.hides))
         drawn.append((each.marks, line))
     for each, line in lines:
         _put_symbols(raster, each, line, scale)
@@ -206,7 +207,7 @@ def _put_marks(raster: Raster, lines: Sequence[tuple[Marks | None, Bins]], scale
             if cell := next((cells[at] for at in nearest if cells[at] not in taken), None):
                 raster.put(cell[0], cell[1], *marks.symbol)
                 taken |= {(cell[0] + offset, cell[1]) for offset in (-1, 0, 1)}
-        taken |= set(cells if marks.on_top else ())
+        taken |= set(cells if marks.hides else ())
 
 
 def _x_axis(axes: Axes, margin: int, width: int, non_finite: list[int]) -> list[Line]:

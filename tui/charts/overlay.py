@@ -66,7 +66,8 @@ class Overlay:
             places = HIGHLIGHTED_MARKS if each.is_highlighted else (own_place,)
             is_named = each.is_highlighted or len(self.runs) <= RUNS_IN_TITLE
             has_diverged = each.standing.result.fault in ("diverged", "NaN")
-            marks = Marks(each.symbol, places, each.is_highlighted, each.is_highlighted or not has_diverged)
+            on_top, is_crowded = each.is_highlighted, len(self.runs) > len(RUN_COLOURS)
+            marks = Marks(each.symbol, places, on_top, on_top and is_crowded, on_top or not has_diverged)
             label = each.standing.label * is_named
             traces.append(
                 Trace(label, each.run, curve or EMPTY_CURVE, each.style, metric=metric, marks=marks)

@@ -57,7 +57,8 @@ def test_runs_with_one_label_are_told_apart(dmon, tmp_path):
     assert [run["label"] for run in runs(dmon("status", "--json", "--run", "wide (train-2)"))] == ["wide"]
 
 
-def test_compare_shows_shared_metrics_and_the_settings_that_differ(dmon, tmp_path):
+def test_compare_shows_shared_metrics_and_the_settings_that_differ(dmon, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     for name, rate in (("a", 0.1), ("b", 0.2)):
         write(tmp_path / "logs" / name, {"config": {"lr": rate, "seed": 1}}, acc=rate * 2, **{name: 1})
     title, *rows = (line.split() for line in dmon("compare").out.split("\n\n")[0].splitlines())
