@@ -1,6 +1,7 @@
 """What the ends of a printed log say of the job before it and of its own end, without parsing them."""
 
 import re
+from itertools import islice
 from typing import NamedTuple
 
 from parsers.vocabulary import COUNTER_WORDS
@@ -24,7 +25,7 @@ _OUTPUT_FOLDER = re.compile(
 )
 # The number beside a counter's name on a line with a loss, or else the count of a progress bar.
 _COUNT = re.compile(rf"(?:{COUNTER_WORDS})\W{{1,12}}(\d[\d,]{{0,15}})".encode())
-_BAR_COUNT = re.compile(rb"\| *([1-9]\d{0,12})/\d+ \[")
+_BAR_COUNT = re.compile(rb"\| *([1-9]\d{0,12})/(\d+) \[")
 _LINE_CHARS, _LAST_BYTES, _LINES_TRIED = 600, 8 << 10, 4
 
 
@@ -65,18 +66,23 @@ def ends_badly(tail: bytes) -> bool:
 def folders_named(head: bytes) -> frozenset[str]:
     """Those to which the job says that it writes."""
     text = head.decode("latin-1")
-    near = (
-        text[max(at.start() - 40, 0) : at.end() + 300] for at in re.finditer(r"dir|folder|path| to", text)
-    )
-    return frozenset(path.rstrip("./") for each in near for path in _OUTPUT_FOLDER.findall(each)) - {""}
+    starts = (word.start() for word in re.finditer(r"dir|folder|path| to[ :]", text.lower()))
+    found = (_OUTPUT_FOLDER.search(text, max(start - 40, 0), start + 300) for start in starts)
+    return frozenset(each[1].rstrip("./") for each in found if each) - {""}
 
 
-def may_begin_late(head: bytes) -> bool:
-    """Whether the log speaks of a resume, or its first step is far higher than the distance to its second."""
-    lower = head.lower()
-    if b"resum" in lower or b"restor" in lower:
+def may_begin_late(head: bytes) -> bool | None:
+    """Whether the log speaks of a resume, or its first step is far higher than the distance to its second.
+
+    None if these bytes do not show two steps.
+    """
+    if find_resume(head):
         return True
-    lines = [line for line in lower.splitlines() if b"loss" in line][:_LINES_TRIED]
-    found = [count[1] for line in lines if (count := _COUNT.search(line))] or _BAR_COUNT.findall(lower)
-    steps = sorted({int(each.replace(b",", b"")) for each in found[:_LINES_TRIED]})
-    return len(steps) > 1 and steps[0] > 2 * (steps[1] - steps[0])
+    lower = head.lower()
+    counts = (_COUNT.search(line) for line in lower.splitlines() if b"loss" in line)
+    found = [count[1] for count in islice(counts, _LINES_TRIED) if count]
+    if not found and (bars := _BAR_COUNT.findall(lower)):
+        # Those of loading the model and the data come before that of training.
+        found = [count for count, total in bars if total == bars[-1][1]][:_LINES_TRIED]
+    steps = sorted({int(each.replace(b",", b"")) for each in found})
+    return steps[0] > 2 * (steps[1] - steps[0]) if len(steps) > 1 else None

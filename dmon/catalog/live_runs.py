@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dmon.catalog.query import Query
 from dmon.catalog.runs import find, open_run
-from dmon.discovery.files import FoundRuns, RunFiles
+from dmon.discovery.files import FoundRuns, OutOfTime, RunFiles
 from dmon.model.headline import MetricChoice
 from dmon.model.run import ReadState
 from dmon.snapshot.build import OpenRun
@@ -16,13 +16,15 @@ from dmon.snapshot.build import OpenRun
 RELIST_S, RELIST_COSTS = 2.0, 500
 # A file event brings the listing forward, but a job that creates files all the time must not keep it busy.
 WOKEN_RELIST_COSTS = 20
+JOIN_GROWTH = 1.5
 
 
 class LiveRuns:
     """A query's candidate runs, listed again from time to time, and those of them that are being read."""
 
-    def __init__(self, query: Query) -> None:
-        self.query = query
+    def __init__(self, query: Query, join_s: float = math.inf) -> None:
+        """If joining takes longer than `join_s`, the runs are listed apart at first."""
+        self.query, self._join_s = query, join_s
         self.found = FoundRuns((), 0)
         self._by_path: dict[Path, RunFiles] = {}
         self._open_runs: dict[Path, OpenRun] = {}
@@ -37,10 +39,14 @@ class LiveRuns:
         if time.monotonic() < self._listed + wait_s:
             return False
         began = time.thread_time()
-        self.found = find(self.query)
+        try:
+            self.found, self._join_s = find(self.query, self._join_s), math.inf
+        except OutOfTime:
+            # The next listing follows at once, and has longer, since live files must be looked into again.
+            self.found, self._join_s = find(replace(self.query, joins=False)), self._join_s * JOIN_GROWTH
         # The first listing also looks into files, which later ones need not.
         self._listing_cost = min(time.thread_time() - began, cost * 2 + RELIST_S / RELIST_COSTS)
-        self._listed = time.monotonic()
+        self._listed = time.monotonic() if self._join_s == math.inf else -math.inf
         self._by_path = self._keep_paths()
         for path, opened in self._open_runs.items():
             if path in self._by_path:

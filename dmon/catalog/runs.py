@@ -1,5 +1,6 @@
 """Finds and reads the runs that a query asks for, once."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -30,13 +31,16 @@ PEEK_S = 0.05
 SEARCH_S = 0.5
 
 
-def find(query: Query) -> FoundRuns:
-    """The candidates under all paths that `--run` and `--job` allow, the most recently modified first."""
+def find(query: Query, join_s: float = math.inf) -> FoundRuns:
+    """The candidates under all paths that `--run` and `--job` allow, the most recently modified first.
+
+    Raises `OutOfTime` if the files that may be joined cannot be looked into within `join_s`.
+    """
     found = discover_all(query.all_paths)
     # A part of a joined run is picked by the name or the job id that it has alone.
     wanted = _named([run for each in found for run in each.runs], query) if query.run or query.job else []
     if not wanted and not query.job:
-        wanted = _named([run for each in found for run in _joined(each, query)], query)
+        wanted = _named([run for each in found for run in _joined(each, query, join_s)], query)
     if query.job:
         wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
     if query.experiment_in and wanted:
@@ -67,7 +71,7 @@ def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:
     return [shown for run, shown in pairs if _is_wanted(run, shown.name, query)]
 
 
-def _joined(found: FoundRuns, query: Query) -> Sequence[RunFiles]:
+def _joined(found: FoundRuns, query: Query, limit_s: float = math.inf) -> Sequence[RunFiles]:
     """Files that are named one by one stay apart."""
     has_evidence = any(file.role == "evidence" for run in found.runs for file in run.files)
     if not (query.joins and found.is_folder and (found.runs[1:] or has_evidence)):
@@ -75,7 +79,7 @@ def _joined(found: FoundRuns, query: Query) -> Sequence[RunFiles]:
     # Imported here, since it would delay a single run's first frame.
     from dmon.discovery.joining.join import join
 
-    return join(found.runs, query.options)
+    return join(found.runs, query.options, limit_s)
 
 
 def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:

@@ -17,6 +17,10 @@ SourceKind: TypeAlias = Literal["observer", "printed", "tensorboard", "table", "
 JOINED_MARK = "+"
 
 
+class OutOfTime(Exception):
+    """Too few files have been looked into to join runs. Those that have are cached for the next try."""
+
+
 @dataclass(frozen=True)
 class RunFile:
     """One file of a run, and what its name and folder say about it."""

@@ -43,6 +43,8 @@ IDLE_SHARE, IDLE_TICK_S = 0.002, 3.0
 LOAD_SLICE_S, FIRST_SLICE_S = 0.2, 0.01
 # This thread sleeps, and so frees the GIL, while the screen draws a run's first frame or answers a key.
 FIRST_FRAME_S, KEY_FRAME_S = 0.3, 0.1
+# The first frame waits this long at most for a large folder's runs to be joined.
+FIRST_JOIN_S = 0.5
 # A round of reading that lasts this long is waiting for a file server.
 STUCK_S = 10.0
 
@@ -108,7 +110,7 @@ class Monitor:
     """
 
     def __init__(self, query: Query, replay: ReplayOptions | None = None) -> None:
-        self._runs = LiveRuns(query)
+        self._runs = LiveRuns(query, FIRST_JOIN_S)
         self._selection = Selection(self._runs, fixed=replay is not None)
         self._replay, self._request = replay, ViewRequest()
         self._playback: Playback | None = None

@@ -13,11 +13,11 @@ from dmon.discovery.joining.continuation import Continuation, begins_late, conti
 from dmon.discovery.joining.job_names import JobName, job_name
 from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source
 from dmon.discovery.walk import FileEntry
-from dmon.follow import read_at
+from dmon.follow import is_gzip, read_at
 from parsers.skim_resume import may_begin_late
 
 # Among more printed logs of one name than this, none is parsed unless a quick search shows a resumed one.
-_FEW_LOGS, _SEARCHED_BYTES = 16, 16 << 10
+_FEW_LOGS, _SEARCHED_BYTES = 32, 16 << 10
 # A job that could continue more than this many is one of a sweep.
 _MAX_CANDIDATES = 32
 
@@ -74,9 +74,10 @@ def _may_hold_a_chain(family: list[_Link]) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _may_begin_late(entry: FileEntry) -> bool:
     try:
-        return may_begin_late(read_at(entry.path, 0, _SEARCHED_BYTES))
+        found = may_begin_late(read_at(entry.path, 0, _SEARCHED_BYTES))
     except OSError:
         return False
+    return entry.size > _SEARCHED_BYTES or is_gzip(entry.path) if found is None else found
 
 
 def _linked(family: list[_Link]) -> list[_Link]:

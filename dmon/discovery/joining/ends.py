@@ -21,7 +21,7 @@ from parsers.skim_resume import Resume, ends_badly, find_resume, folders_named
 
 # An end grows through these sizes until it holds enough readings. The largest gets past a long start-up, or
 # the tracebacks of some hundred ranks.
-_SIZES = (4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
+_SIZES = (2 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
 _METRIC_WORDS = (b"loss", b"reward", b"return")
 _COMPARED = re.compile(r"loss|reward|return|^lr$")
 # A parser that has changed its mind this often will not settle.

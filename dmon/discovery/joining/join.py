@@ -1,11 +1,12 @@
 """Joins the runs of one folder, and names the result."""
 
+import math
 from dataclasses import replace
 
 from dmon.discovery.files import JOINED_MARK, RunFile, RunFiles
 from dmon.discovery.joining.chains import join_chains
 from dmon.discovery.joining.companions import join_companions, join_event_files
-from dmon.discovery.joining.sources import Experiment, Job, Source
+from dmon.discovery.joining.sources import Experiment, Job, Source, TraceReader
 from dmon.discovery.peek import peek
 from parsers.detect import ReadOptions
 
@@ -16,15 +17,12 @@ _FEW_RUNS, _READINGS_OF_FEW, _READINGS_OF_MANY = 12, 300, 24
 _MOST_EXACT_FIRST = ("tensorboard", "table", "trainer_state", "printed")
 
 
-def join(runs: tuple[RunFiles, ...], options: ReadOptions) -> list[RunFiles]:
-    """Those that nothing joins are returned as they are."""
-    readings = _READINGS_OF_FEW if len(runs) <= _FEW_RUNS else _READINGS_OF_MANY
-    experiments = [Experiment([Job(Source(run, options, readings))]) for run in runs]
-    printed = [
-        Experiment([Job(Source(each, options, readings))]) for run in runs if (each := _slurm_output(run))
-    ]
-    joined = join_companions(join_chains(join_event_files(experiments)), printed)
-    return [_as_run(each) for each in joined]
+def join(runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float = math.inf) -> list[RunFiles]:
+    """Those that nothing joins are returned as they are. Raises `OutOfTime` if parsing takes too long."""
+    reader = TraceReader(options, _READINGS_OF_FEW if len(runs) <= _FEW_RUNS else _READINGS_OF_MANY, limit_s)
+    experiments = [Experiment([Job(Source(run, reader))]) for run in runs]
+    printed = [Experiment([Job(Source(each, reader))]) for each in filter(None, map(_slurm_output, runs))]
+    return list(map(_as_run, join_companions(join_chains(join_event_files(experiments)), printed)))
 
 
 def _slurm_output(run: RunFiles) -> RunFiles | None:

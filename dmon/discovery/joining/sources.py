@@ -1,11 +1,12 @@
 """A run as discovery has found it, with what the ends of its files show."""
 
 import math
+import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import get_args
 
-from dmon.discovery.files import RunFiles, SourceKind
+from dmon.discovery.files import OutOfTime, RunFiles, SourceKind
 from dmon.discovery.joining.ends import FileEnds, parse_ends
 from dmon.discovery.joining.series import NO_READINGS, Series
 from dmon.discovery.walk import FileEntry
@@ -59,14 +60,30 @@ class Trace:
         return len(self.main) > 0 and self.main.last + (self.main.first == 0) >= (self.total or math.inf)
 
 
+@dataclass
+class TraceReader:
+    """How the ends of a folder's files are parsed, and how much time is left for that."""
+
+    options: ReadOptions
+    # How many readings each end should hold.
+    readings: int
+    left_s: float
+
+    def read(self, logs: tuple[tuple[FileEntry, TagContext | None, int | None], ...]) -> Trace:
+        if self.left_s < 0:
+            raise OutOfTime
+        began = time.monotonic()
+        trace = _trace(logs, self.options, self.readings)
+        self.left_s -= time.monotonic() - began
+        return trace
+
+
 @dataclass(eq=False)
 class Source:
     """One of the runs that discovery has found, and what joining has decided about it."""
 
     files: RunFiles
-    options: ReadOptions
-    # How many readings each end of a file should hold.
-    readings: int
+    reader: TraceReader
     evidence: tuple[str, ...] = ()
     step_offset: int = 0
     # Whether it prints no steps, and takes those of another source.
@@ -82,7 +99,7 @@ class Source:
 
     @cached_property
     def trace(self) -> Trace:
-        return _trace(tuple(self.logs), self.options, self.readings)
+        return self.reader.read(tuple(self.logs))
 
     @property
     def has_steps(self) -> bool:

@@ -1,3 +1,7 @@
+import time
+
+from dmon.catalog import Query
+from dmon.catalog.live_runs import LiveRuns
 from tests.experiments import TIME_LIMIT, lines, loss_at, steps_of, trainer_state, write
 
 
@@ -45,3 +49,15 @@ def test_a_state_that_is_saved_again_makes_more_of_the_curve_exact(watch, tmp_pa
         write(tmp_path, {f"out/checkpoint-{saved}/trainer_state.json": state})
         live.catches_up(saved + 120)
         assert live.update.run.loss.until(saved, float("inf")).last == loss_at(saved)
+
+
+def test_runs_are_listed_apart_until_there_has_been_time_to_join_them(tmp_path):
+    write(tmp_path, {"slurm-1.out": lines(5, 170, 0) + TIME_LIMIT, "slurm-2.out": lines(155, 200, 1000)})
+    runs = LiveRuns(Query((tmp_path,)), join_s=1e-9)
+    runs.relist()
+    assert len(runs.candidates) == 2
+    shown = runs.open(tmp_path / "slurm-2.out").run
+    while len(runs.candidates) == 2:
+        assert runs.relist()
+    shown.refresh(time.time())
+    assert len(shown.attempts) == 2

@@ -197,7 +197,7 @@ def test_long_logs_are_joined_by_their_ends(tmp_path):
 
 
 def test_a_chain_is_found_among_many_jobs(tmp_path):
-    write(tmp_path, {f"slurm-{job}.out": lines(5, 400, job) for job in range(10, 50)})
+    write(tmp_path, {f"slurm-{job}.out": lines(5, 400, job) for job in range(10, 55)})
     write(tmp_path, {"slurm-1.out": FIRST, "slurm-60.out": lines(155, 400, 1000)})
     assert [names for names in joined(tmp_path) if names[1:]] == [["slurm-1.out", "slurm-60.out"]]
 
