@@ -13,7 +13,7 @@ class JobMatcher:
     """Compares runs with the job that `--job` names, by Slurm's answer and by the names of their files."""
 
     def __init__(self, query: Query) -> None:
-        self._wanted = query.job or ""
+        self._query, self._wanted = query, query.job or ""
         self._array = self._wanted.partition("_")[0]
         jobs = query.jobs
         self._by_number = {job.number: job.id for job in jobs if not job.is_array}
@@ -23,6 +23,12 @@ class JobMatcher:
 
     def job_of(self, run: RunFiles) -> str | None:
         """The wanted job's id, or that of one of its tasks. None for another job's run."""
+        job_id = self._by_id_or_name(run)
+        job = None if self._query.paths else self._query.slurm.last(job_id)
+        # Ids are used again, so a job that waits in the queue may have the name of an old log.
+        return None if job and not job.has_started and run.modified <= job.asked else job_id
+
+    def _by_id_or_name(self, run: RunFiles) -> str | None:
         of_slurm = (self._by_output.get(file.path.absolute()) for file in run.files if file.role == "log")
         if found := self._by_number.get(run.job_id or "") or next(filter(None, of_slurm), None):
             # The last task's number is also the array's, which the names of all the tasks' files may hold.

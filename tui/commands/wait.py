@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import time
+from collections import Counter
 from typing import TextIO
 
 from dmon.actions import on_alert
@@ -27,6 +28,7 @@ EXAMPLES = """
   dmon wait logs/ --on-alert 'echo "$DMON_ALERT_TEXT" | mail -s dmon "$USER"'
 """
 FINISHED, FAILED, HUNG, TIMED_OUT = 0, 1, 3, 4
+_TASK_ENDINGS = {FAILED: "failed or stopped", HUNG: "hung or silent", FINISHED: "finished"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +54,10 @@ def run(options: argparse.Namespace) -> int:
         _warn(f"Job {query.job} is an array. Waiting for all its tasks.")
         left_s = timeout_s and timeout_s - (time.monotonic() - began)
         endings = wait_for_array(query, left_s, reporter.report_alerts)
-        codes = {_report(each, reporter, timeout_s) for each in endings}
-        return next((code for code in (FAILED, HUNG, TIMED_OUT) if code in codes), FINISHED)
+        codes = Counter(_report(each, reporter, timeout_s) for each in endings)
+        counts = (f"{codes[code]:,} {what}" for code, what in _TASK_ENDINGS.items() if codes[code])
+        _print(f"Array {query.job}: {', '.join(counts) or 'no task has ended'}.", sys.stdout)
+        return next((code for code in (FAILED, HUNG, TIMED_OUT) if codes[code]), FINISHED)
     finally:
         reporter.close()
 

@@ -33,6 +33,7 @@ def test_without_slurm_the_tasks_are_told_by_their_names(cluster, dmon, monkeypa
     assert "1 failed, 2 finished" in dmon("status", *paths, "--job", 48211).out
     done = dmon("wait", *paths, "--job", 48211)
     assert done.code == 1 and "KeyError" in done.out and done.out.count("Finished") == 2
+    assert done.out.endswith("Array 48211: 1 failed or stopped, 2 finished.\n")
     assert dmon("wait", *paths, "--job", "48211_2").code == 0
     assert refused(dmon("stop", *paths, "--job", 48211), "several runs")
 

@@ -167,8 +167,9 @@ def test_a_file_belongs_to_the_last_job_that_wrote_it(cluster, listed, dmon):
     found = listed()
     assert [key for key, job in found.items() if job["run"]] == ["8"]
     assert "Job 8 has since written to its log" in found["7"]["verdict"]
-    record = f"JobId=9 JobName=x\n JobState=PENDING\n StdOut={cluster.work}/train.log"
+    record = f"JobId=9 JobName=x\n JobState=PENDING\n WorkDir={cluster.work}\n StdOut={cluster.work}/train.log"
     cluster.replace("scontrol", f"echo '{record}'")
+    aged(cluster.log("logs/slurm-9.out", steps_text(1, 100)), 9000)
     assert dmon("status", "--job", 9).out == "Job 9 is queued: no reason given.\n"
 
 
