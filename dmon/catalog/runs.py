@@ -11,7 +11,7 @@ from dmon import words
 from dmon.catalog.query import DEFAULT_PATH, Query
 from dmon.catalog.tasks import runs_by_task
 from dmon.discovery.files import FoundRuns, RunFiles
-from dmon.discovery.find import discover, discover_all
+from dmon.discovery.find import discover_all, discover_quickly
 from dmon.discovery.labels import named_by_label
 from dmon.errors import InputError
 from dmon.model import headline
@@ -60,7 +60,7 @@ def find(query: Query, join_s: float = math.inf) -> FoundRuns:
 
 def search(folder: Path, query: Query) -> FoundRuns:
     """The runs under a folder that the user has not named, and that may be a whole home folder."""
-    found = discover(folder, SEARCH_S)
+    found = discover_quickly(folder, SEARCH_S)
     return replace(found, runs=tuple(named_by_label(list(_joined(found, query)))))
 
 

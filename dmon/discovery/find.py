@@ -1,6 +1,5 @@
 """Groups the files under a path into runs."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,14 +40,27 @@ _GPU_FILE = re.compile(r"gpus-.+\.jsonl")
 _SURELY_A_LOG = re.compile(
     r"\.(?:log|out|err|[oe]\d+)\b|std(?:out|err)|tfevents|^trainer_state\.json$", re.IGNORECASE
 )
+_LIKELY_A_LOG = re.compile(
+    r"(?:log|metric|progress|history|out|^rank\d|^node-|^gpus-).*\.(?:txt|jsonl?|csv)$|^train.*\.txt$",
+    re.IGNORECASE,
+)
 _OTHER_STREAM = {"out": "err", "err": "out", "o": "e", "e": "o"}
 
 
-def discover(path: Path, limit_s: float = math.inf) -> FoundRuns:
-    """The runs at or under a path, which need not exist. Its folders are listed for this long at most."""
+def discover(path: Path) -> FoundRuns:
+    """The runs at or under a path, which need not exist."""
     if entry := entry_at(path):
         return FoundRuns((_single_file_run(entry),), 1)
-    return _group(walk(path, limit_s), path, explicit=False)
+    return _group(walk(path), path, explicit=False)
+
+
+def discover_quickly(folder: Path, limit_s: float) -> FoundRuns:
+    """For a folder that may be a whole home folder. Among many files, only those named as logs are opened."""
+    listing = walk(folder, limit_s)
+    if sum(map(len, listing.folders.values())) > _FEW_FILES:
+        for entries in listing.folders.values():
+            entries[:] = (e for e in entries if _SURELY_A_LOG.search(e.name) or _LIKELY_A_LOG.search(e.name))
+    return _group(listing, folder, explicit=False)
 
 
 def discover_all(paths: Sequence[Path]) -> list[FoundRuns]:

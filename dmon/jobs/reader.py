@@ -64,8 +64,8 @@ class JobReader:
         snapshot = snapshot and with_job_id(snapshot, self.listed.job_id)
         self.is_over = not job.active if job else snapshot is None or snapshot.state in (*ENDED, "silent")
         problems = (problem for each in self._opened.values() for problem in each.run.problems)
-        last_line = None if run else next(problems, None) or _last_line(self.logs.outputs)
-        return JobReading(self.listed, self.logs, True, run, snapshot, last_line)
+        line = None if run else next(problems, None) or last_line(self.logs.outputs)
+        return JobReading(self.listed, self.logs, True, run, snapshot, line)
 
     def _mode(self, budget_s: float) -> ReadMode:
         """Only a log that is read once gives its last line where no newline ends it."""
@@ -90,7 +90,7 @@ def _end_of_job(run: Run, job: SlurmJob) -> Moment:
     return Moment(own[-1].number, time=min(following - 1e-3, (job.ended or math.inf) + CLOCKS_DIFFER_S))
 
 
-def _last_line(outputs: tuple[Path, ...]) -> str | None:
+def last_line(outputs: tuple[Path, ...]) -> str | None:
     lines: list[str] = []
     for path in outputs:
         with contextlib.suppress(OSError):

@@ -20,6 +20,7 @@ _ENDINGS: dict[str, tuple[RunState, str | None]] = {
     "OUT_OF_MEMORY": ("failed", "host_oom"),
 }
 _CRASHES = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")
+_LIMITS = ("time_limit", "preempted")
 # What a log shows of a process that the kernel killed, or whose node was lost, is no more than these.
 _EFFECTS = ("killed", "peer_lost", "collective_timeout", "interrupted", "dataloader", "hang")
 
@@ -52,9 +53,13 @@ def ending_of(job: SlurmJob) -> tuple[RunState, Diagnosis | None]:
 def _ended(run: Snapshot, job: SlurmJob) -> Snapshot:
     # A plain log has finished at its last step, and may not show a crash in the last save.
     died_later = run.state == "finished" and run.format != "harness" and job.state in _CRASHES
-    if run.state in ENDED and not died_later:
-        return run
     state, found = ending_of(job)
+    if run.state in ENDED and not died_later:
+        # A log that shows only the signal does not tell that it came from a time limit or a preemption.
+        own = run.diagnosis
+        if own and found and own.cause == "interrupted" and found.cause in _LIMITS and not own.planned:
+            own = replace(own, cause=found.cause, message=f"{own.message} {job.summary}", advice=found.advice)
+        return replace(run, diagnosis=own)
     if state == "finished" and (run.format == "harness" or run.diagnosis):
         # The harness would have logged a good end, so the batch script exited before the training did.
         state = "stopped"

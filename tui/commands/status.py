@@ -9,7 +9,7 @@ from typing import Any
 from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
-from dmon.jobs import ArraySource
+from dmon.jobs import ArraySource, last_line
 from dmon.leaderboard import Result, rank
 from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
@@ -45,8 +45,11 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         _print_array(query, as_json)
         return
     job = query.slurm_job
-    if job and job.active and not catalog.has_run(query):
-        text = job.summary + ("" if job.queued else " It has printed no training lines yet.")
+    if job and (job.state != "COMPLETED" or job.failed_step) and not catalog.has_run(query):
+        text = job.summary + (
+            "" if job.queued else f" It has printed no training lines{' yet' * job.active}."
+        )
+        text += f" Last line: {line}" if not job.active and (line := last_line(tuple(query.outputs))) else ""
         print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(text))
         return
     notices: list[str] = []

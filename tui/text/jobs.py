@@ -22,6 +22,8 @@ _SHELLS = ("bash", "sh", "zsh", "fish", "csh", "tcsh", "interactive")
 # For a job without a run, of which only Slurm's state is known.
 _SLURM_WORDS = {"OUT_OF_MEMORY": "failed", "NODE_FAIL": "failed", "BOOT_FAIL": "failed"}
 _CUT_SHORT = ("TIMEOUT", "DEADLINE", "PREEMPTED")
+# A log that prints only every so many steps may end a little before its total.
+_NEARLY_ALL = 0.9
 # Such a job waits until its user acts.
 _NEVER_STARTS = (
     *("DependencyNeverSatisfied", "BadConstraints", "launch failed", "JobHoldMaxRequeue"),
@@ -53,7 +55,6 @@ class JobRow:
     step_unit: str = "step"
     metric: str | None = None
     value: float | None = None
-    goal: str | None = None
     curve: str = ""
     rate: float | None = None
     rate_unit: str = ""
@@ -82,7 +83,15 @@ def job_row(reading: JobReading) -> JobRow:
         row = replace(row, is_active=job.active, active_at=job.ended or job.started or job.submitted)
         row = _by_slurm(row, job, reading)
     if run:
-        row = _by_log(row, run, logs.continued_by)
+        logged = _by_log(row, run)
+        if job and job.queued:
+            row = replace(logged, severity=row.severity, verdict=row.verdict, advice=row.advice)
+        elif job:
+            row = (
+                _while_active(logged, job) if job.active else _after_end(logged, job, run, logs.continued_by)
+            )
+        else:
+            row = logged
     elif not job and not reading.is_read:
         row = replace(row, state="reading")
     elif not job:
@@ -138,7 +147,7 @@ def _ending(job: SlurmJob) -> str:
     return f"{job.state}{f' ({job.detail})' if job.detail else ''}{in_step}."
 
 
-def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
+def _by_log(row: JobRow, run: Snapshot) -> JobRow:
     job, rate, main = row.job, run.throughput, run.headline
     severity, verdict = headline(run)
     advice = ""
@@ -146,34 +155,6 @@ def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
         verdict, advice = run.diagnosis.message, run.diagnosis.advice
     elif verdict.endswith(limits := coverage(run)):
         verdict, advice = verdict.removesuffix(limits).rstrip(), limits
-    if job and job.queued:
-        severity, verdict, advice = row.severity, row.verdict, row.advice
-    elif (
-        job
-        and not job.active
-        and run.diagnosis is None
-        and (run.state != "finished" or row.severity in TROUBLE)
-    ):
-        severity = row.severity if run.state == "finished" else severity
-        verdict = f"{verdict} Slurm says {_ending(job)}"
-    elif job and job.state == "COMPLETED" and run.state == "failed":
-        verdict += " Slurm says COMPLETED all the same."
-    elif job and job.active and run.state == "failed":
-        verdict += " The job still holds its nodes."
-    elif job and job.active and job.failed_step and severity not in TROUBLE:
-        severity, verdict = "warning", f"Slurm says {_ending(job)} {verdict}"
-    cause = run.diagnosis.cause if run.diagnosis else None
-    if job and job.state == "CANCELLED" and cause == "interrupted" and row.severity not in TROUBLE:
-        severity, advice = "information", ""
-    if continued_by:
-        verdict, advice = f"{verdict} Job {continued_by} went on with it.", ""
-        severity = "information" if cause in ("time_limit", "preempted", "interrupted") else severity
-    if row.left_s is not None and run.eta_s is not None and run.eta_s > row.left_s:
-        late = f"It needs {words.duration(run.eta_s)} more, and has {words.duration(row.left_s)} left."
-        if severity in TROUBLE:
-            verdict = f"{verdict} {late}"
-        else:
-            severity, verdict, advice = "warning", late, "Make sure that it saves a checkpoint."
     return replace(
         row,
         state=run.state,
@@ -188,12 +169,53 @@ def _by_log(row: JobRow, run: Snapshot, continued_by: str | None) -> JobRow:
         step_unit=run.step_unit,
         metric=main.name if main and len(main.curve) else None,
         value=main.last if main else None,
-        goal=main.goal if main else None,
         curve=sparkline(main.curve.mean, CURVE_CELLS) if main else "",
         rate=rate.latest if rate else None,
         rate_unit=rate.unit if rate else "",
         eta_s=run.eta_s,
     )
+
+
+def _while_active(row: JobRow, job: SlurmJob) -> JobRow:
+    if row.state == "failed":
+        return replace(row, verdict=f"{row.verdict} The job still holds its nodes.")
+    if job.failed_step:
+        return _warned(row, f"Slurm says {_ending(job)}")
+    if row.left_s is not None and row.eta_s is not None and row.eta_s > row.left_s:
+        late = f"It needs {words.duration(row.eta_s)} more, and has {words.duration(row.left_s)} left."
+        return _warned(row, late, "Make sure that it saves a checkpoint.")
+    return row
+
+
+def _warned(row: JobRow, warning: str, advice: str = "") -> JobRow:
+    """Trouble that the log shows stays first."""
+    if row.severity in TROUBLE:
+        return replace(row, verdict=f"{row.verdict} {warning}")
+    return replace(row, severity="warning", verdict=warning, advice=advice)
+
+
+def _after_end(row: JobRow, job: SlurmJob, run: Snapshot, continued_by: str | None) -> JobRow:
+    """Where Slurm and the log disagree, the row has both, and is trouble if either says so."""
+    of_slurm, found = _severity_of(job), run.diagnosis
+    cause = found.cause if found else None
+    if of_slurm in TROUBLE and row.severity not in TROUBLE:
+        severity = "warning" if found and found.planned else of_slurm
+        row = replace(row, severity=severity, verdict=f"{row.verdict} Slurm says {_ending(job)}")
+    elif found is None and (run.state != "finished" or of_slurm in TROUBLE):
+        row = replace(row, verdict=f"{row.verdict} Slurm says {_ending(job)}")
+    elif job.state == "COMPLETED" and run.state == "failed" and not job.failed_step:
+        row = replace(row, verdict=f"{row.verdict} Slurm says COMPLETED all the same.")
+    elif job.state == "CANCELLED" and cause == "interrupted" and of_slurm not in TROUBLE:
+        row = replace(row, severity="information", advice="")
+    elif row.severity == "success" and row.step and row.step < (row.total_steps or 0) * _NEARLY_ALL:
+        row = replace(
+            row, severity="information", verdict=f"{row.verdict} That is short of its planned total."
+        )
+    if continued_by:
+        is_routine = cause in ("time_limit", "preempted", "interrupted")
+        verdict = f"{row.verdict} Job {continued_by} went on with it."
+        row = replace(row, severity="information" if is_routine else row.severity, verdict=verdict, advice="")
+    return row
 
 
 def in_order(rows: Iterable[JobRow]) -> list[JobRow]:

@@ -55,6 +55,7 @@ def test_trouble_comes_first_and_each_command_is_asked_once(cluster, listed, mon
     [
         ("COMPLETED", steps_text(1, 9) + CRASH, "error", "failed", "Slurm says COMPLETED"),
         ("FAILED", steps_text(1, 100), "error", "failed", "Slurm says FAILED"),
+        ("COMPLETED", steps_text(1, 9), None, "finished", "short of its planned total"),
         ("TIMEOUT", steps_text(1, 9), "warning", "stopped", "TIMEOUT"),
         ("PREEMPTED", steps_text(1, 9), "warning", "stopped", "PREEMPTED"),
         ("CANCELLED by 987654", steps_text(1, 9), "warning", "stopped", "by user 987654"),
@@ -85,6 +86,13 @@ def test_a_job_that_failed_after_its_training_finished_is_trouble(cluster, liste
     logs.write_run(cluster.work / "logs/train-7", job_id="7")
     job = listed()["7"]
     assert (job["trouble"], job["run"]["state"]) == ("error", "finished") and "exit code 2" in job["verdict"]
+
+
+def test_slurm_tells_why_the_harness_was_stopped(cluster, listed):
+    cluster.accounted(7, "TIMEOUT")
+    logs.write_run(cluster.work / "logs/train-7", job_id="7", end="stopped")
+    job = listed()["7"]
+    assert (job["trouble"], job["run"]["diagnosis"]["cause"]) == ("warning", "time_limit")
 
 
 def test_a_shell_is_listed_plainly(cluster, listed):
@@ -167,7 +175,9 @@ def test_a_file_belongs_to_the_last_job_that_wrote_it(cluster, listed, dmon):
     found = listed()
     assert [key for key, job in found.items() if job["run"]] == ["8"]
     assert "Job 8 has since written to its log" in found["7"]["verdict"]
-    record = f"JobId=9 JobName=x\n JobState=PENDING\n WorkDir={cluster.work}\n StdOut={cluster.work}/train.log"
+    record = (
+        f"JobId=9 JobName=x\n JobState=PENDING\n WorkDir={cluster.work}\n StdOut={cluster.work}/train.log"
+    )
     cluster.replace("scontrol", f"echo '{record}'")
     aged(cluster.log("logs/slurm-9.out", steps_text(1, 100)), 9000)
     assert dmon("status", "--job", 9).out == "Job 9 is queued: no reason given.\n"
@@ -267,3 +277,20 @@ def test_each_folder_is_listed_once_and_logs_past_the_limit_are_closed(cluster, 
     # For the names of Slurm's files, for the harness's folders, and for settings, whose listing may expire.
     assert folders.count(cluster.work / "logs") < 10
     assert sum(reader.bytes_held for reader in watched._readers.values()) == 3 * size
+
+
+def test_status_gives_the_end_of_a_job_that_never_trained(cluster, dmon):
+    cluster.accounted(7, "OUT_OF_MEMORY")
+    cluster.log("slurm-7.out", "loading the data set\n")
+    assert dmon("status", "--job", 7).out.endswith("training lines. Last line: loading the data set\n")
+    (run,) = json.loads(dmon("status", "--job", 7, "--json").out)["runs"]
+    assert (run["state"], run["diagnosis"]["cause"]) == ("failed", "host_oom")
+
+
+def test_in_a_large_folder_only_files_named_as_logs_are_opened(dmon, tmp_path):
+    for name in ("train.log", "metrics.txt", "NOTES"):
+        (tmp_path / name).write_text(steps_text(1, 100))
+    assert "NOTES" in dmon().out
+    for number in range(100):
+        (tmp_path / f"sample{number}.txt").touch()
+    assert [name in dmon().out for name in ("train.log", "metrics.txt", "NOTES")] == [True, True, False]
