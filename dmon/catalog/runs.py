@@ -43,13 +43,9 @@ def find(query: Query, join_s: float = math.inf) -> FoundRuns:
         wanted = _named([run for each in found for run in _joined(each, query, join_s)], query)
     if query.job:
         wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
-    if query.experiment_in and wanted:
-        whole = {
-            file.path: run
-            for run in search(query.experiment_in, query).runs
-            if run.parts
-            for file in run.files
-        }
+    if query.experiment_in and query.joins and wanted:
+        joined = (run for run in search(query.experiment_in, query, join_s).runs if run.parts)
+        whole = {file.path: run for run in joined for file in run.files}
         wanted = list({(each := whole.get(run.files[0].path, run)).path: each for run in wanted}.values())
     return FoundRuns(
         tuple(sorted(wanted, key=lambda run: -run.modified)),
@@ -58,10 +54,10 @@ def find(query: Query, join_s: float = math.inf) -> FoundRuns:
     )
 
 
-def search(folder: Path, query: Query) -> FoundRuns:
+def search(folder: Path, query: Query, join_s: float = math.inf) -> FoundRuns:
     """The runs under a folder that the user has not named, and that may be a whole home folder."""
     found = discover_quickly(folder, SEARCH_S)
-    return replace(found, runs=tuple(named_by_label(list(_joined(found, query)))))
+    return replace(found, runs=tuple(named_by_label(list(_joined(found, query, join_s)))))
 
 
 def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:

@@ -26,8 +26,8 @@ class LogMatcher:
         self._outputs = {job.id: own_outputs(job, folders) for job in jobs}
         self._last_writer = {path: job for job in jobs for path in self._outputs[job.id]}
         self._observed: dict[Path, dict[str, list[RunFiles]]] = {}
-        # By folder: for the log of each job that another has continued, that other's.
-        self._successors: dict[Path, dict[Path, RunFiles]] = {}
+        # By folder and kind: for the log of each job that another has continued, that other's.
+        self._successors: dict[tuple[Path, str], dict[Path, RunFiles]] = {}
         self._settings: dict[Path, Query] = {}
 
     def logs_of(self, job: SlurmJob) -> JobLogs:
@@ -69,13 +69,16 @@ class LogMatcher:
     def _later_job(self, job: SlurmJob, own: RunFiles) -> str | None:
         if own.kind == "observer" and own.job_id != job.number:
             return own.job_id
-        if (folder := own.path.parent) not in self._successors:
-            beside = [path for path in self._last_writer if path.parent == folder]
-            runs = [run for each in discover_all(beside) for run in each.runs]
-            observed = {run.path: run for each in self._observed.get(folder, {}).values() for run in each}
-            chains = (run.jobs for run in join((*runs, *observed.values()), self._query.options))
-            self._successors[folder] = {part.path: then for jobs in chains for part, then in pairwise(jobs)}
-        if (then := self._successors[folder].get(own.path)) is None:
+        if (key := (own.path.parent, own.kind)) not in self._successors:
+            folder = own.path.parent
+            if own.kind == "observer":
+                runs = {run.path: run for each in self._observed.get(folder, {}).values() for run in each}
+            else:
+                beside = [path for path in self._last_writer if path.parent == folder]
+                runs = {run.path: run for each in discover_all(beside) for run in each.runs}
+            chains = (run.jobs for run in join(tuple(runs.values()), self._query.options))
+            self._successors[key] = {part.path: then for jobs in chains for part, then in pairwise(jobs)}
+        if (then := self._successors[key].get(own.path)) is None:
             return None
         return writer.id if (writer := self._last_writer.get(then.path)) else then.job_id
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from dmon import catalog, words
 from dmon.catalog import Query, RunFiles
+from dmon.discovery.files import OutOfTime
 from dmon.jobs.matching import LogMatcher, query_for, with_settings
 from dmon.jobs.values import JobLogs, Listed
 from dmon.slurm.jobs import TIMEOUT_S, SlurmJob
@@ -17,6 +18,8 @@ from dmon.slurm.watch import UserJobs
 RECENT_DAYS = 3.0
 # Where the working folder's runs may stand in for jobs, they do so once Slurm has taken this long.
 SLOW_SLURM_S = 2.0
+# If joining a folder's runs takes longer, the screen lists them apart until it looks again.
+FIRST_JOIN_S = 0.3
 
 
 class Source(Protocol):
@@ -45,14 +48,15 @@ class FolderSource:
     def __init__(self, query: Query) -> None:
         self.query, self.title = query, f"runs under {Path.cwd()}"
         self.notices: list[str] = []
+        self.join_s = FIRST_JOIN_S
         self._runs: dict[str, RunFiles] = {}
         self._settings: dict[Path, Query] = {}
 
-    def version(self, wait: bool) -> object:
-        return True
-
     def rows(self) -> list[Listed]:
-        found = catalog.search(Path(), self.query)
+        try:
+            found = catalog.search(Path(), self.query, self.join_s)
+        except OutOfTime:
+            found, self.join_s = catalog.search(Path(), replace(self.query, joins=False)), math.inf
         self._runs = {str(run.path): run for run in found.runs}
         self.notices, self._settings = list(found.notices[:1]), {}
         return [Listed(key, run.job_id, None) for key, run in self._runs.items()]
@@ -108,6 +112,8 @@ class SlurmSource:
 
     def version(self, wait: bool) -> object:
         self._began = min(self._began, time.monotonic())
+        if wait and self._folder:
+            self._folder.join_s = math.inf
         self.slurm.renew(wait_s=TIMEOUT_S + 1 if wait else 0.0)
         is_slow = self._folder is not None and time.monotonic() > self._began + SLOW_SLURM_S
         if self.slurm.known or len(self.slurm.problems) == 2 or is_slow:

@@ -288,9 +288,9 @@ def test_status_gives_the_end_of_a_job_that_never_trained(cluster, dmon):
 
 
 def test_in_a_large_folder_only_files_named_as_logs_are_opened(dmon, tmp_path):
-    for name in ("train.log", "metrics.txt", "NOTES"):
+    for name in ("train.log", "metrics.txt", "attempt2"):
         (tmp_path / name).write_text(steps_text(1, 100))
-    assert "NOTES" in dmon().out
+    assert "attempt2" in dmon().out
     for number in range(100):
         (tmp_path / f"sample{number}.txt").touch()
-    assert [name in dmon().out for name in ("train.log", "metrics.txt", "NOTES")] == [True, True, False]
+    assert [name in dmon().out for name in ("train.log", "metrics.txt", "attempt2")] == [True, True, False]
