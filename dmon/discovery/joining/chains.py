@@ -9,7 +9,13 @@ import numpy as np
 
 from dmon.discovery import commands
 from dmon.discovery.files import SourceKind
-from dmon.discovery.joining.continuation import Continuation, begins_late, continuation, named_save
+from dmon.discovery.joining.continuation import (
+    HELD_BACK_LINES,
+    Continuation,
+    begins_late,
+    continuation,
+    named_save,
+)
 from dmon.discovery.joining.job_names import JobName, job_name
 from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source
 from dmon.discovery.walk import FileEntry
@@ -90,7 +96,8 @@ def _linked(family: list[_Link]) -> list[_Link]:
         trace, main = link.source.trace, link.source.trace.main
         if begins_late(trace) or trace.resume:
             start = main.first if begins_late(trace) else (trace.resume and trace.resume.step) or np.nan
-            fits = ~((firsts[:index] > start + 1) | (lasts[:index] < start - 2 * max(main.stride, 1)))
+            reach = (HELD_BACK_LINES if trace.resume else 2) * max(main.stride, 1)
+            fits = ~((firsts[:index] > start + 1) | (lasts[:index] < start - reach))
             # Where an array has been submitted again, each task continues its own.
             own = tasks[:index] == tasks[index]
             _link_to_one_of([links[at] for at in np.flatnonzero(fits & own if own.any() else fits)], link)
@@ -124,8 +131,13 @@ def _place(link: _Link) -> tuple[int, int, float, str]:
 def _link_to_one_of(earlier: list[_Link], link: _Link) -> None:
     later = link.source
     if len(earlier) > _MAX_CANDIDATES:
+        earlier = [each for each in earlier if not each.after]
+    if len(earlier) > _MAX_CANDIDATES:
         earlier = [each for each in earlier if named_save(each.source.trace, later.trace)][-_MAX_CANDIDATES:]
     found = {each: why for each in earlier if (why := _continuation(each, link))}
+    found = {each: why for each, why in found.items() if not why.is_past} or {
+        each: why for each, why in found.items() if not each.after
+    }
     # A job that another has continued already is the right one only if nothing else fits.
     certain = [each for each in found if found[each].is_certain]
     repeated = [each for each in found if each.before in certain and not each.after]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmon.discovery.joining.continuation import begins_late
 from dmon.discovery.joining.same_job import SHIFTS, TOGETHER_S, Match, match, processes_of
 from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source, Trace
 from parsers import names
@@ -101,9 +102,16 @@ def _goes_on_after(owner: Experiment, other: Source, found: Match) -> bool:
     if lead is None or not (owner.jobs[-1].lead.trace.has_failed or lead.trace.says_finished):
         return False
     ours, theirs = lead.trace.main, other.trace.main
-    if found.by_order or lead.is_renumbered:
+    if found.by_order or not (lead.has_steps and other.has_steps):
         return other.files.modified > owner.jobs[-1].lead.files.modified + TOGETHER_S
-    ahead = theirs.last + other.step_offset + found.shift - ours.last - lead.step_offset
+    # A job that is killed loses the output that it has held back. Only a file that was not copied shows that.
+    if (
+        theirs.timed
+        and other.files.modified - TOGETHER_S < theirs.times[-1] <= owner.jobs[-1].lead.files.modified
+    ):
+        return False
+    reached = max(each.trace.main.last + each.step_offset for each in owner.sources if each.has_steps)
+    ahead = theirs.last + other.step_offset + found.shift - reached
     return ahead > 2 * max(ours.stride, theirs.stride, 1) and not _has_wrong_last_step(lead.trace)
 
 
@@ -117,7 +125,8 @@ def _begin_together(fit: _Fit) -> bool:
     ours, theirs = job.lead.trace.main, other.lead.trace.main
     return (
         found.by_order
-        or len(ours) == 1
+        or len(ours) <= 1
+        or not len(theirs)
         or abs(ours.first - theirs.first) <= max(ours.stride, theirs.stride) + 1
     )
 
@@ -130,7 +139,18 @@ def _is_one_of_its_kind(fit: _Fit, fits: list[_Fit]) -> bool:
 
 def _merge(fit: _Fit) -> None:
     owner, (_, last) = fit.owner, list(fit.matches.values())[-1]
-    for job in fit.guest.jobs:
+    # Earlier jobs, of which the owner has no log.
+    first = next(job for job in fit.guest.jobs if job in fit.matches)
+    earlier = (
+        fit.guest.jobs[: fit.guest.jobs.index(first)] if begins_late(owner.jobs[0].numbered.trace) else []
+    )
+    if earlier:
+        owner.jobs[0].lead.evidence, owner.jobs[0].lead.resumed_from = (
+            first.lead.evidence,
+            first.lead.resumed_from,
+        )
+        owner.jobs[:0] = earlier
+    for job in fit.guest.jobs[len(earlier) :]:
         host, found = fit.matches.get(job, (None, last._replace(evidence=("it is of the same chain",))))
         job.lead.evidence = found.evidence
         for source in job.sources:

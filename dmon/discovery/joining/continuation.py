@@ -14,6 +14,8 @@ from parsers import names
 CLOCK_SKEW_S = 2.0
 # A log without times has stopped once it has not been written for this long.
 STOPPED_S = 60.0
+# A job that is killed loses what Python has held back of its output: 8 kB, or about this many lines.
+HELD_BACK_LINES = 200
 # The loss continues if the medians of this many readings differ by no more than this many times the usual
 # change between two readings, plus this share of the loss.
 _READINGS, _CHANGES, _SHARE = 5, 3.0, 0.05
@@ -29,6 +31,8 @@ class Continuation(NamedTuple):
     step_offset: int = 0
     # The step of the checkpoint that it has loaded, where a log tells.
     resumed_from: int | None = None
+    # It resumes from a step past the other's last printed one.
+    is_past: bool = False
 
 
 def begins_late(trace: Trace) -> bool:
@@ -73,8 +77,11 @@ def continuation(
     stride = max(before.stride, after.stride, 1)
     if not _totals_agree(earlier, later, offset - earlier_offset) or not before.first <= after.first:
         return None
-    reached = max([before.last, *(step for step, _ in earlier.saves)])
-    if after.first > reached + 2 * stride or (stated and not -1 <= after.first - stated <= 2 * stride):
+    reached = max([before.last, *(step + earlier_offset for step, _ in earlier.saves)])
+    # Another number of a resume line, such as an epoch's, says nothing.
+    stated = stated if stated and -1 <= after.first - stated <= 2 * stride else None
+    is_past = after.first > reached + 2 * stride
+    if is_past and not (stated and earlier.has_failed and after.first <= reached + HELD_BACK_LINES * stride):
         return None
     if not (
         _had_stopped(earlier, after.shifted(-earlier_offset), written_later_s)
@@ -96,7 +103,7 @@ def continuation(
     evidence.append("repeats its losses" if is_repeated else "continues its loss")
     saved = (step + earlier_offset for step, _ in reversed(earlier.saves))
     loaded = stated or next((step for step in saved if 0 < after.first - step <= stride), None)
-    return Continuation(tuple(evidence), bool(save) or is_repeated, offset, loaded)
+    return Continuation(tuple(evidence), bool(save) or is_repeated, offset, loaded, is_past)
 
 
 def _is_same_program(earlier: Trace, later: Trace) -> bool:
@@ -152,7 +159,8 @@ def _has_other_settings(earlier: Trace, later: Trace, offset: int, save: tuple[i
         return True
     if save or not earlier.saves or not (later.resume and later.resume.path):
         return False
+    # The job may name the folder of its checkpoints, and not one of them.
+    places = (later.resume.path, checkpoint_folder(later.resume.path))
     return not any(
-        is_same_path(checkpoint_folder(path), checkpoint_folder(later.resume.path))
-        for _, path in earlier.saves
+        is_same_path(checkpoint_folder(path), place) for _, path in earlier.saves for place in places
     )

@@ -59,7 +59,9 @@ def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, 
         head, tail = read_ends(entry) if is_gzip(entry.path) else _ends(entry, readings)
         if entry.name == "trainer_state.json":
             return _of_trainer_state(head + tail)
-        found = _collected(_events(entry, head + tail, tags, options))
+        # A large file without a word of training is not worth parsing.
+        is_other = bool(tail) and not options.patterns and not _count_readings(head + tail)
+        found = _collected([] if is_other else _events(entry, head + tail, tags, options))
     except (OSError, events.Unreadable):
         return FileEnds()
     found.has_gap = bool(tail)
@@ -83,9 +85,13 @@ def _ends(entry: FileEntry, readings: int) -> tuple[bytes, bytes]:
 def _end(entry: FileEntry, readings: int, at_start: bool) -> bytes:
     for size in (min(size, entry.size) for size in _SIZES):
         data = read_at(entry.path, 0 if at_start else entry.size - size, size)
-        if size == entry.size or max(map(data.lower().count, _METRIC_WORDS)) >= readings:
+        if size == entry.size or _count_readings(data) >= readings:
             break
     return data
+
+
+def _count_readings(data: bytes) -> int:
+    return max(map(data.lower().count, _METRIC_WORDS))
 
 
 def _events(

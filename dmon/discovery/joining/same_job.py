@@ -42,12 +42,18 @@ class Match(NamedTuple):
 def match(lead: Source, other: Source) -> Match | None:
     ours, theirs = lead.trace, other.trace
     named = [text for text, holds in _NAMING if holds(lead, other)]
-    found = _by_readings(ours, theirs) if len(ours.main) and len(theirs.main) else None
+    # Where a job counts from 0 again after a resume, its other sources may or may not do so too.
+    offsets = dict.fromkeys((other.step_offset - lead.step_offset, 0))
+    found = next(filter(None, (_by_steps(ours, theirs, each) for each in offsets)), None) or _by_order(
+        ours, theirs
+    )
     if found is None and ours.unit == theirs.unit:
         found = Match(()) if _is_same_process(lead, other) else _by_their_ends(lead, other)
     if found is None or _is_of_another_time(lead, other):
         return None
-    ends_alike = bool(len(ours.main) and len(theirs.main)) and _last_steps_are_near(ours.main, theirs.main)
+    ends_alike = bool(len(ours.main) and len(theirs.main)) and _last_steps_are_near(
+        ours.main, theirs.main.shifted(found.shift)
+    )
     return found._replace(evidence=(*named, *found.evidence), is_named=bool(named), ends_alike=ends_alike)
 
 
@@ -78,34 +84,44 @@ def _names_folder(lead: Source, other: Source) -> bool:
 _NAMING = (("the same process wrote it", _is_same_process), ("the log names its folder", _names_folder))
 
 
-@lru_cache(maxsize=1 << 14)
-def _by_readings(ours: Trace, theirs: Trace) -> Match | None:
+def _pairs(ours: Trace, theirs: Trace) -> list[tuple[Series, Series]]:
     """An observer's loss is each step's own, but it also has the one that the script logs."""
-    pairs = [(own, theirs.main) for name, own in ours.series.items() if name != names.LR]
-    pairs += [
-        (ours.series[name], theirs.series[name])
-        for name in ours.series.keys() & theirs.series.keys() - {names.LR}
-    ]
-    for own, other in pairs if "reading" not in (ours.unit, theirs.unit) else ():
-        counts = [equal_readings(own, other, shift) or 0 for shift in SHIFTS]
-        if max(counts) >= MIN_EQUAL:
-            shift = SHIFTS[counts.index(max(counts))]
-            return (
-                Match(("it has the same losses at the same steps",), shift)
-                if _same_clock(own, other, shift)
-                else None
-            )
-    if (
-        ours.unit != "step"
-        and theirs.unit == "step"
-        and (start := place_by_values(ours.main, theirs.main)) is not None
-    ):
-        has_gap = any(each.has_gap for each in (*ours.stepping, *theirs.stepping))
-        if has_gap or equal_in_order(ours.main, theirs.main, start):
-            return Match(("it has the same losses in the same order",), by_order=True)
-    if theirs.unit == "reading" and any(place_by_values(theirs.main, own) is not None for own, _ in pairs):
-        return Match(("it has the same losses in the same order",))
+    pairs = [(own, theirs.main) for name, own in ours.series.items() if name != names.LR and len(theirs.main)]
+    if names.EVAL_LOSS in ours.series and names.EVAL_LOSS in theirs.series:
+        pairs.append((ours.series[names.EVAL_LOSS], theirs.series[names.EVAL_LOSS]))
+    return pairs
+
+
+@lru_cache(maxsize=1 << 14)
+def _by_steps(ours: Trace, theirs: Trace, offset: int) -> Match | None:
+    for own, other in _pairs(ours, theirs) if "reading" not in (ours.unit, theirs.unit) else ():
+        counts = {offset + shift: equal_readings(own, other, offset + shift) or 0 for shift in SHIFTS}
+        shift = max(counts, key=counts.__getitem__)
+        if counts[shift] >= MIN_EQUAL and _same_clock(own, other, shift):
+            return Match(("it has the same losses at the same steps",), shift)
     return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _by_order(ours: Trace, theirs: Trace) -> Match | None:
+    """Where one of the two prints no steps."""
+    if ours.unit != "step" and theirs.unit == "step":
+        is_same = _is_in_order(ours.main, theirs.main, ours, theirs)
+    else:
+        own = (series for series, _ in _pairs(ours, theirs) if theirs.unit == "reading")
+        is_same = any(_is_in_order(theirs.main, series, ours, theirs) for series in own)
+    evidence = ("it has the same losses in the same order",)
+    return Match(evidence, by_order=theirs.unit == "step") if is_same else None
+
+
+def _is_in_order(unnumbered: Series, other: Series, *traces: Trace) -> bool:
+    """Rows cannot be counted across a file's skipped middle, so there the last values are looked up."""
+    if (start := place_by_values(unnumbered, other)) is None:
+        return False
+    if not any(each.has_gap for trace in traces for each in trace.stepping):
+        return bool(equal_in_order(unnumbered, other, start))
+    last = [(one[-2 * MIN_EQUAL :], two) for one, two in ((unnumbered, other), (other, unnumbered))]
+    return any(place_by_values(*pair) is not None for pair in last)
 
 
 def _same_clock(own: Series, other: Series, shift: int) -> bool:
@@ -131,11 +147,14 @@ def _by_their_ends(lead: Source, other: Source) -> Match | None:
     shift = next((shift for shift in SHIFTS if equal_readings(ours, theirs, shift)), None)
     if shift is None and any(len(common_rows(ours, theirs, each)[0]) for each in SHIFTS):
         return None
-    # With no loss in common, only a job that has ended is at rest for long enough to tell.
-    if shift is None and not (lead.trace.has_failed or lead.trace.says_finished):
-        return None
+    # Steps such as 49 and 99 are counted from 0.
+    shift = int(theirs.stride > 1 and (theirs.last + 1) % theirs.stride == 0) if shift is None else shift
     is_together = -1 <= lead.files.modified - theirs.times[-1] <= TOGETHER_S
-    return Match(("it ends at the same step and time",), shift or 0) if is_together else None
+    return (
+        Match(("it ends at the same step and time",), shift)
+        if is_together and (lead.trace.has_failed or lead.trace.says_finished)
+        else None
+    )
 
 
 def _is_of_another_time(lead: Source, other: Source) -> bool:

@@ -95,6 +95,8 @@ class Source:
         """Those that are read, each with its tags and its rank."""
         pairs = zip(self.files.entries, self.files.files, strict=True)
         logs = [(entry, file.tags, file.rank) for entry, file in pairs if file.role == "log" and entry.size]
+        # An observer's files without a rank are its launchers'.
+        logs = [log for log in logs if log[2] is not None or self.files.kind != "observer"]
         return logs[:_FILES_AT_EACH_END] + logs[_FILES_AT_EACH_END:][-_FILES_AT_EACH_END:]
 
     @cached_property

@@ -28,6 +28,11 @@ def test_jobs_that_depend_on_each_other_are_one_run(slurm, tmp_path):
     assert [slurm.wait(job) for job in jobs] == ["CANCELLED", "CANCELLED", "COMPLETED"]
     (run,) = json.loads(slurm.run("dmon", "status", tmp_path, "--json"))["runs"]
     assert [part["name"] for part in run["parts"]] == [f"gpt-{job}.out" for job in jobs]
-    assert (run["state"], run["attempts"], run["steps_lost"], run["loss"]["points"]) == ("finished", 3, 20, 60)
+    assert (run["state"], run["attempts"], run["steps_lost"], run["loss"]["points"]) == (
+        "finished",
+        3,
+        20,
+        60,
+    )
     (first,) = json.loads(slurm.run("dmon", "status", "--job", jobs[0], "--json"))["runs"]
     assert (first["state"], first["step"], first["parts"]) == ("stopped", 30, [])

@@ -231,3 +231,19 @@ def test_the_harnesss_runs_are_joined_if_one_script_wrote_them(tmp_path, script,
 )
 def test_only_a_job_id_a_date_or_a_running_number_may_differ_in_a_name(one, other, same):
     assert (job_name(one).family == job_name(other).family) == same
+
+
+def test_a_job_that_was_killed_may_have_lost_its_last_lines(tmp_path):
+    later = "resuming from checkpoint at step 350\n" + lines(355, 400, 1000)
+    write(tmp_path, {"slurm-1.out": lines(5, 320, 0) + TIME_LIMIT, "slurm-2.out": later})
+    run = logs.snapshot(tmp_path)
+    assert (run.attempts, run.steps_lost, run.step) == (2, 0, 400)
+
+
+def test_a_long_chain_is_one_run(tmp_path):
+    for job in range(50):
+        resume = f"resuming from checkpoint at step {job * 20}\n" * bool(job)
+        text = lines(job * 20 + 5, job * 20 + 30, job * 100, total=2000)
+        write(tmp_path, {f"slurm-{job + 1}.out": resume + text + TIME_LIMIT})
+    run = logs.snapshot(tmp_path)
+    assert (run.attempts, run.steps_lost, run.step) == (50, 490, 1010)

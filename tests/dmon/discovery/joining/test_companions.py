@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from dmon.actions.export import readings
@@ -158,3 +160,28 @@ def test_an_attached_observer_takes_what_only_slurms_file_has(tmp_path):
     write(tmp_path, {"slurm-4821.out": lines(5, 100, seed=0, more=" | acc 0.9")})
     run = logs.snapshot(tmp_path)
     assert ("acc" in run.metric_names, len(run.loss), run.format) == (True, 100, "harness")
+
+
+def test_the_event_file_has_the_steps_whose_lines_a_killed_job_has_lost(tmp_path):
+    write(tmp_path, {"slurm-1.out": lines(5, 100, seed=0) + TIME_LIMIT}, modified=logs.T0 + 200)
+    write_events(tmp_path / "tb", steps_of(5, 200))
+    os.utime(next(tmp_path.glob("tb/*")), (logs.T0 + 196,) * 2)
+    run = logs.snapshot(tmp_path)
+    assert (run.state, run.step) == ("stopped", 200)
+
+
+def test_event_files_may_count_on_where_the_printed_counter_restarts(tmp_path):
+    second = "resuming from step 150\n" + lines(155, 400, seed=2, total=250, counted_from=150)
+    write(tmp_path, {"slurm-1.out": lines(5, 170, seed=1) + TIME_LIMIT, "slurm-2.out": second})
+    write_events(tmp_path / "version_0", steps_of(5, 170), seed=1, shift=-1, acc=lambda step: 0.9)
+    write_events(tmp_path / "version_1", steps_of(155, 400), 1000, seed=2, shift=-1, acc=lambda step: 0.9)
+    run = logs.observe(tmp_path).snapshot(0, wanted=[("acc", None)])
+    assert run.curves["acc", None].step.tolist() == run.loss.step.tolist() == list(steps_of(5, 400))
+
+
+@pytest.mark.parametrize(("seed", "runs"), [(0, 1), (1, 2)])
+def test_a_long_log_without_steps_must_end_with_the_same_losses_too(tmp_path, seed, runs):
+    write(tmp_path, {"train.log": dicts(5, 500) + dicts(505, 20_000, seed)})
+    write(tmp_path, {"out/trainer_state.json": trainer_state(exact(5, 19_900), 20_000)})
+    assert len(joined(tmp_path)) == runs
+    assert runs == 2 or logs.snapshot(tmp_path).step == 20_000
