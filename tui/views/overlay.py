@@ -145,7 +145,7 @@ _WARNING: RunColumn = Column(
 
 
 def _metrics(overlay: Overlay) -> dict[str, Callable[[Snapshot], Curve]]:
-    """By their titles: the headline, the loss and the evaluation, as far as any run has them."""
+    """By their titles: the headline, the loss and the evaluation, the one that ranks the runs first."""
     runs = [each.run for each in overlay.runs]
     ranked = overlay.board.metric.name if overlay.board.metric else None
     owns = [own for run in runs if (own := run.own_headline) and len(own.curve)]
@@ -162,6 +162,9 @@ def _metrics(overlay: Overlay) -> dict[str, Callable[[Snapshot], Curve]]:
     metrics[names.LOSS] = lambda run: run.loss
     if not is_evaluation:
         metrics["eval"] = lambda run: run.eval_loss
+    if ranked == names.EVAL_LOSS and "eval" in metrics:
+        # A narrow legend has only the first, and by its training loss an overfitted run would look best.
+        metrics = {"eval": metrics["eval"], **metrics}
     logged = {title: curve for title, curve in metrics.items() if any(map(len, map(curve, runs)))}
     return logged or {names.LOSS: metrics[names.LOSS]}
 

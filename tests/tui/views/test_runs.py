@@ -56,8 +56,9 @@ async def test_twenty_overlaid_runs_have_a_legend_whose_cursor_highlights_and_op
         assert legend[0] == ("a", "lr=1e-4 bs=16", "2.000", "2.000")
         assert len({label for _, label, *_ in legend}) == len(legend) >= 16
         await screen.press(*["down"] * 6, then="loss: lr=1e-4 bs=64 0.5000")
+        assert re.search(r"││  run +eval +loss", screen.text)
         # Its letter marks its curve, so that it needs no colour.
-        chart = screen.text.split("╭ loss")[1].split("╭ eval")[0].splitlines()[1:]
+        chart = screen.text.split("╭ eval")[1].split("╭ loss")[0].splitlines()[1:]
         assert sum(line.split("││")[0].count("g") for line in chart) == 4
         await screen.press("3", then="loss: lr=1e-4 bs=64 0.5000")
         await screen.press("1", "enter", then=lambda text: "╭ loss 0.5000" in text)
