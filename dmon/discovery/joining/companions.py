@@ -3,9 +3,9 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from parsers import names
 
 # Among more jobs than this, a source is compared only with this many: those with the most equal readings.
 _MAX_COMPARED = 8
+_KNOWN_KEYS: WeakKeyDictionary[Trace, dict[bool, np.ndarray]] = WeakKeyDictionary()
 
 
 class _Fit(NamedTuple):
@@ -200,8 +201,13 @@ def _processes(sources: Iterable[Source]) -> set[tuple[str, int]]:
     return {process for source in sources for process in processes_of(source)}
 
 
-@lru_cache(maxsize=1 << 14)
 def _keys(trace: Trace, as_guest: bool) -> np.ndarray:
+    if as_guest not in (known := _KNOWN_KEYS.setdefault(trace, {})):
+        known[as_guest] = _make_keys(trace, as_guest)
+    return known[as_guest]
+
+
+def _make_keys(trace: Trace, as_guest: bool) -> np.ndarray:
     """A number for each step and loss, to two decimals or else two digits. Step 0 stands for any."""
     keys = [np.empty(0)]
     for series in (each for name, each in trace.series.items() if name != names.LR):

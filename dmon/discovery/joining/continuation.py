@@ -1,13 +1,12 @@
 """Decides whether one job continues another, from what the ends of their logs show."""
 
 import posixpath
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from dmon.discovery.joining.series import MIN_EQUAL, Series, equal_readings, middle
-from dmon.discovery.joining.sources import Trace
+from dmon.discovery.joining.sources import Trace, cached_by_traces
 from parsers import names
 
 # The clocks of a cluster's hosts agree better than this.
@@ -57,7 +56,7 @@ def named_save(earlier: Trace, later: Trace) -> tuple[int, str] | None:
     return next((save for save in reversed(earlier.saves) if path and is_same_path(save[1], path)), None)
 
 
-@lru_cache(maxsize=1 << 14)
+@cached_by_traces
 def continuation(
     earlier: Trace, later: Trace, earlier_offset: int, written_later_s: float
 ) -> Continuation | None:

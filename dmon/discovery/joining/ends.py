@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -52,7 +51,6 @@ class FileEnds:
     starts: list[events.Start] = field(default_factory=list)
 
 
-@lru_cache(maxsize=1 << 13)
 def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, readings: int) -> FileEnds:
     """Each end is read until it holds about this many readings. A file that cannot be read holds none."""
     try:

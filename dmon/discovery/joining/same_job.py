@@ -1,7 +1,6 @@
 """Decides whether two kinds of log were written by the same job."""
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from dmon.discovery.joining.series import (
     middle,
     place_by_values,
 )
-from dmon.discovery.joining.sources import Source, Trace
+from dmon.discovery.joining.sources import Source, Trace, cached_by_traces
 from dmon.words import short_host
 from parsers import names
 
@@ -92,7 +91,7 @@ def _pairs(ours: Trace, theirs: Trace) -> list[tuple[Series, Series]]:
     return pairs
 
 
-@lru_cache(maxsize=1 << 14)
+@cached_by_traces
 def _by_steps(ours: Trace, theirs: Trace, offset: int) -> Match | None:
     for own, other in _pairs(ours, theirs) if "reading" not in (ours.unit, theirs.unit) else ():
         counts = {offset + shift: equal_readings(own, other, offset + shift) or 0 for shift in SHIFTS}
@@ -102,7 +101,7 @@ def _by_steps(ours: Trace, theirs: Trace, offset: int) -> Match | None:
     return None
 
 
-@lru_cache(maxsize=1 << 14)
+@cached_by_traces
 def _by_order(ours: Trace, theirs: Trace) -> Match | None:
     """Where one of the two prints no steps."""
     if ours.unit != "step" and theirs.unit == "step":

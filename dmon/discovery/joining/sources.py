@@ -2,9 +2,12 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from typing import get_args
+from functools import cached_property, lru_cache, wraps
+from pathlib import Path
+from typing import TypeVar, get_args
+from weakref import WeakKeyDictionary
 
 from dmon.discovery.files import OutOfTime, RunFiles, SourceKind
 from dmon.discovery.joining.ends import FileEnds, parse_ends
@@ -14,6 +17,7 @@ from parsers import names
 from parsers.detect import ReadOptions, TagContext
 from parsers.skim_resume import Resume
 
+Result = TypeVar("Result")
 KINDS: tuple[SourceKind, ...] = get_args(SourceKind)
 # Of a run's files, this many first ones and as many last ones are read.
 _FILES_AT_EACH_END = 2
@@ -73,7 +77,10 @@ class TraceReader:
         if self.left_s < 0:
             raise OutOfTime
         began = time.monotonic()
-        trace = _trace(logs, self.options, self.readings)
+        known = _known_traces(logs[0][0].path if logs else None)
+        if (key := (logs, self.options, self.readings)) not in known:
+            known.clear()
+        trace = known[key] = known.get(key) or _trace(*key)
         self.left_s -= time.monotonic() - began
         return trace
 
@@ -154,7 +161,27 @@ class Experiment:
         return [source for job in self.jobs for source in job.sources] + self.shared
 
 
+def cached_by_traces(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function whose first arguments are two traces. A result is kept only as long as both are."""
+    results: WeakKeyDictionary[Trace, WeakKeyDictionary[Trace, tuple[object, Result]]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(one: Trace, other: Trace, *more: object) -> Result:
+        if (of_one := results.get(one)) is None:
+            of_one = results[one] = WeakKeyDictionary()
+        if other not in of_one or of_one[other][0] != more:
+            of_one[other] = more, function(one, other, *more)
+        return of_one[other][1]
+
+    return cached
+
+
 @lru_cache(maxsize=1 << 13)
+def _known_traces(first_file: Path | None) -> dict[object, Trace]:
+    """Holds only the latest, since a live file has another at each listing."""
+    return {}
+
+
 def _trace(
     logs: tuple[tuple[FileEntry, TagContext | None, int | None], ...], options: ReadOptions, readings: int
 ) -> Trace:
