@@ -53,9 +53,11 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(text))
         return
     notices: list[str] = []
+    has_joined = False
     # Only what is printed is kept of each run, so a sweep takes the memory of its largest run.
     found: list[tuple[float, Any, Result]] = []
     for run, snapshot, moment in status.read_status(query, at, replayed, notices):
+        has_joined |= bool(snapshot.parts)
         if as_json:
             report: Any = status.run_report(run, snapshot, moment)
         else:  # Several runs get a row each, so only the first one's metrics can be needed.
@@ -71,6 +73,8 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         board = rank(rows)
         print("\n".join(table_text(leaderboard.status_columns(board), board.given)))
         print(f"\n{len(rows):,} runs, the most recently active first. --run NAME shows one in full.")
+        if has_joined:
+            print("A name with + is of several jobs or logs that were joined. Its full report says why.")
     for notice in notices:
         warn(notice)
 

@@ -1,6 +1,7 @@
 """Joins the runs of one folder, and names the result."""
 
 import math
+import os
 from dataclasses import replace
 
 from dmon.discovery.files import JOINED_MARK, RunFile, RunFiles
@@ -39,10 +40,22 @@ def _slurm_output(run: RunFiles) -> RunFiles | None:
     )
 
 
+def _note_trainers_checkpoints(experiment: Experiment) -> None:
+    """The Trainer does not print where it resumes, but the checkpoint's folder may still be there."""
+    folders = [each.files.path for each in experiment.sources if each.files.kind == "trainer_state"]
+    for job in (
+        job for job in experiment.jobs[1:] if job.lead.resumed_from is None and job.numbered.has_steps
+    ):
+        step = int(job.numbered.trace.main.first - job.numbered.trace.main.stride)
+        if any(os.path.isdir(folder / f"checkpoint-{step}") for folder in folders):  # noqa: PTH112
+            job.lead.resumed_from = step
+
+
 def _as_run(experiment: Experiment) -> RunFiles:
     first, last = experiment.jobs[0].lead.files, experiment.jobs[-1].lead.files
     if len(experiment.sources) == 1:
         return first
+    _note_trainers_checkpoints(experiment)
     jobs = tuple(job.lead.as_part(None) for job in experiment.jobs)
     own = [source.as_part(number) for number, job in enumerate(experiment.jobs) for source in job.companions]
     shared = [source.as_part(None if jobs[1:] else 0) for source in experiment.shared]

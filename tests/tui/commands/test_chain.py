@@ -69,3 +69,8 @@ def test_the_output_is_that_of_the_job_at_the_moment(dmon, tmp_path):
     ]
     assert shown == [[("slurm-2.out", False), ("slurm-1.out", True)], [("slurm-1.out", False)]]
     assert "CANCELLED" not in dmon("tail", ".", "-n", 99).out
+
+
+def test_a_list_of_runs_explains_its_mark(dmon, tmp_path):
+    write(tmp_path, {"other.log": lines(5, 50)})
+    assert "A name with + is" in dmon("status", ".").out

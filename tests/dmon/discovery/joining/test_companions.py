@@ -131,6 +131,9 @@ def test_a_chain_with_event_files_and_one_state_is_one_run(tmp_path, printed):
     )
     assert dict(zip(run.loss.step, run.loss.mean, strict=True)) == pytest.approx(kept, abs=1e-6)
     assert run.goodput == pytest.approx((145 + 95 + 145) / 2145)
+    for step in (150, 250):
+        (tmp_path / f"out/checkpoint-{step}").mkdir()
+    assert (run.steps_lost, logs.snapshot(tmp_path).steps_lost) == (16 + 11, 20 + 15)
 
 
 @pytest.mark.parametrize("folders", [("tb", "tb"), ("tb/version_0", "tb/version_1")])
