@@ -14,8 +14,9 @@ from dmon.model.reading.parsed_log import stated
 from dmon.model.run import Run
 from parsers.detect import ReadOptions
 
-# What a job takes from its other sources, or from the job before it, if its own log does not say.
-_SHARED_FACTS = ("total_steps", "total_is_doubtful", "world_size", "settings")
+# What a job takes from the one before it, and from its other sources, if its own log does not say.
+_OF_A_CHAIN = ("total_steps", "total_is_doubtful", "settings")
+_OF_ONE_JOB = (*_OF_A_CHAIN, "world_size")
 
 
 class JoinedRun(Run):
@@ -113,8 +114,12 @@ class JoinedRun(Run):
         for number, (run, part) in enumerate(jobs):
             is_printed = part.kind == "printed"
             took_steps = [borrow(each, loans[each], is_printed, part.renumbered) for each in run.own_attempts]
-            others = [*self._companions_of(number), *(before for before, _ in jobs[:number][-1:])]
-            _complete_facts(run, others, any(took_steps))
+            if any(took_steps):
+                run.facts = msgspec.structs.replace(run.facts, step_unit="step", total_steps=None)
+            for source in self._companions_of(number):
+                _complete_facts(run, source, _OF_ONE_JOB)
+            if number:
+                _complete_facts(run, jobs[number - 1][0], _OF_A_CHAIN)
             if part.resumed_from is not None and run.own_attempts and run.own_attempts[0].tables:
                 run.own_attempts[0].purge_step = part.resumed_from + 1
         self._put_before(history)
@@ -136,16 +141,14 @@ class JoinedRun(Run):
         self._earlier += self._job_of
 
 
-def _complete_facts(run: Run, others: list[Run], took_steps: bool) -> None:
-    known = stated(run.facts)
-    if took_steps:
-        known = {**known, "step_unit": "step", "total_steps": None, "total_is_doubtful": None}
-    # A job without a step has not shown its format yet.
-    wanted = _SHARED_FACTS if run.logs_with_readings else (*_SHARED_FACTS, "format", "step_unit")
-    for other in others:
-        if not run.logs_with_readings or other.counts_steps == (known.get("step_unit") in (None, "step")):
-            theirs = {name: value for name, value in stated(other.facts).items() if name in wanted}
-            if known.get("total_steps"):
-                theirs.pop("total_is_doubtful", None)
-            known |= {name: value for name, value in theirs.items() if known.get(name) is None}
-    run.facts = msgspec.structs.replace(run.facts, **known)
+def _complete_facts(run: Run, other: Run, wanted: tuple[str, ...]) -> None:
+    if not run.logs_with_readings:
+        # A job without a step has not shown its format yet.
+        wanted += ("format", "step_unit")
+    elif other.counts_steps != run.counts_steps:
+        return
+    known = stated(run.facts).keys() | ({"total_is_doubtful"} if run.facts.total_steps else set())
+    theirs = {
+        name: value for name, value in stated(other.facts).items() if name in wanted and name not in known
+    }
+    run.facts = msgspec.structs.replace(run.facts, **theirs)

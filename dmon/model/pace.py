@@ -84,12 +84,20 @@ def step_rate(at: RunAt) -> Throughput | None:
     durations, progress = at.curve(names.STEP_S), at.progress
     rates = curve.single(durations.step, durations.time, 1 / durations.mean)
     if not len(durations) and progress.timed and len(progress) > 2 and at.run.counts_steps:
-        # Printed times are whole seconds, so fast steps are timed over several readings.
-        span = max(1, min(RECENT_STEPS, len(progress) // 4))
-        late, early = progress[span:], progress[:-span]
-        rates = curve.single(late.step, late.time, (late.step - early.step) / (late.time - early.time))
+        # Each attempt by itself, since no step is done between two.
+        pairs = zip(at.attempts, at.replaced_from, strict=False)
+        rates = curve.joined(
+            [_steps_per_s(at.attempt_curve(attempt=each).before(limit)) for each, limit in pairs]
+        )
     rates = rates[np.isfinite(rates.mean) & (rates.mean > 0)]
     return Throughput("steps/s", rates.recent, None, rates) if len(rates) else None
+
+
+def _steps_per_s(progress: Curve) -> Curve:
+    """Printed times are whole seconds, so fast steps are timed over several readings."""
+    span = max(1, min(RECENT_STEPS, len(progress) // 4))
+    late, early = progress[span:], progress[:-span]
+    return curve.single(late.step, late.time, (late.step - early.step) / (late.time - early.time))
 
 
 def rank_rate(recent: dict[Metric, list[float]], work: RateNames) -> float | None:

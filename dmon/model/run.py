@@ -10,17 +10,17 @@ import msgspec
 
 from dmon.discovery.files import RunFile, RunFiles
 from dmon.discovery.naming import unrotated
-from dmon.model import printed_metrics
+from dmon.model import indexing, printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
 from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
 from dmon.model.reading.gpu_track import GpuTrack, match_gpus
 from dmon.model.reading.log_file import LogFile, ReadMode
-from dmon.model.reading.parsed_log import ParsedLog, stated
+from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
 from parsers.detect import ReadOptions
-from parsers.events import STEP, Exit, Facts
+from parsers.events import STEP, Facts
 
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
 QUIET_POLL_S_PER_FILE = 0.006
@@ -185,6 +185,7 @@ class Run:
         self._files_changed = self._is_stale = True
 
     def read(self, now: float, deadline: float) -> bool:
+        """As `refresh`, until this time of the monotonic clock."""
         changed = printed_changed = False
         unindexed, longest_wait_s = 0, len(self.logs) * QUIET_POLL_S_PER_FILE
         for log in self.logs:
@@ -265,34 +266,13 @@ class Run:
         procs = [proc for parsed in parsed_logs for proc in parsed.procs]
         self._log_of = {proc: parsed for parsed in parsed_logs for proc in parsed.procs}
         self._rank_log_of = {proc.host: parsed for proc, parsed in self._log_of.items() if proc.is_last}
-        numbers = {table.attempt for table in self._tables} | {proc.attempt for proc in procs}
-        numbers |= {number for parsed in parsed_logs for number in parsed.resumed_at}
         purges = {log.spec.attempt: step for log in self.logs if (step := log.spec.purge_step) is not None}
-        numbers |= purges.keys()
-        known = {attempt.number: attempt for attempt in self.own_attempts}
-        attempts = {number: known.get(number) or Attempt(number) for number in sorted(numbers or {0})}
-        self.own_attempts = list(attempts.values())
-        for attempt in self.own_attempts:
-            attempt.purge_step = purges.get(attempt.number, math.inf)
+        self.own_attempts = indexing.attempts_in(parsed_logs, purges, self.own_attempts)
         self._index_tables()
-        for proc in procs:
-            attempts[proc.attempt].procs[proc.rank] = proc
-        for parsed in parsed_logs:
-            for record in parsed.exits:
-                # A script that starts its own ranks exits after them, and its launcher takes it for rank 0.
-                exits, new = self._attempt_of(record).exits, (record, parsed.path)
-                exits[record.rank] = min(new, exits.get(record.rank, new), key=lambda each: each[0].time)
         self.gpus = [track for parsed in parsed_logs for track in parsed.gpus.values()]
         self.gpu_of_process = match_gpus(self.gpus, sorted(procs, key=lambda proc: proc.attempt))
         self.gpu_of = {proc.rank: track for proc, track in self.gpu_of_process.items()}
-        self.hosts, facts = {}, {}
-        for parsed in reversed(parsed_logs):
-            facts.update(stated(parsed.facts))
-            self.hosts.update({rank: host or self.hosts.get(rank) for rank, host in parsed.hosts.items()})
-        # The first file with readings decides the format.
-        if first := next((each.facts for each in self.logs_with_readings if each.facts.format), None):
-            facts.update(format=first.format, step_unit=first.step_unit)
-        self.facts = Facts(**{**facts, **({"format": "harness"} if procs else {})})
+        self.hosts, self.facts = indexing.hosts_in(parsed_logs), indexing.facts_in(parsed_logs)
 
     def _has_only_printed_steps(self, outputs: list[ParsedLog]) -> bool:
         """A script prints before the log's first write, so wait for its end or for many lines."""
@@ -302,15 +282,6 @@ class Run:
     def _index_tables(self) -> None:
         for attempt in self.own_attempts:
             attempt.index(self._tables, self.printed)
-
-    def _attempt_of(self, record: Exit) -> Attempt:
-        """An exit without an attempt ends the last start before it: a launcher shares its ranks' clock."""
-        if record.attempt is not None:
-            return next((each for each in self.own_attempts if each.number >= record.attempt), Attempt(-1))
-        for attempt in reversed(self.own_attempts):
-            if (proc := attempt.procs.get(record.rank)) and proc.start.time <= record.time:
-                return attempt
-        return self.own_attempts[0]
 
     def _set_clocks(self) -> None:
         for attempt in self.own_attempts:
@@ -327,10 +298,8 @@ class Run:
         outputs = [log for log in self.logs if log.spec.role == "output" and log.parsed.has_content]
         if not outputs or any(output.parsed in self.logs_with_readings for output in outputs):
             return
-        before, (self.printed, total) = (
-            self.printed,
-            printed_metrics.of_outputs(outputs, self.own_attempts, self.parsed_logs),
-        )
+        before = self.printed
+        self.printed, total = printed_metrics.of_outputs(outputs, self.own_attempts, self.parsed_logs)
         if total:
             self.facts = msgspec.structs.replace(self.facts, total_steps=total)
         if before or self.printed:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dmon import words
 from dmon.discovery.files import RunFiles
-from dmon.health.results import Verdict
+from dmon.health.results import ENDED, Verdict
 from dmon.health.verdict import judge
 from dmon.model.attempt import Attempt
 from dmon.model.run import Run
@@ -58,23 +58,18 @@ class JobEvents:
             return
         job = self._run.job_of(attempt)
         if self._verdicts.get(job, (None,))[0] != job.version:
-            self._verdicts[job] = (
-                job.version,
-                judge(RunAt(job, LATEST, job.last_write + LONG_AFTER_S), [], None),
-            )
+            long_after = RunAt(job, LATEST, job.last_write + LONG_AFTER_S)
+            self._verdicts[job] = job.version, judge(long_after, [], None)
         verdict = self._verdicts[job][1]
         who = f"Job {job.files.job_id}" if job.files.job_id else job.files.name
         if found := verdict.diagnosis:
             yield RunEvent(
                 "planned" if found.planned else "failure", step, position, f"{who}: {found.message}"
             )
+        elif verdict.state in ENDED:
+            yield RunEvent("end", step, position, f"{who} {verdict.state}.")
         else:
-            how = (
-                verdict.state
-                if verdict.state in ("finished", "failed", "stopped")
-                else "ended. Its log gives no reason"
-            )
-            yield RunEvent("end", step, position, f"{who} {how}.")
+            yield RunEvent("end", step, position, f"{who} ended. Its log gives no reason.")
 
     def ends_a_job(self, attempt: Attempt) -> bool:
         job = self._run.job_of(attempt)

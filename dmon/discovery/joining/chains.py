@@ -135,13 +135,15 @@ def _link_to_one_of(earlier: list[_Link], link: _Link) -> None:
     if len(earlier) > _MAX_CANDIDATES:
         earlier = [each for each in earlier if named_save(each.source.trace, later.trace)][-_MAX_CANDIDATES:]
     found = {each: why for each in earlier if (why := _continuation(each, link))}
-    found = {each: why for each, why in found.items() if not why.is_past} or {
-        each: why for each, why in found.items() if not each.after
-    }
-    # A job that another has continued already is the right one only if nothing else fits.
+    if any(not why.is_past for why in found.values()):
+        found = {each: why for each, why in found.items() if not why.is_past}
+    else:
+        found = {each: why for each, why in found.items() if not each.after}
+    # The job whose checkpoint it names, or a later one that began there too and got no further.
     certain = [each for each in found if found[each].is_certain]
-    repeated = [each for each in found if each.before in certain and not each.after]
-    best = [each for each in certain + repeated if not each.after] or certain
+    retries = [each for each in found if each.before in certain]
+    # A job that another has continued already is the right one only if nothing else fits.
+    best = [each for each in certain + retries if not each.after] or certain
     best = best or [each for each in found if not each.after] or list(found)
     if len(set(best)) == 1:
         link.before, link.why = best[0], found[best[0]]
@@ -173,19 +175,22 @@ def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
 def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link]) -> list[_Link]:
     """Adds the jobs that died before their first step, or have not come to it yet."""
     for link in sorted(stepless, key=_place):
-        if link.name.number is None or link.source.files.kind != "printed":
+        trace = link.source.trace
+        if (
+            link.name.number is None
+            or link.source.files.kind != "printed"
+            or not (trace.resume or trace.has_failed)
+        ):
             continue
-        alike = [each for each in links if each.name.task == link.name.task and each.name.number is not None]
-        older = [each for each in alike if _place(each) < _place(link)]
-        spanned = [each for each in linked if each.before in older and each not in older and each in alike]
+        place = _place(link)
+        older = {each for each in links if each.name.task == link.name.task and _place(each) < place}
+        spanned = [each for each in linked if each.before in older and each not in older]
+        ends = [each for each in older if trace.resume and not each.after and _resumes(link, each)]
         if len(spanned) == 1 and (before := spanned[0].before) and _is_failed_link(link, spanned[0]):
             link.why = Continuation(("failed between two of its jobs",), False)
             spanned[0].before = link
             linked.insert(linked.index(spanned[0]), link)
-        elif (
-            len(ends := [each for each in older if not each.after and _resumes(link, each)]) == 1
-            and not spanned
-        ):
+        elif len(ends) == 1 and not spanned:
             before, link.why = ends[0], Continuation(("says that it resumes from its checkpoint",), False)
             before.after.append(link)
             linked.append(link)

@@ -57,6 +57,9 @@ def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, 
         head, tail = read_ends(entry) if is_gzip(entry.path) else _ends(entry, readings)
         if entry.name == "trainer_state.json":
             return _of_trainer_state(head + tail)
+        if b"\n" not in head and b"\0" not in head and not head.startswith(b"\r"):
+            # As the model reads it: these returns end lines, and redraw none.
+            head, tail = head.replace(b"\r", b"\n"), tail.replace(b"\r", b"\n")
         # A large file without a word of training is not worth parsing.
         is_other = bool(tail) and not options.patterns and not _count_readings(head + tail)
         found = _collected([] if is_other else _events(entry, head + tail, tags, options))

@@ -247,3 +247,11 @@ def test_a_long_chain_is_one_run(tmp_path):
         write(tmp_path, {f"slurm-{job + 1}.out": resume + text + TIME_LIMIT})
     run = logs.snapshot(tmp_path)
     assert (run.attempts, run.steps_lost, run.step) == (50, 490, 1010)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_the_time_between_jobs_is_not_in_the_step_rate(tmp_path, line_end):
+    files = {"slurm-1.out": FIRST, "slurm-2.out": lines(155, 180, 1000)}
+    write(tmp_path, {name: text.replace("\n", line_end) for name, text in files.items()})
+    run = logs.snapshot(tmp_path)
+    assert (run.attempts, set(run.throughput.curve.mean.tolist())) == (2, {1.0})
