@@ -19,10 +19,12 @@ SLICE_S, LOG_SLICE_S = 0.25, 0.1
 MOST_LOADING = 2
 # The logs of running jobs stay open up to this many bytes in all. The others are read again from their start.
 OPEN_BYTES = 128 << 20
+# They are read so seldom that it comes to this many bytes a second, which takes about a tenth of a core.
+REREAD_BYTES_PER_S = 1 << 20
 # A round over the jobs begins after this long, or after this many times what the last one took.
 ROUND_S, ROUND_COSTS = 2.0, 10
 # The same for looking at the folders again, which an answer of Slurm's also brings about.
-RELIST_S, RELIST_COSTS = 10.0, 50
+RELIST_S, RELIST_COSTS = 2.0, 100
 IDLE_S = 0.1
 
 
@@ -51,6 +53,8 @@ class JobList(Generic[Summary]):
         self._unmatched: set[str] = set()
         self._loading: set[str] = set()
         self._held: dict[str, int] = {}
+        # For each running job whose log was closed: its size, and when it was read.
+        self._closed: dict[str, tuple[int, float]] = {}
         self._version: object = None
         self._next_round = self._next_listing = -math.inf
         self._round_cost = self._listing_cost = 0.0
@@ -121,7 +125,7 @@ class JobList(Generic[Summary]):
     def _relist(self) -> None:
         self._listed = listed = {row.key: row for row in self.source.rows()}
         for key in self._rows.keys() - listed.keys():
-            for kept in (self._rows, self._readers, self._held):
+            for kept in (self._rows, self._readers, self._held, self._closed):
                 kept.pop(key, None)
         self._unread = {key for key in listed if key in self._unread or key not in self._rows}
         self._loading &= listed.keys()
@@ -138,15 +142,21 @@ class JobList(Generic[Summary]):
         if key in self._unmatched and not self._has_news(key):
             return True
         reader = self._readers[key]
+        if key in self._closed:
+            rest_s = sum(size for size, _ in self._closed.values()) / REREAD_BYTES_PER_S
+            if key not in self._loading and time.monotonic() < self._closed[key][1] + rest_s:
+                return True
         if (reading := reader.read(budget_s)) is None:
             self._loading.add(key)
             return False
         self._loading.discard(key)
         self._unread.discard(key)
         self._rows[key], self._held[key] = self._summarize(reading), reader.bytes_held
+        self._closed.pop(key, None)
         if reader.is_over or sum(self._held.values()) > OPEN_BYTES:
             reader.close()
-            del self._held[key]
+            size = self._held.pop(key)
+            self._closed |= {} if reader.is_over else {key: (size, time.monotonic())}
         return True
 
     def _has_news(self, key: str) -> bool:
@@ -162,6 +172,7 @@ class JobList(Generic[Summary]):
         is_same = logs == reader.logs and _fate(listed) == _fate(reader.listed)
         if listed.job and not listed.job.active and not is_same:
             reader.close()
+            self._closed.pop(key, None)
         reader.listed, reader.logs = listed, logs
         return not (is_same and reader.is_over) or key in self._loading
 

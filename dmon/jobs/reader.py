@@ -1,30 +1,21 @@
 """Reads one job's log, and judges the job by it and by what Slurm says."""
 
-import contextlib
 import math
-import re
 import time
 from pathlib import Path
 
 from dmon import catalog
-from dmon.follow import read_at
 from dmon.health.results import ENDED
 from dmon.jobs.values import JobLogs, JobReading, Listed
 from dmon.model.reading.log_file import ReadMode
 from dmon.model.run import Run
 from dmon.model.timeline import LATEST, Moment
-from dmon.output.lines import as_shown
+from dmon.output.ending import last_line
 from dmon.slurm.jobs import SlurmJob
 from dmon.slurm.log_paths import CLOCKS_DIFFER_S
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import with_job_id, with_slurm_state
-
-TAIL_BYTES = 4096
-# Slurm's report of a task's exit follows the task's own error, and says less.
-_SLURMS_OWN = ("srun: ", "slurmstepd")
-# A shell's error begins with the long path of the node's copy of the batch script.
-_SCRIPT_COPY = re.compile(r"^/\S*/(?=slurm_script:)")
 
 
 class JobReader:
@@ -88,13 +79,3 @@ def _end_of_job(run: Run, job: SlurmJob) -> Moment:
     launches = (run.time_of(parsed, each.time) for parsed in run.parsed_logs for each in parsed.launches)
     following = min([later[0].began, *(when for when in launches if when > own[-1].began)])
     return Moment(own[-1].number, time=min(following - 1e-3, (job.ended or math.inf) + CLOCKS_DIFFER_S))
-
-
-def last_line(outputs: tuple[Path, ...]) -> str | None:
-    lines: list[str] = []
-    for path in outputs:
-        with contextlib.suppress(OSError):
-            tail = read_at(path, max(path.stat().st_size - TAIL_BYTES, 0), TAIL_BYTES)
-            lines += filter(None, (as_shown(line).strip() for line in tail.split(b"\n")))
-    own = [line for line in lines if not line.startswith(_SLURMS_OWN)]
-    return next((_SCRIPT_COPY.sub("", line) for line in reversed(own or lines)), None)

@@ -9,11 +9,10 @@ from typing import Any
 from dmon import catalog, words
 from dmon.actions import status
 from dmon.catalog import Query
-from dmon.jobs import ArraySource, last_line
 from dmon.leaderboard import Result, rank
+from dmon.output import last_line
 from dmon.snapshot import Snapshot, Summary
 from tui.commands._arguments import add_json, add_query, query_of, whole_number
-from tui.commands._job_rows import print_rows, read_rows
 from tui.text import leaderboard, memory, numbers, summary, tables
 from tui.text.columns import Column, table_text
 from tui.text.escapes import plain, warn
@@ -49,7 +48,7 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
         text = job.summary + (
             "" if job.queued else f" It has printed no training lines{' yet' * job.active}."
         )
-        text += f" Last line: {line}" if not job.active and (line := last_line(tuple(query.outputs))) else ""
+        text += f" Last line: {line}" if not job.active and (line := last_line(query.outputs)) else ""
         print(json.dumps(status.document([status.queued_report(job)])) if as_json else plain(text))
         return
     notices: list[str] = []
@@ -81,6 +80,10 @@ def print_status(query: Query, at: int | None = None, as_json: bool = False, rep
 
 def _print_array(query: Query, as_json: bool) -> None:
     """Also the tasks that have no run, since one may have died before it printed anything."""
+    # Not at the top, where they would delay every run's first frame.
+    from dmon.jobs import ArraySource
+    from tui.commands._job_rows import print_rows, read_rows
+
     catalog.require_paths(query)
     source = ArraySource(query)
     rows = read_rows(source, as_json)

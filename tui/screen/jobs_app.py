@@ -65,8 +65,8 @@ class JobsApp(DmonApp):
     def on_listed(self, message: Listed) -> None:
         if isinstance(message.update, Exception):
             raise message.update
-        self.jobs.take(message.update)
-        self.canvas.redraw()
+        first = self.jobs.take(message.update)
+        self._open(first if self._shows_list else None)
 
     def on_run_updated(self, message: RunUpdated) -> None:
         if self._shows_list or message.monitor is not self.state.monitor:

@@ -49,7 +49,8 @@ class JobRow:
     is_active: bool = False
     # When it last wrote, or else ended, started or was submitted.
     active_at: float | None = None
-    has_run: bool = False
+    # Its log has readings, names its job or is the harness's.
+    is_training: bool = False
     step: int | None = None
     total_steps: int | None = None
     step_unit: str = "step"
@@ -163,7 +164,7 @@ def _by_log(row: JobRow, run: Snapshot) -> JobRow:
         advice=advice,
         is_active=row.is_active if job else run.state not in (*ENDED, "silent"),
         active_at=row.active_at if job and job.state != "RUNNING" else time.time() - run.quiet_s,
-        has_run=True,
+        is_training=bool(main or run.step is not None or run.job_id or run.format == "harness"),
         step=logged_step(run),
         total_steps=run.total_steps,
         step_unit=run.step_unit,
@@ -274,9 +275,7 @@ def state_counts(rows: Sequence[JobRow]) -> str:
 
 def is_worth_listing(row: JobRow) -> bool:
     """A folder holds many logs that are of no job at all, and some of them end in an error."""
-    return bool(
-        row.job or row.metric or row.step is not None or (row.job_id and row.has_run) or row.key == row.job_id
-    )
+    return row.is_training or row.key == row.job_id
 
 
 def progress(row: JobRow, short: bool = False) -> str:

@@ -54,15 +54,20 @@ class JobsView:
         self._usual_metric: str | None = None
         # The cursor stays at the top, where trouble comes, until the user moves it. Then it stays on its job.
         self._has_moved = False
+        self._is_waiting = False
         # For each line of the screen that shows a row, that row's index.
         self._row_at: dict[int, int] = {}
 
-    def take(self, update: ListUpdate[JobRow]) -> None:
+    def take(self, update: ListUpdate[JobRow]) -> JobRow | None:
+        """Returns the run to open, if it is the first to appear in a folder that had none."""
         self.update = update
         self._jobs = jobs.in_order(filter(jobs.is_worth_listing, update.rows or ()))
         self._folded = jobs.with_arrays_folded(self._jobs)
         self._task_keys = {task.key for row in self._folded for task in row.tasks}
         self._list_rows()
+        first = self._jobs[0] if self._is_waiting and len(self._jobs) == 1 else None
+        self._is_waiting = not self._jobs and (self._is_waiting or not update.unread)
+        return first if first and first.job is None else None
 
     def handle_key(self, key: str) -> JobRow | None:
         """Returns the job to open, if the key asks for one."""
@@ -124,7 +129,7 @@ class JobsView:
     def _why_empty(self) -> str:
         if self.update.rows is None:
             return "Asking Slurm ..."
-        return "Reading ..." if self.update.unread else f"There are no {self.update.title}."
+        return "Reading ..." if self.update.unread else f"There are no {self.update.title}. Waiting for one."
 
     def _title(self, width: int) -> Line:
         trouble = sum(row.count for row in self._jobs if row.severity in TROUBLE)

@@ -24,6 +24,7 @@ TRAIN = """
 """
 # A shell that notes the terminal's settings before and after the command.
 BETWEEN_STTY = ("sh", "-c", 'stty -g > before; "$@"; code=$?; stty -g > after; exit $code', "sh")
+WITHOUT_SLURM = ("env", "PATH=")
 VIEWS = {"2": "host", "3": "lr", "4": "said", "5": "Finished", "r": "state", "?": "quit"}
 
 
@@ -52,8 +53,8 @@ def visit_every_view(terminal):
 
 def test_it_sees_a_real_job_advance_and_leaves_the_terminal_as_it_was(tmp_path):
     write_script(tmp_path, TRAIN)
-    with Terminal(*BETWEEN_STTY, DMON, cwd=tmp_path) as terminal:
-        terminal.wait_for("Waiting for logs to appear")
+    with Terminal(*BETWEEN_STTY, *WITHOUT_SLURM, DMON, cwd=tmp_path) as terminal:
+        terminal.wait_for("Waiting")
         with started(tmp_path, "--nproc", 2, "train.py") as job:
             job.until(lambda: terminal.read() and job.steps(1))
             first = terminal.wait_for(step_on)
@@ -80,7 +81,7 @@ def test_a_pipe_feeds_the_screen_while_the_keys_work(tmp_path):
 
 
 def test_sigterm_leaves_the_main_screen_and_the_cursor(tmp_path):
-    with Terminal(DMON, cwd=tmp_path) as terminal:
+    with Terminal(*WITHOUT_SLURM, DMON, cwd=tmp_path) as terminal:
         terminal.wait_for("Waiting")
         terminal.child.kill(signal.SIGTERM)
         terminal.exit_code()
