@@ -65,11 +65,12 @@ def add_ascii(parser: argparse.ArgumentParser) -> None:
 
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
-    query = Query((), options.run, options.job, options.hang_after)
+    # A heterogeneous job is listed by its first part, whose number is the job's.
+    query = Query((), options.run, options.job and options.job.removesuffix("+0"), options.hang_after)
     if live or options.paths:
-        query.slurm.job(options.job, FIRST_ANSWER_S)
+        query.slurm.job(query.job, FIRST_ANSWER_S)
     else:
-        query.slurm.wait_for(options.job)
+        query.slurm.wait_for(query.job)
     if options.job and not options.paths:
         return _with_settings(query, options)
     given = [options.paths] if isinstance(options.paths, str) else options.paths or [DEFAULT_PATH]

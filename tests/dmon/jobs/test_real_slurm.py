@@ -73,6 +73,7 @@ def test_every_kind_of_job_is_listed_with_its_log(slurm, tmp_path):
     assert (cancelled["slurm_state"], cancelled["log"], cancelled["trouble"]) == ("CANCELLED", None, None)
     answer = slurm.run(*forgetful(tmp_path), "dmon", "jobs", "--json", cwd="/")
     later = {job["job_id"]: job for job in json.loads(answer)["jobs"]}
+    assert "FINISHED" in slurm.run(*forgetful(tmp_path), "dmon", "status", "--job", f"{parts}+0", cwd="/")
     for jobs in (found, later):
         for job_id in (script, named, f"{parts}+0", f"{array}_0", f"{array}_2"):
             assert (jobs[job_id]["run"]["state"], jobs[job_id]["trouble"]) == ("finished", None)
