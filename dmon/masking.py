@@ -7,11 +7,15 @@ from typing import Any
 from harness.jsonl.masking import KNOWN_KEY, MASK, PASSWORD_IN_URL, mask
 from harness.jsonl.settings import is_secret
 
-# `name=value`, `name: value`, `"name": "value"` and `--name value`. The value is left for the next match too.
-_NAME = re.compile(r"""(?<![\w.-])(?:(?P<name>[\w.-]+)["']?\]?[ \t]*[=:]|(?P<flag>--[\w.-]+) )[ \t]*""")
-_VALUE = re.compile(r"""[bf]?"([^"\n]*)|[bf]?'([^'\n]*)|(?:(?:Basic|Bearer|Token) )?([^\s,&"')]+)""")
+# `name=value`, `name: value`, `"name": "value"` (also escaped), `--name value` and `'--name', 'value'`.
+_NAME = re.compile(
+    r"""(?<![\w.-])(?:(?P<name>[\w.-]+)\\?["']?\]?[ \t]*[=:]|(?P<flag>--[\w.-]+)(?: |["'],))[ \t]*"""
+)
+_VALUE = re.compile(
+    r"""\\"([^"\\\n]*)|[bf]?"([^"\n]*)|[bf]?'([^'\n]*)|(?:(?:Basic|Bearer|Token) )?([^\s,&"')]+)"""
+)
 _SIGNED_URL = re.compile(r"(?i:(?<=signature=)|(?<=[?&]sig=))[^\s&\"']+|(?<=hooks\.slack\.com/)[\w/]+")
-_LOGIN = re.compile(r"(?<=login )[0-9a-f]{40}\b")
+_LOGIN = re.compile(r"(?<=login )[0-9a-f]{40}\b|(?:(?<= -u )|(?<=--user ))[^\s:]+:[^\s\"']+")
 # Such a value tells the reader that the secret was never set, or is a measure, as in `ms/token: 0.4`.
 _NO_SECRET = re.compile(r"None|null|True|False|true|false|-?\d{1,5}(\.\d+)?|\d*\.\d+")
 

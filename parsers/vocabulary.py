@@ -30,7 +30,10 @@ COUNTER_WORDS = r"step|iter(?:ation)?|epoch"
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
 _REWARD = re.compile(r"reward|(?<![a-z])rew(?![a-z])|return(?:_mean)?$")
-_ACCURACY = re.compile(r"(?<![a-z])(?:acc|accuracy|f1|auc|bleu|m?iou|psnr|wer|ppl|perplexity)(?![a-z])")
+_ACCURACY = re.compile(
+    r"(?<![a-z])(?:acc|accuracy|f1|auc|bleu|rouge\w*|m?iou|dice|psnr|ssim|fid|[wc]er|ppl|perplexity|score"
+    r"|success|win_?rate|precision@\d+|recall|rmse|mae)(?![a-z])"
+)
 _LOSS = re.compile(r"(?<![gf])loss(?:es|[dg])?(?![a-z])|^[gf]loss$")
 _IMPLIED_LOSS = re.compile(r"(?:^|[_/.])(?:nll|xent|ce|mse|cost|[a-z]*cross_?entropy)$")
 _NOT_A_LOSS = re.compile(

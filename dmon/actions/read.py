@@ -35,9 +35,9 @@ class Run:
 
 
 def read_runs(path: str | os.PathLike[str]) -> list[Run]:
-    paths = (Path(path).expanduser(),)
-    # Raises the error that `open` would.
-    paths[0].stat()
+    # Raises the error that `open` would, also for an empty string, which is "." as a Path.
+    os.stat(text := os.path.expanduser(path))  # noqa: PTH111, PTH116
+    paths = (Path(text),)
     found = []
     try:
         for opened in catalog.read_runs(catalog.Query(paths, options=catalog.read_options(paths))):

@@ -7,6 +7,8 @@ from itertools import takewhile
 
 # This leaves room for a run's figures in 80 columns. What is as short as the second stays whole.
 MAX_CHARS, SHORT_CHARS = 28, 20
+# No number is longer than this.
+SHORT_VALUE_CHARS = 9
 # A number such as 3e-4 or 0.5 stays whole, with the letters around it.
 _WORD = re.compile(r"((?:\d\.\d|\de-\d|[^\W_])+)")
 
@@ -18,6 +20,8 @@ def labels(names: Sequence[str], settings: Sequence[Mapping[str, str]]) -> list[
     if max(map(len, by_setting), default=0) > SHORT_CHARS:
         chosen = _telling_apart(settings)
         by_setting = [_assignments(chosen, each) for each in settings]
+        if max(map(len, by_setting)) > MAX_CHARS:
+            by_setting = _compact(chosen, settings)
     joined = [text or part for text, part in zip(by_setting, by_name, strict=True)]
     # Runs with the same settings are told apart by the little in which their own names differ.
     for text in (text for text, uses in Counter(by_setting).items() if text and uses > 1):
@@ -55,6 +59,27 @@ def cut(text: str, limit: int) -> str:
 
 def _assignments(names: Iterable[str], settings: Mapping[str, str]) -> str:
     return " ".join(f"{name}={settings[name]}" for name in names if name in settings)
+
+
+def _compact(names: list[str], settings: Sequence[Mapping[str, str]]) -> list[str]:
+    """A number keeps its name. A text such as a model's needs none, and keeps only what differs."""
+    parts: list[list[str]] = [[] for _ in settings]
+    for name in names:
+        values = {at: each[name] for at, each in enumerate(settings) if name in each}
+        if max(map(len, values.values())) <= SHORT_VALUE_CHARS:
+            texts = [f"{name}={value}" for value in values.values()]
+        else:
+            texts = _own_words(list(values.values()))
+        for at, text in zip(values, texts, strict=True):
+            parts[at].append(text)
+    return list(map(" ".join, parts))
+
+
+def _own_words(texts: list[str]) -> list[str]:
+    """Each text's first word that no other has, such as `8B`. A text without one stays whole."""
+    words = {text: _WORD.findall(text) for text in texts}
+    uses = Counter(word for own in words.values() for word in set(own))
+    return [next((word for word in words[text] if uses[word] == 1), text) for text in texts]
 
 
 def _shared_start(lists: list[list[str]]) -> int:

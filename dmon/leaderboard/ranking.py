@@ -76,8 +76,11 @@ class Leaderboard:
             notes.append(
                 f"* {words.counted(shorter, 'run')} ranked on less than the longest one's {longest}."
             )
-        headlines = (each.run.headline for each in self.given)
-        if name := next((each.name for each in headlines if each and each.chosen and not each.goal), None):
+        chosen = [each.result for each in self.given if each.run.headline and each.run.headline.chosen]
+        logged = [each.headline for each in chosen if each.headline]
+        if chosen and (wanted := chosen[0].run.headline) and not logged:
+            notes.append(f"No run has logged {wanted.name}.")
+        elif name := next((each.name for each in logged if not each.goal), None):
             notes.append(f"To rank by {name}, choose {name}:max or {name}:min.")
         return notes
 
@@ -119,12 +122,12 @@ def _scores(results: Sequence[Result]) -> list[Score | None]:
     is_chosen = any(each.run.headline and each.run.headline.chosen for each in results)
     if is_chosen and any(headlines):
         return headlines
-    own = Counter(each.name for each in headlines if each and each.goal == "max")
-    usual = max(own, key=own.__getitem__, default=None)
     candidates = [
-        [each if each and each.name == usual else None for each in headlines],
+        _of_usual_name([each.reward for each in results]),
         [each.evaluation for each in results],
+        _of_usual_name([each.other_evaluation for each in results]),
         [each.loss for each in results],
+        _of_usual_name(headlines),
     ]
     sound = [not each.fault and each.run.step is not None for each in results]
     counts = [
@@ -134,6 +137,12 @@ def _scores(results: Sequence[Result]) -> list[Score | None]:
         each for each, count in zip(candidates, counts, strict=True) if count and 2 * count >= sum(sound)
     )
     return next(common, None) or next(filter(any, candidates), candidates[-1])
+
+
+def _of_usual_name(scores: list[Score | None]) -> list[Score | None]:
+    uses = Counter(each.name for each in scores if each)
+    usual = max(uses, key=uses.__getitem__, default=None)
+    return [each if each and each.name == usual else None for each in scores]
 
 
 def _setting_texts(results: Sequence[Result], differing: list[str]) -> list[dict[str, str]]:

@@ -62,6 +62,9 @@ class Result:
     loss: Score | None
     evaluation: Score | None
     headline: Score | None
+    # The reward, and an evaluation other than a loss, whatever the headline is.
+    reward: Score | None
+    other_evaluation: Score | None
     # Why the run gets no place: "failed", "diverged" or "NaN".
     fault: str | None
     # What its figures should be read with: "overfit" or "collapsed".
@@ -76,6 +79,9 @@ class Result:
         name = run.headline.name if run.headline and run.headline.curve is run.eval_loss else names.EVAL_LOSS
         evaluation = Score.of(Headline(name, "min", run.eval_loss))
         headline = Score.of(run.headline) if run.headline else None
+        default = run.headline and run.headline.default
+        reward = Score.of(default) if default and default.is_reward else None
+        is_overfit = not reward and _is_overfit(run, loss, evaluation)
         has_collapsed = any(alert.kind == "metric_collapse" for alert in run.open_alerts)
         return Result(
             _without_curves(run),
@@ -83,12 +89,14 @@ class Result:
             loss,
             evaluation,
             headline,
-            _fault(run, [each for each in (loss, evaluation, headline) if each]),
-            "overfit" if _is_overfit(run, loss, evaluation) else "collapsed" if has_collapsed else None,
+            reward,
+            Score.of(run.other_evaluation) if run.other_evaluation else None,
+            _fault(run, [each for each in (loss, evaluation, headline) if each], is_policy=bool(reward)),
+            "overfit" if is_overfit else "collapsed" if has_collapsed else None,
         )
 
 
-def _fault(run: Snapshot, scores: list[Score]) -> str | None:
+def _fault(run: Snapshot, scores: list[Score], is_policy: bool) -> str | None:
     if run.diagnosis and run.diagnosis.cause == "nan_loss":
         return "diverged"
     if run.state == "failed":
@@ -96,7 +104,6 @@ def _fault(run: Snapshot, scores: list[Score]) -> str | None:
     if not all(math.isfinite(each.last) for each in scores):
         return "NaN"
     # A policy's loss may rise while it learns.
-    is_policy = run.headline and run.headline.goal == "max" and not len(run.eval_loss)
     return "diverged" if not is_policy and _has_blown_up(run.loss) else None
 
 
@@ -134,7 +141,8 @@ def _without_curves(run: Snapshot) -> Snapshot:
         loss=EMPTY_CURVE,
         eval_loss=EMPTY_CURVE,
         memory=EMPTY_CURVE,
-        headline=run.headline and replace(run.headline, curve=EMPTY_CURVE),
+        headline=run.headline and replace(run.headline, curve=EMPTY_CURVE, instead_of=None),
+        other_evaluation=None,
         tokens=run.tokens and replace(run.tokens, curve=EMPTY_CURVE),
         throughput=None,
         curves={},

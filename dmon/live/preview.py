@@ -36,6 +36,7 @@ def preview(files: RunFiles, query: Query) -> Snapshot | None:
         loss=_end_of(run.loss),
         eval_loss=EMPTY_CURVE,
         headline=run.headline and replace(run.headline, curve=_end_of(run.headline.curve)),
+        other_evaluation=None,
         memory=EMPTY_CURVE,
         throughput=None,
         tokens=None,

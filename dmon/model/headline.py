@@ -39,11 +39,10 @@ class MetricChoice:
 
     @staticmethod
     def after(before: "MetricChoice | None", name: str) -> "MetricChoice | None":
-        """Picking a name again turns its goal round, and a third time goes back to the default."""
-        usual = goal_of(name) or "max"
-        if before is None or before.name != name:
-            return MetricChoice(name, usual)
-        return MetricChoice(name, "min" if usual == "max" else "max") if before.goal == usual else None
+        """Picking a name again tries its other goals, and then goes back to the default."""
+        goals: list[Goal | None] = [goal_of(name), "max", "min"]
+        choices = [*(MetricChoice(name, goal) for goal in dict.fromkeys(goals)), None]
+        return choices[choices.index(before) + 1] if before and before in choices else choices[0]
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,17 @@ class Headline:
     goal: Goal | None
     curve: Curve
     chosen: bool = False
+    # Of a chosen one: what the headline would be without that choice.
+    instead_of: "Headline | None" = None
+
+    @property
+    def default(self) -> "Headline | None":
+        return self.instead_of if self.chosen else self
+
+    @property
+    def judged(self) -> "Headline | None":
+        """The one that alerts follow. A choice that has no readings or no goal does not turn them off."""
+        return self if self.goal and len(self.curve) else self.default
 
     @property
     def last(self) -> float | None:
@@ -106,12 +116,21 @@ class ChoiceCheck:
 
 def of_run(at: RunAt, choice: MetricChoice | None) -> Headline | None:
     """With none chosen: a reward, else the loss, else whatever the run has. None if that is nothing."""
+    name = _default_name(at)
+    default = None if name is None else Headline(name, goal_of(name), at.curve(name))
     if choice is None:
-        name = _default_name(at)
-        return None if name is None else Headline(name, goal_of(name), at.curve(name))
-    if len(meant := logged_as(choice, at)) != 1:
-        return Headline(choice.name, choice.goal or goal_of(choice.name), EMPTY_CURVE, chosen=True)
-    return Headline(meant[0], choice.goal or goal_of(meant[0]), at.curve(meant[0]), chosen=True)
+        return default
+    meant = logged_as(choice, at)
+    name, curve = (meant[0], at.curve(meant[0])) if len(meant) == 1 else (choice.name, EMPTY_CURVE)
+    return Headline(name, choice.goal or goal_of(name), curve, chosen=True, instead_of=default)
+
+
+def other_evaluation(at: RunAt) -> Headline | None:
+    """For a run without an evaluation loss: its first evaluation of known goal, such as `val_acc`."""
+    if at.eval_loss_name in at.metric_names:
+        return None
+    name = next((name for name in at.metric_names if is_evaluation(name) and goal_of(name)), None)
+    return Headline(name, goal_of(name), at.curve(name)) if name else None
 
 
 def logged_as(choice: MetricChoice, at: RunAt) -> list[str]:

@@ -5,10 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from dmon.health.alerts.collapse import HeadlineAlerts
 from dmon.health.alerts.tracker import AlertTracker
 from dmon.health.coverage import coverage
 from dmon.health.endings import cause_of_end
 from dmon.health.nan_origin import nan_origin, with_stop_alerts
+from dmon.health.results import ENDED
 from dmon.health.silence import step_age_s
 from dmon.health.sound_checkpoint import last_sound_checkpoint
 from dmon.health.verdict import judge
@@ -43,6 +45,7 @@ class OpenRun:
         self.run, self.metric = run, metric
         self._hang_after = hang_after
         self._alerts = AlertTracker(run)
+        self._headline_alerts = HeadlineAlerts()
         self._settings = RunSettings(run)
         self._jobs = JobEvents(run)
         self._failures: dict[Attempt, RunEvent | None] = {}
@@ -63,8 +66,9 @@ class OpenRun:
     def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve], profile: Profile | None) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
         main = headline.of_run(at, self.metric)
-        alerts = with_stop_alerts(at, self._alerts.at(at, main))
+        alerts = with_stop_alerts(at, self._alerts.at(at))
         verdict = judge(at, alerts, self._hang_after)
+        alerts = self._headline_alerts.applied_to(alerts, at, main, verdict.state in (*ENDED, "silent"))
         ranks = rank_views(at, verdict, alerts, main.name if main else None)
         tokens = pace.throughput(at, pace.TOKENS)
         vram = at.curve(names.VRAM_BYTES)
@@ -104,6 +108,7 @@ class OpenRun:
             loss=at.curve(names.LOSS),
             eval_loss=at.curve(at.eval_loss_name),
             headline=main,
+            other_evaluation=headline.other_evaluation(at),
             tokens=tokens,
             throughput=tokens or pace.throughput(at, pace.SAMPLES) or pace.step_rate(at),
             mfu=mfu.of_run(at),

@@ -130,6 +130,8 @@ class Snapshot:
     loss: Curve
     eval_loss: Curve
     headline: Headline | None
+    # Such as `val_acc`, where there is no evaluation loss.
+    other_evaluation: Headline | None
     tokens: Throughput | None
     # Tokens a second, or else samples, or else steps.
     throughput: Throughput | None

@@ -16,7 +16,7 @@ PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 KNOWN_KEY = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|wandb_v1_\w+|A[KS]IA[A-Z0-9]{16}"
     r"|(github_pat_|glpat-|xox[abp]-|AIza)[\w-]{20,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.eyJ[\w.-]+)\b"
-    r"|(?<=Bearer )\S+|(?<=PRIVATE KEY-----)[\s\S]+"
+    r"|(?<=Bearer )[^\s\"']+|(?<=PRIVATE KEY-----)[\s\S]+"
 )
 # Only what looks like a key is also masked in output, or `--text_key caption` would blank every "caption".
 KEY_LIKE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}|.{16,}")

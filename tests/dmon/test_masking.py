@@ -14,6 +14,13 @@ KEY = "hf_" + "a1B2" * 9
         ('{"password": "hunter", "n": 2}', '{"password": "***", "n": 2}'),
         ("env['AWS_SECRET_ACCESS_KEY'] = 'abc/def'", "env['AWS_SECRET_ACCESS_KEY'] = '***'"),
         ("train.py --api-key abc123 --lr 1", "train.py --api-key *** --lr 1"),
+        (
+            "Command '['hf', '--token', 'abc', '--lr', '1']'",
+            "Command '['hf', '--token', '***', '--lr', '1']'",
+        ),
+        (r'"{\"api_key\": \"abc\"}"', r'"{\"api_key\": \"***\"}"'),
+        ("curl -u bob:abc host", "curl -u *** host"),
+        ("{'h': 'Bearer abc', 'n': 1}", "{'h': 'Bearer ***', 'n': 1}"),
         ("db_password: hunter", "db_password: ***"),
         ("Authorization: Basic dXNlcg==", "Authorization: Basic ***"),
         (

@@ -8,6 +8,8 @@ from tui.report.blocks import Block, Chart, Charts, Code, Heading, Paragraph, Ta
 from tui.text import numbers
 from tui.text.styles import EVENT_SYMBOLS, SEVERITY_SYMBOLS
 
+# A longer cell may wrap.
+MAX_UNBROKEN = 40
 _STYLE = """
 :root { color-scheme: light dark }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
@@ -20,7 +22,7 @@ pre { padding: .7rem; background: #8882; font-size: 13px; white-space: pre-wrap;
 .table { overflow-x: auto; margin: .8rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: left; vertical-align: top; border-bottom: 1px solid #8883 }
-.number { text-align: right; white-space: nowrap }
+th, td { white-space: nowrap } .number { text-align: right } .prose { white-space: normal; min-width: 20rem }
 .charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)) }
 .overlay { grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)) }
 figure { margin: 0 } figure > svg { width: 100%; font-size: 12px } svg text { fill: currentColor }
@@ -65,7 +67,11 @@ def _lines(block: Block) -> Iterator[str]:
 
 
 def _row(tag: str, cells: list[str], is_numeric: list[bool]) -> str:
-    openings = (f'<{tag} class="number">' if each else f"<{tag}>" for each in is_numeric)
+    kinds = (
+        "number" if each else "prose" * (len(cell) > MAX_UNBROKEN)
+        for each, cell in zip(is_numeric, cells, strict=True)
+    )
+    openings = (f'<{tag} class="{kind}">' if kind else f"<{tag}>" for kind in kinds)
     return f"<tr>{''.join(f'{a}{_text(cell)}</{tag}>' for a, cell in zip(openings, cells, strict=True))}</tr>"
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from dmon.catalog import Query
 from dmon.errors import InputError
+from dmon.masking import masked
 
 if TYPE_CHECKING:
     from dmon.jobs import Source
@@ -71,7 +72,7 @@ def open_screen(
     app.run()
     # The screen goes with the app. A terminal that has hung up takes nothing more.
     if not app.return_code and os.isatty(1):
-        sys.stdout.writelines(f"{line}\n" for line in app.verdict())
+        sys.stdout.writelines(f"{masked(line)}\n" for line in app.verdict())
     return app.return_code or 0
 
 

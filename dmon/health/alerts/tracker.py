@@ -8,10 +8,8 @@ from typing import NamedTuple
 from dmon.health.alerts import checkpoints, gpus, loss, skipped_updates, speed, straggler
 from dmon.health.alerts.blocks import LOOKBACK
 from dmon.health.alerts.causes import Causes
-from dmon.health.alerts.collapse import Collapses
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
-from dmon.model.headline import Headline
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 
@@ -49,9 +47,8 @@ class AlertTracker:
         self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
         self._version: int | None = None
         self._causes = Causes()
-        self._collapses = Collapses()
 
-    def at(self, at: RunAt, headline: Headline | None) -> list[Alert]:
+    def at(self, at: RunAt) -> list[Alert]:
         """The alerts that had been raised by a moment, as they stood then, oldest first."""
         self._update()
         alerts = []
@@ -64,11 +61,7 @@ class AlertTracker:
                 if not (alert.kind == "slowdown" and _is_explained(alert, raised)):
                     alert = self._causes.added_to(alert, attempt, step)
                     alerts.append(_as_of_step(alert, step, restarted=attempt is not at.attempt))
-        if headline and headline.is_reward:
-            # A policy's loss jumps in a healthy run, and says nothing of how good the policy is.
-            alerts = [alert for alert in alerts if alert.kind != "loss_spike"]
-        collapses = self._collapses.at(at, headline)
-        return sorted([*alerts, *collapses], key=lambda alert: (alert.attempt, alert.step))
+        return alerts
 
     def _update(self) -> None:
         run = self._run

@@ -158,7 +158,7 @@ def _sort_by_name(
 
 
 def _of_experience(fields: list[NumberField]) -> NumberField | None:
-    if not any(is_reward(field.key) for field in fields):
+    if not any(is_reward(field.key) or "score" in field.key for field in fields):
         return None
     return next((each for each in fields if each.whole and _COUNTS_EXPERIENCE.fullmatch(each.key)), None)
 

@@ -88,3 +88,9 @@ def test_a_command_line_stands_in_for_settings():
     argv = ["t.py", "c.yaml", "--lr", "1e-3", "--shift", "-1", "--amp", "--bs=8", "+a.b=x"]
     read = {"script": "t.py", "arg1": "c.yaml", "lr": 0.001, "shift": -1, "amp": True, "bs": 8, "a.b": "x"}
     assert from_command_line(argv) == read
+
+
+def test_a_long_text_among_the_settings_keeps_only_its_own_word():
+    models = ["org/Model-3-8B-Instruct", "org/Model-3-70B-Instruct", "other/Base-v1"]
+    runs = [{"lr": rate, "model": model} for rate in ("1e-4", "2e-4") for model in models]
+    assert labels(list("abcdef"), runs)[:3] == ["lr=1e-4 8B", "lr=1e-4 70B", "lr=1e-4 other"]

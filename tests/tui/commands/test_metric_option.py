@@ -42,3 +42,26 @@ def test_a_metric_that_no_run_has_is_refused_unless_a_file_names_it(headline, dm
     assert headline()["last"] is None and "No metric named bleu" in dmon("status").out
     (tmp_path / "dmon.toml").write_text("metric = 3\n")
     assert refused(dmon("status"), "dmon.toml: metric must be NAME")
+
+
+def places(dmon, *more):
+    runs = json.loads(dmon("compare", ".", "--json", *more).out)["runs"]
+    return [run["place"] for run in runs]
+
+
+def test_a_policys_rising_loss_is_no_divergence_and_a_goalless_choice_leaves_the_order(dmon, tmp_path):
+    for run in (1, 2, 3):
+        lines = (
+            f"step {n} loss {n * run / 1e3} reward {n * run / 500} kl {run}.0 eval_loss {n / 1e3}\n"
+            for n in range(1, 101)
+        )
+        (tmp_path / f"{run}.log").write_text("".join(lines))
+    assert places(dmon) == places(dmon, "--metric", "kl") == [3, 2, 1]
+    assert places(dmon, "--metric", "kl:min") == [1, 2, 3]
+
+
+def test_without_an_evaluation_loss_another_evaluation_ranks_the_runs(dmon, tmp_path):
+    for run in (1, 2, 3):
+        lines = (f"step {n} loss {run + 1 / n:.3f} val_acc 0.{run}{n}\n" for n in range(1, 9))
+        (tmp_path / f"{run}.log").write_text("".join(lines))
+    assert places(dmon) == [3, 2, 1]

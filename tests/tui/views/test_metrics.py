@@ -26,7 +26,8 @@ async def test_the_list_has_current_values_and_a_key_picks_the_headline(tmp_path
         assert "╭ loss" in screen.text
         await screen.press("m", then=lambda text: re.search(r"│ entropy +9.500│", text))
         assert "╭ loss" in screen.text and "╭ lr" in screen.text
-        await screen.press("/", *"entro", "enter", "m", then="│↑entropy")
+        await screen.press("/", *"entro", "enter", "m", then="│·entropy")
+        await screen.press("m", then="│↑entropy")
         await screen.press("1", then="╭ entropy 9.500  best 9.500 at step 9")
         assert re.search(r"1 +node01 +finished +9 +10.00", screen.text)
         await screen.press("3", "m", "1", then="best 1.500 at step 1")

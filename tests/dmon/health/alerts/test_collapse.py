@@ -10,9 +10,11 @@ from tests import logs
 from tui.text.summary import headline
 
 
-def alerts(values, goal="max"):
+def alerts(values, goal="max", has_ended=False):
     steps = np.arange(1.0, len(values) + 1)
-    return list(collapses(Headline("reward", goal, single(steps, steps, np.asarray(values, dtype=float)))))
+    return list(
+        collapses(Headline("reward", goal, single(steps, steps, np.asarray(values, dtype=float))), has_ended)
+    )
 
 
 def learnt(x):
@@ -80,6 +82,30 @@ def test_a_metric_that_should_fall_collapses_upwards():
     assert not alerts([5, 4, 3, 2.5, 2.2, 2.1, 2, 2, 2, 2, 2.2, 2.4, 2.5, 2.6, 2.7], "min")
 
 
+def test_the_last_few_readings_are_enough_once_a_run_has_ended():
+    accuracy = [0.3, 0.6, 0.8, 0.85, 0.88, 0.88, 0.88, 0.1, 0.1, 0.1]
+    assert not alerts(accuracy) and [each.step for each in alerts(accuracy, has_ended=True)] == [8]
+
+
+def test_the_step_is_that_of_the_fall_however_noisy_the_level_before_it():
+    noise = np.random.default_rng(0).normal(0, 5, 300)
+    assert [each.step for each in alerts(np.where(np.arange(300) < 99, -20, -900) + noise)] == [100]
+
+
+def test_a_metric_that_gets_worse_from_the_start_has_not_collapsed():
+    assert not alerts(np.linspace(0.001, 0.4, 200), "min", has_ended=True)
+
+
+@pytest.mark.parametrize(
+    ("nan_steps", "steps"), [(range(60, 101), [60]), (range(1, 30), []), (range(60, 63), [])]
+)
+def test_a_reward_that_turns_nan_and_stays_so_has_collapsed(tmp_path, nan_steps, steps):
+    logs.write_run(
+        tmp_path, 1, 100, change=lambda _, n: {"metrics": {"reward": math.nan if n in nan_steps else 0.5}}
+    )
+    assert [each.step for each in logs.snapshot(tmp_path).alerts] == steps
+
+
 def rl(rank, step):
     return {
         "loss": 30 if step == 70 else 1,
@@ -105,4 +131,12 @@ def test_the_alerts_follow_the_chosen_metric(tmp_path):
     logs.write_run(tmp_path, 1, 150, change=rl)
     assert [each.kind for each in logs.snapshot(tmp_path, metric=MetricChoice("loss")).alerts] == [
         "loss_spike"
+    ]
+
+
+@pytest.mark.parametrize("name", ["rewad", "lr"])
+def test_a_choice_without_readings_or_a_goal_leaves_the_reward_judged(tmp_path, name):
+    logs.write_run(tmp_path, 1, 150, change=rl)
+    assert [each.kind for each in logs.snapshot(tmp_path, metric=MetricChoice(name)).alerts] == [
+        "metric_collapse"
     ]

@@ -13,6 +13,7 @@ from tests.parsers.reading import read
         ("timesteps={n} reward={n}.5", "reward"),
         ("iteration {n}\n  mean reward: {n}.5\n  entropy: 0.2", "mean_reward"),
         ("{{'reward': {n}.5, 'kl': 0.1, 'epoch': 0.{n}}}", "reward"),
+        ("Episode {n}\tAverage Score: {n}.5", "average_score"),
         ("step {n} accuracy {n}.5", "accuracy"),
         ("epoch {n} train_acc=1.0 val_acc={n}.5", "val_acc"),
     ],
