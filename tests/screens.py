@@ -20,7 +20,9 @@ class Terminal:
         self.screen = pyte.Screen(columns, rows)
         self._stream = pyte.ByteStream(self.screen)
         self.received = b""
-        environment = {**os.environ, "TERM": "xterm-256color", "LANG": "C.UTF-8", **(env or {})}
+        # Without a configuration, Slurm's clients would search the network for one.
+        own = {"TERM": "xterm-256color", "LANG": "C.UTF-8", "SLURM_CONF": os.devnull}
+        environment = {**os.environ, **own, **(env or {})}
         for name in ("COLUMNS", "LINES"):
             environment.pop(name, None)
         program, *arguments = map(str, command)

@@ -132,7 +132,7 @@ def explained(found: Diagnosis, origin: NanOrigin | None, checkpoint: SoundCheck
 
 
 def _lines(origin: NanOrigin, checkpoint: SoundCheckpoint | None) -> Iterator[str]:
-    """A small screen keeps the last of these, so what the headline does not say comes last."""
+    """A small screen keeps the last of these, so what the verdict does not say comes last."""
     if origin.samples:
         yield samples_phrase(origin.samples, SHOWN_SAMPLES)
     if origin.samples_before:

@@ -1,4 +1,4 @@
-"""Picks the rank that the others wait for, by the rules in docs/stacks.md, and words the headline."""
+"""Picks the rank that the others wait for, by the rules in docs/stacks.md, and words the verdict."""
 
 from collections import defaultdict
 from collections.abc import Sequence

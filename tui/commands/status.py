@@ -109,7 +109,7 @@ def status_lines(run: Snapshot, metrics: dict[str, Summary] | None = None) -> li
 
 
 def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]:
-    yield ["  ".join(summary.facts(run)), summary.headline(run)[1]]
+    yield ["  ".join(summary.facts(run)), summary.verdict_of(run)[1]]
     if readings := "  ".join(summary.readings(run)):
         yield [readings]
     if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:

@@ -20,7 +20,7 @@ from dmon.stacks.shown import STACKS_PREFIX, StackReport
 from tui.commands._arguments import add_query, positive, query_of
 from tui.text.escapes import plain
 from tui.text.stacks import report_lines
-from tui.text.summary import headline
+from tui.text.summary import verdict_of
 
 EXAMPLES = """
   dmon wait logs/ || exit 1    # in a batch script, this ends the job
@@ -108,7 +108,7 @@ class _Reporter:
         new, ending = self._print_new_alerts(run), on_alert.of_ending(run)
         if ending and self._stacks:
             ending = on_alert.with_stacks(ending, self._stacks)
-        _print(ending["text"] if ending else f"{run.name}: {headline(run)[1]}", sys.stdout)
+        _print(ending["text"] if ending else f"{run.name}: {verdict_of(run)[1]}", sys.stdout)
         if ending:
             self.deliver_now(ending)
         self._deliver(run, new)

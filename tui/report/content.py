@@ -83,7 +83,7 @@ def _sweep(runs: list[ReportedRun]) -> Iterator[Block]:
     yield from map(Paragraph, board.notes)
     yield from _overlay(board, runs)
     in_trouble_first = sorted(
-        standings, key=lambda each: summary.headline(each.run)[0] in ("success", "information")
+        standings, key=lambda each: summary.verdict_of(each.run)[0] in ("success", "information")
     )
     for standing in in_trouble_first[:MAX_RUNS]:
         run = standing.run
@@ -118,7 +118,7 @@ def _overlay(board: Leaderboard, runs: list[ReportedRun]) -> Iterator[Block]:
 
 def _verdict(run: Snapshot, readings: str, is_named: bool = True) -> Iterator[Block]:
     """`is_named` says that the heading above has the run's name already."""
-    severity, text = summary.headline(run)
+    severity, text = summary.verdict_of(run)
     yield Paragraph(", ".join(summary.facts(run)[is_named:]))
     yield Paragraph(text, severity)
     if readings:

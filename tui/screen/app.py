@@ -100,7 +100,7 @@ class DmonApp(App[None]):
 
     @property
     def _offer(self) -> str:
-        """What follows the headline of a live job whose steps have stopped for no known reason."""
+        """What follows the verdict of a live job whose steps have stopped for no known reason."""
         run = self.state.update.run
         is_unexplained = run and not run.diagnosis and (run.state == "silent" or run.concern == "no_steps")
         is_offered = is_unexplained and not self.state.update.playback and self.state.view != "stacks"

@@ -1,4 +1,4 @@
-"""The top of the screen: the job's state and progress, the headline, and any notices."""
+"""The top of the screen: the job's state and progress, the verdict, and any notices."""
 
 import time
 
@@ -10,8 +10,8 @@ from tui.text import numbers, summary
 from tui.text.escapes import plain
 from tui.text.styles import CURSOR, DIM, SEVERITY_SYMBOLS, STATE_STYLES
 
-# The headline may take this share of the screen's rows.
-HEADLINE_SHARE = 1 / 7
+# The verdict may take this share of the screen's rows.
+VERDICT_SHARE = 1 / 7
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 30
 
 
@@ -21,13 +21,13 @@ def header(
     """The hint follows any notices."""
     if (run := update.run) is None:
         return [[(" dmon", "bold")]]
-    severity, text = summary.headline(run)
+    severity, text = summary.verdict_of(run)
     text += offer
     if update.loading is not None:
         severity = "information"
         text = f"Reading the log: {update.loading:.0%}. Only its end is shown until that is done."
     symbol, style = SEVERITY_SYMBOLS[severity]
-    lines = wrapped(text, width - 4, style, max(int(screen_height * HEADLINE_SHARE), 2))
+    lines = wrapped(text, width - 4, style, max(int(screen_height * VERDICT_SHARE), 2))
     if run.diagnosis:
         lines = _unstyle_after(lines, len("".join(plain(run.diagnosis.message).split())))
     lines = [[(f" {' ' if y else symbol} ", style), *line] for y, line in enumerate(lines)]

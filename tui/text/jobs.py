@@ -13,7 +13,7 @@ from dmon.jobs import JobReading, SlurmJob
 from dmon.snapshot import ENDED, Snapshot
 from tui.text import numbers
 from tui.text.sparkline import sparkline
-from tui.text.summary import Severity, coverage, headline, logged_step
+from tui.text.summary import Severity, coverage, logged_step, verdict_of
 
 CURVE_CELLS = 12
 TROUBLE = ("error", "warning")
@@ -150,7 +150,7 @@ def _ending(job: SlurmJob) -> str:
 
 def _by_log(row: JobRow, run: Snapshot) -> JobRow:
     job, rate, main = row.job, run.throughput, run.headline
-    severity, verdict = headline(run)
+    severity, verdict = verdict_of(run)
     advice = ""
     if run.diagnosis:
         verdict, advice = run.diagnosis.message, run.diagnosis.advice

@@ -13,7 +13,7 @@ Severity: TypeAlias = Literal["success", "information", "warning", "error"]
 # A log is written once a second and read a little later, so a younger age would only flicker.
 JUST_NOW_S = 5.0
 MAX_NAME_CHARS = 20
-# Of several open alerts, the headline shows the one whose kind comes first here. Other kinds come last.
+# Of several open alerts, the verdict shows the one whose kind comes first here. Other kinds come last.
 _ALERT_PRIORITY = (
     "nan_loss",
     "metric_collapse",
@@ -30,7 +30,7 @@ _ALERT_PRIORITY = (
 _IN_THE_RESULT = ("nan_loss", "metric_collapse", "loss_spike", "checkpoint_failed")
 
 
-def headline(run: Snapshot) -> tuple[Severity, str]:
+def verdict_of(run: Snapshot) -> tuple[Severity, str]:
     """Whether the job is healthy, and if not, which rank is at fault and why."""
     # Whoever restarts the job should know.
     collapse = "".join(f" {alert.message}" for alert in run.open_alerts if alert.kind == "metric_collapse")

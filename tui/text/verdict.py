@@ -8,7 +8,7 @@ from tui.text.tracebacks import evidence_lines
 
 def verdict_lines(run: Snapshot, evidence_limit: int = 0) -> list[str]:
     """With that many lines of the first evidence at most."""
-    lines = ["  ".join(summary.facts(run)), summary.headline(run)[1], "  ".join(summary.readings(run))]
+    lines = ["  ".join(summary.facts(run)), summary.verdict_of(run)[1], "  ".join(summary.readings(run))]
     if evidence_limit and run.diagnosis and run.diagnosis.evidence:
         lines += evidence_lines(run.diagnosis.evidence[0], evidence_limit)
     return [plain(line) for line in lines if line]

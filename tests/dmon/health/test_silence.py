@@ -8,7 +8,7 @@ import pytest
 from dmon import catalog
 from dmon.catalog import Query
 from tests.logs import append, record, snapshot, write_run
-from tui.text.summary import headline
+from tui.text.summary import verdict_of
 
 STEPS = "".join(f"2026-03-02 09:00:{n * 5:02} step {n}/90 loss 2.{n}\n" for n in range(1, 10))
 
@@ -50,23 +50,23 @@ def test_output_without_steps_is_a_warning_in_a_log_that_is_followed(tmp_path):
         for _ in range(3):
             opened.run.logs[0].next_poll = 0
             opened.run.refresh(now + later)
-    severity, text = headline(opened.snapshot(now + 1))
+    severity, text = verdict_of(opened.snapshot(now + 1))
     assert (severity, text) == ("warning", "No step for at least 10 min, though other output goes on.")
 
 
 def test_a_healthy_headline_says_when_the_last_step_came_and_what_the_log_can_show(tmp_path):
     last = write_run(tmp_path / "harness", 2, 20, end=None, gpus=True)
     append(tmp_path / "harness/rank0.jsonl", record("beat", last, step=20))
-    assert headline(snapshot(tmp_path / "harness", later_s=8)) == (
+    assert verdict_of(snapshot(tmp_path / "harness", later_s=8)) == (
         "success",
         "Step 20 came 8 s ago. This log can show crashes, hangs, NaN, slowdowns, slow ranks and GPU throttling.",
     )
     (tmp_path / "job.out").write_text(STEPS)
-    severity, text = headline(snapshot(tmp_path / "job.out", later_s=8))
+    severity, text = verdict_of(snapshot(tmp_path / "job.out", later_s=8))
     assert (severity, text[:21]) == ("information", "Step 9 came 8 s ago. ")
     assert "but not hangs" in text
     (tmp_path / "job.out").write_text(STEPS + "saving\n" * 5)
-    assert "followed by other output 8 s ago" in headline(snapshot(tmp_path / "job.out", later_s=8))[1]
+    assert "followed by other output 8 s ago" in verdict_of(snapshot(tmp_path / "job.out", later_s=8))[1]
 
 
 @pytest.mark.parametrize(("flag", "is_named"), [(0, True), (os.ST_RDONLY, False)])

@@ -7,7 +7,7 @@ from dmon.health.alerts.collapse import collapses
 from dmon.model.curve import single
 from dmon.model.headline import Headline, MetricChoice
 from tests import logs
-from tui.text.summary import headline
+from tui.text.summary import verdict_of
 
 
 def alerts(values, goal="max", has_ended=False):
@@ -120,7 +120,7 @@ def test_it_is_seen_across_a_restart_and_bears_on_the_verdict_and_the_checkpoint
     logs.append(tmp_path / "rank0.jsonl", logs.record("checkpoint", ended, step=150, path="bad.pt"))
     run = logs.snapshot(tmp_path)
     assert [(each.kind, each.step, each.attempt) for each in run.alerts] == [("metric_collapse", 101, 1)]
-    assert headline(run) == (
+    assert verdict_of(run) == (
         "warning",
         "Finished at step 150. The reward fell from about 0.9 to 0.1, and stayed low from step 101 on.",
     )
