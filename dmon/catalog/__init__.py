@@ -6,6 +6,7 @@ from dmon.catalog.runs import (
     has_run,
     nothing_found,
     open_run,
+    read_in_order,
     read_one_run,
     read_runs,
     require_paths,

@@ -109,6 +109,17 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
         notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]
 
 
+def read_in_order(query: Query) -> Iterator[OpenRun]:
+    """Path by path, and a folder's runs by name. One run with the metric of `--metric` is enough."""
+    check = headline.ChoiceCheck(query.metric)
+    query = replace(query, metric=query.metric and replace(query.metric, is_required=False))
+    for one in [replace(query, paths=(path,)) for path in query.paths] or [query]:
+        for opened in sorted(read_runs(one), key=lambda each: each.run.files.name):
+            check.add(RunAt(opened.run, LATEST, time.time()))
+            yield opened
+    check.require()
+
+
 def has_run(query: Query) -> bool:
     """Reads no further than it takes to tell."""
     for files in find(query).runs:

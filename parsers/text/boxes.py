@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-_BORDER = re.compile(rb"-{8,200}")
-_ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|")
+_BORDER = re.compile(rb"-{8,200}\s*")
+_ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|\s*")
 _STEP_ROW = re.compile(rb"\| +(?:\w+/)?(?:global_)?(?:step|iter|iteration)s? +\|", re.IGNORECASE)
 # Stable-Baselines3 lists its rows under groups, and charts all of them against this one.
-_GROUP_ROW = re.compile(rb"\| (\w+/) +\| +\|")
+_GROUP_ROW = re.compile(rb"\| (\w+/) +\| +\|\s*")
 _TIMESTEPS_ROW = re.compile(rb"(?<=\|) +total[_ ]timesteps(?= +\|)")
 _MAX_ROWS = 1000
 # Lines are searched in groups, so that a large chunk is not copied whole.

@@ -38,13 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    query = query_of(options)
     runs, reports, metrics = [], [], []
-    for one in [replace(query, paths=(path,)) for path in query.paths] or [query]:
-        for opened in sorted(catalog.read_runs(one), key=lambda each: each.run.files.name):
-            runs.append(opened.snapshot(time.time()))
-            reports.append(status.run_report(opened.run, runs[-1]) if options.json else {})
-            metrics.append({} if options.json else status.metric_summaries(opened.run, only_own=True))
+    for opened in catalog.read_in_order(query_of(options)):
+        runs.append(opened.snapshot(time.time()))
+        reports.append(status.run_report(opened.run, runs[-1]) if options.json else {})
+        metrics.append({} if options.json else status.metric_summaries(opened.run, only_own=True))
     comparison = compare(runs)
     if options.json:
         pairs = zip(reports, comparison.runs, strict=True)

@@ -65,3 +65,11 @@ def test_without_an_evaluation_loss_another_evaluation_ranks_the_runs(dmon, tmp_
         lines = (f"step {n} loss {run + 1 / n:.3f} val_acc 0.{run}{n}\n" for n in range(1, 9))
         (tmp_path / f"{run}.log").write_text("".join(lines))
     assert places(dmon) == [3, 2, 1]
+
+
+def test_one_of_the_compared_paths_with_the_metric_is_enough(dmon, tmp_path):
+    (tmp_path / "a.log").write_text("step 1 loss 2.5\nstep 2 loss 2.4\n")
+    (tmp_path / "b.log").write_text("step 1 loss 2.5 val_acc 0.5\nstep 2 loss 2.5 val_acc 0.6\n")
+    runs = json.loads(dmon("compare", "a.log", "b.log", "--metric", "val_acc", "--json").out)["runs"]
+    assert [run["place"] for run in runs] == [None, 1]
+    assert refused(dmon("compare", "a.log", "b.log", "--metric", "bleu"), "No metric named bleu")

@@ -52,3 +52,4 @@ def test_grouped_boxes_count_timesteps_and_keep_evaluation_apart(train):
     log = read(text + box(eval={"mean_reward": 9.5}, time={"total_timesteps": 330}))
     assert log.get("rollout/ep_rew_mean") == {64 * n: n + 0.5 for n in range(1, 6)}
     assert log.get("eval/mean_reward") == {330: 9.5}
+    assert read(text.replace("\n", "  \n")).get("rollout/ep_rew_mean") == log.get("rollout/ep_rew_mean")
