@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from dmon.model.curve import Summary
 from dmon.model.run import Run
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST, Moment, moment_at_step
+from dmon.output.ending import last_line
 from dmon.probes.reading import GpuReading
 from dmon.slurm.jobs import SlurmJob
 from dmon.snapshot import Headline, RankView, Snapshot
@@ -37,6 +38,8 @@ def read_status(
         job_id = matcher.job_of(run.files) if matcher else None
         if job_id and at_step is None:
             snapshot = with_slurm_state(snapshot, query.job_behind(run.files, job_id, run.last_write), run)
+            if snapshot.failed_without_cause and snapshot.remark and (line := last_line(query.outputs)):
+                snapshot = replace(snapshot, remark=f"{snapshot.remark} Last line: {line}")
         yield run, with_job_id(snapshot, job_id), moment
 
 

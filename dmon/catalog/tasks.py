@@ -37,6 +37,10 @@ class JobMatcher:
             return task if self._wanted in (task, self._array) else None
         is_named = run.job_id is None and len(self._wanted) >= SURE_ID_DIGITS
         is_own = self._wanted in (ids_in(run.path.name) if is_named else [run.job_id])
+        # As in `%x-%j.out`, where the id is too short to be told from a seed unless the user names it.
+        is_own |= (
+            run.job_id is None and not self._by_number and run.path.name.endswith(f"-{self._wanted}.out")
+        )
         return self._wanted if is_own else None
 
     def _named_task(self, run: RunFiles) -> str | None:

@@ -55,7 +55,10 @@ class JobReader:
         snapshot = snapshot and with_job_id(snapshot, self.listed.job_id)
         self.is_over = not job.active if job else snapshot is None or snapshot.state in (*ENDED, "silent")
         problems = (problem for each in self._opened.values() for problem in each.run.problems)
-        line = None if run else next(problems, None) or last_line(self.logs.outputs)
+        if snapshot is None:
+            line = next(problems, None) or last_line(self.logs.outputs)
+        else:
+            line = last_line(self.logs.outputs) if snapshot.failed_without_cause else None
         return JobReading(self.listed, self.logs, True, run, snapshot, line)
 
     def _mode(self, budget_s: float) -> ReadMode:

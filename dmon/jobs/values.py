@@ -45,5 +45,5 @@ class JobReading:
     # None where the log holds neither training nor an error.
     run: Run | None = None
     snapshot: Snapshot | None = None
-    # The last line that such a job printed, or why its log cannot be read.
+    # The last line of such a job or of one that failed without a known cause, or why its log cannot be read.
     last_line: str | None = None

@@ -16,10 +16,13 @@ _SCRIPT_COPY = re.compile(r"^/\S*/(?=slurm_script:)")
 
 
 def last_line(outputs: Iterable[Path]) -> str | None:
+    """Or the batch script's last error, which begins with `slurm_script:`."""
     lines: list[str] = []
     for path in outputs:
         with contextlib.suppress(OSError):
             tail = read_at(path, max(path.stat().st_size - TAIL_BYTES, 0), TAIL_BYTES)
             lines += filter(None, (as_shown(line).strip() for line in tail.split(b"\n")))
     own = [line for line in lines if not line.startswith(_SLURMS_OWN)]
+    # The shell goes on after a command that it cannot run, so its error need not be the last line.
+    own = [line for line in own if _SCRIPT_COPY.match(line)] or own
     return next((_SCRIPT_COPY.sub("", line) for line in reversed(own or lines)), None)

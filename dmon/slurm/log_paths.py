@@ -17,8 +17,8 @@ _HARNESS_FOLDER = re.compile(rb"harness: logging to (/[^\r\n]+)")
 HEAD_BYTES = 1 << 20
 # A file server's clock and Slurm's may differ by this much.
 CLOCKS_DIFFER_S = 5.0
-# A job's processes may go on writing for this long after Slurm has ended it.
-LAST_WRITE_S = 300.0
+# A job's processes may go on writing for this long after Slurm has ended it, and after its own end.
+LAST_WRITE_S, OWN_END_WRITE_S = 300.0, 30.0
 # A shorter number in a file's name is as often a seed or a size.
 SURE_ID_DIGITS = 4
 MAX_ENTRIES, MAX_SUBFOLDERS = 50_000, 16
@@ -166,7 +166,8 @@ def _is_own(job: SlurmJob, path: Path, is_named: bool) -> bool:
     if is_named:
         return True
     is_earlier = not job.restarts and modified < (job.started or 0) - CLOCKS_DIFFER_S
-    return not is_earlier and (job.ended is None or modified <= job.ended + LAST_WRITE_S)
+    last_write_s = OWN_END_WRITE_S if job.state in ("COMPLETED", "FAILED") else LAST_WRITE_S
+    return not is_earlier and (job.ended is None or modified <= job.ended + last_write_s)
 
 
 def _script(job: SlurmJob) -> Path | None:

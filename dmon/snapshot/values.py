@@ -166,6 +166,10 @@ class Snapshot:
         return None if self.headline is None or self.headline.is_loss else self.headline
 
     @property
+    def failed_without_cause(self) -> bool:
+        return self.state == "failed" and self.diagnosis is None
+
+    @property
     def open_alerts(self) -> list[Alert]:
         return [alert for alert in self.alerts if alert.end_step is None]
 

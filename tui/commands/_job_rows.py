@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from dmon import words
 from dmon.actions import status
-from dmon.jobs import JobList, JobReading, Source
+from dmon.catalog import Query
+from dmon.jobs import ArraySource, JobList, JobReading, Source
 from tui.text import job_table, jobs
 from tui.text.escapes import plain
 from tui.text.jobs import JobRow
@@ -21,6 +22,18 @@ def read_rows(source: Source, with_reports: bool = False) -> list[JobRow]:
         return row
 
     return jobs.in_order(filter(jobs.is_worth_listing, JobList(source, summarize).read_all().rows or ()))
+
+
+def worst_task(query: Query) -> tuple[Query, str]:
+    """For a command that shows one run: an array's first task in trouble, and the count of all by state."""
+    rows = read_rows(ArraySource(query))
+    row = next((row for row in rows if row.log and row.query), None)
+    counts = f"array {query.job}: {jobs.state_counts(rows)}"
+    return (
+        (replace(row.query, experiment_in=None), f"task {row.job_id} of {counts}")
+        if row and row.query
+        else (query, counts)
+    )
 
 
 def print_rows(rows: Sequence[JobRow], title: str, all_tasks: bool = False) -> None:

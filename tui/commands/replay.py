@@ -40,6 +40,12 @@ def play(query: Query, options: argparse.Namespace, label: str = "") -> int:
         if label:
             print(f"\nA recorded run, on {label}.")
         return 0
+    if query.job and catalog.names_array(query, catalog.find(query).runs):
+        # Not at the top, where it would delay every replay's first frame.
+        from tui.commands._job_rows import worst_task
+
+        task, shown = worst_task(query)
+        query, label = (task, shown) if catalog.has_run(task) else (query, shown.partition(" of ")[2])
     if not catalog.has_run(query):
         next(catalog.read_runs(query))  # Raises the refusal that says why there is no run.
     return open_screen(query, ReplayOptions(options.speed, options.at), label)

@@ -110,6 +110,7 @@ def status_lines(run: Snapshot, metrics: dict[str, Summary] | None = None) -> li
 
 def _sections(run: Snapshot, metrics: dict[str, Summary]) -> Iterator[list[str]]:
     yield ["  ".join(summary.facts(run)), summary.verdict_of(run)[1]]
+    yield [run.remark] if run.failed_without_cause and run.remark else []
     if readings := "  ".join(summary.readings(run)):
         yield [readings]
     if len(run.ranks) > 1 or run.ranks[0].vram_bytes or run.ranks[0].ram_bytes:

@@ -10,6 +10,7 @@ from dmon.catalog import Query, RunFiles
 from dmon.errors import InputError
 from dmon.output import Follower, OutputFile, OutputLine, fold, output_files, split_rank
 from tui.commands._arguments import add_lines, add_query, query_of, whole_number
+from tui.commands._job_rows import worst_task
 from tui.text.escapes import plain, warn
 
 EXAMPLES = """
@@ -30,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     query = query_of(options, live=options.follow)
+    if query.job and catalog.names_array(query, catalog.find(query).runs):
+        query, shown_task = worst_task(query)
+        warn(f"Showing {shown_task}. --job picks another task.")
     follower = Follower(options.rank, options.lines, whole_lines=options.follow)
     shown = _latest_run(query, options.follow)
     printed = _print(shown, follower, options.rank)

@@ -93,6 +93,8 @@ def job_row(reading: JobReading) -> JobRow:
             )
         else:
             row = logged
+        if reading.last_line:
+            row = replace(row, verdict=f"{row.verdict} Last line: {reading.last_line}")
     elif not job and not reading.is_read:
         row = replace(row, state="reading")
     elif not job:
@@ -129,6 +131,8 @@ def _by_slurm(row: JobRow, job: SlurmJob, reading: JobReading) -> JobRow:
         )
     if severity in TROUBLE:
         seen = f"{_ending(job)} {seen}"
+    elif (reading.last_line or "").startswith("slurm_script:"):
+        severity, seen = "warning", f"No training lines, and an error in {reading.last_line}"
     return replace(row, state=state, severity=severity, verdict=seen)
 
 

@@ -9,6 +9,7 @@ from dmon.actions import wait
 from tests import logs
 from tests.commands import refused, steps_text
 from tests.dmon.jobs.test_list import CRASH
+from tests.screens import DMON, Terminal
 
 
 def write_tasks(cluster, name="slurm-48211_{}.out"):
@@ -88,3 +89,11 @@ def test_an_array_is_one_row_and_a_json_entry_for_each_task(cluster, dmon, liste
     _, array, task, blank, _ = dmon("jobs").out.splitlines()
     assert "48211×7" in array and "1 failed, 4 queued, 2 finished" in array and "KeyError" in array
     assert "48211_1" in task and not blank
+
+
+def test_tail_and_replay_show_the_task_that_failed(cluster, dmon):
+    write_tasks(cluster)
+    done = dmon("tail", cluster.work, "--job", 48211)
+    assert "KeyError" in done.out and "task 48211_1 of array 48211: 1 failed, 2 finished" in done.err
+    with Terminal(DMON, "replay", cluster.work, "--job", 48211, size=(140, 24)) as terminal:
+        terminal.wait_for(lambda text: "slurm-48211_1.out" in text and "1 failed, 2 finished" in text)

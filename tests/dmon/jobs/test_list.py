@@ -68,6 +68,14 @@ def test_trouble_comes_first_and_each_command_is_asked_once(cluster, listed, mon
             None,
             "pyton: not found",
         ),
+        (
+            "COMPLETED",
+            "/var/job1/slurm_script: 4: pyton: not found\ndone\n",
+            "warning",
+            None,
+            "pyton: not found",
+        ),
+        ("FAILED", steps_text(1, 9) + "bad shard\n", "error", "failed", "Last line: bad shard"),
         ("OUT_OF_MEMORY", "", "error", None, "OUT_OF_MEMORY"),
     ],
 )
@@ -294,3 +302,15 @@ def test_in_a_large_folder_only_files_named_as_logs_are_opened(dmon, tmp_path):
     for number in range(100):
         (tmp_path / f"sample{number}.txt").touch()
     assert [name in dmon().out for name in ("train.log", "metrics.txt", "attempt2")] == [True, True, False]
+
+
+def test_status_gives_the_exit_code_and_last_line_of_a_failure_without_a_cause(cluster, dmon):
+    cluster.accounted(7, "FAILED", ExitCode="3:0")
+    cluster.log("slurm-7.out", steps_text(1, 9) + "bad shard\n")
+    assert "FAILED (exit code 3). Last line: bad shard" in dmon("status", "--job", 7).out
+
+
+def test_without_slurm_a_short_id_is_found_at_the_end_of_a_name(cluster, dmon):
+    for job_id in (20, 120):
+        cluster.log(f"bert-{job_id}.out", steps_text(1, 9))
+    assert dmon("status", cluster.work, "--job", 20).out.startswith("bert-20.out")
