@@ -34,8 +34,9 @@ class RunFile:
     # The step from which the file voids the readings of earlier attempts, where it states one.
     purge_step: float | None = None
     tags: TagContext | None = None
-    # Added to its steps, where a resumed job counts from 0 again.
+    # Added to its steps and to their total, where a resumed job counts from 0 again.
     step_offset: int = 0
+    total_offset: int = 0
 
 
 @dataclass(frozen=True)

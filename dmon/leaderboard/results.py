@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dmon.leaderboard.settings import from_command_line
 from dmon.model.curve import EMPTY_CURVE, RECENT_STEPS, Curve, finite_median
 from dmon.model.headline import Headline
 from dmon.model.metric_names import Goal
 from dmon.snapshot import Snapshot
 from parsers import names
+from parsers.settings.command_line import from_command_line
 from parsers.vocabulary import is_evaluation, key_of
 
 # A curve is judged in this many parts, each by the median of at most so many readings.

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from parsers.settings.values import scalar
-
 # These say where and when a run was made, or which process printed them, and not how it trained.
 _BOOKKEEPING = re.compile(
     r"""
@@ -83,23 +81,6 @@ def as_text(value: Any, digits: int = 12) -> str:
     if 0 < abs(value) < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:.{digits - 1}e}")
     return f"{value:.{digits if abs(value) < 1 else 12}g}"
-
-
-def from_command_line(argv: Sequence[str]) -> dict[str, Any]:
-    """For a run that has logged no settings."""
-    settings: dict[str, Any] = {"script": argv[0]} if argv else {}
-    flag, position = None, 0
-    for word in argv[1:]:
-        is_flag = bool(re.match(r"--?[A-Za-z]", word))
-        if assignment := re.fullmatch(r"[-+]*([\w./-]+)=(.*)", word):
-            settings[assignment[1]], flag = scalar(assignment[2]), None
-        elif is_flag:
-            settings[flag := word.lstrip("-")] = True
-        elif flag:
-            settings[flag] = scalar(word) if settings[flag] is True else f"{settings[flag]} {word}"
-        else:
-            settings[f"arg{(position := position + 1)}"] = scalar(word)
-    return settings
 
 
 def _importance(name: str) -> int:

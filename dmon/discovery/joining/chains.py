@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import PurePath
 
 import numpy as np
@@ -13,17 +12,18 @@ from dmon.discovery.joining.continuation import (
     HELD_BACK_LINES,
     Continuation,
     begins_late,
+    checkpoint_folder,
     continuation,
+    is_same_path,
     named_save,
 )
-from dmon.discovery.joining.job_names import JobName, job_name
+from dmon.discovery.joining.ends import may_be_resumed
+from dmon.discovery.joining.job_names import JobName, is_in_folders, job_name
+from dmon.discovery.joining.settings import Settings, compare_settings
 from dmon.discovery.joining.sources import KINDS, Experiment, Job, Source
-from dmon.discovery.walk import FileEntry
-from dmon.follow import is_gzip, read_at
-from parsers.skim_resume import may_begin_late
 
 # Among more printed logs of one name than this, none is parsed unless a quick search shows a resumed one.
-_FEW_LOGS, _SEARCHED_BYTES = 32, 16 << 10
+_FEW_LOGS = 32
 # A job that could continue more than this many is one of a sweep.
 _MAX_CANDIDATES = 32
 
@@ -74,16 +74,7 @@ def _families(jobs: list[Job], kind: SourceKind) -> list[list[_Link]]:
 def _may_hold_a_chain(family: list[_Link]) -> bool:
     if len(family) <= _FEW_LOGS or family[0].source.files.kind == "tensorboard":
         return True
-    return any(_may_begin_late(entry) for link in family for entry, _, _ in link.source.logs)
-
-
-@lru_cache(maxsize=1 << 14)
-def _may_begin_late(entry: FileEntry) -> bool:
-    try:
-        found = may_begin_late(read_at(entry.path, 0, _SEARCHED_BYTES))
-    except OSError:
-        return False
-    return entry.size > _SEARCHED_BYTES or is_gzip(entry.path) if found is None else found
+    return any(may_be_resumed(entry) for link in family for entry, _, _ in link.source.logs)
 
 
 def _linked(family: list[_Link]) -> list[_Link]:
@@ -160,16 +151,39 @@ def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
         return None
     apart_s = other.files.modified - one.files.modified
     found = continuation(one.trace, other.trace, earlier.why.step_offset, apart_s)
-    if found and earlier.name.task != later.name.task:
-        # An array's tasks are a chain only as in --array=0-9%1, where each goes further than the last.
+    if not found or not _is_same_experiment(earlier, later, found.is_certain):
+        return None
+    if earlier.name.task != later.name.task:
+        # An array is a sweep, unless as in --array=0-9%1 each task goes on with the work of the last.
         is_next = (later.name.task or 0) > (earlier.name.task or 0)
-        return found if is_next and other.trace.main.first + found.step_offset > _first(earlier) else None
+        goes_further = other.trace.main.first + found.step_offset > _first(earlier)
+        is_shown = found.is_certain or compare_settings(earlier.job, later.job) is Settings.EQUAL
+        return found if is_next and goes_further and is_shown else None
     # Two jobs from one checkpoint are fine-tunes, unless the first of them is of a chain.
-    if found and other.trace.main.first + found.step_offset == _first(earlier) and not earlier.before:
+    if other.trace.main.first + found.step_offset == _first(earlier) and not earlier.before:
         return found if found.is_certain else None
-    if found and one.files.kind == "observer" and commands.in_turn([one.files.path, other.files.path]):
+    if one.files.kind == "observer" and commands.in_turn([one.files.path, other.files.path]):
         return None
     return found
+
+
+def _is_same_experiment(earlier: _Link, later: _Link, is_certain: bool) -> bool:
+    if not is_certain and _resumes_its_own(earlier, later):
+        return False
+    return compare_settings(earlier.job, later.job).allow_a_join(is_certain)
+
+
+def _resumes_its_own(earlier: _Link, later: _Link) -> bool:
+    """As where run_2.log resumes from runs/2/, or a requeued job has overwritten its log."""
+    before, resume = earlier.source.trace, later.source.trace.resume
+    if not (resume and resume.path):
+        return False
+    used = [path for _, path in before.saves] + ([before.resume.path] if before.resume else [])
+    folders = (checkpoint_folder(path) for path in used if path)
+    if any(is_same_path(folder, checkpoint_folder(resume.path)) for folder in folders):
+        return False
+    numbers = ((earlier.name.number, later.name.number), (earlier.name.task, later.name.task))
+    return any(own is not None and own != other and is_in_folders(own, resume.path) for other, own in numbers)
 
 
 def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link]) -> list[_Link]:
@@ -186,7 +200,9 @@ def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link
         older = {each for each in links if each.name.task == link.name.task and _place(each) < place}
         spanned = [each for each in linked if each.before in older and each not in older]
         ends = [each for each in older if trace.resume and not each.after and _resumes(link, each)]
-        if len(spanned) == 1 and (before := spanned[0].before) and _is_failed_link(link, spanned[0]):
+        ends = [each for each in ends if _may_follow(each, link)]
+        before = spanned[0].before if len(spanned) == 1 else None
+        if before and _is_failed_link(link, spanned[0]) and _may_follow(before, link):
             link.why = Continuation(("failed between two of its jobs",), False)
             spanned[0].before = link
             linked.insert(linked.index(spanned[0]), link)
@@ -201,6 +217,19 @@ def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link
     return linked
 
 
+def _may_follow(earlier: _Link, stepless: _Link) -> bool:
+    earlier = _with_steps(earlier)
+    names_its_checkpoint = named_save(earlier.source.trace, stepless.source.trace) is not None
+    return _is_same_experiment(earlier, stepless, names_its_checkpoint)
+
+
+def _with_steps(link: _Link) -> _Link:
+    """The link itself, or the nearest one before it that has steps."""
+    while link.before and not len(link.source.trace.main):
+        link = link.before
+    return link
+
+
 def _is_failed_link(link: _Link, following: _Link) -> bool:
     """Slurm's default name is that of any job, so there the output must be alike too."""
     trace, is_any_jobs = link.source.trace, PurePath(link.name.family).name == "slurm-#"
@@ -210,8 +239,7 @@ def _is_failed_link(link: _Link, following: _Link) -> bool:
 
 def _resumes(link: _Link, earlier: _Link) -> bool:
     """Whether a job without a step says that it resumes from where an unfinished one got to."""
-    while earlier.before and not len(earlier.source.trace.main):
-        earlier = earlier.before
+    earlier = _with_steps(earlier)
     trace, before = link.source.trace, earlier.source.trace
     if not (trace.resume and trace.resume.is_stated and before.has_failed) or before.has_reached_total:
         return False

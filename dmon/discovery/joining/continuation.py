@@ -35,9 +35,8 @@ class Continuation(NamedTuple):
 
 
 def begins_late(trace: Trace) -> bool:
-    """Whether its first reading is not that of a job which starts from step 0."""
-    main = trace.main
-    return len(main) > 0 and main.first > 2 * main.stride + 1 and (len(main) > 1 or trace.resume is not None)
+    """A single reading does not show how often a job logs."""
+    return trace.main.begins_late and (len(trace.main) > 1 or trace.resume is not None)
 
 
 def checkpoint_folder(path: str) -> str:
@@ -87,7 +86,7 @@ def continuation(
         and _loss_continues(before, after)
     ):
         return None
-    if _has_other_settings(earlier, later, offset - earlier_offset, save):
+    if _has_other_rate_or_folder(earlier, later, offset - earlier_offset, save):
         return None
     is_repeated = (equal_readings(before, after) or 0) >= MIN_EQUAL
     if after.first == before.first and not is_repeated:
@@ -151,7 +150,9 @@ def _loss_continues(before: Series, after: Series) -> bool:
     return abs(resumed - level) <= _CHANGES * (middle(changes) if len(changes) else 0.0) + _SHARE * abs(level)
 
 
-def _has_other_settings(earlier: Trace, later: Trace, offset: int, save: tuple[int, str] | None) -> bool:
+def _has_other_rate_or_folder(
+    earlier: Trace, later: Trace, offset: int, save: tuple[int, str] | None
+) -> bool:
     """Another learning rate at the same steps, or checkpoints in another folder."""
     rates = [each.series.get(names.LR) for each in (earlier, later)]
     if rates[0] and rates[1] and equal_readings(rates[0], rates[1], offset) is None:

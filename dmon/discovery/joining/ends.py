@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,11 +18,12 @@ from dmon.follow import is_gzip, read_at
 from parsers import events, names
 from parsers.detect import HEAD_BYTES, ReadOptions, TagContext, choose_parser
 from parsers.events import FIRST_VALUE, STEP, TIME, Facts, Floats
-from parsers.skim_resume import Resume, ends_badly, find_resume, folders_named
+from parsers.skim_resume import Resume, ends_badly, find_resume, folders_named, may_begin_late
 
 # An end grows through these sizes until it holds enough readings. The largest gets past a long start-up, or
 # the tracebacks of some hundred ranks.
 _SIZES = (2 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
+_SEARCHED_BYTES = 16 << 10
 _METRIC_WORDS = (b"loss", b"reward", b"return")
 _COMPARED = re.compile(r"loss|reward|return|^lr$")
 # A parser that has changed its mind this often will not settle.
@@ -49,6 +52,8 @@ class FileEnds:
     opening: bytes = b""
     folders: frozenset[str] = frozenset()
     starts: list[events.Start] = field(default_factory=list)
+    # The settings that an observer has logged, each as it first stood.
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, readings: int) -> FileEnds:
@@ -71,6 +76,20 @@ def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, 
         found.opening = re.sub(rb"\d+", b"0", _LINE_END.split(head.lstrip()[:200])[0])
         found.folders = folders_named(head)
     return found
+
+
+def read_head(entry: FileEntry, readings: int) -> bytes:
+    return read_ends(entry)[0] if is_gzip(entry.path) else _end(entry, readings, at_start=True)
+
+
+@lru_cache(maxsize=1 << 14)
+def may_be_resumed(entry: FileEntry) -> bool:
+    """A quick search of a printed log's start, which parses nothing."""
+    try:
+        found = may_begin_late(read_at(entry.path, 0, _SEARCHED_BYTES))
+    except OSError:
+        return False
+    return entry.size > _SEARCHED_BYTES or is_gzip(entry.path) if found is None else found
 
 
 def _ends(entry: FileEntry, readings: int) -> tuple[bytes, bytes]:
@@ -128,6 +147,8 @@ def _collected(found: list[events.Event]) -> FileEnds:
                 ends.facts = msgspec.structs.replace(ends.facts, outcome=None)
             case events.PrintedSave() | events.Checkpoint():
                 ends.saves.append((event.step, event.path))
+            case events.Info() if event.config:
+                ends.config = event.config | ends.config
             case events.End():
                 ends.has_failed = event.status != "finished"
                 ends.facts = msgspec.structs.replace(

@@ -19,6 +19,7 @@ _CONTINUED = re.compile(
     r"[._-]?(?:resumed?|restart(?:ed)?|cont(?:inued?)?|part(?=[._-]?\d))[._-]?\d*", re.IGNORECASE
 )
 _ENDING = re.compile(r"\.(?:out|err|log|txt)(?:\.gz)?$")
+_CHECKPOINT_NAME = re.compile(r"(?:checkpoint|ckpt|step|iter|epoch)[_=-]?\d+|[^/]*\.[a-z]+$")
 # A number of this many digits is a job's, wherever it stands.
 _JOB_DIGITS = 4
 
@@ -33,20 +34,28 @@ class JobName(NamedTuple):
     task: int | None
 
 
+def undated(text: str) -> str:
+    return _DATE.sub("#", text)
+
+
 @lru_cache(maxsize=1 << 14)
 def job_name(name: str) -> JobName:
     name = _CONTINUED.sub("", _ENDING.sub("", name))
-    undated = _DATE.sub("#", name)
-    numbers = [each for each in _NUMBER.finditer(undated) if not _SETTING.search(undated[: each.start()])]
+    bare = undated(name)
+    numbers = [each for each in _NUMBER.finditer(bare) if not _SETTING.search(bare[: each.start()])]
     long = [each for each in numbers if len(each["job"]) >= _JOB_DIGITS]
-    if not (numbers := long or (numbers if undated == name else [])):
-        return JobName(undated, None, None)
+    if not (numbers := long or (numbers if bare == name else [])):
+        return JobName(bare, None, None)
     found = numbers[-1]
     # A job's folder and its file may both have the id.
     family = (
-        re.sub(rf"(?<!\d){found[0]}(?!\d)", "#", undated[: found.start()])
-        if long
-        else undated[: found.start()]
+        re.sub(rf"(?<!\d){found[0]}(?!\d)", "#", bare[: found.start()]) if long else bare[: found.start()]
     )
     task = int(found["task"]) if found["task"] else None
-    return JobName(f"{family}#{undated[found.end() :]}", int(found["job"][:18]), task)
+    return JobName(f"{family}#{bare[found.end() :]}", int(found["job"][:18]), task)
+
+
+def is_in_folders(number: int | None, path: str) -> bool:
+    """Whether a folder of the path has a job's number, as `runs/2` has and `gpt-2b/step_2` has not."""
+    folders = _CHECKPOINT_NAME.sub("", path)
+    return bool(re.search(rf"(?:(?<![a-z\d.])|run|exp|job|task|trial)0*{number}(?![\da-z]|\.\d)", folders))

@@ -7,8 +7,7 @@ from dataclasses import replace
 from dmon.discovery.files import JOINED_MARK, RunFile, RunFiles
 from dmon.discovery.joining.chains import join_chains
 from dmon.discovery.joining.companions import join_companions, join_event_files
-from dmon.discovery.joining.sources import Experiment, Job, Source, TraceReader
-from dmon.discovery.peek import peek
+from dmon.discovery.joining.sources import Experiment, Job, Source, TraceReader, slurm_outputs
 from parsers.detect import ReadOptions
 
 # The readings that each end of a file should hold: in a folder of few runs, where one file may be logged
@@ -28,10 +27,9 @@ def join(runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float = math
 
 def _slurm_output(run: RunFiles) -> RunFiles | None:
     """`harness.attach` keeps no copy of the output, so only Slurm's file has what the script has printed."""
-    if run.kind != "observer" or not run.job_id or any(file.role == "output" for file in run.files):
+    if run.kind != "observer" or any(file.role == "output" for file in run.files):
         return None
-    evidence = (entry for entry, file in zip(run.entries, run.files, strict=True) if file.role == "evidence")
-    entries = tuple(entry for entry in evidence if run.job_id in entry.name and peek(entry).has_loss)
+    entries = slurm_outputs(run)
     files = tuple(RunFile(entry.path) for entry in entries)
     return (
         RunFiles(files[0].path, entries[0].name, files, entries[0].modified, entries=entries)

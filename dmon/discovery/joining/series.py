@@ -56,6 +56,11 @@ class Series:
         return middle(np.diff(self.steps[-_SAMPLE:])) if len(self) > 1 else 0.0
 
     @cached_property
+    def begins_late(self) -> bool:
+        """Whether its first reading is not that of a job which starts from step 0."""
+        return len(self) > 0 and self.first > 2 * self.stride + 1
+
+    @cached_property
     def timed(self) -> bool:
         return len(self) > 0 and bool(np.isfinite(self.times[[0, -1]]).all())
 

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, wraps
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import TypeAlias, TypeVar, get_args
 from weakref import WeakKeyDictionary
 
-from dmon.discovery.files import OutOfTime, RunFiles, SourceKind
-from dmon.discovery.joining.ends import FileEnds, parse_ends
-from dmon.discovery.joining.series import NO_READINGS, Series
+from dmon.discovery.files import OutOfTime, RunFile, RunFiles, SourceKind
+from dmon.discovery.joining.ends import FileEnds, may_be_resumed, parse_ends
+from dmon.discovery.joining.series import MIN_EQUAL, NO_READINGS, Series, equal_readings
+from dmon.discovery.peek import peek
 from dmon.discovery.walk import FileEntry
 from parsers import names
 from parsers.detect import ReadOptions, TagContext
 from parsers.skim_resume import Resume
 
 Result = TypeVar("Result")
+Logs: TypeAlias = tuple[tuple[FileEntry, TagContext | None, int | None], ...]
 KINDS: tuple[SourceKind, ...] = get_args(SourceKind)
 # Of a run's files, this many first ones and as many last ones are read.
 _FILES_AT_EACH_END = 2
@@ -33,6 +35,8 @@ class Trace:
     series: dict[str, Series]
     # The training loss, or in a log without one, a reward.
     main: Series
+    # What an observed script has printed, where that may tell of a resume.
+    output: "Trace | None" = None
 
     @property
     def unit(self) -> str:
@@ -45,7 +49,26 @@ class Trace:
 
     @cached_property
     def resume(self) -> Resume | None:
-        return next((each.resume for each in self.ends if each.resume), None)
+        said = next((each.resume for each in self.ends if each.resume), None)
+        said = said or (self.output.resume if self.output else None)
+        if self.printed_ahead:
+            return Resume(self.printed_ahead, said.path if said else None, is_stated=True)
+        return said
+
+    @cached_property
+    def printed_ahead(self) -> int:
+        """By how many steps a script that has resumed by itself is ahead of its observer's count."""
+        if not (self.output and self.output.unit == "step" and len(self.main) and self.main.first <= 1):
+            return 0
+        printed, said = self.output.main, self.output.resume
+        if not printed.begins_late:
+            return 0
+        stated = said.step if said and said.is_stated else None
+        if stated and -1 <= printed.first - stated <= 2 * max(printed.stride, 1):
+            return stated
+        # Without a word of it, the losses must be the same. The script may count from 0.
+        guesses = (int(printed.first - each) for each in (printed.stride, 1, 0))
+        return next((n for n in guesses if (equal_readings(printed, self.main, n) or 0) >= MIN_EQUAL), 0)
 
     @cached_property
     def saves(self) -> list[tuple[int, str]]:
@@ -73,12 +96,12 @@ class TraceReader:
     readings: int
     left_s: float
 
-    def read(self, logs: tuple[tuple[FileEntry, TagContext | None, int | None], ...]) -> Trace:
+    def read(self, logs: Logs, output: FileEntry | None) -> Trace:
         if self.left_s < 0:
             raise OutOfTime
         began = time.monotonic()
         known = _known_traces(logs[0][0].path if logs else None)
-        if (key := (logs, self.options, self.readings)) not in known:
+        if (key := (logs, output, self.options, self.readings)) not in known:
             known.clear()
         trace = known[key] = known.get(key) or _trace(*key)
         self.left_s -= time.monotonic() - began
@@ -107,8 +130,21 @@ class Source:
         return logs[:_FILES_AT_EACH_END] + logs[_FILES_AT_EACH_END:][-_FILES_AT_EACH_END:]
 
     @cached_property
+    def output(self) -> FileEntry | None:
+        """What an observed script has printed: Slurm's file, since a rank's copy may lack the first lines."""
+        if self.files.kind != "observer":
+            return None
+        pairs = [pair for pair in zip(self.files.entries, self.files.files, strict=True) if pair[0].size]
+        found = [
+            entry
+            for entry, file in sorted(pairs, key=lambda pair: pair[1].rank or 0)
+            if file.role == "output"
+        ]
+        return next(iter(slurm_outputs(self.files) or found), None)
+
+    @cached_property
     def trace(self) -> Trace:
-        return self.reader.read(tuple(self.logs))
+        return self.reader.read(tuple(self.logs), self.output)
 
     @property
     def has_steps(self) -> bool:
@@ -117,7 +153,7 @@ class Source:
     def as_part(self, job: int | None) -> RunFiles:
         files = self.files.files
         if self.step_offset:
-            files = tuple(replace(file, step_offset=self.step_offset) for file in files)
+            files = tuple(map(self._counted_on, files))
         return replace(
             self.files,
             files=files,
@@ -126,6 +162,14 @@ class Source:
             renumbered=self.is_renumbered,
             resumed_from=self.resumed_from,
         )
+
+    def _counted_on(self, file: RunFile) -> RunFile:
+        """What the script prints may count on already, and the total may be that of the whole chain."""
+        printed = self.trace.output if self.trace.printed_ahead else None
+        if printed and file.role != "log":
+            return file
+        is_whole = printed and printed.total == self.trace.total
+        return replace(file, step_offset=self.step_offset, total_offset=0 if is_whole else self.step_offset)
 
 
 @dataclass(eq=False)
@@ -161,6 +205,14 @@ class Experiment:
         return [source for job in self.jobs for source in job.sources] + self.shared
 
 
+def slurm_outputs(run: RunFiles) -> tuple[FileEntry, ...]:
+    """Slurm's files for an observed job, if they have losses."""
+    evidence = (entry for entry, file in zip(run.entries, run.files, strict=True) if file.role == "evidence")
+    return tuple(
+        entry for entry in evidence if run.job_id and run.job_id in entry.name and peek(entry).has_loss
+    )
+
+
 def cached_by_traces(function: Callable[..., Result]) -> Callable[..., Result]:
     """For a function whose first arguments are two traces. A result is kept only as long as both are."""
     results: WeakKeyDictionary[Trace, WeakKeyDictionary[Trace, tuple[object, Result]]] = WeakKeyDictionary()
@@ -182,9 +234,7 @@ def _known_traces(first_file: Path | None) -> dict[object, Trace]:
     return {}
 
 
-def _trace(
-    logs: tuple[tuple[FileEntry, TagContext | None, int | None], ...], options: ReadOptions, readings: int
-) -> Trace:
+def _trace(logs: Logs, output: FileEntry | None, options: ReadOptions, readings: int) -> Trace:
     ends = [(parse_ends(entry, tags, options, readings), rank) for entry, tags, rank in logs]
     with_series = [(each, rank) for each, rank in ends if each.series]
     with_loss = [(each, rank) for each, rank in with_series if names.LOSS in each.series] or with_series
@@ -194,4 +244,9 @@ def _trace(
         series |= {name: series.get(name, NO_READINGS).then(own) for name, own in each.series.items()}
     others = sorted(series.keys() - {names.LR, names.EVAL_LOSS}, key=lambda name: (-len(series[name]), name))
     main = series[names.LOSS if names.LOSS in series else others[0]] if others else NO_READINGS
-    return Trace(tuple(each for each, _ in ends), tuple(stepping), series, main)
+    printed = (
+        _trace(((output, None, None),), None, options, readings)
+        if output and may_be_resumed(output)
+        else None
+    )
+    return Trace(tuple(each for each, _ in ends), tuple(stepping), series, main, printed)

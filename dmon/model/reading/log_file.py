@@ -90,7 +90,11 @@ class LogFile:
     def _start_over(self, parser: Parser | None) -> None:
         self.reader = open_log(self.spec.path, ends_only=self._mode == "ends")
         self.parsed = ParsedLog(
-            str(self.spec.path), self.spec.rank, self._first_attempt, self.spec.step_offset
+            str(self.spec.path),
+            self.spec.rank,
+            self._first_attempt,
+            self.spec.step_offset,
+            self.spec.total_offset,
         )
         # For a rank's captured output: the offset after each line, which places that line in time.
         self.line_ends = Columns(1)

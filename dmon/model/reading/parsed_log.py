@@ -23,8 +23,15 @@ _BEGINNINGS = (events.Start, events.Launch, events.Restart)
 class ParsedLog:
     """Stores a parser's events: readings as tables, and the harness's records by rank process."""
 
-    def __init__(self, path: str, rank: int | None = None, attempt: int = 0, step_offset: int = 0) -> None:
-        self.path, self._step_offset = path, step_offset
+    def __init__(
+        self,
+        path: str,
+        rank: int | None = None,
+        attempt: int = 0,
+        step_offset: int = 0,
+        total_offset: int = 0,
+    ) -> None:
+        self.path, self._step_offset, self._total_offset = path, step_offset, total_offset
         # The rank of readings that name none, and the attempt that new ones belong to.
         self.rank, self.attempt = rank, attempt
         self.tables: dict[tuple[int, int, tuple[str, ...]], Table] = {}
@@ -68,6 +75,8 @@ class ParsedLog:
         return self.attempt - sum(line < (began or 0) for began in self.resumed_at.values())
 
     def add(self, new: list[events.Event]) -> None:
+        if self._step_offset:
+            new = list(map(self._counted_on, new))
         if self.clock:
             self.clock.correct(new)
         beats: defaultdict[RankProcess, list[events.Beat]] = defaultdict(list)
@@ -129,6 +138,19 @@ class ParsedLog:
         if text not in self.notices:
             self.notices.append(text)
 
+    def _counted_on(self, event: events.Event) -> events.Event:
+        if isinstance(event, events.Readings):
+            rows = event.rows.copy()
+            rows[:, STEP] += self._step_offset
+            return msgspec.structs.replace(event, rows=rows)
+        offsets = {
+            "step": self._step_offset,
+            "saved_step": self._step_offset,
+            "total_steps": self._total_offset,
+        }
+        own = ((name, getattr(event, name, None)) for name in offsets)
+        return msgspec.structs.replace(event, **{name: n + offsets[name] for name, n in own if n is not None})
+
     def _add_record(self, event: events.Event) -> None:
         match event:
             case events.Start():
@@ -148,7 +170,7 @@ class ParsedLog:
             case events.NonFinite() if self.procs:
                 self.procs[-1].nonfinite.append(event)
             case events.PrintedSave():
-                self.printed_saves.append(msgspec.structs.replace(event, step=event.step + self._step_offset))
+                self.printed_saves.append(event)
             case events.Note() if self.procs:
                 self.procs[-1].notes.append(event)
             case events.Memory() if self.procs:
@@ -164,8 +186,6 @@ class ParsedLog:
             case events.Exit():
                 self.exits.append(event)
             case Facts():
-                total = event.total_steps and event.total_steps + self._step_offset
-                event = msgspec.structs.replace(event, total_steps=total)
                 self.facts = msgspec.structs.replace(self.facts, **stated(event))
             case events.RankSeen():
                 self.hosts[event.rank] = event.host or self.hosts.get(event.rank)
@@ -193,9 +213,6 @@ class ParsedLog:
             rows = rows[np.isfinite(rows[:, STEP])]
         if not len(rows):
             return
-        if self._step_offset:
-            rows = rows.copy()
-            rows[:, STEP] += self._step_offset
         key = (self.attempt, (self.rank or 0) if readings.rank is None else readings.rank, readings.names)
         if (table := self.tables.get(key)) is None:
             if len(self.metric_names) + len(set(readings.names) - self.metric_names) > MAX_METRICS:

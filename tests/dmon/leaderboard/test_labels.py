@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dmon.leaderboard.labels import MAX_CHARS, differing_parts, labels
-from dmon.leaderboard.settings import as_text, differing, from_command_line, short_names
+from dmon.leaderboard.settings import as_text, differing, short_names
+from parsers.settings.command_line import from_command_line
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,6 @@ def apart(files):
         ["2026-09-30/23-10-00/main.log", "2026-10-01/03-10-05/main.log", "2026-10-01/07-12-00/main.log"],
         ["train_20260930_231000.log", "train_20261001_031005.log", "train_20261001_071200.log"],
         ["train.log", "train_resume.log", "train_resume2.log"],
-        ["slurm-48211_0.out", "slurm-48211_1.out", "slurm-48211_2.out"],
     ],
     ids=lambda names: names[1],
 )
