@@ -38,6 +38,11 @@ def masked(text: str) -> str:
     return "".join([*parts, text[done:]])
 
 
+def is_masked(value: object) -> bool:
+    """Nothing is known of such a setting, not even that it was set."""
+    return value == MASK
+
+
 def masked_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Any program may write a log, and only the observer masks what it writes."""
 

@@ -69,6 +69,8 @@ class Resumed(Struct, frozen=True):
     """A text log starts a new attempt, which replaces earlier readings from its first step on."""
 
     line: int | None = None
+    # That of the checkpoint, if the log says where it resumes.
+    step: int | None = None
 
 
 class PrintedSave(Struct, frozen=True):

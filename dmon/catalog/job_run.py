@@ -26,7 +26,7 @@ class JobRunFinder:
 
     def __init__(self, query: Query) -> None:
         # Inside a job, what an earlier job of its chain has written must not count as its own.
-        query = replace(query, joins=not _enclosing_ids())
+        query = replace(query, joins=query.joins and not _enclosing_ids())
         self._query, self._runs = query, LiveRuns(query)
         self._opened: OpenRun | None = None
         self._known_runs: set[Path] = set()

@@ -76,7 +76,7 @@ class Query:
     def for_task(self, task: str, has_run: bool) -> "Query":
         """For one task of this array. Slurm tells where it logs, unless its run is known to be elsewhere."""
         is_elsewhere = has_run and (bool(self.paths) or self.slurm.last(task) is None)
-        return replace(self, job=task, paths=self.all_paths if is_elsewhere else ())
+        return replace(self, job=task, paths=self.all_paths if is_elsewhere else (), joins=False)
 
     def tasks_for(self, runs: Sequence[RunFiles]) -> list[SlurmJob]:
         """The tasks, unless the paths hold the logs of another array that had this id."""

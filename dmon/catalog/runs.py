@@ -42,7 +42,12 @@ def find(query: Query, join_s: float = math.inf) -> FoundRuns:
     if not wanted and not query.job:
         wanted = _named([run for each in found for run in _joined(each, query, join_s)], query)
     if query.job:
-        wanted = [run for of_task in runs_by_task(query, wanted).values() for run in _observed_first(of_task)]
+        by_task = runs_by_task(query, wanted)
+        wanted = [run for of_task in by_task.values() for run in _observed_first(of_task)]
+        if len(by_task) == 1 and query.joins and not (query.run or query.experiment_in):
+            wanted = _with_their_sources(
+                wanted, found if query.paths else [_around(wanted[0], query)], query, join_s
+            )
     if query.experiment_in and query.joins and wanted:
         joined = (run for run in search(query.experiment_in, query, join_s).runs if run.parts)
         whole = {file.path: run for run in joined for file in run.files}
@@ -52,6 +57,28 @@ def find(query: Query, join_s: float = math.inf) -> FoundRuns:
         sum(each.files_seen for each in found),
         tuple(notice for each in found for notice in each.notices),
     )
+
+
+def _around(run: RunFiles, query: Query) -> FoundRuns:
+    """The runs in the folder in which a job ran, or else beside its log."""
+    job, log = query.slurm_job, run.path.absolute()
+    folder = (job.work_dir if job else None) or Path()
+    return discover_quickly(folder if log.is_relative_to(folder.absolute()) else log.parent, SEARCH_S)
+
+
+def _with_their_sources(
+    runs: list[RunFiles], places: Sequence[FoundRuns], query: Query, limit_s: float
+) -> list[RunFiles]:
+    """A job's runs, each with the job's event files and the like, and without the rest of its chain."""
+    joined = [run for found in places for run in _joined(found, query, limit_s, chains=False) if run.parts]
+    whole = {file.path.absolute(): run for run in joined for file in run.files}
+    result = {}
+    for run in runs:
+        # A job's .err may lie outside the folder, and must not be lost.
+        found = [whole.get(file.path.absolute()) for file in run.files]
+        each = found[0] if found[0] and all(other is found[0] for other in found) else run
+        result[each.path] = each
+    return list(result.values())
 
 
 def search(folder: Path, query: Query, join_s: float = math.inf) -> FoundRuns:
@@ -67,15 +94,17 @@ def _named(found: list[RunFiles], query: Query) -> list[RunFiles]:
     return [shown for run, shown in pairs if _is_wanted(run, shown.name, query)]
 
 
-def _joined(found: FoundRuns, query: Query, limit_s: float = math.inf) -> Sequence[RunFiles]:
+def _joined(
+    found: FoundRuns, query: Query, limit_s: float = math.inf, chains: bool = True
+) -> Sequence[RunFiles]:
     """Files that are named one by one stay apart."""
     has_evidence = any(file.role == "evidence" for run in found.runs for file in run.files)
     if not (query.joins and found.is_folder and (found.runs[1:] or has_evidence)):
         return found.runs
     # Imported here, since it would delay a single run's first frame.
-    from dmon.discovery.joining.join import join
+    from dmon.discovery.joining.join import join, join_each_job
 
-    return join(found.runs, query.options, limit_s)
+    return (join if chains else join_each_job)(found.runs, query.options, limit_s)
 
 
 def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:

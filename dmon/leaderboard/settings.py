@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from dmon.masking import is_masked
+
 # These say where and when a run was made, or which process printed them, and not how it trained.
 _BOOKKEEPING = re.compile(
     r"""
@@ -47,10 +49,12 @@ def differing(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     changed, partial = [], []
     for name in dict.fromkeys(chain.from_iterable(known)):
         values = [each[name] for each in known if name in each]
+        if any(map(is_masked, values)):
+            continue
         # Unequal values may still be written alike, as 8 and "8" are.
         if values.count(values[0]) < len(values) and len(set(map(as_text, values))) > 1:
             changed.append(name)
-        elif len(values) < len(known):
+        elif len(values) < len(known) and values[0] is not None:
             partial.append(name)
     real = [name for name in changed if not is_bookkeeping(name, known)]
     kinds = [tuple(as_text(each.get(name)) for name in real) for each in known]

@@ -1,10 +1,13 @@
 """Sorts what a job's files hold into attempts, and merges what they say of the job."""
 
 import math
+from bisect import bisect
+from collections.abc import Iterator
 
 from dmon.model.attempt import Attempt
 from dmon.model.reading.parsed_log import ParsedLog, stated
-from parsers.events import Exit, Facts
+from parsers import names
+from parsers.events import STEP, Exit, Facts
 
 
 def attempts_in(
@@ -18,6 +21,9 @@ def attempts_in(
     before = {attempt.number: attempt for attempt in known}
     by_number = {number: before.get(number) or Attempt(number) for number in sorted(numbers or {0})}
     attempts = list(by_number.values())
+    purges = {
+        number: step + 1 for parsed in parsed_logs for number, step in _checkpoints_loaded(parsed)
+    } | purges
     for attempt in attempts:
         attempt.purge_step = purges.get(attempt.number, math.inf)
     for proc in procs:
@@ -28,6 +34,24 @@ def attempts_in(
             exits, new = _attempt_of(record, attempts).exits, (record, parsed.path)
             exits[record.rank] = min(new, exits.get(record.rank, new), key=lambda each: each[0].time)
     return attempts
+
+
+def _checkpoints_loaded(parsed: ParsedLog) -> Iterator[tuple[int, int]]:
+    """Each later attempt of a text log with its checkpoint's step, where that fits its first loss."""
+    if not parsed.resumed_at or parsed.facts.step_unit not in (None, "step"):
+        return
+    tables = (table for table in parsed.tables.values() if names.LOSS in table.names and len(table))
+    steps = {table.attempt: table.data[STEP] for table in tables}
+    saved = sorted((save.line, save.step) for save in parsed.printed_saves)
+    for number, line in parsed.resumed_at.items():
+        if number in steps and len(before := steps.get(number - 1, ())) > 1:
+            first, stride = steps[number][0], before[-1] - before[-2]
+            stated = parsed.resumed_from.get(number)
+            # The last save may not have been completed.
+            last_saves = saved[: bisect(saved, (line or 0, 0))][-2:]
+            fitting = [step for _, step in last_saves if 0 < first - step <= stride]
+            fitting += [stated] if stated and 0 <= first - stated <= 2 * stride else []
+            yield from ((number, step) for step in fitting[-1:])
 
 
 def _attempt_of(record: Exit, attempts: list[Attempt]) -> Attempt:

@@ -24,6 +24,8 @@ Settings: TypeAlias = dict[str, Any]
 MAX_FILE_BYTES = 256 << 10
 # How much of a log is searched, if its first step comes no sooner.
 MAX_HEAD_BYTES = 512 << 10
+# A later attempt's settings are searched for if it begins within this much of the log.
+MAX_SKIPPED_BYTES = 32 << 20
 # The ranks of a job print the same, so only this many of its logs are searched.
 MAX_LOGS = 4
 # The Trainer saves its arguments only with a checkpoint, so the folder is looked at again after this long.
@@ -54,7 +56,7 @@ class RunSettings:
         if logs != self._logs or time.monotonic() > self._looked + LOOK_AGAIN_S:
             self._files = files.settings_files([log.spec.path for log in logs if log.spec.role == "log"])
             self._logs, self._looked = logs, time.monotonic()
-        heads = [(log, log.parsed, _head_end(log)) for log in _worth_searching(logs)]
+        heads = [(log, log.parsed, _head_end(log), _last_start(log)) for log in _worth_searching(logs)]
         stated = self._run.facts.settings or {}
         if (read_from := (self._files, heads, stated)) == self._read_from:
             return
@@ -66,7 +68,10 @@ class RunSettings:
                 why = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
                 notices.append(f"{os.path.relpath(entry.path)} {why}. Its settings are left out.")
         overrides = flattened([sources.pop(files.OVERRIDES, {})])
-        printed = [_read_head(log, *end) for log, _, end in heads]
+        printed = [
+            _updated(_read_head(log, *end), _read_between(log, *start) if start else {})
+            for log, _, end, start in heads
+        ]
         settings = flattened([*sources.values(), *printed])
         # The Trainer's state only repeats its arguments, or what follows from them.
         settings |= {} if "per_device_train_batch_size" in settings else flattened([stated]) | settings
@@ -93,6 +98,29 @@ def _head_end(log: LogFile) -> tuple[int | None, int]:
     if not lines:
         return None, min(log.reader.offset, MAX_HEAD_BYTES)
     return int(min(lines)) if math.isfinite(sum(lines)) else None, MAX_HEAD_BYTES
+
+
+def _last_start(log: LogFile) -> tuple[int, int] | None:
+    """The lines between which a later attempt in the same file would print its settings."""
+    return log.parsed.between_attempts.get(log.parsed.attempt)
+
+
+def _updated(first: Settings, later: Settings) -> Settings:
+    """A script that trains several times may print all its settings once, and then those that it changes."""
+    return first | later if later.keys() <= first.keys() else later
+
+
+def _read_between(log: LogFile, after: int, before: int) -> Settings:
+    from parsers.settings.printed import printed_settings
+
+    reader, text, line = open_log(log.spec.path), b"", 0
+    with suppress(OSError, Unreadable, Rewritten):
+        while reader.offset < MAX_SKIPPED_BYTES and len(text) < MAX_HEAD_BYTES and line < before:
+            if not (data := reader.read()):
+                break
+            ended, line = line, line + data.count(b"\n")
+            text += data.split(b"\n", max(after - ended, 0))[-1] if line >= after else b""
+    return printed_settings(b"\n".join([*text[:MAX_HEAD_BYTES].split(b"\n")[:-1][: before - after - 1], b""]))
 
 
 def _read_head(log: LogFile, first_line: int | None, size: int) -> Settings:

@@ -29,6 +29,7 @@ from dmon.profile.values import Profile, ProfileRequest
 from dmon.settings.sources import RunSettings
 from dmon.snapshot.events import diagnosed_end, run_events
 from dmon.snapshot.joins import JobEvents, run_parts
+from dmon.snapshot.printed_errors import abandoned_attempt
 from dmon.snapshot.ranks import rank_views
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
 from parsers import names
@@ -80,7 +81,8 @@ class OpenRun:
         starts = [proc.start for proc in at.procs.values()]
         used = (run.gpu_of_process[proc] for proc in at.procs.values() if proc in run.gpu_of_process)
         others = unmatched(run.gpus, used)
-        job_id = (starts[0].job_id if starts else None) or run.files.job_id or run.facts.job_id
+        job = run.job_of(at.attempt)
+        job_id = (starts[0].job_id if starts else None) or job.files.job_id or job.facts.job_id
         config, damaged = self._settings.at(at)
         return Snapshot(
             name=run.files.name,
@@ -129,6 +131,7 @@ class OpenRun:
             hotspot=hotspot(at),
             profile=profile,
             parts=run_parts(run.files),
+            abandoned=abandoned_attempt(at),
         )
 
     def _earlier_failures(self, at: RunAt) -> list[RunEvent]:

@@ -8,6 +8,7 @@ from dmon.model import pace
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import Timeline
 from dmon.snapshot.joins import JobEvents
+from dmon.snapshot.printed_errors import error_of
 from dmon.snapshot.values import RunEvent
 
 
@@ -44,6 +45,8 @@ def run_events(
                     *(proc.ended for proc in attempt.procs.values() if proc.end and timeline.timed),
                 ]
             )
+            if error := error_of(at, attempt):
+                yield RunEvent("failure", reached, ended, f"Attempt {index + 1} failed: {error}")
             yield from jobs.ending(attempt, reached, ended)
     yield from _notes(at, position)
     for alert in alerts:

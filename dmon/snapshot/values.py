@@ -159,6 +159,8 @@ class Snapshot:
     profile: Profile | None = None
     # Empty unless the run was joined.
     parts: tuple[RunPart, ...] = ()
+    # A sentence on an earlier attempt that failed, after which training began again from the start.
+    abandoned: str | None = None
 
     @property
     def own_headline(self) -> Headline | None:

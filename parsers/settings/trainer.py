@@ -31,9 +31,10 @@ def training_arguments(data: bytes) -> dict[str, Any]:
                 fields = dict(_plain_values(file.read(MAX_PICKLE_BYTES)).items())
     except (*_DAMAGE, *_WRONG_CONTENT):
         raise Unreadable("does not hold a Trainer's arguments") from None
-    # It describes the process that saved the file.
-    fields.pop("distributed_state", None)
-    return fields
+    # One describes the process that saved the file, and the other repeats `bf16` and `fp16`.
+    return {
+        name: each for name, each in fields.items() if name not in ("distributed_state", "mixed_precision")
+    }
 
 
 def model_config(data: bytes) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from parsers.events import PrintedSave
+from parsers.text.line.checkpoint_step import step_named
 
 # Longer lines are dumps of settings.
 MAX_LINE_BYTES = 600
@@ -18,12 +19,6 @@ _NOT_A_SAVE = re.compile(
 )
 _PATH = re.compile(
     r"(?<![^\s'\"=(])(?=\S*[a-zA-Z]{2})[\w.~+@=:/-]*(?:/[\w+@=.-]*\w|\.(?:pth?|ckpt|bin))(?![\w/])"
-)
-_STEP = re.compile(
-    r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
-    r"|(\d{1,12}) (?:updates|steps|iterations)\b"
-    r"|(?<![\w-])checkpoint-(\d{1,12})(?![\w.-])",
-    re.IGNORECASE,
 )
 # It names the folder that holds all of its checkpoints.
 _MEGATRON = re.compile(r"checkpoint (?:at|from) iteration {1,8}(\d{1,12}) to (\S+)")
@@ -46,7 +41,5 @@ def _in_line(line: str, number: int) -> Iterator[PrintedSave]:
     if megatron := _MEGATRON.search(line):
         step = int(megatron[1])
         yield PrintedSave(step, f"{megatron[2].rstrip('/')}/iter_{step:07}", bool(verb["done"]), number)
-    elif path := _PATH.search(line, verb.end()):
-        steps = {int("".join(found).replace(",", "")) for found in _STEP.findall(line)}
-        if len(steps) == 1:
-            yield PrintedSave(steps.pop(), path[0], bool(verb["done"]), number)
+    elif (path := _PATH.search(line, verb.end())) and (named := step_named(line)) is not None:
+        yield PrintedSave(named, path[0], bool(verb["done"]), number)

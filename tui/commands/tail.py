@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dmon import catalog, words
 from dmon.catalog import Query, RunFiles
@@ -34,6 +35,8 @@ def run(options: argparse.Namespace) -> None:
     if query.job and catalog.names_array(query, catalog.find(query).runs):
         query, shown_task = worst_task(query)
         warn(f"Showing {shown_task}. --job picks another task.")
+    # A job's other sources hold no output.
+    query = replace(query, joins=not query.job)
     follower = Follower(options.rank, options.lines, whole_lines=options.follow)
     shown = _latest_run(query, options.follow)
     printed = _print(shown, follower, options.rank)

@@ -45,6 +45,8 @@ def verdict_of(run: Snapshot) -> tuple[Severity, str]:
         text = f"{words.sentence(run.state)}{at}."
         if lasting := [alert for alert in run.open_alerts if alert.kind in _IN_THE_RESULT]:
             return "warning" if run.state == "finished" else "error", f"{text} {lasting[-1].message}"
+        if run.abandoned and run.state == "finished":
+            return "warning", f"{text} {run.abandoned}{_history(run)}"
         hotspot = f" {run.hotspot}" if run.hotspot and run.state == "finished" else ""
         return "success" if run.state == "finished" else "error", text + hotspot + _history(run)
     if run.concern and run.remark:

@@ -16,7 +16,7 @@ _SETTING = re.compile(
 )
 _NUMBER = re.compile(r"(?P<job>\d+)(?:_(?P<task>\d{1,5}))?(?![\da-z])", re.IGNORECASE)
 _CONTINUED = re.compile(
-    r"[._-]?(?:resumed?|restart(?:ed)?|cont(?:inued?)?|part(?=[._-]?\d))[._-]?\d*", re.IGNORECASE
+    r"[._-]?(?:resumed?|restart(?:ed)?|cont(?:inued?)?|part(?=[._-]?\d))[._-]?(\d*)", re.IGNORECASE
 )
 _ENDING = re.compile(r"\.(?:out|err|log|txt)(?:\.gz)?$")
 _CHECKPOINT_NAME = re.compile(r"(?:checkpoint|ckpt|step|iter|epoch)[_=-]?\d+|[^/]*\.[a-z]+$")
@@ -40,12 +40,13 @@ def undated(text: str) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def job_name(name: str) -> JobName:
+    parts = [int(each[1][:18]) for each in _CONTINUED.finditer(name) if each[1]]
     name = _CONTINUED.sub("", _ENDING.sub("", name))
     bare = undated(name)
     numbers = [each for each in _NUMBER.finditer(bare) if not _SETTING.search(bare[: each.start()])]
     long = [each for each in numbers if len(each["job"]) >= _JOB_DIGITS]
     if not (numbers := long or (numbers if bare == name else [])):
-        return JobName(bare, None, None)
+        return JobName(bare, parts[-1] if parts else None, None)
     found = numbers[-1]
     # A job's folder and its file may both have the id.
     family = (

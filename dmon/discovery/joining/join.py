@@ -19,10 +19,28 @@ _MOST_EXACT_FIRST = ("tensorboard", "table", "trainer_state", "printed")
 
 def join(runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float = math.inf) -> list[RunFiles]:
     """Those that nothing joins are returned as they are. Raises `OutOfTime` if parsing takes too long."""
+    return list(map(_as_run, _experiments(runs, options, limit_s)))
+
+
+def join_each_job(
+    runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float = math.inf
+) -> list[RunFiles]:
+    """As `join`, but each job of a chain is a run, without the sources that span several jobs."""
+    alone = []
+    for experiment in _experiments(runs, options, limit_s):
+        for job in experiment.jobs if experiment.jobs[1:] else ():
+            offset, job.lead.evidence, job.lead.resumed_from = job.lead.step_offset, (), None
+            for source in job.sources:
+                source.step_offset -= offset
+        alone += [Experiment([job]) for job in experiment.jobs] if experiment.jobs[1:] else [experiment]
+    return list(map(_as_run, alone))
+
+
+def _experiments(runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float) -> list[Experiment]:
     reader = TraceReader(options, _READINGS_OF_FEW if len(runs) <= _FEW_RUNS else _READINGS_OF_MANY, limit_s)
     experiments = [Experiment([Job(Source(run, reader))]) for run in runs]
     printed = [Experiment([Job(Source(each, reader))]) for each in filter(None, map(_slurm_output, runs))]
-    return list(map(_as_run, join_companions(join_chains(join_event_files(experiments)), printed)))
+    return join_companions(join_chains(join_event_files(experiments)), printed)
 
 
 def _slurm_output(run: RunFiles) -> RunFiles | None:

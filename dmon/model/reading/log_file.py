@@ -12,7 +12,7 @@ from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
 from parsers import names
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import STEP, Event, Parser, Reparse, Unreadable
+from parsers.events import STEP, Event, Parser, Reparse, Resumed, Unreadable
 from parsers.failures.finding import Finding
 
 # "follow" waits for the rest of a last line, "once" takes it as it is, and "ends" also skips a large file's
@@ -172,7 +172,9 @@ class LogFile:
         else:
             self.parsed.add(events)
             if self.spec.role == "log" and self.parsed.facts.format not in _NOT_PRINTED:
-                self.tail.feed(data, self.parsed.last_step_lines[1], last)
+                gaps = self.parsed.between_attempts if Resumed in map(type, events) else {}
+                new = {number: gap for number, gap in gaps.items() if number not in self.tail.errors_before}
+                self.tail.feed(data, self.parsed.last_step_lines[1], last, new)
 
     def _last_written(self, now: float) -> float:
         """The later of the file's time and its records', since either clock may be behind this host's."""

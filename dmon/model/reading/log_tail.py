@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from typing import TypeAlias
 
 from parsers.failures.finding import Finding
 from parsers.failures.locations import ProcessLocation, find_locations
@@ -18,6 +19,8 @@ HALF_BYTES = 512 << 10
 HEAD_BYTES, RANK_HEAD_BYTES = 256 << 10, 4 << 10
 # A shorter first line is no mark of a start.
 MIN_FIRST_LINE = 12
+# For each attempt, the lines between which the one before it ended.
+Gaps: TypeAlias = dict[int, tuple[int, int]]
 _NUMBER = re.compile(rb"\d+")
 
 
@@ -27,14 +30,18 @@ class LogTail:
     def __init__(self, of_one_rank: bool) -> None:
         self.head, self._head_bytes = b"", RANK_HEAD_BYTES if of_one_rank else HEAD_BYTES
         self.lines_read = 0
+        # For each later attempt in the file, the error that ended the one before it.
+        self.errors_before: dict[int, Finding | None] = {}
         self._unfinished = b""
         # The last whole lines, which a finding in the next bytes may need.
         self._lead_in = b""
         # Whole lines that may hold findings, each piece with the number of its first line.
         self._pieces: list[tuple[int, bytes]] = []
 
-    def feed(self, data: bytes, last_step_line: int, finished: bool = False) -> None:
-        """Takes the file's next bytes, and the line of the last step read so far, or 0."""
+    def feed(
+        self, data: bytes, last_step_line: int, finished: bool = False, gaps: Gaps | None = None
+    ) -> None:
+        """Takes the file's next bytes, the line of the last step read so far or 0, and any new restarts."""
         if more := data[: max(self._head_bytes - len(self.head), 0)]:
             self.head += more
             self.__dict__.pop("locations", None)
@@ -48,10 +55,20 @@ class LogTail:
         else:
             self._pieces = [*before, (first - self._lead_in.count(b"\n"), self._lead_in + whole)]
         self._lead_in = _last_lines(self._lead_in + whole[-LEAD_IN_BYTES:])
+        self._note_endings(gaps or {})
         keep_from = last_step_line - LINES_BEFORE
         self._pieces = _bounded([kept for piece in self._pieces if (kept := _from(*piece, keep_from))])
         if self._pieces != before:
             self.__dict__.pop("findings", None)
+
+    def _note_endings(self, gaps: Gaps) -> None:
+        if not gaps:
+            return
+        first = min(start for start, _ in gaps.values())
+        kept = filter(None, (_from(*piece, first) for piece in self._pieces))
+        found = [each for line, text in kept for each in scan_failures(text, line) if _may_end_a_job(each)]
+        for attempt, (start, end) in gaps.items():
+            self.errors_before[attempt] = next((each for each in found if start <= each.line < end), None)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -70,6 +87,11 @@ class LogTail:
     @cached_property
     def locations(self) -> list[ProcessLocation]:
         return find_locations(clean(self.head).decode("utf-8", "replace"))
+
+
+def _may_end_a_job(error: Finding) -> bool:
+    was_caught = error.reach == "caught" or ("logged" in error.facts and error.reach != "uncaught")
+    return error.role in ("own", "waiting") and not was_caught
 
 
 def _last_lines(text: bytes) -> bytes:

@@ -45,6 +45,10 @@ class ParsedLog:
         self.gpus: dict[tuple[str | None, int, str | None], GpuTrack] = {}
         # The line at which each later attempt of a text log begins.
         self.resumed_at: dict[int, int | None] = {}
+        # For those attempts: the line of the last loss before, and the step at which each says it resumes.
+        self.stopped_at: dict[int, int] = {}
+        self.resumed_from: dict[int, int] = {}
+        self._last_loss_line = 0
         self.printed_saves: list[events.PrintedSave] = []
         self.damaged = 0
         self.notices: list[str] = []
@@ -69,6 +73,11 @@ class ParsedLog:
         ends = [[0, 0, *np.nan_to_num(table.data[LINE, -2:]).astype(int).tolist()][-2:] for table in tables]
         before, last = max(ends, key=lambda lines: lines[1], default=(0, 0))
         return before, max(last, self.resumed_at.get(self.attempt) or 0)
+
+    @property
+    def between_attempts(self) -> dict[int, tuple[int, int]]:
+        """For each later attempt of a text log: the line of the last loss before it, and its own first."""
+        return {number: (self.stopped_at[number], line) for number, line in self.resumed_at.items() if line}
 
     def attempt_at(self, line: int) -> int:
         """The attempt to which a line of a text log belongs."""
@@ -192,6 +201,9 @@ class ParsedLog:
             case events.Resumed():
                 self.attempt += 1
                 self.resumed_at[self.attempt] = event.line
+                self.stopped_at[self.attempt] = self._last_loss_line
+                if event.step is not None:
+                    self.resumed_from[self.attempt] = event.step
                 self.facts = msgspec.structs.replace(self.facts, outcome=None)
             case events.Damaged():
                 self.damaged += event.count
@@ -223,6 +235,8 @@ class ParsedLog:
             self.layout += 1
         lowest = table.add(rows)
         self.changed_from[self.attempt] = min(lowest, self.changed_from.get(self.attempt, lowest))
+        if names.LOSS in readings.names and rows[-1, LINE] > self._last_loss_line:
+            self._last_loss_line = int(rows[-1, LINE])
         if rows[-1, TIME] > self.last_time:
             self.last_time = float(rows[-1, TIME])
 

@@ -3,6 +3,7 @@
 import math
 
 from parsers.events import MAX_RANKS, Event, Facts, Notice, RankSeen, StepUnit
+from parsers.text.line.checkpoint_step import step_named
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.ending import EndingTracker, Progress
 from parsers.text.series.parts import Parts
@@ -99,6 +100,8 @@ class JobTracker:
         self._state.resumes += "resume" in said
         self._state.launches += "resume" in said or (("rank" in said or "world" in said) and not plan.count)
         if "resume" in said:
+            named = step_named(text.decode(errors="replace"))
+            self._state.resumes_at = named or self._state.resumes_at
             # A requeued job has other nodes.
             self._nodes.clear()
         epochs = self._state.epochs or self._stated_epochs

@@ -74,7 +74,8 @@ class RowBuffer:
         batch.cells += plan.cells(line.text)
 
     def begin_attempt(self) -> None:
-        self._events += [*self._take_readings(), Resumed(self._state.line_number)]
+        self._events += [*self._take_readings(), Resumed(self._state.line_number, self._state.resumes_at)]
+        self._state.resumes_at = None
 
     def flush(self) -> list[Event]:
         events = [*self._events, *self._take_readings(), *([Damaged(self.damaged)] if self.damaged else [])]

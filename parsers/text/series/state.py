@@ -129,6 +129,8 @@ class ReaderState:
     # Counts of the lines that told of a resume, and of any start-up.
     resumes: int = 0
     launches: int = 0
+    # The step that a line has named as that of the resume, until the attempt begins.
+    resumes_at: int | None = None
     # The latest epoch, and the number of epochs, on any line.
     epoch: float | None = None
     epochs: float | None = None

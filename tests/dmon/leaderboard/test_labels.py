@@ -60,9 +60,14 @@ def test_a_real_setting_is_not_taken_for_bookkeeping(name):
     ]
 
 
+def test_a_masked_setting_never_differs():
+    assert differing([{"hub_token": None, "lr": 1}, {"hub_token": "***", "lr": 1}, {"lr": 1}]) == []
+
+
 def test_a_missing_setting_counts_only_if_it_tells_runs_apart():
     assert differing([{"lr": 1, "dropout": 0.1}, {"lr": 1}, {}]) == ["dropout"]
     assert differing([{"lr": 1, "dropout": 0.1}, {"lr": 2}]) == ["lr"]
+    assert differing([{"lr": 1, "plugin": None}, {"lr": 1}]) == []
 
 
 def test_names_and_values_are_written_short():

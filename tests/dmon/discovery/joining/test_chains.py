@@ -254,3 +254,15 @@ def test_the_time_between_jobs_is_not_in_the_step_rate(tmp_path, line_end):
     write(tmp_path, {name: text.replace("\n", line_end) for name, text in files.items()})
     run = logs.snapshot(tmp_path)
     assert (run.attempts, set(run.throughput.curve.mean.tolist())) == (2, {1.0})
+
+
+def test_a_numbered_part_without_a_step_is_a_link(tmp_path):
+    texts = [FIRST, "resuming from step 150\n" + CRASH, lines(155, 400, 999)]
+    files = {f"train_part{number}.log": text for number, text in enumerate(texts, 1)}
+    write(tmp_path, files)
+    assert joined(tmp_path) == [list(files)]
+
+
+def test_a_replay_names_the_job_of_its_moment(tmp_path):
+    write(tmp_path, {"slurm-1.out": FIRST, "slurm-2.out": SECOND, "slurm-3.out": THIRD})
+    assert [logs.snapshot(tmp_path, at=step).job_id for step in (100, 200, 300)] == ["1", "2", "3"]

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+from dmon import catalog
 from dmon.actions.export import readings
+from dmon.catalog import Query
 from tests import logs
 from tests.experiments import (
     CRASH,
@@ -188,3 +190,26 @@ def test_a_long_log_without_steps_must_end_with_the_same_losses_too(tmp_path, se
     write(tmp_path, {"out/trainer_state.json": trainer_state(exact(5, 19_900), 20_000)})
     assert len(joined(tmp_path)) == runs
     assert runs == 2 or logs.snapshot(tmp_path).step == 20_000
+
+
+@pytest.mark.parametrize("has_path", [True, False])
+def test_a_jobs_id_gives_all_its_sources(tmp_path, monkeypatch, has_path):
+    write(tmp_path, {"slurm-4821.out": dicts(5, 400), "out/trainer_state.json": trainer_state(exact(5, 400))})
+    write_events(tmp_path / "out/runs/a", steps_of(5, 400))
+    monkeypatch.chdir(tmp_path)
+    run = catalog.read_one_run(Query((tmp_path,) * has_path, job="4821")).snapshot(logs.T0)
+    assert [part.kind for part in run.parts] == ["printed", "tensorboard", "trainer_state"]
+    assert (run.loss.step.tolist(), run.loss.timed) == (list(steps_of(5, 400)), True)
+    assert joined(tmp_path, run="slurm-4821.out") == [["slurm-4821.out"]]
+
+
+def test_a_jobs_id_leaves_out_the_rest_of_its_chain(tmp_path):
+    state = trainer_state(exact(5, 150, 1) | exact(155, 400, 2))
+    files = {"slurm-1.out": dicts(5, 170, 1) + TIME_LIMIT, "slurm-2.out": dicts(155, 400, 2)}
+    write(tmp_path, files | {"out/trainer_state.json": state})
+    write_events(tmp_path / "out/runs/Sep21_10-00-00_n1", steps_of(5, 170), seed=1)
+    write_events(tmp_path / "out/runs/Sep21_11-00-00_n1", steps_of(155, 400), 1000, seed=2)
+    assert len(joined(tmp_path)) == 1
+    runs = [logs.snapshot(tmp_path, job=job) for job in "12"]
+    found = [(run.job_id, run.attempts, *run.loss.step[[0, -1]]) for run in runs]
+    assert found == [("1", 1, 5, 170), ("2", 1, 155, 400)]

@@ -1,0 +1,16 @@
+"""Finds the step on a line that tells of a save or a resume."""
+
+import re
+
+_STEP = re.compile(
+    r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
+    r"|(\d{1,12}) (?:updates|steps|iterations)\b"
+    r"|(?<![\w-])checkpoint-(\d{1,12})(?![\w.-])",
+    re.IGNORECASE,
+)
+
+
+def step_named(line: str) -> int | None:
+    """The step that a line about a checkpoint gives, unless it gives several."""
+    steps = {int("".join(found).replace(",", "")) for found in _STEP.findall(line)}
+    return steps.pop() if len(steps) == 1 else None
