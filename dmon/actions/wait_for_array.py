@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from dmon import catalog
 from dmon.actions.wait import PLAIN_SILENCE_S, POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
@@ -23,7 +23,7 @@ def wait_for_array(
     while True:
         began = time.thread_time()
         if runs.relist():
-            logged |= catalog.runs_by_task(query, runs.found.runs)
+            logged |= _by_task(query, runs.found.runs)
         query.slurm.job(query.job)
         tasks = query.tasks_for(runs.found.runs)
         queued = {job.id for job in tasks if job.active and not job.has_started}
@@ -36,7 +36,7 @@ def wait_for_array(
                 yield ending
         if not waiters and not queued:
             # Without Slurm, only a new log tells of a task that has begun meanwhile.
-            logged |= catalog.runs_by_task(query, catalog.find(query).runs)
+            logged |= _by_task(query, catalog.find(query).runs)
             if logged.keys() <= done:
                 return
         if time.monotonic() >= deadline:
@@ -44,6 +44,11 @@ def wait_for_array(
             return
         rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
         time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+
+
+def _by_task(query: Query, runs: Sequence[RunFiles]) -> dict[str, list[RunFiles]]:
+    """The last task logs under the number of the queued ones, `48211_[4-9]`, until Slurm gives its index."""
+    return {task: own for task, own in catalog.runs_by_task(query, runs).items() if "[" not in task}
 
 
 def _ending(

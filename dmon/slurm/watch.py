@@ -142,4 +142,11 @@ def _merged(
         if other and other.started == job.started:
             job = replace(job, failed_step=other.failed_step, cancelled_by=other.cancelled_by)
         known[job.id] = job
-    return known
+    arrays = {job.array for job in known.values()}
+    return {job.id: job for job in known.values() if not _has_old_id(job, arrays)}
+
+
+def _has_old_id(job: SlurmJob, arrays: set[str | None]) -> bool:
+    """The accounting may learn of a task's end before its index, and then lists it under its array's id."""
+    has_run = job.state in ("COMPLETED", "FAILED") and job.is_array
+    return job.source == "sacct" and (has_run or job.id in arrays)

@@ -97,3 +97,10 @@ def test_tail_and_replay_show_the_task_that_failed(cluster, dmon):
     assert "KeyError" in done.out and "task 48211_1 of array 48211: 1 failed, 2 finished" in done.err
     with Terminal(DMON, "replay", cluster.work, "--job", 48211, size=(140, 24)) as terminal:
         terminal.wait_for(lambda text: "slurm-48211_1.out" in text and "1 failed, 2 finished" in text)
+
+
+@pytest.mark.parametrize("old_id", ["48211", "48211_[2%1]"])
+def test_a_task_that_the_accounting_still_has_under_its_arrays_id_is_listed_once(cluster, listed, old_id):
+    cluster.accounted(old_id, "COMPLETED", JobIDRaw=48211)
+    cluster.queued("48211_2", "COMPLETED", JobID=48211)
+    assert list(listed()) == ["48211_2"]

@@ -33,8 +33,10 @@ def listed(slurm):
 
 def wait_until_accounted(slurm, job_id, count=1):
     def have_ended():
-        states = slurm.run("sacct", "-nXP", f"-j{job_id}", "-oState").splitlines()
-        return len(states) == count and not {"PENDING", "RUNNING"} & set(states)
+        # A short job's folder is recorded some seconds after its end.
+        records = slurm.run("sacct", "-nXP", f"-j{job_id}", "-oState,WorkDir").splitlines()
+        is_whole = all("|/" in each and not each.startswith(("PENDING", "RUNNING")) for each in records)
+        return len(records) == count and is_whole
 
     wait_until(have_ended)
 
