@@ -117,33 +117,44 @@ def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRu
     found = find(query)
     problems: list[str] = []
     unread: list[Path] = []
-    some = False
+    read: list[RunFiles] = []
     check = headline.ChoiceCheck(query.metric)
     for files in found.runs:
         opened = open_run(files, query, "once")
         opened.run.refresh(time.time())
         if opened.run.has_training:
-            some = True
+            read.append(files)
             check.add(RunAt(opened.run, LATEST, time.time()))
             yield opened
         else:
             problems += opened.run.problems
             if files.path in query.paths and not opened.run.problems:
                 unread.append(files.path)
-    if not some:
+    if not read:
         raise InputError(problems[0] if problems else nothing_found(query, found))
     check.require()
     if notices is not None:
+        notices += _tasks_without_run(query, read)
         notices += [*found.notices, *problems[:MAX_NAMES]]
         notices += [f"{path} has no training lines, and is left out." for path in unread[:MAX_NAMES]]
 
 
-def read_in_order(query: Query) -> Iterator[OpenRun]:
+def _tasks_without_run(query: Query, runs: list[RunFiles]) -> list[str]:
+    """A task may have died before it printed anything."""
+    tasks, logged = query.tasks_for(runs), runs_by_task(query, runs) if query.tasks else {}
+    lost = [job for job in tasks if not job.active and job.state != "COMPLETED" and job.id not in logged]
+    more = [f"{words.counted(len(lost) - MAX_NAMES, 'more task')} ended like these."] * (
+        len(lost) > MAX_NAMES
+    )
+    return [*(f"{job.summary} It has no training lines." for job in lost[:MAX_NAMES]), *more]
+
+
+def read_in_order(query: Query, notices: list[str]) -> Iterator[OpenRun]:
     """Path by path, and a folder's runs by name. One run with the metric of `--metric` is enough."""
     check = headline.ChoiceCheck(query.metric)
     query = replace(query, metric=query.metric and replace(query.metric, is_required=False))
     for one in [replace(query, paths=(path,)) for path in query.paths] or [query]:
-        for opened in sorted(read_runs(one), key=lambda each: each.run.files.name):
+        for opened in sorted(read_runs(one, notices), key=lambda each: each.run.files.name):
             check.add(RunAt(opened.run, LATEST, time.time()))
             yield opened
     check.require()

@@ -16,7 +16,7 @@ from tui.commands._arguments import add_json, add_query, query_of
 from tui.commands.status import print_json
 from tui.text import leaderboard, numbers
 from tui.text.columns import Column, tables_text
-from tui.text.escapes import plain
+from tui.text.escapes import plain, warn
 from tui.text.leaderboard import RunColumn
 
 EXAMPLES = """
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     runs, reports, metrics = [], [], []
-    for opened in catalog.read_in_order(query_of(options)):
+    notices: list[str] = []
+    for opened in catalog.read_in_order(query_of(options), notices):
         runs.append(opened.snapshot(time.time()))
         reports.append(status.run_report(opened.run, runs[-1]) if options.json else {})
         metrics.append({} if options.json else status.metric_summaries(opened.run, only_own=True))
@@ -49,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
         print_json([report | comparison.fields_of(each) for report, each in pairs])
     else:
         print("\n".join(_lines(comparison, metrics)))
+    for notice in notices:
+        warn(notice)
 
 
 def _lines(comparison: Comparison, metrics: list[dict[str, Summary]]) -> list[str]:

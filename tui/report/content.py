@@ -42,9 +42,9 @@ class ReportedRun:
 
 
 def report(runs: list[ReportedRun], notices: list[str]) -> list[Block]:
-    blocks = _one_run(runs[0]) if len(runs) == 1 else _sweep(runs)
+    title, *blocks = _one_run(runs[0]) if len(runs) == 1 else _sweep(runs)
     written = Paragraph(f"Written by dmon on {time.strftime('%Y-%m-%d at %H:%M %Z')}.")
-    return [*blocks, *map(Paragraph, notices), written]
+    return [title, *(Paragraph(each, "warning") for each in notices), *blocks, written]
 
 
 def _one_run(reported: ReportedRun) -> Iterator[Block]:

@@ -50,6 +50,8 @@ def test_a_task_that_left_no_log_is_there(cluster, dmon, monkeypatch, with_path)
     assert states(dmon("status", *paths, "--job", 48211, "--json"))["48211_1"] == "failed"
     done = dmon("wait", *paths, "--job", 48211)
     assert done.code == 1 and "48211_1 is OUT_OF_MEMORY" in done.err
+    for command in ("report", "compare", "export"):
+        assert "OUT_OF_MEMORY" in "".join(dmon(command, *paths, "--job", 48211)[1:])
 
 
 def test_a_task_that_died_before_the_harness_began_is_there(cluster, dmon, monkeypatch):
