@@ -1,4 +1,16 @@
-"""Tests that are marked `slow` run only with --all."""
+"""Tests that are marked `slow` run only with --all, and no test leaves variables to the next."""
+
+import os
+from unittest import mock
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Importing DeepSpeed or Lightning sets variables that change how torch counts GPUs in later jobs."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def pytest_addoption(parser):

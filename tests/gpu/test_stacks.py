@@ -80,4 +80,5 @@ def test_without_ptrace_the_idle_gpu_shows_the_process(train, gpus):
 def test_a_slow_rank_of_a_job_that_trains_on_is_not_named(train, gpus):
     env = {"MODE": "ddp", "WORK_S": 0.1, "LATE_DATA_S": 0.3}
     report = report_on(train, gpus, env, tries=1)
-    assert report["suspect"] is None and {group["motion"] for group in report["groups"]} == {"moves"}, report
+    # The rank that waits for most of each step may be seen at that one place in every look.
+    assert report["suspect"] is None and "moves" in {group["motion"] for group in report["groups"]}, report
