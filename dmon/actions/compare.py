@@ -9,7 +9,7 @@ import numpy as np
 
 from dmon.leaderboard import Leaderboard, Result, Score, Standing, rank
 from dmon.model.headline import Headline
-from dmon.snapshot import Snapshot, names
+from dmon.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,7 @@ def compare(runs: Sequence[Snapshot]) -> Comparison:
 
 
 def _score_at(run: Snapshot, score: Score, step: int) -> float | None:
-    curves = {names.LOSS: run.loss, names.EVAL_LOSS: run.eval_loss}
-    curves |= {run.headline.name: run.headline.curve} if run.headline else {}
-    then = Score.of(Headline(score.name, score.goal, curves[score.name].until(step, np.inf)))
+    then = Score.of(Headline(score.name, score.goal, run.ranked_curve(score.name).until(step, np.inf)))
     return then.value if then else None
 
 

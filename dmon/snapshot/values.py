@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from dmon.health.results import Alert, Concern, Diagnosis, NanOrigin, RunState, SoundCheckpoint
-from dmon.model.curve import Curve
+from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.headline import Headline
 from dmon.model.mfu import Mfu
 from dmon.model.pace import Throughput
 from dmon.model.reading.memory import MemorySplit
 from dmon.model.reading.table import Derived, Metric
 from dmon.profile.values import Profile
+from parsers import names
 from parsers.events import Gpu
 
 # A metric and a rank, with None for the curve over all ranks.
@@ -166,6 +167,12 @@ class Snapshot:
     def own_headline(self) -> Headline | None:
         """The headline where it is not the training loss, which has its own place on the screen."""
         return None if self.headline is None or self.headline.is_loss else self.headline
+
+    def ranked_curve(self, name: str) -> Curve:
+        """That of any metric by which runs can be ranked. Empty where this run lacks it."""
+        own = (self.other_evaluation, self.headline and self.headline.default, self.headline)
+        curves = {names.LOSS: self.loss, names.EVAL_LOSS: self.eval_loss}
+        return (curves | {each.name: each.curve for each in own if each}).get(name, EMPTY_CURVE)
 
     @property
     def failed_without_cause(self) -> bool:

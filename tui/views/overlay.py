@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from dmon import words
 from dmon.leaderboard import Standing
@@ -167,14 +166,9 @@ def _metrics(overlay: Overlay) -> dict[str, Callable[[Snapshot], Curve]]:
     if ranked == names.EVAL_LOSS and "eval" in metrics:
         metrics = {"eval": metrics["eval"], **metrics}
     elif ranked and ranked != names.LOSS and not (headline and headline.name == ranked):
-        metrics = {summary.short_name(ranked): partial(_unchosen_curve, ranked), **metrics}
+        metrics = {summary.short_name(ranked): lambda run: run.ranked_curve(ranked), **metrics}
     logged = {title: curve for title, curve in metrics.items() if any(map(len, map(curve, runs)))}
     return logged or {names.LOSS: metrics[names.LOSS]}
-
-
-def _unchosen_curve(name: str, run: Snapshot) -> Curve:
-    known = (run.headline and run.headline.default, run.other_evaluation)
-    return next((each.curve for each in known if each and each.name == name), EMPTY_CURVE)
 
 
 def _rate_panels(overlay: Overlay) -> list[Panel]:

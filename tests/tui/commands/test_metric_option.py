@@ -73,3 +73,14 @@ def test_one_of_the_compared_paths_with_the_metric_is_enough(dmon, tmp_path):
     runs = json.loads(dmon("compare", "a.log", "b.log", "--metric", "val_acc", "--json").out)["runs"]
     assert [run["place"] for run in runs] == [None, 1]
     assert refused(dmon("compare", "a.log", "b.log", "--metric", "bleu"), "No metric named bleu")
+
+
+@pytest.mark.parametrize(("metric", "more"), [("val_acc", ()), ("reward", ("--metric", "kl"))])
+def test_runs_of_unequal_length_are_compared_by_a_metric_that_is_not_the_headline(
+    dmon, tmp_path, metric, more
+):
+    for last in (4, 9):
+        lines = (f"step {n} loss 1.{n} kl 0.1 {metric} 0.{n}{last}\n" for n in range(1, last + 1))
+        (tmp_path / f"{last}.log").write_text("".join(lines))
+    shown = dmon("compare", ".", *more).out
+    assert f"{metric} by 4" in shown and "0.4900" in shown
