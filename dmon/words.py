@@ -48,6 +48,13 @@ def listed(items: list[str], conjunction: str) -> str:
     return f" {conjunction} ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
+def cut(text: str, width: int) -> str:
+    """Without its middle, since names and paths differ at either end."""
+    if len(text) <= width:
+        return text
+    return f"{text[: (width - 1) // 2]}…{text[len(text) - width // 2 :]}"
+
+
 def duration(seconds: float) -> str:
     if not abs(seconds) < LONGEST_S:
         return "an unknown time"

@@ -13,12 +13,10 @@ from dmon.discovery import commands
 from dmon.discovery.files import RunFiles
 from dmon.errors import InputError
 from dmon.model.run import ReadState, Run
+from dmon.slurm.log_paths import CLOCKS_DIFFER_S
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import ends_with_requeue
-
-# A file server's clock and Slurm's may differ by this much.
-EARLIER_JOB_S = 5.0
 
 
 class JobRunFinder:
@@ -126,9 +124,9 @@ class JobRunFinder:
         if self._is_requeued:
             return files.modified >= self._job_began
         if self._is_own(files):
-            return not self._knows_start or files.modified >= self._job_began - EARLIER_JOB_S
+            return not self._knows_start or files.modified >= self._job_began - CLOCKS_DIFFER_S
         # The job before this one may have written under the same --name until a moment ago.
-        return files.modified >= (self._began if files.job_id else self._job_began - EARLIER_JOB_S)
+        return files.modified >= (self._began if files.job_id else self._job_began - CLOCKS_DIFFER_S)
 
     def _is_left_over(self, run: Run, snapshot: Snapshot) -> bool:
         if self._is_for_enclosing and not self._is_fresh(run.files):

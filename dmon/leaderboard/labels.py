@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
+from dmon.words import cut
+
 # This leaves room for a run's figures in 80 columns. What is as short as the second stays whole.
 MAX_CHARS, SHORT_CHARS = 28, 20
 # No number is longer than this.
@@ -50,11 +52,6 @@ def differing_parts(texts: Sequence[str], whole_up_to: int = SHORT_CHARS) -> lis
         parts.append("".join(split[2 * at] * (at > min(kept)) + own[at] for at in sorted(kept)))
     parts = [part or cut(text, SHORT_CHARS) for part, text in zip(parts, texts, strict=True)]
     return parts if len(set(parts)) == len(set(texts)) else list(texts)
-
-
-def cut(text: str, limit: int) -> str:
-    """Without its middle, since names differ at either end."""
-    return text if len(text) <= limit else f"{text[: (limit - 1) // 2]}…{text[-(limit // 2) :]}"
 
 
 def _assignments(names: Iterable[str], settings: Mapping[str, str]) -> str:

@@ -162,7 +162,7 @@ def _shortened(values: list[Any]) -> list[str]:
         forms = [exact]
     else:
         forms = [[settings.as_text(each, digits) for each in values] for digits in SETTING_DIGITS]
-    short = ([labels.cut(text, MAX_SETTING_CHARS) for text in form] for form in forms)
+    short = ([words.cut(text, MAX_SETTING_CHARS) for text in form] for form in forms)
     return next((form for form in short if len(set(form)) == len(set(exact))), exact)
 
 

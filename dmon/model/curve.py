@@ -81,9 +81,6 @@ class Curve:
         """The median of the last few steps, which one step with an evaluation in it does not move."""
         return finite_median(self.mean[-RECENT_STEPS:].tolist())
 
-    def copied(self) -> "Curve":
-        return Curve(*(column.copy() for column in self.columns))
-
     def before(self, step: float) -> "Curve":
         return self[: int(self.step.searchsorted(step))]
 

@@ -33,10 +33,6 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     pattern = r"parse lines with this regex's named groups, such as 'it (?P<step>\d+) L=(?P<loss>\S+)'"
     parser.add_argument("--hang-after", metavar="S", type=positive, help=hang)
     parser.add_argument("--pattern", metavar="REGEX", action="append", default=[], help=pattern)
-    add_metric(parser)
-
-
-def add_metric(parser: argparse.ArgumentParser) -> None:
     text = "the headline metric, and which way is better (default: a reward or return, else the loss)"
     parser.add_argument("--metric", metavar="NAME[:max|:min]", help=text)
 

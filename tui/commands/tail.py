@@ -11,7 +11,6 @@ from dmon.catalog import Query, RunFiles
 from dmon.errors import InputError
 from dmon.output import Follower, OutputFile, OutputLine, fold, output_files, split_rank
 from tui.commands._arguments import add_lines, add_query, query_of, whole_number
-from tui.commands._job_rows import worst_task
 from tui.text.escapes import plain, warn
 
 EXAMPLES = """
@@ -33,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     query = query_of(options, live=options.follow)
     if query.job and catalog.names_array(query, catalog.find(query).runs):
+        # Not at the top, since only an array needs the list of jobs.
+        from tui.commands._job_rows import worst_task
+
         query, shown_task = worst_task(query)
         warn(f"Showing {shown_task}. --job picks another task.")
     # A job's other sources hold no output.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from dmon.words import cut
 from tui.text import jobs, numbers
 from tui.text.escapes import plain
 from tui.text.jobs import JobRow
@@ -71,11 +72,3 @@ def printed(folded: Sequence[JobRow], all_tasks: bool) -> list[str]:
             )
     cells.append(["verdict", *(plain(row.verdict) for row in rows)])
     return ["  ".join(line).rstrip() for line in zip(*cells, strict=True)]
-
-
-def cut(text: str, width: int) -> str:
-    """The end stays, since a sweep's names and a path's differ there."""
-    if len(text) <= width:
-        return text
-    head = (width - 1) // 2
-    return f"{text[:head]}…{text[len(text) - (width - 1 - head) :]}"

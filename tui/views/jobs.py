@@ -133,7 +133,7 @@ class JobsView:
 
     def _title(self, width: int) -> Line:
         trouble = sum(row.count for row in self._jobs if row.severity in TROUBLE)
-        line: Line = [(f" {words.sentence(job_table.cut(self.update.title, width // 2))} ", "bold")]
+        line: Line = [(f" {words.sentence(words.cut(self.update.title, width // 2))} ", "bold")]
         line += [(f" {trouble:,} in trouble ", f"bold red {CURSOR}")] if trouble else []
         reading: Line = [(f" reading {self.update.unread:,} more ", DIM)] if self.update.unread else []
         return justify([*line, (f" {jobs.state_counts(self._jobs)}", DIM)], reading, width)
@@ -234,7 +234,7 @@ class JobsView:
             facts = [job.state, job.nodes or ""]
             facts += [f"{what} {numbers.time_of_day(when)}" for what, when in times if when][-2:]
         room = max(width - 2 - sum(len(fact) + 2 for fact in facts if fact), 12)
-        facts.append(job_table.cut(row.log or "", room))
+        facts.append(words.cut(row.log or "", room))
         text = wrapped(f"{row.verdict} {row.advice}", width - 2, limit=DETAIL_LINES - 1)
         lines = [*text, [("  ".join(filter(None, facts)), DIM)]]
         return [rule, *block([[(" ", ""), *line] for line in lines], width, DETAIL_LINES)]
@@ -256,7 +256,7 @@ def _keys(rows: Sequence[JobRow]) -> list[str]:
 
 
 def _cell(column: JobColumn, text: str, width: int, style: str) -> Line:
-    text = job_table.cut(text, width) if column in (NAME, JOB) else text
+    text = words.cut(text, width) if column in (NAME, JOB) else text
     return fit([(text.rjust(width) if column.numeric else text, style)], width)
 
 
