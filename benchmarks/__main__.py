@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import against_tensorboard, at_rest, figures, jobs, joining, live, python_start, stacks
+from benchmarks import against_tensorboard, at_rest, disk, figures, jobs, joining, live, python_start, stacks
 from benchmarks.made_up import write_history
 from benchmarks.programs import DMON, keep_bytecode, on_screen, run_to_end
 
@@ -39,6 +39,7 @@ ROWS: dict[str, Row] = {
     "stacks": stacks.measure,
     "joining": joining.measure,
     "formats": script("formats.py"),
+    "disk": disk.measure,
     "harness-log": script("harness_log.py"),
     "sampling": script("sampling.py"),
     "python-start": python_start.measure,

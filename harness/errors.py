@@ -12,12 +12,7 @@ class Refusal(BaseException):
     """
 
 
-def notify(message: str, lead: str = "") -> None:
-    """One line on standard error, in one write, which is safe in a signal handler and on any thread."""
+def notify(message: str, ends_bar: bool = False) -> None:
+    """One line on standard error, safe in a signal handler. `ends_bar` first ends a progress bar's line."""
     with suppress(OSError):
-        os.write(2, f"{lead}harness: {message}\n".encode(errors="backslashreplace"))
-
-
-def interject(message: str) -> None:
-    """In the middle of training, when a progress bar may have left its line open."""
-    notify(message, "\n")
+        os.write(2, b"\n" * ends_bar + f"harness: {message}\n".encode(errors="backslashreplace"))

@@ -123,6 +123,9 @@ class Start(Record, tag="start", kw_only=True):
     job_id: str | int | None = None
     argv: list[str] | None = None
     total_steps: int | None = None
+    # It keeps one step's record in this many, and may leave this long between two readings of its GPU.
+    log_every: int | None = None
+    gpu_every_s: float | None = None
     # How long the process ran before it was known to be a rank.
     waited_s: float | None = None
     # torchrun starts the ranks again if this attempt fails.
@@ -147,6 +150,9 @@ class Info(Record, tag="info", kw_only=True):
     flops_per_token: float | None = None
     flops_scope: str | None = None
     precision: str | None = None
+    # Before a thinned log's first step record: when the first step ended, and how long the latest took.
+    first_step_at: float | None = None
+    step_s: float | None = None
     # Settings that are new or have changed.
     config: dict[str, Any] | None = None
 
@@ -224,6 +230,9 @@ class Beat(Record, tag="beat", kw_only=True):
     # "busy", "waiting" or "idle". For a GPU that waits for other ranks: where that collective was launched.
     gpu_state: str | None = None
     wait_stack: str | None = None
+    # In a thinned log: the next beat may take this long, or all other fields are those of the beat before.
+    next_s: float | None = None
+    same: bool | None = None
 
 
 class ProfiledSource(Struct, array_like=True, frozen=True, gc=False):
@@ -394,6 +403,8 @@ class Stall(LauncherNote, tag="stall", kw_only=True):
     rank: int
     state: str | None = None
     stack: str | None = None
+    # For how long it has not run.
+    silent_s: float | None = None
 
 
 class Starting(LauncherNote, tag="starting", kw_only=True):

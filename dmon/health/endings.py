@@ -13,7 +13,7 @@ from dmon.health.failure.from_text import evidence_from_text
 from dmon.health.failure.memory.remedies import with_memory_finding
 from dmon.health.failure.root_cause import diagnose
 from dmon.health.hang.detect import diagnose_hang, judge_alive
-from dmon.health.hang.status import STALE_S, last_record_time
+from dmon.health.hang.status import STALE_S, next_record_due
 from dmon.health.nan_origin import stopped_on_nan
 from dmon.health.results import Diagnosis, Evidence, RunState, Verdict
 from dmon.model.reading.table import Derived
@@ -161,7 +161,7 @@ def _just_before(at: RunAt, time: float) -> RunAt:
 def _vanished(at: RunAt, found: Diagnosis | None) -> Diagnosis | None:
     """For ranks with neither an end nor an exit record: their node was lost, or their launcher was."""
     since = math.inf if at.quiet_s > VANISHED_S else (at.now or 0) - VANISHED_S
-    gone = [proc for proc in at.alive if last_record_time(at, proc) < since]
+    gone = [proc for proc in at.alive if next_record_due(at, proc) < since]
     hosts = {proc.host for proc in gone}
     if len(hosts) != 1 or len(gone) == len(at.procs) or (found and found.host not in (None, *hosts)):
         return None

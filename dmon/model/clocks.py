@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dmon.model.attempt import Attempt
 from dmon.model.curve import finite_median
-from dmon.model.reading.rank_process import BEAT_STEP, BEAT_TIME, COLLECTIVES, RankProcess
+from dmon.model.reading.rank_process import BEAT_STEP, BEAT_TIME, COLLECTIVES, NEXT_S, RankProcess, late_s
 from dmon.model.reading.table import Table
 from parsers import names
 from parsers.events import STEP, TIME, Floats
@@ -141,13 +141,16 @@ def _jumps_ahead(procs: dict[str, RankProcess]) -> Iterator[tuple[str, float, fl
     if not newest or max(newest.values()) - min(newest.values()) <= LEVEL_S:
         return
     skips = {}
-    for host, its in times.items():
+    for host in times:
         # The jump may lie any time back, but not before the last steps, which have been compared.
         steps = procs[host].beats.data[BEAT_STEP]
-        recent = its[max(int(steps.searchsorted(steps[-1] - 2 * STEPS_COMPARED)) - 1, 0) :]
-        pauses = zip(recent.tolist(), np.diff(recent).tolist(), strict=False)
+        recent = procs[host].beats.data[
+            :, max(int(steps.searchsorted(steps[-1] - 2 * STEPS_COMPARED)) - 1, 0) :
+        ]
+        pauses = zip(recent[BEAT_TIME].tolist(), late_s(recent).tolist(), strict=False)
         skips[host] = [(time, seconds) for time, seconds in pauses if seconds > LEVEL_S]
-    level = max((time for host, time in newest.items() if not skips[host]), default=math.inf)
+    due = {host: time + float(procs[host].beats.data[NEXT_S, -1]) for host, time in newest.items()}
+    level = max((time for host, time in due.items() if not skips[host]), default=math.inf)
     for host, skipped in skips.items():
         ahead_s = newest[host] - level
         if ahead_s <= sum(seconds for _, seconds in skipped) + LEVEL_S:

@@ -30,7 +30,9 @@ def rank_views(
 def _view(at: RunAt, rank: int, state: str, newest: float, headline: str | None) -> RankView:
     recent, proc = at.recent(rank), at.procs.get(rank)
     track = at.run.gpu_of_process.get(proc) if proc else None
-    gpu = track.current_reading(at.moment.time, min(newest, proc.ended)) if proc and track else None
+    # By then a reading was due, in a log that leaves most of them out.
+    due = min(newest, proc.ended) - (proc.start.gpu_every_s or 0.0) if proc else newest
+    gpu = track.current_reading(at.moment.time, due) if track else None
     beat = proc.last_beat(at.moment.time) if proc and rank not in at.ends else None
     last = {name: values[-1] for name, values in recent.items()}
     return RankView(

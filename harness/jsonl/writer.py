@@ -19,6 +19,8 @@ Record = dict[str, Any]
 class LogWriter:
     """A `.jsonl` file. It has two threads: reading a tensor can wait for a GPU, and writing for a disk."""
 
+    every = 1  # It keeps one record in this many.
+
     def __init__(self) -> None:
         self._waiting: deque[Record] = deque()
         # While it is paused, another process writes the file.
@@ -39,9 +41,8 @@ class LogWriter:
 
     def write_now(self, event: str, **fields: object) -> None:
         """Like `write`, but ahead of the records that wait for a GPU."""
-        record = {"event": event, "time": time.time(), **fields}
         if not self.is_paused:
-            self._file.append(lambda: _line(self._resolve_all(record)))
+            self._write_now({"event": event, "time": time.time(), **fields})
 
     def discard(self) -> None:
         """Drop all records, since the file will never be opened."""
@@ -56,6 +57,9 @@ class LogWriter:
     def close(self) -> None:
         self.drain()
         self._file.close()
+
+    def _write_now(self, record: Record) -> None:
+        self._file.append(lambda: _line(self._resolve_all(record)))
 
     def _run(self) -> None:
         for record in self._records():

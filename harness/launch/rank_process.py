@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from harness.errors import interject
+from harness.errors import notify
 from harness.follow_settings import STOPPED_SUFFIX
 from harness.jsonl.appender import OnError
 from harness.launch import process_state
@@ -115,7 +115,7 @@ class RankChild:
             elif message is RankMessage.DISK_ERROR:
                 self._on_disk_error(detail)
             elif message is RankMessage.SAY:
-                interject(detail)
+                notify(detail, ends_bar=True)
             self.received[message] = detail
 
     def _receive_stack(self, data: bytes) -> None:

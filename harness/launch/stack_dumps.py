@@ -29,7 +29,9 @@ class StackDumps:
         if self.awaited and waited_s >= ANSWER_S:
             for rank in self.awaited:
                 stack = rank.stack()
-                self._log("hang" if is_ending else "stall", rank=rank.number, state=rank.state(), stack=stack)
+                silent_s = round(max(time.monotonic() - rank.heard_at, 0.0), 1)
+                fields = {"rank": rank.number, "state": rank.state(), "stack": stack, "silent_s": silent_s}
+                self._log("hang" if is_ending else "stall", **fields)
                 if is_ending and stack:
                     rank.output.keep(f"harness: the job hung with this rank at:\n{stack}".encode())
             self.awaited = []

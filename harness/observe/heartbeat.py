@@ -38,7 +38,8 @@ class HeartbeatProbe:
         self._work, self._written = (0, 0), host.main_thread_wrote()
         self._written_by_step, self._pause_ends, self._activity = self._written, 0.0, ActivityProbe()
         self._step_ended_at, self._step_s = time.monotonic(), 0.0
-        recorder.ram_bytes = _ram_bytes()
+        recorder.ram_bytes, out = _ram_bytes(), recorder.path.with_suffix(".out")
+        self._out_bytes = lambda: out.stat().st_size if out.exists() else None
         self._thread = threading.Thread(target=self._run, name="harness-heartbeat", daemon=True)
         self._thread.start()
         recorder.before_end += [self._stopped.set, lambda: self._thread.join(BEAT_S)]
@@ -81,7 +82,7 @@ class HeartbeatProbe:
 
     def _beat(self, phase: str, moving: bool) -> None:
         is_overdue = self._is_overdue()
-        out, progress = self._recorder.path.with_suffix(".out"), self._recorder.progress
+        progress = self._recorder.progress
         position = {} if phase == "compile" else progress.clock.position(is_overdue)
         self._recorder.log.write_now(
             "beat",
@@ -90,7 +91,7 @@ class HeartbeatProbe:
             activity=self._activity.latest,
             collectives=_collectives(self._recorder),
             stack=frames.main_stack_text() if is_overdue else None,
-            out_bytes=lambda: out.stat().st_size if out.exists() else None,
+            out_bytes=self._out_bytes,
         )
 
 

@@ -37,11 +37,12 @@ class RankRunner:
     def __init__(self, config: RankConfig, command: list[str]) -> None:
         self._config, self._command, self._has_ended = config, command, False
         self.finish: Callable[[bool], None] = lambda succeeded: None  # Called when the script has ended.
-        log = LogWriter()
+        log, thinning = LogWriter(), dict[str, int]()
         if config.log_every > 1:
-            from harness.jsonl.thinning import ThinningWriter
+            from harness.jsonl.thinning.writer import ThinningWriter
 
             log = ThinningWriter(config.log_every)
+            thinning = log.start_fields
         self._recorder = recorders.current = recorders.Recorder(["-m"] * config.is_module + command, log)
         self._recorder.start(
             config.rank,
@@ -52,7 +53,7 @@ class RankRunner:
             local_rank=config.rank.local_rank,
             launcher=config.rank.launcher or "harness",
             total_steps=config.total_steps,
-            log_every=config.log_every if config.log_every > 1 else None,
+            **thinning,
         )
         messages = {True: RankMessage.MADE_PROGRESS, False: RankMessage.ALIVE}
         self._parent: Any = None

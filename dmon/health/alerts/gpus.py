@@ -1,7 +1,6 @@
 """Alerts on the GPUs: memory that grows, memory that is nearly full, and throttling."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from dmon.model.attempt import Attempt
 from dmon.model.curve import Curve
 from dmon.model.reading.gpu_track import GPU_TIME, THROTTLE, TOTAL, USED, GpuTrack
 from dmon.model.run import Run
+from dmon.probes.reading import HIGH_SHARE, READINGS_TO_CLEAR, throttle_faults
 from parsers import names
 from parsers.events import Floats
 
@@ -23,13 +23,6 @@ from parsers.events import Floats
 RISING_BLOCKS, BLOCK_SIZES = 10, (BLOCK, 10 * BLOCK, 100 * BLOCK)
 # It must add this share, and go on: warm-up adds less and less.
 MIN_GROWTH, MIN_LATE_SHARE = 0.01, 0.35
-
-# Above this share of the GPU, one long batch or a fragmented heap is enough to end the job.
-HIGH_SHARE = 0.95
-# An alert ends after this many normal readings of its GPU.
-READINGS_TO_CLEAR = 3
-# A busy GPU is normally at its power cap, and the other reasons are no fault either.
-_HARMLESS = re.compile("power[_ ]?cap|idle|setting|sync[_ ]boost", re.IGNORECASE)
 
 
 def vram_growth(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
@@ -92,7 +85,7 @@ def vram_high(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
 def gpu_throttle(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     ever_throttled = [track for track in run.gpus if len(track.throttles) > 1]
     for track, rank, data, times in _in_attempt(run, attempt, ever_throttled):
-        faults = [[each for each in reasons if not _HARMLESS.search(each)] for reasons in track.throttles]
+        faults = list(map(throttle_faults, track.throttles))
         codes = data[THROTTLE].astype(np.intp)
         throttled = np.array(list(map(bool, faults)))[codes]
         for began, _, ended in blocks.stretches(throttled, gap=READINGS_TO_CLEAR):

@@ -11,6 +11,7 @@ from dmon.health.hang.messages import hung_verdict
 from dmon.health.hang.status import LONG_PHASES, OTHER_WORK, STALE_S, RankStatus, status_of
 from dmon.health.results import Concern, Diagnosis, Verdict
 from dmon.model.curve import RECENT_STEPS, finite_median
+from dmon.model.reading.rank_process import BEAT_STEP, RankProcess
 from dmon.model.run_at import RunAt
 from parsers import names
 from parsers.events import Stall
@@ -27,12 +28,31 @@ def _threshold_s(at: RunAt) -> float:
     usual = (durations[1:] if len(durations) > 1 else durations).recent
     if usual is None:
         usual = finite_median(np.diff(at.attempt_curve().time[-RECENT_STEPS:]).tolist())
+    if not len(durations):
+        usual = usual or max((proc.info.step_s or 0.0 for proc in at.alive), default=0.0)
     return max(HANG_FLOOR_S, HANG_STEPS * (usual or 0.0))
+
+
+def _last_step_time(at: RunAt) -> float:
+    """Of the attempt's last logged step. A thinned log tells of its first step before it has any."""
+    if len(progress := at.attempt_curve()):
+        return float(progress.time[-1])
+    firsts = (proc.info.first_step_at + proc.clock_offset for proc in at.alive if proc.info.first_step_at)
+    return max((time for time in firsts if time <= at.moment.time), default=-math.inf)
+
+
+def _steps_unlogged(at: RunAt, proc: RankProcess, limit: float) -> bool:
+    """Whether a thinned log's last heartbeat is of a rank that ends steps, and is recent enough to tell."""
+    if not proc.start.log_every or (beat := proc.last_beat(at.moment.time)) is None:
+        return False
+    steps = proc.beats_until(at.moment.time)[BEAT_STEP, -2:]
+    is_recent = (at.now or 0.0) - beat.time < min(limit, beat.next_s + STALE_S)
+    return bool(steps[-1] > steps[0] and is_recent and not (beat.next_s and beat.phase))
 
 
 def diagnose_hang(at: RunAt) -> Diagnosis | None:
     """For a run that is known to hang, however briefly."""
-    since = max(at.attempt_curve().time[-1:].tolist(), default=-math.inf)
+    since = _last_step_time(at)
     ranks = [status_of(at, proc, since, 0.0) for proc in at.alive]
     return hung_verdict(at, ranks, (at.now or 0.0) - max(rank.moved for rank in ranks)).diagnosis
 
@@ -40,18 +60,21 @@ def diagnose_hang(at: RunAt) -> Diagnosis | None:
 def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
     """The state of a harness run in which some ranks have not ended."""
     now, limit = at.now or 0.0, _threshold_s(at) if hang_after is None else hang_after
-    progress = at.attempt_curve()
-    if len(progress) and now - progress.time[-1] < min(limit, STALE_S):
+    since = _last_step_time(at)
+    has_trained = since != -math.inf
+    if now - since < min(limit, STALE_S):
         return Verdict("running")
-    since = float(progress.time[-1]) if len(progress) else -math.inf
+    # Any rank that ends steps rules out a hang, so the others are not looked at.
+    if has_trained and all(_steps_unlogged(at, proc, limit) for proc in (at.alive[0], at.alive[-1])):
+        return Verdict("running")
     ranks = [status_of(at, proc, since, limit) for proc in at.alive]
     stalls = [time for _, _, time in at.launcher_notes(Stall)]
     last_record = max([rank.last_record for rank in ranks] + stalls)
     if all(rank.stale and not rank.state for rank in ranks):
         if now - last_record < max(limit, STALE_S):
-            return Verdict("running" if len(progress) else "starting")
+            return Verdict("running" if has_trained else "starting")
         return _silent(at, hang_after, now - last_record)
-    if not len(progress):
+    if not has_trained:
         return Verdict("starting")
     # Measured between records, so that a log that is late to arrive cannot lengthen it.
     moved = max(rank.moved for rank in ranks)
@@ -59,8 +82,10 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
     stuck_s = last_record - moved - min(rank.skipped_s for rank in ranks)
     # With a low --hang-after, a rank may have written nothing since then and not yet count as silent.
     is_unclear = any(rank.last_record <= moved and not rank.stale for rank in ranks)
+    is_unclear |= any(rank.may_be_moving for rank in ranks)
     if stuck_s < limit or is_unclear or (at.step == at.total_steps and len(at.alive) < len(at.procs)):
-        return _busy(at, ranks, now - since, limit)
+        stepped = max((rank.stepped for rank in ranks if rank.proc.start.log_every), default=since)
+        return _busy(at, ranks, now - max(since, stepped), limit)
     return hung_verdict(at, ranks, stuck_s + now - last_record)
 
 
@@ -90,4 +115,6 @@ def _busy(at: RunAt, ranks: list[RankStatus], since_s: float, limit: float) -> V
             where = f", {place}" if in_doubt and len(places) == 1 and (place := places.pop()) else ""
             concern: Concern | None = "no_steps" if in_doubt else None
             return Verdict("running", remark=f"{opening}: {who} {doing}{where}.", concern=concern)
-    return Verdict("running", remark=f"{opening}.")
+    # Between two heartbeats of a thinned log, nothing says that the steps have stopped.
+    is_known = not all(rank.may_be_moving for rank in ranks)
+    return Verdict("running", remark=f"{opening}." if is_known else None)

@@ -31,13 +31,20 @@ def hung_verdict(at: RunAt, ranks: list[RankStatus], stuck_s: float) -> Verdict:
     else:
         what = _without_culprit(ranks)
         advice = "Read the stacks in the evidence; for a collective, check the network with NCCL_DEBUG=INFO."
-    when = "before its first step" if at.step is None else f"at step {at.step:,}"
-    message = f"Hung for {words.duration(stuck_s)} {when}: {what}."
+    message = f"Hung for {words.duration(stuck_s)} {_when(at)}: {what}."
     # A whole node that is silent is named by its first rank. Several ranks that are merely stuck are not.
     named = one or (host is not None and bool(culprits) and culprits[0].stale)
     evidence = _folded_stacks(culprits) + _folded_stacks([alive[rank] for rank in waiting])
     diagnosis = Diagnosis("hang", at_fault[0] if named else None, host, message, advice, evidence)
     return Verdict("hung", diagnosis, states)
+
+
+def _when(at: RunAt) -> str:
+    """In a thinned log, the heartbeats know of steps that have no record. A sparse one may miss the last."""
+    beats = [beat for proc in at.alive if proc.start.log_every and (beat := proc.last_beat(at.moment.time))]
+    if not (step := max([at.step or 0, *(int(beat.step) for beat in beats)])) and at.step is None:
+        return "before its first step"
+    return f"{'after' if beats and all(beat.next_s for beat in beats) else 'at'} step {step:,}"
 
 
 def _fault(at: RunAt, culprits: list[RankStatus], one: bool, host: str | None) -> tuple[str, str]:

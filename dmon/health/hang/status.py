@@ -7,7 +7,7 @@ import numpy as np
 
 from dmon.health import stacks
 from dmon.model.curve import RECENT_STEPS, finite_median
-from dmon.model.reading.rank_process import BEAT_TIME, RankProcess
+from dmon.model.reading.rank_process import BEAT_STEP, BEAT_TIME, RankProcess, late_s
 from dmon.model.reading.table import Derived
 from dmon.model.run_at import RunAt
 from parsers.events import Stall
@@ -49,6 +49,10 @@ class RankStatus:
     other_work: str | None = None
     # The time since it moved that its heartbeats skip.
     skipped_s: float = 0.0
+    # When its heartbeats last showed a new step.
+    stepped: float = -math.inf
+    # Its log is thinned, and it may have made progress since its last record.
+    may_be_moving: bool = False
 
     @property
     def is_ahead_of_gpu(self) -> bool:
@@ -90,35 +94,54 @@ def last_record_time(at: RunAt, proc: RankProcess) -> float:
     return max(proc.began, *at.recent(proc.rank).get(Derived.TIME, []), beat.time if beat else proc.began)
 
 
+def next_record_due(at: RunAt, proc: RankProcess) -> float:
+    """From when on a rank's silence counts. A thinned log's heartbeats say how long the next may take."""
+    beat = proc.last_beat(at.moment.time)
+    return max(last_record_time(at, proc), beat.time + beat.next_s if beat else -math.inf)
+
+
 def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankStatus:
     beats = proc.beats_until(at.moment.time)
     beats = beats[:, max(int(beats[BEAT_TIME].searchsorted(since - proc.clock_offset)) - 2, 0) :]
     worked = _last_movement(proc, beats, is_after_last_step=at.step == (at.total_steps or -1))
     moved = max(*at.recent(proc.rank).get(Derived.TIME, []), proc.began, worked)
     beat, last_record = proc.last_beat(at.moment.time), last_record_time(at, proc)
+    due = max(last_record, beat.time + beat.next_s) if beat else last_record
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
-    stale = (at.now or last_record) - last_record > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
-    skipped_s = _skipped_s(beats[BEAT_TIME] + proc.clock_offset, max(moved, since))
-    status = RankStatus(proc, last_record, moved, stale, beat.line if beat else None, skipped_s=skipped_s)
+    stale = (at.now or due) - due > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
+    status = RankStatus(
+        proc,
+        last_record,
+        moved,
+        stale,
+        beat.line if beat else None,
+        skipped_s=_skipped_s(beats[:, beats[BEAT_TIME] + proc.clock_offset > max(moved, since)]),
+        stepped=max(
+            beats[BEAT_TIME, 1:][np.diff(beats[BEAT_STEP]) > 0][-1:] + proc.clock_offset, default=since
+        ),
+    )
     # A launcher that sees the heartbeat thread stand still knows sooner, and may have the stack.
     for stall, _, time in reversed(at.launcher_notes(Stall)):
         if stall.rank == proc.rank and time > last_record:
+            if due > last_record and stall.silent_s is not None:  # It went on unlogged until it stalled.
+                status = replace(status, moved=max(moved, min(due, time - stall.silent_s)))
             return replace(status, stale=True, line=status.line or 0, stack=stall.stack, state=stall.state)
     # A stale rank's last record may be two steps old, so that phase and stack are no evidence.
     if stale or beat is None:
         return status
+    status = replace(status, may_be_moving=beat.next_s > 0)
     status = replace(status, collectives=beat.collectives, phase=beat.phase, stack=beat.stack)
     return replace(status, gpu_state=beat.gpu_state, wait_stack=beat.wait_stack, other_work=beat.activity)
 
 
-def _skipped_s(times: np.ndarray, since: float) -> float:
-    pauses = np.diff(times[times > since])
+def _skipped_s(beats: np.ndarray) -> float:
+    pauses = np.maximum(late_s(beats), 0.0)
     usual = finite_median(pauses[-RECENT_STEPS:].tolist()) or 0.0
     return float(pauses[pauses > max(STALE_S, STALE_BEATS * usual)].sum())
 
 
 def _last_movement(proc: RankProcess, beats: np.ndarray, is_after_last_step: bool) -> float:
-    steps, times, collectives, out_bytes, moving, stack = beats
+    steps, times, collectives, out_bytes, moving, stack, _ = beats
     moved = (moving[1:] == 1) | (np.diff(steps) != 0)
     printed, elsewhere = np.diff(out_bytes) > 0, np.diff(stack) != 0
     if is_after_last_step:

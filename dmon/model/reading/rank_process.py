@@ -22,8 +22,9 @@ from parsers.events import (
     Start,
 )
 
-# A heartbeat's first columns. Then come `moving`, and an index into `RankProcess.stacks`, which seldom grows.
-BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES = range(4)
+# A heartbeat's columns. PLACE indexes `RankProcess.stacks`, and NEXT_S is how long the next beat may take
+# beyond the usual.
+BEAT_STEP, BEAT_TIME, COLLECTIVES, OUT_BYTES, MOVING, PLACE, NEXT_S = range(7)
 # Heartbeats decide a verdict only once a step has lasted somewhat longer than this.
 PAUSE_S = 10.0
 
@@ -33,6 +34,8 @@ class LastBeat:
     """A rank's latest heartbeat at some moment."""
 
     time: float
+    step: float
+    next_s: float
     collectives: int | None
     phase: str | None
     stack: str | None
@@ -52,7 +55,7 @@ class RankProcess:
     start: Start
     # The rank's `info` records and its start record, merged.
     info: Info
-    beats: Columns = field(default_factory=lambda: Columns(6))
+    beats: Columns = field(default_factory=lambda: Columns(NEXT_S + 1))
     stacks: list[tuple[str | None, str | None, str | None, str | None, str | None, int]] = field(
         default_factory=list
     )
@@ -89,13 +92,17 @@ class RankProcess:
         return self.end.time + self.clock_offset if self.end else math.inf
 
     def add_beats(self, beats: list[Beat]) -> None:
-        rows = []
+        rows: list[tuple[float | None, ...]] = []
         for beat in beats:
+            if beat.same and (rows or len(self.beats)):
+                before = rows[-1] if rows else self.beats.data[:, -1].tolist()
+                rows.append((beat.step, beat.time, *before[COLLECTIVES:]))
+                continue
             place = beat.phase, beat.stack, beat.gpu_state, beat.wait_stack, beat.activity
             if not self.stacks or self.stacks[-1][:-1] != place:
                 self.stacks.append((*place, beat.line))
-            stack = len(self.stacks) - 1
-            rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, stack))
+            stack, next_s = len(self.stacks) - 1, beat.next_s or 0.0
+            rows.append((beat.step, beat.time, beat.collectives, beat.out_bytes, beat.moving, stack, next_s))
         self.beats.append(np.array(rows, dtype=np.float64).T)
 
     def thin_beats(self, newest: int) -> bool:
@@ -107,6 +114,13 @@ class RankProcess:
         counts = np.diff(firsts, append=len(steps))
         kept = np.repeat(times[firsts + counts - 1] - times[firsts] >= PAUSE_S, counts)
         kept[-newest:] = True
+        kept[0] |= bool(self.start.log_every)
+        before_pauses = np.flatnonzero(late_s(self.beats.data) >= PAUSE_S)
+        kept[before_pauses] = kept[before_pauses + 1] = True
+        # The beats that are dropped must not look like beats that never came.
+        rows, next_s = np.flatnonzero(kept), self.beats.data[NEXT_S]
+        before_next = rows[1:] - 1
+        next_s[rows[:-1]] = times[before_next] - times[rows[:-1]] + next_s[before_next]
         self.beats.keep(self.beats.data[:, kept])
         self._beats_after_thinning = len(self.beats)
         return not kept.all()
@@ -121,9 +135,15 @@ class RankProcess:
         beats = self.beats_until(time)
         if not beats.size:
             return None
-        _, when, collectives, _, _, stack = beats[:, -1].tolist()
+        step, when, collectives, _, _, stack, next_s = beats[:, -1].tolist()
         count = None if math.isnan(collectives) else int(collectives)
-        return LastBeat(when + self.clock_offset, count, *self.stacks[int(stack)])
+        return LastBeat(when + self.clock_offset, step, next_s, count, *self.stacks[int(stack)])
 
     def end_by(self, time: float) -> End | None:
         return self.end if self.ended <= time else None
+
+
+def late_s(beats: Floats) -> Floats:
+    """The pause after each of these heartbeats but the last, less what that beat has announced."""
+    late: Floats = np.diff(beats[BEAT_TIME]) - beats[NEXT_S, :-1]
+    return late

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
-from harness.errors import interject
+from harness.errors import notify
 from harness.observe.loader import LoaderProbe
 from harness.observe.loss import LossPart
 from harness.observe.nan.samples import Drawn, SampleProbe, Step
@@ -30,7 +30,7 @@ class NanWatch:
     def __init__(self, recorder: Recorder, loaders: LoaderProbe, steps: StepWriter) -> None:
         self.recorder, self.loaders, self.samples, self.began = recorder, loaders, SampleProbe(), time.time()
         # Puts one line on the job's console.
-        self.say: Callable[[str], None] = interject
+        self.say: Callable[[str], None] = lambda line: notify(line, ends_bar=True)
         self.history: deque[Step] = deque(maxlen=HISTORY)
         self.steps, self._is_sound, self._sees_safetensors = steps, True, False
         loaders.on_drawn, steps.on_write = self.samples.note, self.after_step

@@ -14,6 +14,8 @@ from harness.patching import probe
 
 # A record covers a quarter of the time since the first step, within these limits, so short jobs have several.
 SHORTEST_S, LONGEST_S, SHARE_OF_RUN = 1.0, 10.0, 0.25
+# `--log-every` multiplies the longest, up to this.
+LONGEST_THINNED_S = 600.0
 # In a step that lasts longer, or never ends, samples are dropped so that their number stays bounded.
 MAX_SAMPLES = 20_000
 
@@ -85,7 +87,8 @@ class ProfileProbe:
             self._began = end.time
             sampling.hide_low_interval()
             self._recorder.before_end.append(sampling.Sampler(lambda: self._progress.thread, self._keep).stop)
-        self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), LONGEST_S)
+        longest_s = min(LONGEST_S * self._recorder.log.every, LONGEST_THINNED_S)
+        self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), longest_s)
         self._logged, seen = end, self._workers.take()
         host_s = _difference(before.host_s, end.host_s)
         # These run on the log's thread, which may read source files.

@@ -8,13 +8,13 @@ import threading
 import pytest
 
 from harness.jsonl.masking import mask
-from harness.jsonl.thinning import Thinner
+from harness.jsonl.thinning.steps import StepThinner
 from harness.jsonl.writer import LogWriter
 from tests.harness.jobs import read_records, wait_until
 
 
 def thinned(losses, every=10):
-    thinner = Thinner(every)
+    thinner = StepThinner(every)
     steps = [{"event": "step", "step": n, "loss": loss, "tokens": n} for n, loss in enumerate(losses, 1)]
     return [record for step in steps for record in thinner.feed(step)] + thinner.finish()
 
@@ -24,6 +24,12 @@ def test_log_every_writes_one_step_in_n_and_the_last_with_tokens_per_step():
     records = thinned([2 + 9 * 0.8**n + noise.gauss(0, 0.05) for n in range(1005)])
     assert [record["step"] for record in records] == [*range(10, 1001, 10), 1005]
     assert records[0]["tokens"] == 5.5
+
+
+def test_log_every_keeps_the_peak_of_vram():
+    thinner = StepThinner(3)
+    steps = [{"event": "step", "step": n, "vram_bytes": vram} for n, vram in enumerate([1, 9, 2], 1)]
+    assert [record["vram_bytes"] for step in steps for record in thinner.feed(step)] == [9]
 
 
 @pytest.mark.parametrize("every", [2, 3, 10])
@@ -76,7 +82,7 @@ def test_writing_goes_on_when_the_disk_comes_back(tmp_path):
 
 @pytest.mark.parametrize(("name", "kept"), [("eval_loss", 9), ("Loss/val", 9), ("interval_loss", 1)])
 def test_log_every_keeps_each_evaluation_loss_under_any_usual_name(name, kept):
-    thinner, written = Thinner(10), []
+    thinner, written = StepThinner(10), []
     for step in range(1, 10):
         written += thinner.feed({"event": "step", "step": step})
         written += thinner.feed({"event": "metrics", "step": step, "metrics": {name: 1.0}})

@@ -1,11 +1,10 @@
-"""`--log-every`: one record in N steps, without losing the step that went wrong."""
+"""Keeps one record in N steps, without losing the step that went wrong."""
 
 import math
 import re
-from collections.abc import Iterator
 from statistics import fmean, median
 
-from harness.jsonl.writer import LogWriter, Record
+from harness.jsonl.writer import Record
 
 # Written as the interval's mean, so that tokens over step_s is still the true rate.
 AVERAGED = ("tokens", "samples", "step_s", "data_s", "wait_s")
@@ -17,20 +16,7 @@ SPIKE_SHARE = 0.2
 EVALUATION_LOSS = re.compile(r"(?=.*loss).*(?<![a-z])(e?val|test|dev(?![a-z]))", re.IGNORECASE)
 
 
-class ThinningWriter(LogWriter):
-    """A LogWriter whose queued records pass through a Thinner."""
-
-    def __init__(self, every: int) -> None:
-        super().__init__()
-        self._thinner = Thinner(every)
-
-    def _records(self) -> Iterator[Record]:
-        for record in super()._records():
-            yield from self._thinner.feed(record)
-        yield from self._thinner.finish()
-
-
-class Thinner:
+class StepThinner:
     """Holds back the records of an interval of steps, and gives out those that stand for it."""
 
     def __init__(self, every: int) -> None:
@@ -55,7 +41,7 @@ class Thinner:
         if self._steps:
             last = self._steps[-1]
             records += [step for step in self._outliers() if step is not last]
-            records.append(last | self._means())
+            records.append(last | self._summary())
             self._loss_before = last.get("loss")
         self._steps, self._metrics = [], {}
         return records
@@ -70,10 +56,15 @@ class Thinner:
                 self._metrics[name] = record
         return []
 
-    def _means(self) -> Record:
+    def _summary(self) -> Record:
         columns = {name: [step[name] for step in self._steps if name in step] for name in AVERAGED}
         means = {name: fmean(values) for name, values in columns.items() if values}
-        return {name: int(mean) if mean.is_integer() else mean for name, mean in means.items()}
+        summary = {
+            name: int(mean) if mean.is_integer() else float(f"{mean:.6g}") for name, mean in means.items()
+        }
+        if vram := [step["vram_bytes"] for step in self._steps if "vram_bytes" in step]:
+            summary["vram_bytes"] = max(vram)
+        return summary
 
     def _outliers(self) -> list[Record]:
         steps = [step for step in self._steps if "loss" in step]

@@ -1,0 +1,44 @@
+"""The log of a rank that runs with `--log-every`."""
+
+from collections.abc import Iterator
+
+from harness.jsonl.thinning.beats import BeatThinner
+from harness.jsonl.thinning.gpus import GpuThinner
+from harness.jsonl.thinning.steps import StepThinner
+from harness.jsonl.writer import LogWriter, Record
+
+# A rank has stood still for this long when its GPU is read again. Waits for a save mostly end sooner.
+STUCK_S = 30.0
+# The first step includes start-up, so it takes two to tell how long a step may last.
+ANNOUNCED_STEPS = 2
+
+
+class ThinningWriter(LogWriter):
+    """Passes steps, heartbeats and GPU readings through their thinners. Each kind comes on one thread."""
+
+    def __init__(self, every: int) -> None:
+        super().__init__()
+        self.every = every
+        self._steps, self._beats, self._gpus = StepThinner(every), BeatThinner(every), GpuThinner(every)
+        self.start_fields = {"log_every": every, "gpu_every_s": self._gpus.every_s}
+
+    def _write_now(self, record: Record) -> None:
+        records, brief_time = [record], {"time": round(record["time"], 3)}
+        if record["event"] == "beat":
+            records = self._beats.feed(record | brief_time)
+        elif record["event"] == "gpu":
+            records = self._gpus.feed(record | brief_time, is_stuck=self._beats.still_s >= STUCK_S)
+        elif record["event"] == "end":
+            records = [*self._beats.finish(), *self._gpus.finish(), record]
+        for each in records:
+            super()._write_now(each)
+
+    def _records(self) -> Iterator[Record]:
+        first_times: list[float] = []
+        for record in super()._records():
+            if record["event"] == "step" and len(first_times) < ANNOUNCED_STEPS:
+                first_times.append(record["time"])
+                early = {"first_step_at": first_times[0], "step_s": record.get("step_s")}
+                yield {"event": "info", "time": record["time"], **early}
+            yield from self._steps.feed(record)
+        yield from self._steps.finish()
