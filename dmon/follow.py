@@ -43,6 +43,7 @@ class PlainFile:
         self.offset = 0
         self.size = 0
         self.modified = 0.0
+        self.chunk_bytes = CHUNK_BYTES
         # Why the bytes given may be wrong or incomplete, as the rest of a sentence that names the file.
         self.damage: str | None = None
         self._inode: int | None = None
@@ -58,7 +59,7 @@ class PlainFile:
             self.size, self.modified = status.st_size, status.st_mtime
             kept = len(self._overlap)
             # A byte more than the size, which may lag.
-            most = FIRST_CHUNK_BYTES if not self.offset and self.size > CHUNK_BYTES else CHUNK_BYTES
+            most = FIRST_CHUNK_BYTES if not self.offset and self.size > CHUNK_BYTES else self.chunk_bytes
             wanted = kept + min(max(self.size - self.offset, 0) + 1, most)
             data = os.pread(descriptor, wanted, self.offset - kept)
             if (
@@ -102,7 +103,7 @@ class GzipFile(PlainFile):
             return b""
         data = bytearray()
         try:
-            while len(data) < CHUNK_BYTES and (more := self._stream.read1(CHUNK_BYTES)):
+            while len(data) < self.chunk_bytes and (more := self._stream.read1(CHUNK_BYTES)):
                 data += more
         except EOFError:
             # Damage can look the same, where it leads the decoder past the stream's end.

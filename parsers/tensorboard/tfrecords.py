@@ -4,12 +4,21 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Indices = NDArray[np.int64]
 
 # A record is its length, the length's checksum, the data, and the data's checksum.
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 # Longer records are images, graphs or histograms, and are passed over without being held.
 _MAX_SCALAR_RECORD_BYTES = 1 << 20
+# An event begins with its time.
+TIME_KEY = 0x09
 _MAYBE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4}.{4}\x09)", re.DOTALL)
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
@@ -32,6 +41,8 @@ class Scalar(NamedTuple):
     size: int
 
 
+# A file has records of few lengths, so nearly no checksum has to be computed.
+@lru_cache(maxsize=4096)
 def masked_crc(data: bytes) -> int:
     """The CRC-32C of `data`, masked as TFRecord stores it."""
     crc = 0xFFFFFFFF
@@ -51,6 +62,12 @@ def record_length(header: bytes) -> int | None:
     return int(length) if crc == masked_crc(header[:8]) else None
 
 
+def gather(data: Bytes, starts: Indices, dtype: str) -> NDArray[np.generic]:
+    """The value of this type that begins at each of these bytes."""
+    count = max(len(data) - np.dtype(dtype).itemsize + 1, 0)
+    return np.ndarray(count, dtype, data, strides=(1,))[starts]
+
+
 class RecordSplitter:
     """Finds whole records, and the next valid one after damage."""
 
@@ -59,34 +76,54 @@ class RecordSplitter:
         self._pending = b""
         self._to_skip = 0
         self._resyncing = False
-        # By header. A file has few lengths, so nearly no checksum has to be computed.
-        self._sizes: dict[bytes, int] = {}
 
-    def feed(self, data: bytes) -> tuple[bytes, list[int]]:
+    def feed(self, data: bytes) -> tuple[bytes, Indices]:
         """A buffer, and where each record that is now whole starts in it."""
         skipped = min(self._to_skip, len(data))
         self._to_skip -= skipped
         buffer = self._pending + data[skipped:]
-        starts: list[int] = []
-        position, end, sizes, resyncing = 0, len(buffer), self._sizes, self._resyncing
+        known_starts, known_ends = _whole_records(np.frombuffer(buffer, np.uint8))
+        # Records that follow each other without a gap are taken at once, up to one of these.
+        last_before_gap = np.flatnonzero(known_ends != np.append(known_starts[1:], -1))
+        starts = [known_starts[:0]]
+        position, end = 0, len(buffer)
         while (body := position + HEADER_BYTES) < end:
-            if size := sizes.get(buffer[position:body]):
-                resyncing = False
-                if position + size > end:
-                    break
-                starts.append(position)
-                position += size
-            elif (length := record_length(buffer[position:body])) is None:
-                self.damaged += not resyncing
-                found, resyncing = _MAYBE_HEADER.search(buffer, position + 1), True
+            length = record_length(buffer[position:body])
+            self.damaged += length is None and not self._resyncing
+            self._resyncing = length is None
+            if length is None:
+                found = _MAYBE_HEADER.search(buffer, position + 1)
                 position = found.start() if found else end - HEADER_BYTES
-            elif length <= _MAX_SCALAR_RECORD_BYTES:
-                sizes[buffer[position:body]] = HEADER_BYTES + length + FOOTER_BYTES
+                continue
+            following = body + length + FOOTER_BYTES
+            if length > _MAX_SCALAR_RECORD_BYTES:
+                self._to_skip = max(following - end, 0)
+            elif following > end:
+                break
+            elif buffer[body] == TIME_KEY:
+                first = known_starts.searchsorted(position)
+                last = last_before_gap[last_before_gap.searchsorted(first)]
+                starts.append(known_starts[first : last + 1])
+                following = int(known_ends[last])
             else:
-                following, resyncing = body + length + FOOTER_BYTES, False
-                self._to_skip, position = max(following - end, 0), min(following, end)
-        self._pending, self._resyncing = buffer[position:], resyncing
-        return buffer, starts
+                starts.append(np.array([position]))
+            position = min(following, end)
+        self._pending = buffer[position:]
+        return buffer, np.concatenate(starts)
+
+
+def _whole_records(data: Bytes) -> tuple[Indices, Indices]:
+    """The start and end of all that looks like a whole event with a time, even within another record."""
+    starts = np.flatnonzero(data[HEADER_BYTES:] == TIME_KEY)
+    lengths = gather(data, starts, "<u8").astype(np.uint64)
+    is_short = lengths <= _MAX_SCALAR_RECORD_BYTES
+    starts, sizes = starts[is_short], lengths[is_short].astype(np.int64)
+    checksums = np.zeros(sizes.max(initial=0) + 1, np.uint32)
+    for size in np.flatnonzero(np.bincount(sizes)).tolist():
+        checksums[size] = masked_crc(size.to_bytes(8, "little"))
+    ends = starts + sizes + (HEADER_BYTES + FOOTER_BYTES)
+    is_whole = (gather(data, starts + 8, "<u4") == checksums[sizes]) & (ends <= len(data))
+    return starts[is_whole], ends[is_whole]
 
 
 def find_scalars(event: bytes) -> list[Scalar]:
@@ -98,7 +135,7 @@ def first_texts(head: bytes) -> dict[str, bytes]:
     """What `add_text` wrote into a file's first records, by tag."""
     buffer, starts = RecordSplitter().feed(head)
     texts = {}
-    for start in starts[:_FIRST_RECORDS]:
+    for start in starts[:_FIRST_RECORDS].tolist():
         body = start + HEADER_BYTES
         event = buffer[body : body + (record_length(buffer[start:body]) or 0)]
         with suppress(ValueError, KeyError):

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from dmon.discovery.files import RunFile
-from dmon.follow import Rewritten, open_log
+from dmon.follow import CHUNK_BYTES, Rewritten, open_log
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
@@ -25,6 +25,8 @@ POLL_SHARE, SOONEST_POLL_S = 0.1, 0.05
 ABANDONED_S = 600
 # Clocks in a cluster differ by less. A log whose records are older than its file by more was copied.
 MAX_SKEW_S = 3600
+# A chunk costs a visit to each table, so in a file of many tags or ranks it is larger, up to a limit.
+CHUNK_BYTES_PER_TABLE, MAX_CHUNK_BYTES = 3 << 10, 4 << 20
 _NOT_PRINTED = ("harness", "tensorboard")
 
 
@@ -108,6 +110,8 @@ class LogFile:
 
     def _read(self, now: float) -> bool:
         offset = self.reader.offset
+        for_tables = len(self.parsed.tables) * CHUNK_BYTES_PER_TABLE
+        self.reader.chunk_bytes = min(max(for_tables, CHUNK_BYTES), MAX_CHUNK_BYTES)
         data = self.reader.read()
         if self._unreadable:
             # Only a rewrite can help such a file, so its new bytes are skipped.
