@@ -118,7 +118,7 @@ def _decode(body: Bytes) -> tuple[_Places, list[str]]:
 
 
 def _kinds(bodies: Bytes, places: _Places) -> tuple[Indices, Indices]:
-    """Records that are equal outside these places are of one kind. Gives each kind's first, and each one's kind."""
+    """Each kind's first record, and each record's kind. Those of a kind are equal outside these places."""
     masked = np.zeros((len(bodies), -(-bodies.shape[1] // 8) * 8), np.uint8)
     masked[:, : bodies.shape[1]] = bodies
     for offset, size in places or ():
