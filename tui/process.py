@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 # What `timeout`, `scancel`, `sbatch --signal`, a closed terminal and a limit on CPU time send.
 _ENDING_SIGNALS = (
@@ -33,8 +34,12 @@ def flush_or_discard_output() -> None:
 
 
 def can_draw_screen() -> bool:
-    """Whether standard output is a terminal that moves its cursor."""
-    return sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    return moves_cursor(sys.stdout)
+
+
+def moves_cursor(stream: TextIO) -> bool:
+    """Whether it is a terminal, and not a dumb one."""
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
 def asks_for_c_locale() -> bool:

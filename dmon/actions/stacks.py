@@ -5,9 +5,9 @@ from typing import Any
 
 from dmon import catalog
 from dmon.catalog import Query
-from dmon.catalog.runs import PEEK_S, nothing_found
+from dmon.catalog.runs import holds_training, nothing_found
 from dmon.errors import InputError
-from dmon.model.run import ReadState, Run
+from dmon.model.run import Run
 from dmon.stacks import search
 from dmon.stacks.target import Target, report_or_refuse, take_stacks
 from dmon.stacks.values import Look, RankStack, Stack, StackReport
@@ -27,22 +27,22 @@ def of_query(query: Query, limit_s: float, notices: list[str]) -> StackReport:
 def find_target(query: Query, notices: list[str]) -> tuple[Target, Run | None]:
     """With its run, if it has training lines. Of several it takes the latest, and says so in `notices`."""
     catalog.require_paths(query)
-    job, found = query.slurm.wait_for(query.job), catalog.find(query)
-    target = run = None
-    for files in found.runs:
-        job = query.slurm.job(catalog.job_of(query, files))
-        opened = catalog.open_run(files, query, "once")
-        # A plain log is not read any further: only who writes it matters.
-        while opened.run.state is ReadState.UNDECIDED:
-            opened.run.refresh(time.time(), PEEK_S)
-        if opened.run.facts.format == "harness":
-            opened.run.refresh(time.time())
-            target = Target.of_run(opened.run, opened.snapshot(time.time()), job)
-        elif opened.run.has_training or target is None:
-            target = Target.of_files(files, job)
-        if opened.run.has_training:
-            run = opened.run
-            break
+    job, target, run = query.slurm.wait_for(query.job), None, None
+    with query.progress.looking_in(query.where):
+        found = catalog.find(query)
+        for files in found.runs:
+            job = query.slurm.job(catalog.job_of(query, files))
+            opened = catalog.open_run(files, query, "once")
+            # A plain log is not read any further: only who writes it matters.
+            has_training = holds_training(opened.run, query)
+            if opened.run.facts.format == "harness":
+                opened.run.refresh(time.time())
+                target = Target.of_run(opened.run, opened.snapshot(time.time()), job)
+            elif has_training or target is None:
+                target = Target.of_files(files, job)
+            if has_training:
+                run = opened.run
+                break
     if target and len(found.runs) > 1 and not job:
         notices.append(f"Looking at {target.name}, the latest in {query.where}. --run NAME picks another.")
     if target is None and job:

@@ -24,6 +24,8 @@ from dmon.stacks.target import Target, take_stacks
 from dmon.stacks.values import StackReport
 
 POLL_S, REST_COSTS = 0.5, 5
+# The logs are read once more as the time passes, and that may take this long.
+LAST_READ_S = 1.0
 # After a failure the other ranks report theirs, and a launcher may restart them. The verdict is final once
 # the log has been quiet for SETTLE_QUIET_S, or the verdict has lasted for SETTLE_LONGEST_S.
 SETTLE_QUIET_S, SETTLE_LONGEST_S = 3.0, 30.0
@@ -69,7 +71,7 @@ def wait(
     on_status: Callable[[str], None],
     on_stacks: Callable[[StackReport], None],
 ) -> Snapshot | None:
-    """The run as it ended or hung, or None if the time passed first.
+    """The run as it ended or hung, or None if the time passed first. Then it may also raise `StillReading`.
 
     `on_snapshot` gets every snapshot of the run, and `on_status` each new reason why it is not yet training.
     `on_stacks` gets the stacks of a plain job that is about to be called silent.
@@ -78,7 +80,7 @@ def wait(
     deadline = time.monotonic() + (timeout_s or math.inf)
     while True:
         began = time.thread_time()
-        run = waiting.poll()
+        run = waiting.poll(deadline)
         if waiting.finder.names_array:
             raise NamesArray
         if run is None:
@@ -100,8 +102,11 @@ def wait(
                 statuses.report(run.remark)
         if time.monotonic() >= deadline:
             return None
-        rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
-        time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+        rest(time.thread_time() - began, deadline)
+
+
+def rest(poll_cost_s: float, deadline: float) -> None:
+    time.sleep(max(min(max(POLL_S, poll_cost_s * REST_COSTS), deadline - time.monotonic()), 0))
 
 
 class _Statuses:
@@ -136,9 +141,9 @@ class RunWaiter:
     def has_run(self) -> bool:
         return self._run is not None
 
-    def poll(self) -> Snapshot | None:
+    def poll(self, deadline: float) -> Snapshot | None:
         self._input_ended = self._query.input_ended.is_set()
-        self._run, run = self.finder.poll(final=self._input_ended)
+        self._run, run = self.finder.poll(self._input_ended, deadline + LAST_READ_S)
         if self._run is None or run is None:
             job = self._query.slurm_job
             if (

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from dmon import catalog
-from dmon.actions.wait import PLAIN_SILENCE_S, POLL_S, REST_COSTS, EndedWithoutRun, RunWaiter
+from dmon.actions.wait import PLAIN_SILENCE_S, EndedWithoutRun, RunWaiter, rest
 from dmon.catalog import Query, RunFiles
+from dmon.catalog.job_run import StillReading
 from dmon.catalog.live_runs import LiveRuns
 from dmon.snapshot import Snapshot
 
@@ -29,7 +30,7 @@ def wait_for_array(
         queued = {job.id for job in tasks if job.active and not job.has_started}
         for task in sorted((logged.keys() | {job.id for job in tasks} | waiters.keys()) - done - queued):
             waiter = waiters[task] = waiters.get(task) or RunWaiter(query.for_task(task, task in logged))
-            ending = _ending(waiter, on_snapshot, out_of_time=time.monotonic() >= deadline)
+            ending = _ending(waiter, on_snapshot, deadline)
             if ending := ending or (None if tasks else _left_without_run(task, waiter, logged)):
                 done.add(task)
                 del waiters[task]
@@ -42,8 +43,7 @@ def wait_for_array(
         if time.monotonic() >= deadline:
             yield None
             return
-        rest_s = max(POLL_S, (time.thread_time() - began) * REST_COSTS)
-        time.sleep(max(min(rest_s, deadline - time.monotonic()), 0))
+        rest(time.thread_time() - began, deadline)
 
 
 def _by_task(query: Query, runs: Sequence[RunFiles]) -> dict[str, list[RunFiles]]:
@@ -52,16 +52,18 @@ def _by_task(query: Query, runs: Sequence[RunFiles]) -> dict[str, list[RunFiles]
 
 
 def _ending(
-    waiter: RunWaiter, on_snapshot: Callable[[Snapshot], None], out_of_time: bool
+    waiter: RunWaiter, on_snapshot: Callable[[Snapshot], None], deadline: float
 ) -> Snapshot | EndedWithoutRun | None:
     try:
-        run = waiter.poll()
+        run = waiter.poll(deadline)
     except EndedWithoutRun as ending:
         return ending
+    except StillReading:
+        return None
     if run is None:
         return None
     on_snapshot(run)
-    return run if waiter.is_over(run, out_of_time) else None
+    return run if waiter.is_over(run, out_of_time=time.monotonic() >= deadline) else None
 
 
 def _left_without_run(

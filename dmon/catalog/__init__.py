@@ -1,5 +1,7 @@
 """Which runs a command line means: finds them, picks among them and opens them."""
 
+from dmon.catalog.job_run import StillReading
+from dmon.catalog.progress import Progress
 from dmon.catalog.query import DEFAULT_PATH, Query
 from dmon.catalog.runs import (
     find,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dmon.catalog.live_runs import LiveRuns
+from dmon.catalog.progress import percent_read
 from dmon.catalog.query import Query
 from dmon.catalog.runs import PEEK_S, nothing_found, several_runs
 from dmon.catalog.tasks import names_array
@@ -17,6 +18,13 @@ from dmon.slurm.log_paths import CLOCKS_DIFFER_S
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 from dmon.snapshot.slurm_state import ends_with_requeue
+
+
+class StillReading(Exception):
+    """The time has passed in the middle of a run's files, whose first part says nothing of how it stands."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(f"{percent_read(run)} of {run.files.name} had been read.")
 
 
 class JobRunFinder:
@@ -43,8 +51,15 @@ class JobRunFinder:
             self._job_began, self._knows_start = job.started or self._began, job.started is not None
             self._outputs = {path.resolve() for path in job.outputs}
 
-    def poll(self, final: bool) -> tuple[Run | None, Snapshot | None]:
-        """The run and its snapshot, or neither while it has not begun. `final` marks the last poll."""
+    def poll(self, final: bool, deadline: float) -> tuple[Run | None, Snapshot | None]:
+        """The run and its snapshot, or neither while it has not begun. `final` marks the last poll.
+
+        Raises `StillReading` if the logs are not read by this time of the monotonic clock.
+        """
+        with self._query.progress.looking_in(self._query.where):
+            return self._poll(final, deadline)
+
+    def _poll(self, final: bool, deadline: float) -> tuple[Run | None, Snapshot | None]:
         self._runs = LiveRuns(self._query) if final else self._runs
         if self._runs.relist() and not self._is_for_enclosing:
             self.names_array = names_array(self._query, self._runs.found.runs)
@@ -53,7 +68,7 @@ class JobRunFinder:
         gone = self._opened is not None and not self._runs.exists(self._opened.run.files.path)
         # Slurm's output file stops being a run of its own once the harness's folder appears.
         if self._opened is None or final or (gone and (self._query.job or self.enclosing)):
-            self._opened = self._choose() or self._opened
+            self._opened = self._choose(deadline) or self._opened
         if self._opened is None:
             if final:
                 raise InputError(
@@ -61,15 +76,18 @@ class JobRunFinder:
                 )
             return None, None
         run = self._opened.run
-        run.refresh(time.time())
+        self._query.progress.show_run(run)
+        run.refresh(time.time(), max(deadline - time.monotonic(), PEEK_S))
+        if time.monotonic() >= deadline and not run.caught_up:
+            raise StillReading(run)
         snapshot = self._opened.snapshot(time.time())
         if self._is_left_over(run, snapshot):
             self.waiting_for = f"{snapshot.name} holds only an earlier attempt. Waiting for the next to log."
             return None, None
         return run, snapshot
 
-    def _choose(self) -> OpenRun | None:
-        runs = [files for files in self._runs.candidates if self._is_run(files)]
+    def _choose(self, deadline: float) -> OpenRun | None:
+        runs = [files for files in self._runs.candidates if self._is_run(files, deadline)]
         if not runs:
             self._refuse_unreadable()
         job = self._query.slurm_job
@@ -89,13 +107,16 @@ class JobRunFinder:
         self._runs.keep_only({files.path for files in runs})
         return self._runs.open(runs[0].path) if runs else None
 
-    def _is_run(self, files: RunFiles) -> bool:
+    def _is_run(self, files: RunFiles, deadline: float) -> bool:
         """The folder may hold many long runs of other jobs, so each is read only a little, and once."""
         while files.path not in self._known_runs:
+            self._query.progress.show_run(run := self._runs.open(files.path).run)
             if (state := self._runs.probe(files, PEEK_S)) is ReadState.NO_TRAINING:
                 return False
             if state is not ReadState.UNDECIDED:
                 self._known_runs.add(files.path)
+            elif time.monotonic() >= deadline:
+                raise StillReading(run)
         return True
 
     def _refuse_unreadable(self) -> None:

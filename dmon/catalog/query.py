@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dmon.catalog.progress import Progress
 from dmon.discovery.files import RunFiles
 from dmon.model.headline import MetricChoice
 from dmon.slurm.jobs import SlurmJob
@@ -32,6 +33,7 @@ class Query:
     slurm: JobWatch = field(default_factory=JobWatch, compare=False)
     # Set once standard input, where that is a path, has nothing more to give.
     input_ended: threading.Event = field(default_factory=threading.Event, compare=False)
+    progress: Progress = field(default_factory=Progress, compare=False)
 
     @property
     def slurm_job(self) -> SlurmJob | None:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,7 @@ from dmon.errors import InputError
 from dmon.model import headline
 from dmon.model.joined_run import JoinedRun
 from dmon.model.reading.log_file import ReadMode
-from dmon.model.run import ReadState
+from dmon.model.run import ReadState, Run
 from dmon.model.run_at import RunAt
 from dmon.model.timeline import LATEST
 from dmon.snapshot.build import OpenRun
@@ -111,25 +112,27 @@ def open_run(files: RunFiles, query: Query, mode: ReadMode) -> OpenRun:
     return OpenRun(JoinedRun(files, query.options, mode), query.hang_after, query.metric)
 
 
-def read_runs(query: Query, notices: list[str] | None = None) -> Iterator[OpenRun]:
+def read_runs(query: Query, notices: list[str] | None = None) -> Generator[OpenRun, None, None]:
     """Each run, read whole, one at a time. Refuses if there is none. Files' problems join `notices`."""
     require_paths(query)
-    found = find(query)
     problems: list[str] = []
     unread: list[Path] = []
     read: list[RunFiles] = []
     check = headline.ChoiceCheck(query.metric)
-    for files in found.runs:
-        opened = open_run(files, query, "once")
-        opened.run.refresh(time.time())
-        if opened.run.has_training:
-            read.append(files)
-            check.add(RunAt(opened.run, LATEST, time.time()))
-            yield opened
-        else:
-            problems += opened.run.problems
-            if files.path in query.paths and not opened.run.problems:
-                unread.append(files.path)
+    with query.progress.looking_in(query.where):
+        found = find(query)
+        for number, files in enumerate(found.runs, 1):
+            opened = open_run(files, query, "once")
+            query.progress.show_run(opened.run, number, len(found.runs))
+            opened.run.refresh(time.time())
+            if opened.run.has_training:
+                read.append(files)
+                check.add(RunAt(opened.run, LATEST, time.time()))
+                yield opened
+            else:
+                problems += opened.run.problems
+                if files.path in query.paths and not opened.run.problems:
+                    unread.append(files.path)
     if not read:
         raise InputError(problems[0] if problems else nothing_found(query, found))
     check.require()
@@ -161,19 +164,24 @@ def read_in_order(query: Query, notices: list[str]) -> Iterator[OpenRun]:
 
 
 def has_run(query: Query) -> bool:
+    with query.progress.looking_in(query.where):
+        return any(
+            holds_training(JoinedRun(files, query.options, "once"), query) for files in find(query).runs
+        )
+
+
+def holds_training(run: Run, query: Query) -> bool:
     """Reads no further than it takes to tell."""
-    for files in find(query).runs:
-        run = JoinedRun(files, query.options, "once")
-        while run.state is ReadState.UNDECIDED:
-            run.refresh(time.time(), PEEK_S)
-        if run.has_training:
-            return True
-    return False
+    query.progress.show_run(run)
+    while run.state is ReadState.UNDECIDED:
+        run.refresh(time.time(), PEEK_S)
+    return run.has_training
 
 
 def read_one_run(query: Query) -> OpenRun:
     """For a command that must not guess among several runs."""
-    runs = list(islice(read_runs(query), 2))
+    with closing(read_runs(query)) as every:
+        runs = list(islice(every, 2))
     if len(runs) > 1:
         raise several_runs(query, [opened.run.files.name for opened in runs])
     return runs[0]

@@ -68,10 +68,14 @@ class JobList(Generic[Summary]):
     def read_all(self) -> ListUpdate[Summary]:
         """Waits for Slurm, and reads every log once."""
         self.source.version(wait=True)
-        self._relist()
-        for key in self._due:
-            self._read(key, math.inf)
-            self._readers[key].close()
+        progress = self.source.query.progress
+        with progress.looking_in(self.source.title):
+            self._relist()
+            count = len(self._due)
+            progress.show(lambda: f"Reading {self.source.title}: {count - len(self._unread):,} of {count:,}")
+            for key in self._due:
+                self._read(key, math.inf)
+                self._readers[key].close()
         return self._update()
 
     def start(self, post: Callable[[ListUpdate[Summary] | Exception], object]) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from dmon.catalog import DEFAULT_PATH, Query, read_metric, read_options
 from dmon.errors import InputError
+from tui.progress import ProgressLine
 
 # A live command starts without Slurm's answer after this long, and takes it when it comes.
 FIRST_ANSWER_S = 2.0
@@ -62,7 +63,8 @@ def add_ascii(parser: argparse.ArgumentParser) -> None:
 def query_of(options: argparse.Namespace, live: bool = False) -> Query:
     """With `live`, standard input keeps being read in the background. Otherwise it is read to its end."""
     # A heterogeneous job is listed by its first part, whose number is the job's.
-    query = Query((), options.run, options.job and options.job.removesuffix("+0"), options.hang_after)
+    job = options.job and options.job.removesuffix("+0")
+    query = Query((), options.run, job, options.hang_after, progress=ProgressLine())
     if live or options.paths:
         query.slurm.job(query.job, FIRST_ANSWER_S)
     else:

@@ -24,15 +24,14 @@ def read_rows(source: Source, with_reports: bool = False) -> list[JobRow]:
     return jobs.in_order(filter(jobs.is_worth_listing, JobList(source, summarize).read_all().rows or ()))
 
 
-def worst_task(query: Query) -> tuple[Query, str]:
-    """For a command that shows one run: an array's first task in trouble, and the count of all by state."""
+def worst_task(query: Query) -> tuple[Query | None, str | None, str]:
+    """For a command that shows one run: an array's first task in trouble, its id, and all tasks' states."""
     rows = read_rows(ArraySource(query))
-    row = next((row for row in rows if row.log and row.query), None)
-    counts = f"array {query.job}: {jobs.state_counts(rows)}"
+    task, task_id = next(((row.query, row.job_id) for row in rows if row.log and row.query), (None, None))
     return (
-        (replace(row.query, experiment_in=None), f"task {row.job_id} of {counts}")
-        if row and row.query
-        else (query, counts)
+        task and replace(task, experiment_in=None),
+        task_id,
+        f"array {query.job}: {jobs.state_counts(rows)}",
     )
 
 

@@ -12,6 +12,7 @@ from functools import cache
 from dmon import catalog
 from dmon.actions.export import ExportRow, readings
 from dmon.actions.wide import WideTable, wide_table
+from dmon.catalog import Progress
 from tui.commands._arguments import add_query, query_of
 from tui.text.escapes import plain, warn
 
@@ -33,18 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     notices: list[str] = []
     # Every metric is written, whichever is the headline.
-    runs = (opened.run for opened in catalog.read_runs(replace(query_of(options), metric=None), notices))
+    query = replace(query_of(options), metric=None)
+    runs = (opened.run for opened in catalog.read_runs(query, notices))
     if options.wide:
         _write_wide([wide_table(run) for run in runs], options.format)
     else:
-        _write_long(((run.files.name, readings(run)) for run in runs), options.format)
+        _write_long(((run.files.name, readings(run)) for run in runs), options.format, query.progress)
     for notice in notices:
         warn(notice)
 
 
-def _write_long(runs: Iterable[tuple[str, Iterable[ExportRow]]], format: str) -> None:
+def _write_long(runs: Iterable[tuple[str, Iterable[ExportRow]]], format: str, progress: Progress) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, (name, rows) in enumerate(runs):
+        progress.hide()
         if format == "jsonl":
             _write_json(COLUMNS, ((name, *row[:-1], _value(row.value)) for row in rows))
             continue

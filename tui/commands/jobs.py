@@ -12,6 +12,7 @@ from dmon.jobs import RECENT_DAYS, SlurmSource
 from tui.commands._arguments import add_ascii, add_json, add_reading, positive
 from tui.commands._job_rows import print_rows, read_rows
 from tui.process import can_draw_screen
+from tui.progress import ProgressLine
 from tui.screen.terminal import open_screen
 from tui.text.escapes import warn
 from tui.text.jobs import TROUBLE, JobRow
@@ -40,7 +41,9 @@ def show(
 ) -> int:
     """With `or_folder`, the runs under the working folder stand in where there are no jobs."""
     parsing, metric = read_options((), options.pattern), options.metric and read_metric((), options.metric)
-    query = Query((), hang_after=options.hang_after, options=parsing, metric=metric or None)
+    query = Query(
+        (), hang_after=options.hang_after, options=parsing, metric=metric or None, progress=ProgressLine()
+    )
     source = SlurmSource(query, days, or_folder)
     if can_draw_screen() and not as_json:
         return open_screen(source.query, jobs=source)

@@ -44,8 +44,9 @@ def play(query: Query, options: argparse.Namespace, label: str = "") -> int:
         # Not at the top, where it would delay every replay's first frame.
         from tui.commands._job_rows import worst_task
 
-        task, shown = worst_task(query)
-        query, label = (task, shown) if catalog.has_run(task) else (query, shown.partition(" of ")[2])
+        task, task_id, label = worst_task(query)
+        if task and catalog.has_run(task):
+            query, label = task, f"task {task_id} of {label}"
     if not catalog.has_run(query):
         next(catalog.read_runs(query))  # Raises the refusal that says why there is no run.
     return open_screen(query, ReplayOptions(options.speed, options.at), label)

@@ -35,8 +35,9 @@ def run(options: argparse.Namespace) -> None:
         # Not at the top, since only an array needs the list of jobs.
         from tui.commands._job_rows import worst_task
 
-        query, shown_task = worst_task(query)
-        warn(f"Showing {shown_task}. --job picks another task.")
+        task, task_id, array = worst_task(query)
+        warn(f"Showing {f'task {task_id} of ' if task else ''}{array}. --job picks another task.")
+        query = task or query
     # A job's other sources hold no output.
     query = replace(query, joins=not query.job)
     follower = Follower(options.rank, options.lines, whole_lines=options.follow)

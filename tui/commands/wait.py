@@ -15,6 +15,7 @@ from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
 from dmon.actions.wait import EndedWithoutRun, NamesArray, wait
 from dmon.actions.wait_for_array import wait_for_array
+from dmon.catalog import StillReading
 from dmon.snapshot import Alert, Snapshot
 from dmon.stacks.shown import STACKS_PREFIX, StackReport
 from tui.commands._arguments import add_query, positive, query_of
@@ -50,6 +51,9 @@ def run(options: argparse.Namespace) -> int:
         return _report(ended, reporter, timeout_s)
     except EndedWithoutRun as ending:
         return _report(ending, reporter, timeout_s)
+    except StillReading as reading:
+        _warn(f"Gave up after {timeout_s:g} s. {reading}")
+        return TIMED_OUT
     except NamesArray:
         _warn(f"Job {query.job} is an array. Waiting for all its tasks.")
         left_s = timeout_s and timeout_s - (time.monotonic() - began)
