@@ -141,7 +141,7 @@ class RunWaiter:
     def has_run(self) -> bool:
         return self._run is not None
 
-    def poll(self, deadline: float) -> Snapshot | None:
+    def poll(self, deadline: float = math.inf) -> Snapshot | None:
         self._input_ended = self._query.input_ended.is_set()
         self._run, run = self.finder.poll(self._input_ended, deadline + LAST_READ_S)
         if self._run is None or run is None:
