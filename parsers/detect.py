@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from parsers.events import Parser
+from parsers.events import Event, Parser, Reparse
 from parsers.harness_log.parser import HarnessParser, is_harness_log
 from parsers.tensorboard.tfrecords import record_length
 
 HEAD_BYTES = 8192
+# A parser that has asked this often to read the same bytes again will not settle.
+_MAX_REPARSES = 32
 
 # Zip (which torch.save writes), pickle, NumPy, HDF5, GGUF, Parquet, Arrow, ELF, PDF, images and archives.
 _BINARY_MAGIC = re.compile(
@@ -80,3 +82,15 @@ def choose_parser(
     json_lines = text.startswith(b'{"')
     dialect = Dialect(named_formats=options.named_formats, json_lines=json_lines)
     return TextParser(dialect, options.patterns, "jsonl" if json_lines else "text")
+
+
+def parse_at_once(parser: Parser, data: bytes, is_whole_file: bool = True) -> list[Event]:
+    """For bytes that are all in memory, so that a `Reparse` can be met here."""
+    for _ in range(_MAX_REPARSES):
+        events = parser.feed(data)
+        if is_whole_file and Reparse not in map(type, events):
+            events += parser.finish()
+        if Reparse not in map(type, events):
+            return events
+        parser.rewind()
+    return []

@@ -8,8 +8,8 @@ from dmon.catalog import Query, find, nothing_found, require_paths
 from dmon.discovery.files import RunFile
 from dmon.errors import InputError
 from dmon.follow import Rewritten, open_log
-from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Damaged, Event, Facts, Notice, Readings, Record, Reparse, Unreadable
+from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser, parse_at_once
+from parsers.events import Damaged, Event, Facts, Notice, Readings, Record, Unreadable
 from parsers.formats import FORMATS
 from parsers.lines.splitter import LineSplitter
 
@@ -95,12 +95,8 @@ def _parse_start(spec: RunFile, options: ReadOptions) -> tuple[bytes, list[Event
     parser = choose_parser(spec.path.name.removesuffix(".gz"), data[:HEAD_BYTES], options, spec.tags)
     if parser is None:
         raise Unreadable("is not a text file")
-    while True:
-        events = parser.feed(data) + (parser.finish() if len(data) < SAMPLE_BYTES else [])
-        events += [Notice(file.damage)] if file.damage else []
-        if not any(isinstance(event, Reparse) for event in events):
-            return data, events
-        parser.rewind()
+    events = parse_at_once(parser, data, is_whole_file=len(data) < SAMPLE_BYTES)
+    return data, events + ([Notice(file.damage)] if file.damage else [])
 
 
 def _texts(data: bytes) -> dict[int, str]:

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from dmon.actions.writers import writes
 from dmon.catalog import Query
 from dmon.errors import InputError
 from dmon.health.results import ENDED
 from dmon.model.reading.parsed_log import ParsedLog
 from dmon.model.run import Run
-from dmon.slurm.jobs import SlurmJob, run_slurm
+from dmon.slurm.commands import run_slurm
+from dmon.slurm.jobs import SlurmJob
 from dmon.slurm.log_paths import announced_folders, readable_outputs
 from dmon.slurm.steps import host_names
 from dmon.snapshot import Snapshot
@@ -127,7 +129,7 @@ def _launcher(parsed: ParsedLog, name: str) -> psutil.Process:
             raise InputError(f"Process {launch.pid} belongs to another user.")
         if launch.pid_started is None or abs(process.create_time() - launch.pid_started) > START_TOLERANCE_S:
             raise InputError(f"Process {launch.pid} is not the launcher of {name}: its pid has been reused.")
-        if not _writes(process, own):
+        if not writes(process, own):
             raise InputError(f"Process {launch.pid} does not write {path}, so it is not this run's launcher.")
     except (psutil.Error, ValueError, OverflowError):
         raise InputError(f"{name} has already ended: its launcher, process {launch.pid}, is gone.") from None
@@ -141,7 +143,7 @@ def _followed_launchers(run: Run, this_host: str) -> list[psutil.Process]:
         for writer in (each for each in starts[-1:] if short_host(each.host) == this_host):
             with contextlib.suppress(psutil.Error, ValueError, OverflowError):
                 process = psutil.Process(writer.pid)
-                if _writes(process, {Path(parsed.path).resolve()}) and (found := _launchers_above(process)):
+                if writes(process, {Path(parsed.path).resolve()}) and (found := _launchers_above(process)):
                     return found
     return []
 
@@ -159,11 +161,6 @@ def _launchers_above(process: psutil.Process) -> list[psutil.Process]:
             family.insert(0, each)
     is_shell = [Path(each.exe()).name in SHELLS for each in family]
     return [each for at, each in enumerate(family) if at == 0 or is_shell[at] or is_shell[at - 1]]
-
-
-def _writes(process: psutil.Process, paths: set[Path]) -> bool:
-    # Only Linux reports the mode of an open file.
-    return any(Path(f.path) in paths and getattr(f, "mode", "w") != "r" for f in process.open_files())
 
 
 def _process_target(processes: list[psutil.Process], name: str) -> StopTarget:

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from dmon import catalog
-from dmon.actions.wait import PLAIN_SILENCE_S, EndedWithoutRun, RunWaiter, rest
+from dmon.actions.run_waiter import PLAIN_SILENCE_S, EndedWithoutRun, RunWaiter
+from dmon.actions.wait import rest
 from dmon.catalog import Query, RunFiles
 from dmon.catalog.job_run import StillReading
 from dmon.catalog.live_runs import LiveRuns

@@ -6,11 +6,16 @@ from pathlib import Path
 import psutil
 
 
+def writes(process: psutil.Process, paths: set[Path]) -> bool:
+    # Only Linux reports the mode of an open file.
+    return any(Path(f.path) in paths and getattr(f, "mode", "w") != "r" for f in process.open_files())
+
+
 class LogWriters:
     """Searches this user's processes once, and after that watches only those that it found."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self._paths = {str(path.resolve()) for path in paths}
+        self._paths = {path.resolve() for path in paths}
         this = psutil.Process()
         # In a batch script, dmon and the shell above it write to the job's output too.
         own = {this.pid, *(parent.pid for parent in this.parents())}
@@ -23,6 +28,5 @@ class LogWriters:
 
     def _writes(self, process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error, OSError):
-            # Only Linux reports the mode of an open file.
-            return any(f.path in self._paths and getattr(f, "mode", "r") != "r" for f in process.open_files())
+            return writes(process, self._paths)
         return False

@@ -23,7 +23,7 @@ Series = tuple[tuple[int, float], ...]
 
 
 def nan_origin(at: RunAt, alerts: list[Alert], found: Diagnosis | None = None) -> NanOrigin | None:
-    """That of the stop by `--stop-on-nan` or by the script's own check, or else of latest NaN."""
+    """That of the stop by `--stop-on-nan` or by the script's own check, or else of the latest NaN."""
     if stops := _stop_records(at, at.attempt):
         return _of_stop(at, stops)
     own = [alert for alert in alerts if alert.kind == "nan_loss" and alert.attempt == at.attempt.number]

@@ -137,13 +137,13 @@ class JobList(Generic[Summary]):
             logs = JobLogs(replace(self.source.query, job=listed[key].job_id))
             self._rows[key] = self._summarize(JobReading(listed[key], logs))
         self._due = dict.fromkeys(
-            sorted(listed, key=lambda key: (key not in self._unread, _urgency(listed[key])))
+            sorted(listed, key=lambda key: (key not in self._unread, _reading_order(listed[key])))
         )
         self._unmatched, self._next_listing = set(listed), math.inf
 
     def _read(self, key: str, budget_s: float) -> bool:
         """Returns whether the row is up to date."""
-        if key in self._unmatched and not self._has_news(key):
+        if key in self._unmatched and not self._files_or_state_changed(key):
             return True
         reader = self._readers[key]
         if key in self._closed:
@@ -163,7 +163,7 @@ class JobList(Generic[Summary]):
             self._closed |= {} if reader.is_over else {key: (size, time.monotonic())}
         return True
 
-    def _has_news(self, key: str) -> bool:
+    def _files_or_state_changed(self, key: str) -> bool:
         """Looks for the row's files again. A job that has ended is read again only if something changed."""
         began, listed = time.monotonic(), self._listed[key]
         logs = self.source.logs_of(listed)
@@ -173,7 +173,7 @@ class JobList(Generic[Summary]):
         if (reader := self._readers.get(key)) is None:
             self._readers[key] = JobReader(listed, logs)
             return True
-        is_same = logs == reader.logs and _fate(listed) == _fate(reader.listed)
+        is_same = logs == reader.logs and _slurm_state(listed) == _slurm_state(reader.listed)
         if listed.job and not listed.job.active and not is_same:
             reader.close()
             self._closed.pop(key, None)
@@ -185,11 +185,11 @@ class JobList(Generic[Summary]):
         return ListUpdate(self.source.title, rows, len(self._unread), tuple(self.source.notices))
 
 
-def _fate(row: Listed) -> object:
+def _slurm_state(row: Listed) -> object:
     return row.job and (row.job.state, row.job.ended, row.job.failed_step, row.job.cancelled_by)
 
 
-def _urgency(row: Listed) -> tuple[bool, float]:
+def _reading_order(row: Listed) -> tuple[bool, float]:
     """The rows that are likely to stand at the top of the list are read first."""
     job = row.job
     return (False, 0) if job is None else (job.state in ("COMPLETED", "CANCELLED"), -(job.ended or math.inf))

@@ -11,7 +11,8 @@ from dmon.catalog import Query, RunFiles
 from dmon.discovery.files import OutOfTime
 from dmon.jobs.matching import LogMatcher, query_for, with_settings
 from dmon.jobs.values import JobLogs, Listed
-from dmon.slurm.jobs import TIMEOUT_S, SlurmJob
+from dmon.slurm.commands import TIMEOUT_S
+from dmon.slurm.jobs import SlurmJob
 from dmon.slurm.watch import UserJobs
 
 # On a Monday morning, a job that died on Friday evening is still listed.

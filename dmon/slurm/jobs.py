@@ -1,10 +1,9 @@
-"""A Slurm job, and how `scontrol` describes one."""
+"""A Slurm job, and the fields that all of Slurm's commands write alike."""
 
 import os
 import re
-import subprocess
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from dmon.slurm.patterns import NO_TASK, expand
 
 # A controller serves thousands of users, so a watcher asks it twice a minute at most.
 ASK_EVERY_S = 30.0
-TIMEOUT_S = 10.0
 # A job id that comes from a log goes on a command line only in this form: a number, or an array's task.
 JOB_ID = re.compile(r"[0-9]{1,10}(?:_[0-9]{1,10})?")
 
@@ -26,11 +24,8 @@ _ENDED = (
     *("NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY"),
 )
 STEP_FAILURES = ("OUT_OF_MEMORY", "NODE_FAIL")
-_IDS = re.compile(r"JobId=(?P<number>\d+) (?:ArrayJobId=(?P<array>\d+) ArrayTaskId=(?P<tasks>\S+))?")
 _LENGTH = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)")
 _TASK_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d*))?)?")
-# Defaults that a user sets for these commands would filter or reshape their answers.
-_USERS_DEFAULTS = ("SQUEUE_", "SACCT_")
 
 
 class FailedStep(NamedTuple):
@@ -174,86 +169,6 @@ class SlurmJob:
             # It has written since Slurm said that it was queued.
             return replace(self, state="RUNNING", reason=None, started=self.started or self.asked)
         return self
-
-
-def run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
-    """None where the command is not installed, or gives no answer in time."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_DEFAULTS)}
-    try:
-        return subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIMEOUT_S,
-            # The second keeps a long list of an array's tasks from being cut.
-            env={**environment, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"},
-            stdin=subprocess.DEVNULL,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-
-
-@cache
-def release() -> tuple[int, ...]:
-    """Such as (22, 5). It asks no daemon."""
-    done = run_slurm("srun", "--version")
-    return tuple(map(int, re.findall(r"\d+", done.stdout if done else "")[:2]))
-
-
-def parse_job(text: str, job_id: str, now: float) -> SlurmJob | None:
-    """An array's own id lists all its tasks, and is also the number of one of them."""
-    jobs = parse_jobs(text, now)
-    return next((job for job in jobs if job.number == job_id), jobs[0] if jobs else None)
-
-
-def parse_jobs(text: str, now: float) -> list[SlurmJob]:
-    """The records that `scontrol show job` prints."""
-    return list(filter(None, (_parse_record(each, now) for each in re.split(r"\n\s*\n(?=JobId=)", text))))
-
-
-def _parse_record(record: str, now: float) -> SlurmJob | None:
-    # The first line holds the job's name, which can be anything.
-    first_line, _, rest = record.partition("\n")
-
-    def field(name: str, pattern: str = r"\S+") -> str | None:
-        found = re.search(rf"(?:^|\s){name}=({pattern})", rest)
-        return found[1] if found and found[1] not in ("None", "(null)") else None
-
-    def number(name: str, pattern: str = r"\d+(?!\S)") -> int | None:
-        digits = re.search(r"\d+(?=\)?$)", field(name, pattern) or "")
-        return int(digits[0]) if digits else None
-
-    if (state := field("JobState")) is None or (ids := _IDS.match(record)) is None:
-        return None
-    limit, used = seconds(field("TimeLimit")), seconds(field("RunTime"))
-    deadline = now + limit - used if state == "RUNNING" and limit is not None and used is not None else None
-    work_dir, tasks = field("WorkDir", ".+"), ids["tasks"]
-    exit_code, signal = exit_status(field("ExitCode"))
-    job = SlurmJob(
-        id=f"{ids['array']}_{tasks if tasks.isdecimal() else f'[{tasks}]'}" if tasks else ids["number"],
-        number=ids["number"],
-        asked=now,
-        state=state,
-        source="scontrol",
-        name=first_line.partition("JobName=")[2],
-        reason=field("Reason"),
-        user_id=number("UserId", r"\S*\(\d+\)"),
-        user=field("UserId", r"[^\s(]+"),
-        submitted=number("SubmitTime"),
-        started=number("StartTime"),
-        ended=number("EndTime"),
-        deadline=deadline,
-        restarts=number("Restarts") or 0,
-        nodes=field("NodeList"),
-        work_dir=Path(work_dir) if work_dir else None,
-        is_batch=field("BatchFlag") != "0",
-        submit_line=f"sbatch {command}" if (command := field("Command", ".+")) else None,
-        exit_code=exit_code,
-        signal=signal,
-    )
-    given = [path for name in ("StdOut", "StdErr") if (path := field(name, ".+"))]
-    return with_outputs(with_true_times(job), given, field("BatchHost"), field("SLUID"))
 
 
 def with_true_times(job: SlurmJob) -> SlurmJob:

@@ -12,7 +12,7 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 
-from dmon.slurm import jobs
+from dmon.slurm import commands, jobs
 from dmon.slurm.jobs import FailedStep, SlurmJob, exit_status, seconds, with_outputs, with_true_times
 
 # A name or a path may hold a bar, a space or a newline, so ASCII's unit separator ends each field.
@@ -71,7 +71,10 @@ def accounted(job_id: str) -> list[SlurmJob]:
 
 
 def _accounted(*selection: str) -> list[SlurmJob]:
-    now, fields = time.time(), [name for name, since in _ACCOUNT_FIELDS.items() if jobs.release() >= since]
+    now, fields = (
+        time.time(),
+        [name for name, since in _ACCOUNT_FIELDS.items() if commands.release() >= since],
+    )
     layout = ("--noheader", "--parsable", f"--delimiter={_SEPARATOR}", f"--format={','.join(fields)}")
     found: dict[str, SlurmJob] = {}
     # Each start of a requeued job is a record, the earliest first, and its steps follow it.
@@ -169,8 +172,10 @@ def _time(text: str | None) -> float | None:
 
 
 def _ask(*command: str) -> str:
-    if (done := jobs.run_slurm(*command)) is None:
-        why = f"gave no answer in {jobs.TIMEOUT_S:g} s" if shutil.which(command[0]) else "is not installed"
+    if (done := commands.run_slurm(*command)) is None:
+        why = (
+            f"gave no answer in {commands.TIMEOUT_S:g} s" if shutil.which(command[0]) else "is not installed"
+        )
         raise NoAnswer(f"{command[0]} {why}.")
     if done.returncode:
         why = next(iter(done.stderr.strip().splitlines()), f"exit code {done.returncode}")

@@ -7,7 +7,9 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from dmon.slurm.jobs import JOB_ID, SlurmJob, parse_job, release, run_slurm
+from dmon.slurm.commands import release, run_slurm
+from dmon.slurm.jobs import JOB_ID, SlurmJob
+from dmon.slurm.scontrol import parse_job
 from dmon.words import short_host
 
 # Each costs the controller a query, so only a user's latest jobs are searched.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from dmon.slurm import jobs, listings
+from dmon.slurm import commands, jobs, listings, scontrol
 from dmon.slurm.jobs import JOB_ID, SlurmJob
 from dmon.slurm.listings import NoAnswer
 
@@ -38,7 +38,7 @@ class JobWatch:
         return job if job and (job.id in self.known or job_id not in self._seen) else None
 
     def wait_for(self, job_id: str | None) -> SlurmJob | None:
-        return self.job(job_id, jobs.TIMEOUT_S)
+        return self.job(job_id, commands.TIMEOUT_S)
 
     def last(self, job_id: str | None) -> SlurmJob | None:
         """The last answer, however old."""
@@ -74,8 +74,8 @@ class JobWatch:
     def _ask_about_job(self) -> None:
         """If the controller does not answer, its last answer is kept."""
         job_id = self._asked_about
-        now, done = time.time(), jobs.run_slurm("scontrol", "show", "job", job_id)
-        if done and done.returncode == 0 and (found := jobs.parse_jobs(done.stdout, now)):
+        now, done = time.time(), commands.run_slurm("scontrol", "show", "job", job_id)
+        if done and done.returncode == 0 and (found := scontrol.parse_jobs(done.stdout, now)):
             self._take(current=found)
         elif done and "Invalid job id" in done.stderr:
             self._take(current=[])

@@ -47,13 +47,13 @@ def dump(pid: int) -> Dump:
         raise Unreadable("it runs no Python code")
     stacks = [_stack((f["filename"], f["line"], f["name"]) for f in thread["frames"]) for thread in threads]
 
-    def merit(at: int) -> tuple[bool, bool, int]:
+    def preference(at: int) -> tuple[bool, bool, int]:
         """The main thread, which py-spy lists last, unless the script runs on another, as under Ray."""
         runs_script = any(not is_library(frame.file) for frame in stacks[at])
         is_main = threads[at]["thread_name"] == "MainThread" or threads[at]["os_thread_id"] == pid
         return runs_script, is_main, at
 
-    best = max(range(len(threads)), key=merit)
+    best = max(range(len(threads)), key=preference)
     thread, (entry, numbers) = threads[best], _spawned_function(threads[best]["frames"])
     rank, size = numbers.get("global_rank", numbers.get("rank")), numbers.get("world_size")
     return Dump(stacks[best], thread["os_thread_id"], thread["owns_gil"], entry, rank, size)

@@ -84,7 +84,7 @@ class _Search:
             return not (own.node_and_local_rank or any(_runs_same_script(process, each) for each in below))
         if any(each.identity is not None for each in others):
             return True
-        if any(_tier(each) > _tier(process) for each in below):
+        if any(_certainty(each) > _certainty(process) for each in below):
             return True
         files = [frame.file for frame in dump.stack] if (dump := self._dump(process)) else []
         # The frames outside `_bootstrap` are those of a forked process's parent.
@@ -101,7 +101,7 @@ class _Search:
         return process.has_torch and not any(name in frame.file for frame in frames for name in _HELPER_FILES)
 
 
-def _tier(process: Process) -> int:
+def _certainty(process: Process) -> int:
     """How sure it is that the process trains."""
     return 2 if process.has_group else int(process.has_torch)
 
@@ -171,13 +171,13 @@ def _best(ranks: list[Rank], dump: Dumper) -> list[Rank]:
     """Leaves out the job's other programs, such as a monitor that srun has numbered too."""
     best: dict[int | None, int] = {}
     for rank in ranks:
-        best[rank.variables.rank] = max(best.get(rank.variables.rank, 0), _tier(rank.process))
+        best[rank.variables.rank] = max(best.get(rank.variables.rank, 0), _certainty(rank.process))
     numbered = [rank for rank in ranks if rank.variables.rank is not None]
-    kept = [rank for rank in numbered if _tier(rank.process) == best[rank.variables.rank]]
+    kept = [rank for rank in numbered if _certainty(rank.process) == best[rank.variables.rank]]
     unnumbered = [rank for rank in ranks if rank.variables.rank is None]
     sure = [rank for rank in unnumbered if rank.process.has_group]
     if not (kept or sure):
-        return [rank for rank in unnumbered if _tier(rank.process) == best[None]]
+        return [rank for rank in unnumbered if _certainty(rank.process) == best[None]]
     # A spawned rank that has not yet joined the others runs the same function as they do.
     late = [rank for rank in unnumbered if rank.process.has_torch and not rank.process.has_group]
     dumps = (dump(rank.process) for rank in (kept + sure)[:1] if late)

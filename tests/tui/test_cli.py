@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dmon.actions.status import queued_report
-from dmon.slurm.jobs import parse_job
+from dmon.slurm.scontrol import parse_job
 from tests import logs
 from tests.commands import refused, steps_text
 from tests.harness.jobs import ROOT

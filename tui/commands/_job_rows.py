@@ -9,6 +9,7 @@ from dmon.catalog import Query
 from dmon.jobs import ArraySource, JobList, JobReading, Source
 from tui.text import job_table, jobs
 from tui.text.escapes import plain
+from tui.text.job_verdicts import job_row
 from tui.text.jobs import JobRow
 
 
@@ -16,7 +17,7 @@ def read_rows(source: Source, with_reports: bool = False) -> list[JobRow]:
     """Trouble first."""
 
     def summarize(reading: JobReading) -> JobRow:
-        row, run, snapshot = jobs.job_row(reading), reading.run, reading.snapshot
+        row, run, snapshot = job_row(reading), reading.run, reading.snapshot
         if with_reports and run and snapshot:
             return replace(row, report=status.run_report(run, snapshot))
         return row

@@ -13,7 +13,8 @@ from typing import TextIO
 
 from dmon.actions import on_alert
 from dmon.actions.on_alert import Notification
-from dmon.actions.wait import EndedWithoutRun, NamesArray, wait
+from dmon.actions.run_waiter import EndedWithoutRun
+from dmon.actions.wait import NamesArray, wait
 from dmon.actions.wait_for_array import wait_for_array
 from dmon.catalog import StillReading
 from dmon.snapshot import Alert, Snapshot

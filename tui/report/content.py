@@ -126,7 +126,7 @@ def _verdict(run: Snapshot, readings: str, is_named: bool = True) -> Iterator[Bl
     for evidence in run.diagnosis.evidence[:MAX_EVIDENCE] if run.diagnosis else ():
         # Masked before it is cut, so that no part of a key is left.
         lines = evidence_lines(replace(evidence, text=masked(evidence.text)), MAX_EVIDENCE_LINES)
-        yield Code([_cut(line, MAX_LINE_CHARS) for line in lines])
+        yield Code([words.cut(line, MAX_LINE_CHARS) for line in lines])
     if run.diagnosis and run.diagnosis.memory:
         yield Code(memory.report_lines(run))
     if saved := run.checkpoint:
@@ -161,14 +161,14 @@ def _events(run: Snapshot) -> Iterator[Block]:
 
 def _settings(run: Snapshot) -> Iterator[Block]:
     if run.argv:
-        yield Code([_cut(masked(" ".join(run.argv)), MAX_LINE_CHARS * 2)])
+        yield Code([words.cut(masked(" ".join(run.argv)), MAX_LINE_CHARS * 2)])
     yield from _assignments(run.config or {})
 
 
 def _assignments(config: Mapping[str, Any]) -> Iterator[Block]:
     lines: list[str] = []
     for name, value in list(config.items())[:MAX_SETTINGS]:
-        text = _cut(masked(f"{name}={setting(value)}"), MAX_SETTING_CHARS)
+        text = words.cut(masked(f"{name}={setting(value)}"), MAX_SETTING_CHARS)
         if lines and len(lines[-1]) + len(text) + 2 <= SETTINGS_COLUMNS:
             lines[-1] += f"  {text}"
         else:
@@ -181,7 +181,3 @@ def _assignments(config: Mapping[str, Any]) -> Iterator[Block]:
 def _more(hidden: int, noun: str, where: str) -> Iterator[Block]:
     if hidden > 0:
         yield Paragraph(f"{where} has {words.counted(hidden, f'more {noun}')}.")
-
-
-def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"

@@ -12,7 +12,8 @@ from dmon.jobs import ArraySource, JobList, ListUpdate, Source
 from dmon.live import STUCK_S, Monitor, Update
 from tui.draw.lines import Line
 from tui.screen.app import DmonApp, Updated
-from tui.text.jobs import JobRow, job_row
+from tui.text.job_verdicts import job_row
+from tui.text.jobs import JobRow
 from tui.views.jobs import JobsView
 from tui.views.view import FooterKeys
 

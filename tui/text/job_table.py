@@ -1,5 +1,6 @@
 """Lays the list of jobs out in columns, for the screen and for printing."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -38,19 +39,52 @@ def _half_curve(row: JobRow) -> str:
     return "".join("×" if "×" in pair else pair[-1] for pair in reversed(pairs))
 
 
+def _progress(row: JobRow, short: bool = False) -> str:
+    if row.step is None:
+        return ""
+    count = numbers.short if short else numbers.whole
+    unit = "" if row.step_unit == "step" else f"{row.step_unit[:2] if short else row.step_unit} "
+    return unit + count(row.step) + (f"/{count(row.total_steps)}" if row.total_steps else "")
+
+
+def _rate(row: JobRow, digits: int = 3) -> str:
+    unit = row.rate_unit.replace("tokens", "tok").replace("samples", "smp").replace("steps", "it")
+    return "" if row.rate is None else f"{numbers.short(row.rate, digits)} {unit}"
+
+
+def _age(row: JobRow) -> str:
+    return "" if row.active_at is None else _length(max(time.time() - row.active_at, 0))
+
+
+def _eta(row: JobRow) -> str:
+    """`2h>40m` where the ETA is past the time left, and `2h<5h` where it is not."""
+    if row.left_s is None:
+        return "" if row.eta_s is None else _length(row.eta_s)
+    if row.eta_s is None:
+        return f"{numbers.UNKNOWN}/{_length(row.left_s)}"
+    return f"{_length(row.eta_s)}{'>' if row.eta_s > row.left_s else '<'}{_length(row.left_s)}"
+
+
+def _length(seconds: float) -> str:
+    """In three characters."""
+    units = ((1, 100, "s"), (60, 100, "m"), (3600, 48, "h"), (86_400, 1000, "d"))
+    fitting = (f"{seconds / size:.0f}{unit}" for size, limit, unit in units if seconds / size < limit - 0.5)
+    return next(fitting, "long")
+
+
 JOB = JobColumn("job", _job_id)
 NAME = JobColumn("name", lambda row: plain(row.name))
 STATE = JobColumn("state", lambda row: plain(row.state))
-STEP = JobColumn("step", jobs.progress, numeric=True)
-SHORT_STEP = JobColumn("step", lambda row: jobs.progress(row, short=True), numeric=True)
+STEP = JobColumn("step", _progress, numeric=True)
+SHORT_STEP = JobColumn("step", lambda row: _progress(row, short=True), numeric=True)
 METRIC = JobColumn("metric", lambda row: plain(row.metric or ""))
 VALUE = JobColumn("", _value, numeric=True)
 CURVE = JobColumn("", lambda row: row.curve)
 SHORT_CURVE = JobColumn("", _half_curve)
-RATE = JobColumn("rate", jobs.rate, numeric=True)
-SHORT_RATE = JobColumn("rate", lambda row: jobs.rate(row, 2), numeric=True)
-AGE = JobColumn("age", jobs.age, numeric=True)
-ETA = JobColumn("ETA/left", jobs.eta, numeric=True)
+RATE = JobColumn("rate", _rate, numeric=True)
+SHORT_RATE = JobColumn("rate", lambda row: _rate(row, 2), numeric=True)
+AGE = JobColumn("age", _age, numeric=True)
+ETA = JobColumn("ETA/left", _eta, numeric=True)
 COLUMNS = (JOB, NAME, STATE, STEP, METRIC, VALUE, CURVE, RATE, AGE, ETA)
 # A printed name is cut here, so that one long name does not push every verdict out of sight.
 PRINTED_NAME = 40

@@ -84,16 +84,16 @@ def _linked(family: list[_Link]) -> list[_Link]:
     firsts, lasts = np.empty((2, len(links)))
     tasks = np.array([-1 if link.name.task is None else link.name.task for link in links])
     for index, link in enumerate(links):
-        trace, main = link.source.trace, link.source.trace.main
-        if begins_late(trace) or trace.resume:
-            start = main.first if begins_late(trace) else (trace.resume and trace.resume.step) or np.nan
-            reach = (HELD_BACK_LINES if trace.resume else 2) * max(main.stride, 1)
+        excerpt, main = link.source.excerpt, link.source.excerpt.main
+        if begins_late(excerpt) or excerpt.resume:
+            start = main.first if begins_late(excerpt) else (excerpt.resume and excerpt.resume.step) or np.nan
+            reach = (HELD_BACK_LINES if excerpt.resume else 2) * max(main.stride, 1)
             fits = ~((firsts[:index] > start + 1) | (lasts[:index] < start - reach))
             # Where an array has been submitted again, each task continues its own.
             own = tasks[:index] == tasks[index]
             _link_to_one_of([links[at] for at in np.flatnonzero(fits & own if own.any() else fits)], link)
-        reached = max([main.last + 2 * main.stride, *(step for step, _ in trace.saves)])
-        reached = -np.inf if trace.has_reached_total else reached
+        reached = max([main.last + 2 * main.stride, *(step for step, _ in excerpt.saves)])
+        reached = -np.inf if excerpt.has_reached_total else reached
         firsts[index], lasts[index] = _first(link), reached + link.why.step_offset
     branched = [link for link in links if link.before and len(link.before.after) > 1]
     # A job that began where the branches do is one more of them.
@@ -101,21 +101,21 @@ def _linked(family: list[_Link]) -> list[_Link]:
     for link in branched:
         link.before = None
     linked = [link for link in links if link.before]
-    return _with_stepless([link for link in family if not len(link.source.trace.main)], linked, links)
+    return _with_stepless([link for link in family if not len(link.source.excerpt.main)], linked, links)
 
 
 def _first(link: _Link) -> float:
-    return link.source.trace.main.first + link.why.step_offset
+    return link.source.excerpt.main.first + link.why.step_offset
 
 
 def _in_order(links: list[_Link]) -> list[_Link]:
-    if all(link.source.trace.main.timed for link in links):
-        return sorted(links, key=lambda link: (link.source.trace.main.times[0], _place(link)))
+    if all(link.source.excerpt.main.timed for link in links):
+        return sorted(links, key=lambda link: (link.source.excerpt.main.times[0], _place(link)))
     return sorted(links, key=_place)
 
 
 def _place(link: _Link) -> tuple[int, int, float, str]:
-    main = link.source.trace.main
+    main = link.source.excerpt.main
     return link.name.number or 0, link.name.task or 0, main.first if len(main) else 0, link.source.files.name
 
 
@@ -124,7 +124,9 @@ def _link_to_one_of(earlier: list[_Link], link: _Link) -> None:
     if len(earlier) > _MAX_CANDIDATES:
         earlier = [each for each in earlier if not each.after]
     if len(earlier) > _MAX_CANDIDATES:
-        earlier = [each for each in earlier if named_save(each.source.trace, later.trace)][-_MAX_CANDIDATES:]
+        earlier = [each for each in earlier if named_save(each.source.excerpt, later.excerpt)][
+            -_MAX_CANDIDATES:
+        ]
     found = {each: why for each in earlier if (why := _continuation(each, link))}
     if any(not why.is_past for why in found.values()):
         found = {each: why for each, why in found.items() if not why.is_past}
@@ -150,17 +152,17 @@ def _continuation(earlier: _Link, later: _Link) -> Continuation | None:
     if earlier.name.task != later.name.task and earlier.name.number != later.name.number:
         return None
     apart_s = other.files.modified - one.files.modified
-    found = continuation(one.trace, other.trace, earlier.why.step_offset, apart_s)
+    found = continuation(one.excerpt, other.excerpt, earlier.why.step_offset, apart_s)
     if not found or not _is_same_experiment(earlier, later, found.is_certain):
         return None
     if earlier.name.task != later.name.task:
         # An array is a sweep, unless as in --array=0-9%1 each task goes on with the work of the last.
         is_next = (later.name.task or 0) > (earlier.name.task or 0)
-        goes_further = other.trace.main.first + found.step_offset > _first(earlier)
+        goes_further = other.excerpt.main.first + found.step_offset > _first(earlier)
         is_shown = found.is_certain or compare_settings(earlier.job, later.job) is Settings.EQUAL
         return found if is_next and goes_further and is_shown else None
     # Two jobs from one checkpoint are fine-tunes, unless the first of them is of a chain.
-    if other.trace.main.first + found.step_offset == _first(earlier) and not earlier.before:
+    if other.excerpt.main.first + found.step_offset == _first(earlier) and not earlier.before:
         return found if found.is_certain else None
     if one.files.kind == "observer" and commands.in_turn([one.files.path, other.files.path]):
         return None
@@ -175,7 +177,7 @@ def _is_same_experiment(earlier: _Link, later: _Link, is_certain: bool) -> bool:
 
 def _resumes_its_own(earlier: _Link, later: _Link) -> bool:
     """As where run_2.log resumes from runs/2/, or a requeued job has overwritten its log."""
-    before, resume = earlier.source.trace, later.source.trace.resume
+    before, resume = earlier.source.excerpt, later.source.excerpt.resume
     if not (resume and resume.path):
         return False
     used = [path for _, path in before.saves] + ([before.resume.path] if before.resume else [])
@@ -189,17 +191,17 @@ def _resumes_its_own(earlier: _Link, later: _Link) -> bool:
 def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link]) -> list[_Link]:
     """Adds the jobs that died before their first step, or have not come to it yet."""
     for link in sorted(stepless, key=_place):
-        trace = link.source.trace
+        excerpt = link.source.excerpt
         if (
             link.name.number is None
             or link.source.files.kind != "printed"
-            or not (trace.resume or trace.has_failed)
+            or not (excerpt.resume or excerpt.has_failed)
         ):
             continue
         place = _place(link)
         older = {each for each in links if each.name.task == link.name.task and _place(each) < place}
         spanned = [each for each in linked if each.before in older and each not in older]
-        ends = [each for each in older if trace.resume and not each.after and _resumes(link, each)]
+        ends = [each for each in older if excerpt.resume and not each.after and _resumes(link, each)]
         ends = [each for each in ends if _may_follow(each, link)]
         before = spanned[0].before if len(spanned) == 1 else None
         if before and _is_failed_link(link, spanned[0]) and _may_follow(before, link):
@@ -219,33 +221,33 @@ def _with_stepless(stepless: list[_Link], linked: list[_Link], links: list[_Link
 
 def _may_follow(earlier: _Link, stepless: _Link) -> bool:
     earlier = _with_steps(earlier)
-    names_its_checkpoint = named_save(earlier.source.trace, stepless.source.trace) is not None
+    names_its_checkpoint = named_save(earlier.source.excerpt, stepless.source.excerpt) is not None
     return _is_same_experiment(earlier, stepless, names_its_checkpoint)
 
 
 def _with_steps(link: _Link) -> _Link:
     """The link itself, or the nearest one before it that has steps."""
-    while link.before and not len(link.source.trace.main):
+    while link.before and not len(link.source.excerpt.main):
         link = link.before
     return link
 
 
 def _is_failed_link(link: _Link, following: _Link) -> bool:
     """Slurm's default name is that of any job, so there the output must be alike too."""
-    trace, is_any_jobs = link.source.trace, PurePath(link.name.family).name == "slurm-#"
-    openings = [{each.opening for each in one.ends} - {b""} for one in (trace, following.source.trace)]
-    return trace.has_failed and bool(trace.resume or not is_any_jobs or openings[0] & openings[1])
+    excerpt, is_any_jobs = link.source.excerpt, PurePath(link.name.family).name == "slurm-#"
+    openings = [{each.opening for each in one.ends} - {b""} for one in (excerpt, following.source.excerpt)]
+    return excerpt.has_failed and bool(excerpt.resume or not is_any_jobs or openings[0] & openings[1])
 
 
 def _resumes(link: _Link, earlier: _Link) -> bool:
     """Whether a job without a step says that it resumes from where an unfinished one got to."""
     earlier = _with_steps(earlier)
-    trace, before = link.source.trace, earlier.source.trace
-    if not (trace.resume and trace.resume.is_stated and before.has_failed) or before.has_reached_total:
+    excerpt, before = link.source.excerpt, earlier.source.excerpt
+    if not (excerpt.resume and excerpt.resume.is_stated and before.has_failed) or before.has_reached_total:
         return False
-    if trace.resume.path and before.saves:
-        return named_save(before, trace) in before.saves[-2:]
-    step = (trace.resume.step or 0) - earlier.why.step_offset
+    if excerpt.resume.path and before.saves:
+        return named_save(before, excerpt) in before.saves[-2:]
+    step = (excerpt.resume.step or 0) - earlier.why.step_offset
     return (
         before.main.first - before.main.stride <= step <= before.main.last + before.main.stride and step > 0
     )

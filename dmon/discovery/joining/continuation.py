@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmon.discovery.joining.series import MIN_EQUAL, Series, equal_readings, middle
-from dmon.discovery.joining.sources import Trace, cached_by_traces
+from dmon.discovery.joining.sources import Excerpt, cached_by_excerpts
 from parsers import names
 
 # The clocks of a cluster's hosts agree better than this.
@@ -34,9 +34,9 @@ class Continuation(NamedTuple):
     is_past: bool = False
 
 
-def begins_late(trace: Trace) -> bool:
+def begins_late(excerpt: Excerpt) -> bool:
     """A single reading does not show how often a job logs."""
-    return trace.main.begins_late and (len(trace.main) > 1 or trace.resume is not None)
+    return excerpt.main.begins_late and (len(excerpt.main) > 1 or excerpt.resume is not None)
 
 
 def checkpoint_folder(path: str) -> str:
@@ -49,15 +49,15 @@ def is_same_path(one: str, other: str) -> bool:
     return one in other or other in one
 
 
-def named_save(earlier: Trace, later: Trace) -> tuple[int, str] | None:
+def named_save(earlier: Excerpt, later: Excerpt) -> tuple[int, str] | None:
     """The earlier job's last save to the path from which the later one resumes."""
     path = later.resume.path if later.resume else None
     return next((save for save in reversed(earlier.saves) if path and is_same_path(save[1], path)), None)
 
 
-@cached_by_traces
+@cached_by_excerpts
 def continuation(
-    earlier: Trace, later: Trace, earlier_offset: int, written_later_s: float
+    earlier: Excerpt, later: Excerpt, earlier_offset: int, written_later_s: float
 ) -> Continuation | None:
     """With the earlier job's own step offset, and the time between the last writes to the two logs."""
     if earlier.has_reached_total or not _is_same_program(earlier, later):
@@ -104,7 +104,7 @@ def continuation(
     return Continuation(tuple(evidence), bool(save) or is_repeated, offset, loaded, is_past)
 
 
-def _is_same_program(earlier: Trace, later: Trace) -> bool:
+def _is_same_program(earlier: Excerpt, later: Excerpt) -> bool:
     one, other = earlier.stepping[-1], later.stepping[0]
     if earlier.unit != later.unit or one.facts.format != other.facts.format:
         return False
@@ -114,13 +114,13 @@ def _is_same_program(earlier: Trace, later: Trace) -> bool:
     return one.columns <= other.columns or other.columns <= one.columns
 
 
-def _totals_agree(earlier: Trace, later: Trace, offset: int) -> bool:
+def _totals_agree(earlier: Excerpt, later: Excerpt, offset: int) -> bool:
     if not (earlier.total and later.total):
         return not (offset and earlier.says_finished)
     return earlier.total in (later.total, later.total + offset)
 
 
-def _had_stopped(earlier: Trace, after: Series, written_later_s: float) -> bool:
+def _had_stopped(earlier: Excerpt, after: Series, written_later_s: float) -> bool:
     """A job that branches off from a checkpoint runs beside the one that saved it, which goes on."""
     before = earlier.main
     has_lost_steps = before.last >= after.first + max(before.stride, 1)
@@ -151,7 +151,7 @@ def _loss_continues(before: Series, after: Series) -> bool:
 
 
 def _has_other_rate_or_folder(
-    earlier: Trace, later: Trace, offset: int, save: tuple[int, str] | None
+    earlier: Excerpt, later: Excerpt, offset: int, save: tuple[int, str] | None
 ) -> bool:
     """Another learning rate at the same steps, or checkpoints in another folder."""
     rates = [each.series.get(names.LR) for each in (earlier, later)]

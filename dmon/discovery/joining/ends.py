@@ -16,7 +16,7 @@ from dmon.discovery.peek import read_ends
 from dmon.discovery.walk import FileEntry
 from dmon.follow import is_gzip, read_at
 from parsers import events, names
-from parsers.detect import HEAD_BYTES, ReadOptions, TagContext, choose_parser
+from parsers.detect import HEAD_BYTES, ReadOptions, TagContext, choose_parser, parse_at_once
 from parsers.events import FIRST_VALUE, STEP, TIME, Facts, Floats
 from parsers.skim_resume import Resume, ends_badly, find_resume, folders_named, may_begin_late
 
@@ -26,8 +26,6 @@ _SIZES = (2 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20)
 _SEARCHED_BYTES = 16 << 10
 _METRIC_WORDS = (b"loss", b"reward", b"return")
 _COMPARED = re.compile(r"loss|reward|return|^lr$")
-# A parser that has changed its mind this often will not settle.
-_MAX_REPARSES = 8
 _STATE_RECORD = re.compile(rb'\{[^{}]*"step"[^{}]*\}')
 _LINE_END = re.compile(rb"[\r\n]")
 
@@ -118,15 +116,7 @@ def _events(
     entry: FileEntry, data: bytes, tags: TagContext | None, options: ReadOptions
 ) -> list[events.Event]:
     parser = choose_parser(entry.name.removesuffix(".gz"), data[:HEAD_BYTES], options, tags)
-    for _ in range(_MAX_REPARSES):
-        if parser is None:
-            break
-        found = parser.feed(data)
-        found += [] if events.Reparse in map(type, found) else parser.finish()
-        if events.Reparse not in map(type, found):
-            return found
-        parser.rewind()
-    return []
+    return parse_at_once(parser, data) if parser else []
 
 
 def _collected(found: list[events.Event]) -> FileEnds:

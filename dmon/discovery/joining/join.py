@@ -7,7 +7,7 @@ from dataclasses import replace
 from dmon.discovery.files import JOINED_MARK, RunFile, RunFiles
 from dmon.discovery.joining.chains import join_chains
 from dmon.discovery.joining.companions import join_companions, join_event_files
-from dmon.discovery.joining.sources import Experiment, Job, Source, TraceReader, slurm_outputs
+from dmon.discovery.joining.sources import ExcerptReader, Experiment, Job, Source, slurm_outputs
 from parsers.detect import ReadOptions
 
 # The readings that each end of a file should hold: in a folder of few runs, where one file may be logged
@@ -37,7 +37,9 @@ def join_each_job(
 
 
 def _experiments(runs: tuple[RunFiles, ...], options: ReadOptions, limit_s: float) -> list[Experiment]:
-    reader = TraceReader(options, _READINGS_OF_FEW if len(runs) <= _FEW_RUNS else _READINGS_OF_MANY, limit_s)
+    reader = ExcerptReader(
+        options, _READINGS_OF_FEW if len(runs) <= _FEW_RUNS else _READINGS_OF_MANY, limit_s
+    )
     experiments = [Experiment([Job(Source(run, reader))]) for run in runs]
     printed = [Experiment([Job(Source(each, reader))]) for each in filter(None, map(_slurm_output, runs))]
     return join_companions(join_chains(join_event_files(experiments)), printed)
@@ -62,7 +64,7 @@ def _note_trainers_checkpoints(experiment: Experiment) -> None:
     for job in (
         job for job in experiment.jobs[1:] if job.lead.resumed_from is None and job.numbered.has_steps
     ):
-        step = int(job.numbered.trace.main.first - job.numbered.trace.main.stride)
+        step = int(job.numbered.excerpt.main.first - job.numbered.excerpt.main.stride)
         if any(os.path.isdir(folder / f"checkpoint-{step}") for folder in folders):  # noqa: PTH112
             job.lead.resumed_from = step
 

@@ -14,7 +14,7 @@ from dmon.discovery.joining.series import (
     middle,
     place_by_values,
 )
-from dmon.discovery.joining.sources import Source, Trace, cached_by_traces
+from dmon.discovery.joining.sources import Excerpt, Source, cached_by_excerpts
 from dmon.words import short_host
 from parsers import names
 
@@ -39,7 +39,7 @@ class Match(NamedTuple):
 
 
 def match(lead: Source, other: Source) -> Match | None:
-    ours, theirs = lead.trace, other.trace
+    ours, theirs = lead.excerpt, other.excerpt
     named = [text for text, holds in _NAMING if holds(lead, other)]
     # Where a job counts from 0 again after a resume, its other sources may or may not do so too.
     offsets = dict.fromkeys((other.step_offset - lead.step_offset, 0))
@@ -59,7 +59,7 @@ def match(lead: Source, other: Source) -> Match | None:
 def processes_of(source: Source) -> set[tuple[str, int]]:
     """The hosts and pids that an observer has logged, or that the names of event files hold."""
     if source.files.kind == "observer":
-        return {(short_host(start.host), start.pid) for ends in source.trace.ends for start in ends.starts}
+        return {(short_host(start.host), start.pid) for ends in source.excerpt.ends for start in ends.starts}
     found = (_EVENT_FILE.search(entry.name) for entry, _, _ in source.logs)
     return {(short_host(each["host"]), int(each["pid"])) for each in found if each}
 
@@ -68,7 +68,7 @@ def _is_same_process(lead: Source, other: Source) -> bool:
     """In containers every job has the same pid, so the event file must be of the observer's time too."""
     if lead.files.kind != "observer" or processes_of(lead).isdisjoint(processes_of(other)):
         return False
-    ours, theirs = lead.trace.main, other.trace.main
+    ours, theirs = lead.excerpt.main, other.excerpt.main
     if not (ours.timed and theirs.timed):
         return False
     return bool(ours.times[0] - 1 <= theirs.times[-1] and theirs.times[0] <= ours.times[-1] + 1)
@@ -76,14 +76,14 @@ def _is_same_process(lead: Source, other: Source) -> bool:
 
 def _names_folder(lead: Source, other: Source) -> bool:
     path = f"/{other.files.path.absolute()}/"
-    printed = (folder for ends in lead.trace.ends for folder in ends.folders)
+    printed = (folder for ends in lead.excerpt.ends for folder in ends.folders)
     return any(f"/{folder.removeprefix('./').strip('/')}/" in path for folder in printed)
 
 
 _NAMING = (("the same process wrote it", _is_same_process), ("the log names its folder", _names_folder))
 
 
-def _pairs(ours: Trace, theirs: Trace) -> list[tuple[Series, Series]]:
+def _pairs(ours: Excerpt, theirs: Excerpt) -> list[tuple[Series, Series]]:
     """An observer's loss is each step's own, but it also has the one that the script logs."""
     pairs = [(own, theirs.main) for name, own in ours.series.items() if name != names.LR and len(theirs.main)]
     if names.EVAL_LOSS in ours.series and names.EVAL_LOSS in theirs.series:
@@ -91,8 +91,8 @@ def _pairs(ours: Trace, theirs: Trace) -> list[tuple[Series, Series]]:
     return pairs
 
 
-@cached_by_traces
-def _by_steps(ours: Trace, theirs: Trace, offset: int) -> Match | None:
+@cached_by_excerpts
+def _by_steps(ours: Excerpt, theirs: Excerpt, offset: int) -> Match | None:
     for own, other in _pairs(ours, theirs) if "reading" not in (ours.unit, theirs.unit) else ():
         counts = {offset + shift: equal_readings(own, other, offset + shift) or 0 for shift in SHIFTS}
         shift = max(counts, key=counts.__getitem__)
@@ -101,8 +101,8 @@ def _by_steps(ours: Trace, theirs: Trace, offset: int) -> Match | None:
     return None
 
 
-@cached_by_traces
-def _by_order(ours: Trace, theirs: Trace) -> Match | None:
+@cached_by_excerpts
+def _by_order(ours: Excerpt, theirs: Excerpt) -> Match | None:
     """Where one of the two prints no steps."""
     if ours.unit != "step" and theirs.unit == "step":
         is_same = _is_in_order(ours.main, theirs.main, ours, theirs)
@@ -113,11 +113,11 @@ def _by_order(ours: Trace, theirs: Trace) -> Match | None:
     return Match(evidence, by_order=theirs.unit == "step") if is_same else None
 
 
-def _is_in_order(unnumbered: Series, other: Series, *traces: Trace) -> bool:
+def _is_in_order(unnumbered: Series, other: Series, *excerpts: Excerpt) -> bool:
     """Rows cannot be counted across a file's skipped middle, so there the last values are looked up."""
     if (start := place_by_values(unnumbered, other)) is None:
         return False
-    if not any(each.has_gap for trace in traces for each in trace.stepping):
+    if not any(each.has_gap for excerpt in excerpts for each in excerpt.stepping):
         return bool(equal_in_order(unnumbered, other, start))
     last = [(one[-2 * MIN_EQUAL :], two) for one, two in ((unnumbered, other), (other, unnumbered))]
     return any(place_by_values(*pair) is not None for pair in last)
@@ -140,7 +140,7 @@ def _last_steps_are_near(ours: Series, theirs: Series) -> bool:
 
 def _by_their_ends(lead: Source, other: Source) -> Match | None:
     """For a log with too few losses to compare, such as that of a progress bar which is drawn only once."""
-    ours, theirs = lead.trace.main, other.trace.main
+    ours, theirs = lead.excerpt.main, other.excerpt.main
     if not (0 < len(ours) < MIN_EQUAL and theirs.timed and _last_steps_are_near(ours, theirs)):
         return None
     shift = next((shift for shift in SHIFTS if equal_readings(ours, theirs, shift)), None)
@@ -151,14 +151,14 @@ def _by_their_ends(lead: Source, other: Source) -> Match | None:
     is_together = -1 <= lead.files.modified - theirs.times[-1] <= TOGETHER_S
     return (
         Match(("it ends at the same step and time",), shift)
-        if is_together and (lead.trace.has_failed or lead.trace.says_finished)
+        if is_together and (lead.excerpt.has_failed or lead.excerpt.says_finished)
         else None
     )
 
 
 def _is_of_another_time(lead: Source, other: Source) -> bool:
     """Whether the printed log had stopped before the event file began. A copied file's time says nothing."""
-    theirs = other.trace.main
+    theirs = other.excerpt.main
     if lead.files.kind != "printed" or other.files.kind != "tensorboard" or not theirs.timed:
         return False
     return bool(

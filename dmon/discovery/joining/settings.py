@@ -62,7 +62,7 @@ class Settings(Enum):
 def compare_settings(earlier: Job, later: Job) -> Settings:
     ours, theirs = _of_job(earlier), _of_job(later)
     shared = [key for key in ours.keys() & theirs.keys() if _is_compared(key[1])]
-    resumes = (source.trace.resume for job in (earlier, later) for source in job.sources)
+    resumes = (source.excerpt.resume for job in (earlier, later) for source in job.sources)
     loaded = {posixpath.normpath(each.path) for each in resumes if each and each.path}
     changed = [
         name
@@ -98,7 +98,7 @@ def _of_job(job: Job) -> dict[tuple[str, str], str]:
 
 def _stated_by(source: Source) -> Iterator[tuple[str, dict[str, Any]]]:
     if source.files.kind == "observer":
-        for ends in source.trace.ends[:1]:
+        for ends in source.excerpt.ends[:1]:
             yield "observer", ends.config
             yield from ((_COMMAND_LINE, from_command_line(each.argv or ())) for each in ends.starts[:1])
         yield from [("printed", _in_head(source.output))] if source.output else []

@@ -26,7 +26,7 @@ _FILES_AT_EACH_END = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Excerpt:
     """The ends of one run's files, put together. It stays the same object while they do not change."""
 
     # Each file's, and of those, the ones that give the series.
@@ -36,7 +36,7 @@ class Trace:
     # The training loss, or in a log without one, a reward.
     main: Series
     # What an observed script has printed, where that may tell of a resume.
-    output: "Trace | None" = None
+    output: "Excerpt | None" = None
 
     @property
     def unit(self) -> str:
@@ -88,7 +88,7 @@ class Trace:
 
 
 @dataclass
-class TraceReader:
+class ExcerptReader:
     """How the ends of a folder's files are parsed, and how much time is left for that."""
 
     options: ReadOptions
@@ -96,16 +96,16 @@ class TraceReader:
     readings: int
     left_s: float
 
-    def read(self, logs: Logs, output: FileEntry | None) -> Trace:
+    def read(self, logs: Logs, output: FileEntry | None) -> Excerpt:
         if self.left_s < 0:
             raise OutOfTime
         began = time.monotonic()
-        known = _known_traces(logs[0][0].path if logs else None)
+        known = _known_excerpts(logs[0][0].path if logs else None)
         if (key := (logs, output, self.options, self.readings)) not in known:
             known.clear()
-        trace = known[key] = known.get(key) or _trace(*key)
+        excerpt = known[key] = known.get(key) or _excerpt(*key)
         self.left_s -= time.monotonic() - began
-        return trace
+        return excerpt
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Source:
     """One of the runs that discovery has found, and what joining has decided about it."""
 
     files: RunFiles
-    reader: TraceReader
+    reader: ExcerptReader
     evidence: tuple[str, ...] = ()
     step_offset: int = 0
     # Whether it prints no steps, and takes those of another source.
@@ -143,12 +143,12 @@ class Source:
         return next(iter(slurm_outputs(self.files) or found), None)
 
     @cached_property
-    def trace(self) -> Trace:
+    def excerpt(self) -> Excerpt:
         return self.reader.read(tuple(self.logs), self.output)
 
     @property
     def has_steps(self) -> bool:
-        return len(self.trace.main) > 0 and self.trace.unit != "reading"
+        return len(self.excerpt.main) > 0 and self.excerpt.unit != "reading"
 
     def as_part(self, job: int | None) -> RunFiles:
         files = self.files.files
@@ -165,10 +165,10 @@ class Source:
 
     def _counted_on(self, file: RunFile) -> RunFile:
         """What the script prints may count on already, and the total may be that of the whole chain."""
-        printed = self.trace.output if self.trace.printed_ahead else None
+        printed = self.excerpt.output if self.excerpt.printed_ahead else None
         if printed and file.role != "log":
             return file
-        is_whole = printed and printed.total == self.trace.total
+        is_whole = printed and printed.total == self.excerpt.total
         return replace(file, step_offset=self.step_offset, total_offset=0 if is_whole else self.step_offset)
 
 
@@ -213,12 +213,14 @@ def slurm_outputs(run: RunFiles) -> tuple[FileEntry, ...]:
     )
 
 
-def cached_by_traces(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a function whose first arguments are two traces. A result is kept only as long as both are."""
-    results: WeakKeyDictionary[Trace, WeakKeyDictionary[Trace, tuple[object, Result]]] = WeakKeyDictionary()
+def cached_by_excerpts(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For a function whose first arguments are two excerpts. A result is kept only as long as both are."""
+    results: WeakKeyDictionary[Excerpt, WeakKeyDictionary[Excerpt, tuple[object, Result]]] = (
+        WeakKeyDictionary()
+    )
 
     @wraps(function)
-    def cached(one: Trace, other: Trace, *more: object) -> Result:
+    def cached(one: Excerpt, other: Excerpt, *more: object) -> Result:
         if (of_one := results.get(one)) is None:
             of_one = results[one] = WeakKeyDictionary()
         if other not in of_one or of_one[other][0] != more:
@@ -229,12 +231,12 @@ def cached_by_traces(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @lru_cache(maxsize=1 << 13)
-def _known_traces(first_file: Path | None) -> dict[object, Trace]:
+def _known_excerpts(first_file: Path | None) -> dict[object, Excerpt]:
     """Holds only the latest, since a live file has another at each listing."""
     return {}
 
 
-def _trace(logs: Logs, output: FileEntry | None, options: ReadOptions, readings: int) -> Trace:
+def _excerpt(logs: Logs, output: FileEntry | None, options: ReadOptions, readings: int) -> Excerpt:
     ends = [(parse_ends(entry, tags, options, readings), rank) for entry, tags, rank in logs]
     with_series = [(each, rank) for each, rank in ends if each.series]
     with_loss = [(each, rank) for each, rank in with_series if names.LOSS in each.series] or with_series
@@ -245,8 +247,8 @@ def _trace(logs: Logs, output: FileEntry | None, options: ReadOptions, readings:
     others = sorted(series.keys() - {names.LR, names.EVAL_LOSS}, key=lambda name: (-len(series[name]), name))
     main = series[names.LOSS if names.LOSS in series else others[0]] if others else NO_READINGS
     printed = (
-        _trace(((output, None, None),), None, options, readings)
+        _excerpt(((output, None, None),), None, options, readings)
         if output and may_be_resumed(output)
         else None
     )
-    return Trace(tuple(each for each, _ in ends), tuple(stepping), series, main, printed)
+    return Excerpt(tuple(each for each, _ in ends), tuple(stepping), series, main, printed)

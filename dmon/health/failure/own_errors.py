@@ -33,12 +33,14 @@ REPRINTS = 2
 def judge_own_errors(own: list[Finding], failure: FailureEvidence) -> RootCause | None:
     if not own:
         return None
-    own = _without_echoes(own)
+    own = _without_secondary(own)
     first = _first_error(own, failure.findings)
     cause = first.cause
-    same = [f for f in own if f.cause == cause and (cause != "exception" or _gist(f) == _gist(first))] or [
-        first
-    ]
+    same = [
+        f
+        for f in own
+        if f.cause == cause and (cause != "exception" or _without_numbers(f) == _without_numbers(first))
+    ] or [first]
     if cause == "collective_mismatch":
         what = "the ranks' collectives do not match, and the log does not show which rank differs"
         return judge_mismatch(same) or RootCause(cause, [], what, [first], of_job=True)
@@ -77,20 +79,20 @@ def _host_of_first_exit(errors: list[Finding], failure: FailureEvidence, widespr
     return exits[0].host if exits and not are_on_several_hosts(exits) and not is_anothers else None
 
 
-def _gist(error: Finding) -> str:
+def _without_numbers(error: Finding) -> str:
     return re.sub(r"\d+", "", error.summary)[:60]
 
 
-def _depth(error: Finding) -> int:
+def _precedence(error: Finding) -> int:
     return list(HAPPENED).index(error.cause)
 
 
-def _without_echoes(own: list[Finding]) -> list[Finding]:
+def _without_secondary(own: list[Finding]) -> list[Finding]:
     """Leaves out errors that only tell of another's: those that say so, and the majority's beside one."""
     own = [each for each in own if "secondary" not in each.facts] or own
     groups = defaultdict(list)
     for each in own:
-        groups[_gist(each)].append(each)
+        groups[_without_numbers(each)].append(each)
     if len(groups) == 2:
         odd, usual = sorted(groups.values(), key=lambda errors: len(ranks_of(errors)))
         is_odd = len(ranks_of(odd)) == 1 < len(ranks_of(usual)) and odd[0].rank not in ranks_of(usual)
@@ -107,7 +109,7 @@ def _first_error(own: list[Finding], findings: list[Finding]) -> Finding:
         own = [each for each in own if each.reach != "caught" or each.fatal or each.cause != "exception"]
     firsts = list({each.file: each for each in reversed(own)}.values())[::-1]
     timed = all(each.time is not None and each.rank is not None for each in firsts)
-    first = min(firsts, key=lambda each: (each.time or 0) if timed else _depth(each))
+    first = min(firsts, key=lambda each: (each.time or 0) if timed else _precedence(each))
     # A later line of the same process, or of no known one, may name the real cause of a vague first error.
     is_vague = first.cause in ("exception", "dataloader")
     lost_a_child = first.cause == "dataloader" or bool(LOST_A_CHILD.search(first.summary))
@@ -116,10 +118,10 @@ def _first_error(own: list[Finding], findings: list[Finding]) -> Finding:
         explains = is_vague and (error.rank == first.rank or (lost_a_child and is_reported_late(error)))
         return error is first or error.cause == "hardware" or explains
 
-    deepest = min(filter(is_related, own), key=_depth)
-    if deepest.cause == "exception" and "not been initialized" in deepest.summary:
-        return next((each for each in findings if each.cause == "rendezvous"), deepest)
-    return deepest
+    most_specific = min(filter(is_related, own), key=_precedence)
+    if most_specific.cause == "exception" and "not been initialized" in most_specific.summary:
+        return next((each for each in findings if each.cause == "rendezvous"), most_specific)
+    return most_specific
 
 
 def _has_unmarked_copies(errors: list[Finding]) -> bool:

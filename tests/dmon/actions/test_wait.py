@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from dmon.actions import on_alert, wait
+from dmon.actions import on_alert, run_waiter, wait
 from dmon.catalog import Query, live_runs
 from dmon.health import silence
 from dmon.model.reading import log_file
@@ -27,7 +27,7 @@ REQUEUED = "slurmstepd: error: *** JOB 7 ON node01 CANCELLED AT 2026-01-01T10:00
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(wait, "POLL_S", 0.02)
-    monkeypatch.setattr(wait, "SETTLE_QUIET_S", 0.0)
+    monkeypatch.setattr(run_waiter, "SETTLE_QUIET_S", 0.0)
     monkeypatch.setattr(live_runs, "RELIST_S", 0.0)
     monkeypatch.setattr(live_runs, "RELIST_COSTS", 1e-9)
     monkeypatch.setattr(log_file, "SOONEST_POLL_S", 1e-5)
@@ -58,7 +58,7 @@ def file_clock():
 
 def outcome(path, *changes, **query):
     """The state in which a wait ends. Each change is made after three looks that ended nothing."""
-    waiting, changes = wait.RunWaiter(Query((path,), **query)), list(changes)
+    waiting, changes = run_waiter.RunWaiter(Query((path,), **query)), list(changes)
     began = time.time()
     wait_until(lambda: file_clock() > began)
     for look in range(1, 3 * len(changes) + 4):
@@ -300,7 +300,7 @@ def test_a_plain_log_that_diverged_and_fell_silent_has_failed(dmon, tmp_path):
 
 @pytest.mark.parametrize(("last_words", "state"), [("", "finished"), (UNCAUGHT, "failed")])
 def test_a_finished_plain_log_is_watched_while_its_writer_lives(tmp_path, monkeypatch, last_words, state):
-    monkeypatch.setattr(wait, "SETTLE_LONGEST_S", 0.0)
+    monkeypatch.setattr(run_waiter, "SETTLE_LONGEST_S", 0.0)
     (tmp_path / "job.log").write_text("".join(f"step {n}/9 loss 2.{n}\n" for n in range(1, 10)))
     with (tmp_path / "job.log").open("a") as log:
         writer = subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=log, text=True)
@@ -308,7 +308,7 @@ def test_a_finished_plain_log_is_watched_while_its_writer_lives(tmp_path, monkey
 
 
 def test_a_clock_that_is_hours_behind_is_no_silence_while_the_log_grows(tmp_path, monkeypatch):
-    monkeypatch.setattr(wait, "SETTLE_QUIET_S", 300.0)
+    monkeypatch.setattr(run_waiter, "SETTLE_QUIET_S", 300.0)
     last = logs.write_run(tmp_path, 1, 20, began=time.time() - 7200, end=None)
     end = logs.record("end", last + 1, status="finished")
     assert outcome(tmp_path, lambda: logs.append(tmp_path / "rank0.jsonl", end)) == "finished"
@@ -318,7 +318,7 @@ def test_a_clock_that_is_hours_behind_is_no_silence_while_the_log_grows(tmp_path
 def test_other_output_keeps_the_wait_going_only_after_an_error_that_was_caught(
     tmp_path, monkeypatch, error, state
 ):
-    monkeypatch.setattr(wait, "SETTLE_LONGEST_S", 0.0)
+    monkeypatch.setattr(run_waiter, "SETTLE_LONGEST_S", 0.0)
     log = tmp_path / "job.log"
     log.write_text(steps_text(1, 5) + error + "scoring the held-out set\n")
     assert outcome(log) == state

@@ -81,7 +81,7 @@ def test_a_stop_is_planned_if_it_saved_its_last_step_and_asked_to_go_on(tmp_path
 
 
 def test_status_and_wait_say_that_it_was_planned_and_no_hook_runs(tmp_path, dmon, monkeypatch):
-    monkeypatch.setattr("dmon.actions.wait.SETTLE_QUIET_S", 0.0)
+    monkeypatch.setattr("dmon.actions.run_waiter.SETTLE_QUIET_S", 0.0)
     stopped(tmp_path / "run", 75, (0, 30, True))
     sentence = "Saved step 30 after SIGUSR1, and stopped as planned."
     assert sentence in dmon("status", "run").out

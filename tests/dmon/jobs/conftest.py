@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dmon.slurm import jobs
+from dmon.slurm import commands
 from tests.commands import dmon  # noqa: F401
 from tests.dmon.jobs.stand_ins import StandIns
 from tests.screens import PATIENCE_S
@@ -13,10 +13,10 @@ from tui.commands import _arguments
 def cluster(dmon, tmp_path, monkeypatch):  # noqa: F811
     # On a loaded machine, even a stand-in is slow.
     monkeypatch.setattr(_arguments, "FIRST_ANSWER_S", PATIENCE_S)
-    monkeypatch.setattr(jobs, "TIMEOUT_S", PATIENCE_S)
-    jobs.release.cache_clear()
+    monkeypatch.setattr(commands, "TIMEOUT_S", PATIENCE_S)
+    commands.release.cache_clear()
     yield StandIns(tmp_path)
-    jobs.release.cache_clear()
+    commands.release.cache_clear()
 
 
 @pytest.fixture

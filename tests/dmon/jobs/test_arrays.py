@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from dmon.actions import wait
+from dmon.actions import run_waiter
 from tests import logs
 from tests.commands import refused, steps_text
 from tests.dmon.jobs.test_list import CRASH
@@ -41,7 +41,7 @@ def test_without_slurm_the_tasks_are_told_by_their_names(cluster, dmon, monkeypa
 
 @pytest.mark.parametrize("with_path", [False, True])
 def test_a_task_that_left_no_log_is_there(cluster, dmon, monkeypatch, with_path):
-    monkeypatch.setattr(wait, "SETTLE_QUIET_S", 0)
+    monkeypatch.setattr(run_waiter, "SETTLE_QUIET_S", 0)
     for task, state in enumerate(("COMPLETED", "OUT_OF_MEMORY", "COMPLETED")):
         cluster.accounted(f"48211_{task}", state, JobIDRaw=48213 - task)
     for task in (0, 2):

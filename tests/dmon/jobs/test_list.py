@@ -8,11 +8,11 @@ import pytest
 
 from dmon.catalog import Query, runs
 from dmon.jobs import JobList, SlurmSource, job_list
-from dmon.slurm import jobs
+from dmon.slurm import commands
 from tests import logs
 from tests.commands import refused, steps_text
 from tests.harness.jobs import wait_until
-from tui.text.jobs import job_row
+from tui.text.job_verdicts import job_row
 
 CRASH = "Traceback (most recent call last):\n  File \"train.py\", line 3, in <module>\nKeyError: 'label'\n"
 KILLED = "srun: error: n1: task 0: Killed\n"
@@ -229,7 +229,7 @@ def test_a_short_answer_with_slurms_usual_separator_is_read(cluster, listed):
 
 def test_no_answer_is_not_an_empty_list(cluster, dmon, monkeypatch):
     assert json.loads(dmon("jobs", "--json").out) == {"v": 1, "jobs": []}
-    monkeypatch.setattr(jobs, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(commands, "TIMEOUT_S", 0.2)
     for command in ("squeue", "sacct"):
         cluster.replace(command, "exec /bin/sleep 999")
     assert refused(dmon("jobs", "--json"), "squeue gave no answer")

@@ -12,7 +12,8 @@ import pytest
 
 from dmon.catalog import Query
 from dmon.live.monitor import Monitor
-from dmon.slurm import jobs
+from dmon.slurm import commands, jobs
+from dmon.slurm.scontrol import parse_job
 from dmon.slurm.watch import JobWatch
 from tests import logs
 from tests.commands import dmon, installed, refused, running, steps_text  # noqa: F401
@@ -143,7 +144,7 @@ def test_a_plain_log_at_its_last_step_has_failed_if_its_job_then_died(dmon, scon
 def test_a_controller_that_hangs_blocks_nothing(dmon, scontrol, tmp_path, monkeypatch):
     (tmp_path / "slurm-5.out").write_text(steps_text(1, 100))
     scontrol("exec /bin/sleep 999")
-    monkeypatch.setattr(jobs, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(commands, "TIMEOUT_S", 0.2)
     assert "FINISHED" in dmon("status", "--job", 5).out
     monitor = Monitor(Query((tmp_path,)))
     update = wait_until(lambda: (update := monitor.tick()).run and update.loading is None and update)
@@ -190,7 +191,7 @@ def test_a_requeued_job_shows_as_queued_and_then_as_starting(dmon, scontrol, tmp
 
 def job_with(state="RUNNING", output="x", ids="JobId=812"):
     fields = f"UserId=ana(5) JobState={state} Restarts=2 BatchHost=gpu7\n WorkDir=/w\n StdOut={output}\n"
-    return jobs.parse_job(f"{ids} JobName=big run\n {fields}", "812", 0.0)
+    return parse_job(f"{ids} JobName=big run\n {fields}", "812", 0.0)
 
 
 def test_only_slurms_final_states_end_a_job():
