@@ -11,7 +11,18 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import against_tensorboard, at_rest, disk, figures, jobs, joining, live, python_start, stacks
+from benchmarks import (
+    against_tensorboard,
+    at_rest,
+    disk,
+    figures,
+    jobs,
+    joining,
+    live,
+    python_start,
+    stacks,
+    structured_files,
+)
 from benchmarks.made_up import write_history
 from benchmarks.programs import DMON, keep_bytecode, on_screen, run_to_end
 
@@ -28,6 +39,8 @@ def script(name: str) -> Row:
 
 ROWS: dict[str, Row] = {
     "tensorboard": against_tensorboard.measure,
+    "tags": structured_files.many_tags,
+    "trainer-state": structured_files.trainer_state,
     "status": at_rest.large_job,
     "ten-times": at_rest.ten_times,
     "ceiling": at_rest.ceiling,

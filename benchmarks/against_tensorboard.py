@@ -30,8 +30,8 @@ def measure(scratch: Path, scale: float) -> None:
     run_to_end(TENSORBOARD, "--version")  # Compiles it.
     one, theirs = in_tensorboard(scratch, steps)
     note(f"dmon {ours}; TensorBoard {theirs} ({one} once it has served the loss alone)")
-    at_most("CPU time against TensorBoard", ours.cpu_s / theirs.cpu_s, 0.5, "x")
-    at_most("memory against TensorBoard", ours.peak_mb / theirs.peak_mb, 0.3, "x")
+    at_most("CPU time against TensorBoard", ours.cpu_s / theirs.cpu_s, 0.15, "x")
+    at_most("memory against TensorBoard", ours.peak_mb / theirs.peak_mb, 0.15, "x")
     at_most(f"of {SPIKES} one-step spikes, not drawn", abs(SPIKES - spikes), 0, "")
 
 
