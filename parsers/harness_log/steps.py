@@ -2,13 +2,15 @@
 
 import sys
 from collections import defaultdict
+from functools import cache
+from itertools import compress, count
 from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from parsers.events import Readings
+from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats, Readings
 
 # Past this, float64 no longer holds every whole number.
 MAX_STEP = 1 << 53
@@ -53,32 +55,43 @@ def in_range(step: Any, time: Any) -> Any:
     return (step >= 0) & (step < MAX_STEP) & (time >= 0) & (time < MAX_TIME)
 
 
-def as_readings(steps: list[StepRecord], lines: list[int]) -> list[Readings]:
-    """One table for each set of fields, less the steps out of range. Each `metrics` must be None."""
+def as_readings(records: list[Any], is_step: bytearray, first_line: int) -> list[Readings]:
+    """The steps among consecutive records, as one table for each set of fields, less those out of range.
+
+    Each step's `metrics` must be None.
+    """
+    steps = list(map(astuple, compress(records, is_step)))
     if len(steps) >= MANY_STEPS:
         # Packing is the quickest way from many structs to an array. A null is shorter than a number.
-        packed = _pack(list(map(astuple, steps)))
+        packed = _pack(steps)
         if (opening := len(packed) - len(steps) * _PACKED.itemsize) > 0:
-            return _all_at_once(np.frombuffer(packed, _PACKED, offset=opening)["numbers"]["value"], lines)
-    tables: defaultdict[tuple[str, ...], list[tuple[float, ...]]] = defaultdict(list)
-    for line, (step, time, *values) in zip(lines, map(astuple, steps), strict=True):
+            numbers = np.frombuffer(packed, _PACKED, offset=opening)["numbers"]["value"]
+            return _all_at_once(numbers, np.frombuffer(is_step, np.bool_).nonzero()[0] + first_line)
+    tables: defaultdict[tuple[bool, ...], list[tuple[float, ...]]] = defaultdict(list)
+    for line, (step, time, *values) in zip(compress(count(first_line), is_step), steps, strict=False):
         if in_range(step, time):
-            pairs = zip(_READINGS, values, strict=False)
-            given = {name: value for name, value in pairs if value is not None and value != _ABSENT}
-            tables[tuple(given)].append((step, time, line, *given.values()))
-    return [Readings(None, names, np.array(rows)) for names, rows in tables.items()]
+            given = tuple([value is not None and value != _ABSENT for value in values])
+            tables[given].append((step, time, line, *compress(values, given)))
+    return [Readings(None, _names(given), np.array(rows)) for given, rows in tables.items()]
 
 
-def _all_at_once(numbers: np.ndarray, lines: list[int]) -> list[Readings]:
+@cache
+def _names(given: tuple[bool, ...]) -> tuple[str, ...]:
+    return tuple(compress(_READINGS, given))
+
+
+def _all_at_once(numbers: np.ndarray, lines: np.ndarray) -> list[Readings]:
     columns = np.empty((numbers.shape[1] + 1, len(lines)))
-    columns[:2], columns[2], columns[3:] = numbers.T[:2], lines, numbers.T[2:]
-    if not (valid := in_range(columns[0], columns[1])).all():
+    columns[:LINE], columns[LINE], columns[FIRST_VALUE:] = numbers.T[:LINE], lines, numbers.T[LINE:]
+    if not (valid := in_range(columns[STEP], columns[TIME])).all():
         columns = columns[:, valid]
-    patterns = _BITS @ (columns[3:] != _ABSENT)
-    kinds = dict.fromkeys(patterns.tolist())
-    readings = []
-    for pattern in kinds:
-        given = np.flatnonzero(pattern & _BITS)
-        block = (columns if len(kinds) == 1 else columns[:, patterns == pattern])[[0, 1, 2, *given + 3]]
-        readings.append(Readings(None, tuple(_READINGS[each] for each in given), block.T))
-    return readings
+    given = columns != _ABSENT
+    if (given == given[:, :1]).all():
+        return [_table(columns, given[:, 0])] if given.size else []
+    patterns = _BITS @ given[FIRST_VALUE:]
+    kinds = (patterns == pattern for pattern in dict.fromkeys(patterns.tolist()))
+    return [_table(columns[:, rows], given[:, rows.argmax()]) for rows in kinds]
+
+
+def _table(columns: Floats, given: np.ndarray) -> Readings:
+    return Readings(None, _names(tuple(given[FIRST_VALUE:].tolist())), columns[given].T)
