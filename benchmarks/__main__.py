@@ -46,7 +46,7 @@ ROWS: dict[str, Row] = {
     "ceiling": at_rest.ceiling,
     "first-frame": at_rest.first_frame,
     "live-8": live.few_ranks,
-    "live-1024": live.many_ranks,
+    "live-4096": live.many_ranks,
     "idle": live.idle,
     "jobs": jobs.measure,
     "stacks": stacks.measure,

@@ -1,6 +1,7 @@
 """Made-up jobs for load: logs in the harness's format, and a writer that keeps them growing."""
 
 import math
+import os
 import random
 import threading
 import time
@@ -45,10 +46,12 @@ def signs_of_life(rank: int, step: int, when: float, step_s: float) -> str:
     return text
 
 
-def write_history(folder: Path, ranks: int, steps: int, step_s: float = 1.0, beats: bool = False) -> int:
-    """A job whose last step was just now. Returns its size in bytes."""
+def write_history(
+    folder: Path, ranks: int, steps: int, step_s: float = 1.0, beats: bool = False, ago_s: float = 0.0
+) -> int:
+    """A job whose last step was this long ago. Returns its size in bytes."""
     folder.mkdir(parents=True)
-    began = time.time() - steps * step_s
+    began = time.time() - steps * step_s - ago_s
     # Formatting is slow, so ranks take turns with a few series. A prime, so that no host repeats another.
     series = [
         [step_line(step, began + step * step_s, step_s) for step in range(1, steps + 1)]
@@ -62,7 +65,10 @@ def write_history(folder: Path, ranks: int, steps: int, step_s: float = 1.0, bea
                 line + signs_of_life(rank, step, began + step * step_s, step_s)
                 for step, line in enumerate(lines, 1)
             ]
-        size += (folder / f"rank{rank}.jsonl").write_text(start_line(rank, ranks, began) + "".join(lines))
+        size += (path := folder / f"rank{rank}.jsonl").write_text(
+            start_line(rank, ranks, began) + "".join(lines)
+        )
+        os.utime(path, (time.time() - ago_s,) * 2)
     return size
 
 

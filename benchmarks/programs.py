@@ -27,7 +27,7 @@ _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
 print(used.ru_utime + used.ru_stime, used.ru_maxrss, file=sys.stderr)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
-_STEP = re.compile(r"step ([\d,]+)")
+_STEP, _STEP_OF_ALL = re.compile(r"(?<!at )step ([\d,]+)"), re.compile(r"read at step ([\d,]+)")
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ def cost_so_far(pid: int) -> Cost:
     return Cost(sum(sum(each.cpu_times()[:2]) for each in family), kilobytes * 1024 / 1e6)
 
 
+def _number(found: re.Match[str] | None) -> int:
+    return int(found[1].replace(",", "")) if found else 0
+
+
 class Screen:
     def __init__(self, child: pexpect.spawn) -> None:
         self.child = child
@@ -83,7 +87,11 @@ class Screen:
     @property
     def step(self) -> int:
         """The one in the header, or 0."""
-        return int(found[1].replace(",", "")) if (found := _STEP.search(self.line(0))) else 0
+        return _number(_STEP.search(self.line(0)))
+
+    @property
+    def step_of_all_ranks(self) -> int:
+        return _number(_STEP_OF_ALL.search(self.line(0))) or self.step
 
     @property
     def marked_tab(self) -> str:

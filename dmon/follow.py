@@ -1,10 +1,12 @@
 """Reads the bytes that a file has gained since the last read, on local disks and on NFS."""
 
+import copy
 import errno
 import gzip
 import os
 import re
 import stat
+import time
 import zlib
 from itertools import islice
 from pathlib import Path
@@ -44,6 +46,8 @@ class PlainFile:
         self.size = 0
         self.modified = 0.0
         self.chunk_bytes = CHUNK_BYTES
+        # How long the last open took.
+        self.open_s = 0.0
         # Why the bytes given may be wrong or incomplete, as the rest of a sentence that names the file.
         self.damage: str | None = None
         self._inode: int | None = None
@@ -53,9 +57,10 @@ class PlainFile:
         self._watch_holes = "tfevents" not in path.name
 
     def read(self) -> bytes:
-        descriptor = open_regular(self.path)
+        began = time.monotonic()
+        descriptor, status = _open_with_status(self.path)
+        self.open_s = time.monotonic() - began
         try:
-            status = os.fstat(descriptor)
             self.size, self.modified = status.st_size, status.st_mtime
             kept = len(self._overlap)
             # A byte more than the size, which may lag.
@@ -77,9 +82,13 @@ class PlainFile:
         self._overlap, data = data[-OVERLAP_BYTES:], data[kept:]
         if self._watch_holes and b"\0" in data:
             holes = islice(_NULS.finditer(data), MAX_HOLES - len(self._holes))
-            self._holes += [self.offset + hole.start() for hole in holes]
+            self._holes = [*self._holes, *(self.offset + hole.start() for hole in holes)]
         self.offset += len(data)
         return data
+
+    def peek(self) -> bytes:
+        """What `read` would give, which is left for it."""
+        return copy.copy(self).read()
 
 
 class GzipFile(PlainFile):
@@ -123,6 +132,10 @@ class GzipFile(PlainFile):
             self._close()
             raise Unreadable(f"unpacks to over {MAX_GZIP_RATIO} times its size. Unpack it to read it all.")
         return bytes(data)
+
+    def peek(self) -> bytes:
+        """A stream cannot be read twice."""
+        return b""
 
     def _close(self) -> None:
         self._file.close()
@@ -174,8 +187,15 @@ def read_at(path: Path, offset: int, size: int) -> bytes:
 
 def open_regular(path: Path) -> int:
     """A descriptor for reading. Never waits on a FIFO that has taken a log's place."""
+    return _open_with_status(path)[0]
+
+
+def _open_with_status(path: Path) -> tuple[int, os.stat_result]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
+    try:
+        if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            return descriptor, status
         raise OSError(errno.EINVAL, "Not a regular file")
-    return descriptor
+    except OSError:
+        os.close(descriptor)
+        raise

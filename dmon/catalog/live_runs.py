@@ -1,6 +1,8 @@
 """Keeps track of the runs under some paths, as they appear and disappear."""
 
+import contextlib
 import math
+import stat
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 from dmon.catalog.query import Query
 from dmon.catalog.runs import find, open_run
 from dmon.discovery.files import FoundRuns, OutOfTime, RunFiles
+from dmon.discovery.walk import LISTED_PER_S
 from dmon.model.headline import MetricChoice
 from dmon.model.run import ReadState
 from dmon.snapshot.build import OpenRun
@@ -17,6 +20,10 @@ RELIST_S, RELIST_COSTS = 2.0, 500
 # A file event brings the listing forward, but a job that creates files all the time must not keep it busy.
 WOKEN_RELIST_COSTS = 20
 JOIN_GROWTH = 1.5
+# With more files than this, a listing is a load on the file server, and waits for a sign that it is needed.
+MANY_FILES = 500
+# Without one, it waits this many times as long as the folders had been unchanged at the last listing.
+QUIET_GROWTH = 4
 
 
 class LiveRuns:
@@ -31,12 +38,15 @@ class LiveRuns:
         # Candidates that hold no training, and their modification time then.
         self._not_runs: dict[Path, float] = {}
         self._listed, self._listing_cost = -math.inf, 0.0
+        # The modification times of the folders, and when they were last seen to change.
+        self._folder_times: list[float] = []
+        self._folders_changed = -math.inf
 
     def relist(self, woken: bool = False) -> bool:
         """List the folders again if that is due. Returns whether it did."""
         cost = self._listing_cost
         wait_s = cost * WOKEN_RELIST_COSTS if woken else max(RELIST_S, cost * RELIST_COSTS)
-        if time.monotonic() < self._listed + wait_s:
+        if time.monotonic() < self._listed + wait_s or not (woken or self._may_have_changed()):
             return False
         began = time.thread_time()
         try:
@@ -52,6 +62,19 @@ class LiveRuns:
             if path in self._by_path:
                 opened.run.set_files(self._by_path[path])
         return True
+
+    def _may_have_changed(self) -> bool:
+        """Folders that have not changed are listed less and less often."""
+        if (count := self.found.files_seen) <= MANY_FILES or self._listed == -math.inf:
+            return True
+        now, times = time.monotonic(), []
+        for path in {*self.query.paths, *(files.path for files in self.found.runs[:1])}:
+            with contextlib.suppress(OSError):
+                times += [status.st_mtime] if stat.S_ISDIR((status := path.stat()).st_mode) else []
+        if sorted(times) != self._folder_times:
+            self._folder_times, self._folders_changed = sorted(times), now
+        unchanged_s = self._listed - self._folders_changed
+        return now >= self._listed + min(QUIET_GROWTH * unchanged_s, count / LISTED_PER_S)
 
     def _keep_paths(self) -> dict[Path, RunFiles]:
         """A run that is being read stays under its path when its first file is rotated away or joined."""

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 # Three files for each rank of a 16,384-rank job still fit in one folder.
 MAX_ENTRIES_PER_FOLDER = 50_000
+# A large folder that has not changed is listed again at this many of its entries a second.
+LISTED_PER_S = 20
 MAX_ENTRIES = 200_000
 MAX_FOLDERS = 10_000
 # Hydra, Lightning and torchrun nest their logs five or six folders deep.

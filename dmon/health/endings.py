@@ -161,7 +161,7 @@ def _just_before(at: RunAt, time: float) -> RunAt:
 def _vanished(at: RunAt, found: Diagnosis | None) -> Diagnosis | None:
     """For ranks with neither an end nor an exit record: their node was lost, or their launcher was."""
     since = math.inf if at.quiet_s > VANISHED_S else (at.now or 0) - VANISHED_S
-    gone = [proc for proc in at.alive if next_record_due(at, proc) < since]
+    gone = [proc for proc in at.alive if next_record_due(at, proc) + at.unread_s(proc) < since]
     hosts = {proc.host for proc in gone}
     if len(hosts) != 1 or len(gone) == len(at.procs) or (found and found.host not in (None, *hosts)):
         return None

@@ -8,7 +8,7 @@ from dmon.catalog.live_runs import LiveRuns
 from dmon.discovery.files import RunFiles
 from dmon.health.results import ENDED
 from dmon.live.preview import preview
-from dmon.model.run import ReadState
+from dmon.model.run import ReadState, Run
 from dmon.snapshot import Snapshot
 from dmon.snapshot.build import OpenRun
 
@@ -28,7 +28,9 @@ class Selection:
         self._fixed = fixed
         self._known: set[Path] = set()
         self._newer: RunFiles | None = None
-        self._undecided = self._has_others = False
+        # A candidate that must be read further before it is known to be a run or not.
+        self.undecided: Run | None = None
+        self._has_others = False
 
     @property
     def overlaid(self) -> list[OpenRun]:
@@ -72,8 +74,8 @@ class Selection:
 
     def refresh(self, relisted: bool, shown: Snapshot | None) -> bool:
         """Open a first run, or notice a new one. Returns whether there is more to read before it can."""
-        if relisted or self._undecided:
-            self._undecided = False
+        if relisted or self.undecided:
+            self.undecided = None
             if self.opened is None:
                 self._open_first()
             else:
@@ -89,14 +91,14 @@ class Selection:
             if self._runs.exists(self._newer.path):
                 self.opened = self._runs.open(self._newer.path)
             self._newer = None
-        return self._undecided
+        return self.undecided is not None
 
     def _open_first(self) -> None:
         """Show the most recently active run. Of several paths, show the first's and overlay the others'."""
         candidates, paths = self._runs.candidates, self._runs.query.paths
         groups = [[each for each in candidates if _is_under(each, path)] for path in paths if len(paths) > 1]
         firsts = [files for group in groups or [candidates] if (files := self._first_run(group))]
-        if firsts and not self._undecided:
+        if firsts and not self.undecided:
             self.opened = self._runs.open(firsts[0].path)
             self._overlay = list(dict.fromkeys(files.path for files in firsts[1:]))
             self._known = {files.path for files in candidates}
@@ -112,9 +114,10 @@ class Selection:
             state = self._runs.probe(files, PEEK_S)
             if state is ReadState.UNDECIDED and not preview(files, self._runs.query):
                 state = self._runs.probe(files, READ_SLICE_S)
-                self._undecided |= state is ReadState.UNDECIDED
+                if state is ReadState.UNDECIDED:
+                    self.undecided = self._runs.open(files.path).run
             if state is not ReadState.NO_TRAINING:
-                return None if self._undecided else files
+                return None if self.undecided else files
         return None
 
 

@@ -83,6 +83,11 @@ class Attempt:
         return list(self._tables_by_name)
 
     @property
+    def is_pooled(self) -> bool:
+        """Whether old rows have been freed for their minimum, mean and maximum over the ranks."""
+        return bool(self._reduced)
+
+    @property
     def began(self) -> float:
         """When its first rank started under the harness, on the run's clock. Infinite without the harness."""
         return min((proc.began for proc in self.procs.values()), default=math.inf)

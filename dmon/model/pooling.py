@@ -32,8 +32,8 @@ def of_ranks(
     alike: defaultdict[bytes, list[tuple[int, Floats, Floats]]] = defaultdict(list)
     for rank in sorted(tables_by_rank, reverse=True):
         steps, times, values = of_rank(tables_by_rank[rank], name, from_step, before_step)
-        if len(steps):
-            alike[steps.tobytes()].append((rank, times, values))
+        if key := steps.tobytes():
+            alike[key].append((rank, times, values))
     return [_across_ranks(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
 
 
@@ -41,6 +41,13 @@ def of_rank(
     tables: list[Table], name: Metric, from_step: float = -math.inf, before_step: float = math.inf
 ) -> tuple[Floats, Floats, Floats]:
     """Steps, times and values. Of two readings for a step, the later file's wins, then the later line's."""
+    if len(tables) == 1 and before_step == math.inf:
+        # The usual case, which a large job meets thousands of times at each update.
+        (table,), data = tables, tables[0].data
+        steps, end = data[STEP], data.shape[1]
+        start = int(steps.searchsorted(from_step))
+        if start < end:
+            return steps[start:], table.times(start, end), table.values(name, start, end)
     spans = []
     for table in tables:
         start = table.first_row_from(from_step)

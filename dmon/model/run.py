@@ -4,12 +4,10 @@ import math
 import time
 from collections import deque
 from enum import Enum, auto
-from itertools import pairwise
 
 import msgspec
 
 from dmon.discovery.files import RunFile, RunFiles
-from dmon.discovery.naming import unrotated
 from dmon.model import indexing, printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
@@ -17,13 +15,12 @@ from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
 from dmon.model.reading.gpu_track import GpuTrack, match_gpus
 from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog
+from dmon.model.reading.polling import Poller
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Table
 from parsers.detect import ReadOptions
 from parsers.events import STEP, Facts
 
-# Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
-QUIET_POLL_S_PER_FILE = 0.006
 # A launcher's last record may come this long after those of its ranks.
 LAUNCHER_OUTLIVES_S = 10.0
 
@@ -58,8 +55,10 @@ class Run:
         self.version = 0
         # The latest step at moments of this host's clock, which gives the pace of a log without times.
         self.arrivals: deque[tuple[float, float]] = deque(maxlen=100)
-        self._previous: dict[LogFile, LogFile] = {}
-        self._files_changed = self._is_stale = False
+        self.poller = Poller(follows=mode == "follow")
+        # What has happened since the index was last brought up to date.
+        self._has_changed = self._has_printed = self._is_stale = False
+        self._unindexed_bytes = 0
         self._drop_index()
         self.set_files(files)
 
@@ -110,7 +109,12 @@ class Run:
 
     @property
     def caught_up(self) -> bool:
-        return all(log.caught_up for log in self.all_logs)
+        return not self.poller.is_mid_round and not self.is_behind
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether any file is known to hold more than has been read."""
+        return not all(log.caught_up for log in self.all_logs)
 
     @property
     def share_read(self) -> float:
@@ -147,7 +151,7 @@ class Run:
 
     def trains_on_after(self, log: LogFile) -> bool:
         """Whether the file was rotated away, and a later file of the same log has steps."""
-        for later, earlier in self._previous.items():
+        for later, earlier in self.poller.previous.items():
             if earlier is log:
                 if later.parsed.last_step_lines[1]:
                     return True
@@ -165,14 +169,9 @@ class Run:
         self.files = files
         wanted, known = _worth_reading(files.current.files), {log.spec: log for log in self.logs}
         if wanted != list(known):
-            self.logs = [known.get(spec) or self._open(spec) for spec in wanted]
-            self._files_changed = True
-            # For each file of a rotated log, the one before it.
-            self._previous = {
-                later: earlier
-                for earlier, later in pairwise(self.logs)
-                if later.spec.role == "log" and unrotated(earlier.spec.path) == unrotated(later.spec.path)
-            }
+            self.logs = [known.get(spec) or LogFile(spec, self.options, self.mode) for spec in wanted]
+            self._has_changed = True
+            self.poller.set_logs(self.logs)
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
@@ -182,36 +181,23 @@ class Run:
 
     def index_again(self) -> None:
         """The next `refresh` builds the index anew."""
-        self._files_changed = self._is_stale = True
+        self._has_changed = self._is_stale = True
 
     def read(self, now: float, deadline: float) -> bool:
         """As `refresh`, until this time of the monotonic clock."""
-        changed = printed_changed = False
-        unindexed, longest_wait_s = 0, len(self.logs) * QUIET_POLL_S_PER_FILE
-        for log in self.logs:
-            changed |= self._follows_on(log)
-            while log.next_poll <= now and time.monotonic() < deadline:
-                offset = log.reader.offset
-                if log.poll(now, longest_wait_s):
-                    changed = True
-                    printed_changed |= log.spec.role == "output"
-                changed |= self._follows_on(log)
-                unindexed += max(log.reader.offset - offset, 0)
-                if unindexed > self._ceiling // 4:
-                    unindexed = 0
-                    self._index(printed_changed=False)
-        if changed or self._files_changed:
-            self._index(printed_changed)
-            return True
-        return False
-
-    def _follows_on(self, log: LogFile) -> bool:
-        previous = self._previous.get(log)
-        # Once rows have been freed, a file's first step is no longer known.
-        return bool(previous and previous.caught_up and not self.reduced and log.follow_on_from(previous))
-
-    def _open(self, spec: RunFile) -> LogFile:
-        return LogFile(spec, self.options, self.mode)
+        version, was_partly_read = self.version, bool(self.poller.partly_read_s)
+        # Once rows have been pooled, a file's first step is no longer known.
+        may_renumber = not any(attempt.is_pooled for attempt in self.own_attempts)
+        for log, size in self.poller.poll(now, deadline, may_renumber):
+            self._has_changed = True
+            self._has_printed |= log.spec.role == "output"
+            self._unindexed_bytes += size
+            if self._unindexed_bytes > self._ceiling // 4:
+                self._index()
+        self._has_changed |= was_partly_read != bool(self.poller.partly_read_s)
+        if self._has_changed and not self.poller.is_mid_round:
+            self._index()
+        return self.version != version
 
     def _drop_index(self) -> None:
         self.own_attempts: list[Attempt] = []
@@ -222,7 +208,7 @@ class Run:
         self.gpu_of_process: dict[RankProcess, GpuTrack] = {}
         self.gpu_of: dict[int, GpuTrack] = {}
         self.clocks = HostClocks()
-        self._log_of: dict[RankProcess, ParsedLog] = {}
+        self.log_of: dict[RankProcess, LogFile] = {}
         self._rank_log_of: dict[str, ParsedLog] = {}
         self.reduced = False
         self._tables: list[Table] = []
@@ -230,14 +216,17 @@ class Run:
         self.printed: list[Table] = []
         self._seen: dict[RunFile, tuple[ParsedLog, int]] = {}
 
-    def _index(self, printed_changed: bool) -> None:
-        self.version, self._files_changed = self.version + 1, False
+    def _index(self) -> None:
+        has_printed, self._has_printed, self._has_changed = self._has_printed, False, False
+        self.version, self._unindexed_bytes = self.version + 1, 0
         seen = {log.spec: (log.parsed, log.parsed.layout) for log in self.logs}
-        if any(spec not in seen or seen[spec][0] is not old for spec, (old, _) in self._seen.items()):
+        indexed = ((spec, parsed) for spec, (parsed, layout) in self._seen.items() if layout)
+        if any(spec not in seen or seen[spec][0] is not parsed for spec, parsed in indexed):
             if self.reduced:
                 # One file's readings cannot be taken out of the ranks' merged ones, so all are read again.
-                self.logs = [self._open(log.spec) for log in self.logs]
-                seen = {log.spec: (log.parsed, 0) for log in self.logs}
+                old = {parsed for parsed, _ in self._seen.values()}
+                self.poller.read_again([log for log in self.logs if log.parsed in old])
+                seen = {log.spec: (log.parsed, log.parsed.layout) for log in self.logs}
             self._drop_index()
         rebuilt, self._seen, self._is_stale = self._is_stale or seen != self._seen, seen, False
         if rebuilt:
@@ -245,12 +234,14 @@ class Run:
         if any([self.clocks.align(attempt) for attempt in self.own_attempts]) or rebuilt:  # noqa: C419
             self._set_clocks()
         for attempt in self.own_attempts:
-            self.clocks.follow(attempt, lambda proc, *shift: self._log_of[proc].shift_after(proc, *shift))
+            self.clocks.follow(
+                attempt, lambda proc, *shift: self.log_of[proc].parsed.shift_after(proc, *shift)
+            )
         changes = [log.parsed.changed_from for log in self.logs]
         for attempt in self.own_attempts:
             if steps := [each.pop(attempt.number) for each in changes if attempt.number in each]:
                 attempt.changed_from(min(steps))
-        if rebuilt or printed_changed or self.printed:
+        if rebuilt or has_printed or self.printed:
             self._add_printed()
         self.reduced |= keep_under(self._ceiling, self.own_attempts, self.gpus)
 
@@ -264,8 +255,8 @@ class Run:
         self.logs_with_readings = [parsed for parsed in parsed_logs if parsed.tables]
         self._tables = [table for parsed in parsed_logs for table in parsed.tables.values()]
         procs = [proc for parsed in parsed_logs for proc in parsed.procs]
-        self._log_of = {proc: parsed for parsed in parsed_logs for proc in parsed.procs}
-        self._rank_log_of = {proc.host: parsed for proc, parsed in self._log_of.items() if proc.is_last}
+        self.log_of = {proc: log for log in self.logs for proc in log.parsed.procs}
+        self._rank_log_of = {proc.host: self.log_of[proc].parsed for proc in procs if proc.is_last}
         purges = {log.spec.attempt: step for log in self.logs if (step := log.spec.purge_step) is not None}
         self.own_attempts = indexing.attempts_in(parsed_logs, purges, self.own_attempts)
         self._index_tables()

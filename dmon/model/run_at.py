@@ -31,7 +31,8 @@ class RunAt:
         self.attempts = [attempt for attempt in run.attempts if attempt.number <= moment.attempt]
         self.attempt = self.attempts[-1] if self.attempts else Attempt(0)
         # How long nothing has been written, and the present on the run's clock, if it has one.
-        self.quiet_s = max(wall_time - run.last_write, 0.0) if self.is_latest else 0.0
+        self._last_write = run.last_write
+        self.quiet_s = max(wall_time - self._last_write, 0.0) if self.is_latest else 0.0
         now = run.last_time + self.quiet_s if self.is_latest else moment.time
         self.now = now if math.isfinite(now) else None
         self._curves: dict[Metric, Curve] = {}
@@ -141,6 +142,21 @@ class RunAt:
     def step(self) -> int | None:
         return int(self.progress.step[-1]) if len(self.progress) else None
 
+    @cached_property
+    def whole_step(self) -> float:
+        """The last step that has been read from every rank, or infinity if that is the newest."""
+        partly_read_s, progress = self.run.poller.partly_read_s, self.attempt.progress
+        if not (self.is_latest and partly_read_s and progress.timed):
+            return math.inf
+        before = max(int(progress.time.searchsorted(self.run.last_time - partly_read_s)) - 1, 0)
+        last = before + np.flatnonzero(progress.count[before:] >= progress.count[before])[-1]
+        return math.inf if last == len(progress) - 1 else float(progress.step[last])
+
+    def unread_s(self, proc: RankProcess) -> float:
+        """For how long the job is known to have written on since this rank's file was last read."""
+        log = self.run.log_of.get(proc) if self.is_latest else None
+        return max(self._last_write - log.last_poll, 0.0) if log else 0.0
+
     def host_of(self, rank: int) -> str | None:
         proc = self.attempt.procs.get(rank)
         return proc.host if proc else self.run.hosts.get(rank)
@@ -148,7 +164,10 @@ class RunAt:
     def attempt_curve(self, name: Metric = Derived.STEP, attempt: Attempt | None = None) -> Curve:
         """A metric in one attempt. By default, the progress of the current one."""
         attempt = attempt or self.attempt
-        return attempt.curve(name).until(self.moment.step_in(attempt), self.moment.time)
+        step = self.moment.step_in(attempt)
+        if attempt is self.attempt and name is not Derived.STEP:
+            step = min(step, self.whole_step)
+        return attempt.curve(name).until(step, self.moment.time)
 
     @cached_property
     def replaced_from(self) -> list[float]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from dmon.discovery.walk import FileEntry
+from dmon.discovery.walk import LISTED_PER_S, FileEntry
 from dmon.follow import Rewritten, open_log, open_regular
 from dmon.model.reading.log_file import LogFile
 from dmon.model.run import Run
@@ -53,7 +53,8 @@ class RunSettings:
 
     def _refresh(self) -> None:
         logs = self._run.all_logs
-        if logs != self._logs or time.monotonic() > self._looked + LOOK_AGAIN_S:
+        wait_s = max(LOOK_AGAIN_S, len(logs) / LISTED_PER_S)
+        if logs != self._logs or time.monotonic() > self._looked + wait_s:
             self._files = files.settings_files([log.spec.path for log in logs if log.spec.role == "log"])
             self._logs, self._looked = logs, time.monotonic()
         heads = [(log, log.parsed, _head_end(log), _last_start(log)) for log in _worth_searching(logs)]

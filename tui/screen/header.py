@@ -60,6 +60,7 @@ def _job_line(run: Snapshot, update: Update, width: int, label: str) -> Line:
     has_bar = bool(run.total_steps and steps) and run.step_unit != "reading"
     room = width - width_of([*left, *steps, *eta])
     facts = (
+        update.all_read_at is not None and f"all ranks read at step {update.all_read_at:,}",
         update.job and _slurm_state(update.job),
         run.started and f"started {numbers.time_of_day(run.started)}",
         not update.job and run.job_id and f"job {run.job_id}",

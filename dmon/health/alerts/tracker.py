@@ -56,7 +56,12 @@ class AlertTracker:
             if not len(progress := at.attempt_curve(attempt=attempt)):
                 continue
             step = int(progress.step[-1])
-            raised = [a for rule in RULES for a in self._judged[attempt, rule].alerts if a.seen_step <= step]
+            # A mean over some of the ranks may seem to jump, but one rank's NaN is a NaN.
+            whole = min(step, at.whole_step) if attempt is at.attempt else step
+            found = (alert for rule in RULES for alert in self._judged[attempt, rule].alerts)
+            raised = [
+                each for each in found if each.seen_step <= (step if each.kind == "nan_loss" else whole)
+            ]
             for alert in sorted(raised, key=lambda alert: alert.step):
                 if not (alert.kind == "slowdown" and _is_explained(alert, raised)):
                     alert = self._causes.added_to(alert, attempt, step)

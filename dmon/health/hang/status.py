@@ -108,7 +108,7 @@ def status_of(at: RunAt, proc: RankProcess, since: float, limit: float) -> RankS
     beat, last_record = proc.last_beat(at.moment.time), last_record_time(at, proc)
     due = max(last_record, beat.time + beat.next_s) if beat else last_record
     interval = finite_median(np.diff(beats[BEAT_TIME, -4:]).tolist()) or STALE_S
-    stale = (at.now or due) - due > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
+    stale = (at.now or due) - due - at.unread_s(proc) > min(STALE_S, max(limit / 2, STALE_BEATS * interval))
     status = RankStatus(
         proc,
         last_record,

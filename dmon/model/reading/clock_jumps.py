@@ -61,7 +61,7 @@ class ClockJumps:
             if type(event) is Beat:
                 kind, first, latest = Beat, event.time, event.time
             elif type(event) is Readings and len(rows := event.rows):
-                if len(rows) > 1 and np.diff(rows[:, TIME]).min() < -MIN_JUMP_S:
+                if len(times := rows[:, TIME]) > 1 and (times[:-1] - times[1:]).max() > MIN_JUMP_S:
                     return False
                 kind, first, latest = event.names, rows.item(0, TIME), rows.item(-1, TIME)
             else:

@@ -40,10 +40,12 @@ class LogFile:
         self.problem: str | None = None
         # When the file last grew, on this host's clock.
         self.last_write = -math.inf
-        self.next_poll = -math.inf
+        self.last_poll = self.next_poll = -math.inf
         self._first_attempt, self._goes_back = spec.attempt, False
         # False while the file has only carriage returns, which are then taken for its line ends.
         self._has_newlines: bool | None = None
+        # The next chunk, or the error in reading it.
+        self._fetched: bytes | Exception | None = None
         self._start_over(None)
 
     @property
@@ -56,9 +58,25 @@ class LogFile:
         last = self.parsed.last_step_lines[1]
         return [each for each in self.tail.findings if each.line >= last]
 
+    @property
+    def is_fetched(self) -> bool:
+        return self._fetched is not None
+
+    def is_due(self, now: float) -> bool:
+        return self.next_poll <= now or not self.caught_up
+
+    def fetch(self) -> None:
+        """Take the next chunk from the file, for `poll` to parse. Another thread may do this part."""
+        for_tables = len(self.parsed.tables) * CHUNK_BYTES_PER_TABLE
+        self.reader.chunk_bytes = min(max(for_tables, CHUNK_BYTES), MAX_CHUNK_BYTES)
+        try:
+            self._fetched = self.reader.read()
+        except Exception as error:
+            self._fetched = error
+
     def poll(self, now: float, longest_wait_s: float) -> bool:
         """Read one chunk, or conclude that there is none. Returns whether anything changed."""
-        before = self.problem
+        before, self.last_poll = self.problem, now
         try:
             changed = self._read(now)
         except Rewritten:
@@ -89,6 +107,12 @@ class LogFile:
             self._start_over(None)
         return before != self._first_attempt
 
+    def read_again(self) -> None:
+        """From the file's start, with what has been learned of its format."""
+        if self._parser:
+            self._parser.rewind()
+        self._start_over(self._parser)
+
     def _start_over(self, parser: Parser | None) -> None:
         self.reader = open_log(self.spec.path, ends_only=self._mode == "ends")
         self.parsed = ParsedLog(
@@ -105,14 +129,18 @@ class LogFile:
         self.next_poll = -math.inf
         self._parser = parser
         self._head = b""
+        # How far the file has been parsed.
+        self.bytes_taken, self._fetched = 0, None
         self._unreadable = self._finished = False
         self._first_read = True
 
     def _read(self, now: float) -> bool:
-        offset = self.reader.offset
-        for_tables = len(self.parsed.tables) * CHUNK_BYTES_PER_TABLE
-        self.reader.chunk_bytes = min(max(for_tables, CHUNK_BYTES), MAX_CHUNK_BYTES)
-        data = self.reader.read()
+        if self._fetched is None:
+            self.fetch()
+        data, self._fetched = self._fetched or b"", None
+        offset, self.bytes_taken = self.bytes_taken, self.reader.offset
+        if isinstance(data, Exception):
+            raise data
         if self._unreadable:
             # Only a rewrite can help such a file, so its new bytes are skipped.
             self.caught_up = True
@@ -171,8 +199,7 @@ class LogFile:
         if last:
             events += self._parser.finish()
         if Reparse in map(type, events):
-            self._parser.rewind()
-            self._start_over(self._parser)
+            self.read_again()
         else:
             self.parsed.add(events)
             if self.spec.role == "log" and self.parsed.facts.format not in _NOT_PRINTED:

@@ -66,6 +66,17 @@ class ParsedLog:
         return bool(self.tables or self.hosts or self.launches or self.gpus or has_facts)
 
     @property
+    def starts_and_ends(self) -> int:
+        """How many of ranks it has recorded."""
+        return len(self.procs) + len(self.exits) + bool(self.procs and self.procs[-1].end)
+
+    @property
+    def last_step(self) -> float:
+        """The highest with a reading in the file's last attempt, or minus infinity."""
+        own = (table for table in self.tables.values() if table.attempt == self.attempt and len(table))
+        return max((table.data.item(STEP, -1) for table in own), default=-math.inf)
+
+    @property
     def last_step_lines(self) -> tuple[int, int]:
         """The lines of the last but one and of the last training step, or 0."""
         tables = [table for table in self.tables.values() if table.attempt == self.attempt]

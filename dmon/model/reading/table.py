@@ -1,5 +1,6 @@
 """The readings that one rank logged together in one attempt."""
 
+import math
 from enum import Enum, auto
 from functools import cache
 from typing import TypeAlias
@@ -13,6 +14,9 @@ from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 
 class Derived(Enum):
     """Metrics that dmon works out itself. They are not strings, so no name in a log clashes with them."""
+
+    # Enum's own hash is written in Python, and these are looked up for every rank.
+    __hash__ = object.__hash__
 
     # Every table has this one, whose value is the step itself.
     STEP = auto()
@@ -45,7 +49,7 @@ class Table(Columns):
         """Take rows in the order they were logged; the last for a step wins. Returns their lowest step."""
         block = rows.T
         steps = block[STEP]
-        self.timed = self.timed and not np.isnan(block[TIME].sum())
+        self.timed = self.timed and not math.isnan(block[TIME].sum())
         rising = len(steps) == 1 or (steps[1:] > steps[:-1]).all()
         if rising and (not len(self) or steps[0] > self.data[STEP, -1]):
             self.append(block)

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from dmon.catalog import Query, live_runs
-from dmon.live import monitor
+from dmon.live import monitor, updater
 from tests import logs
 
 PATIENCE_S = 60
@@ -60,7 +60,7 @@ class Watch:
 @pytest.fixture
 def watch(monkeypatch):
     monkeypatch.setattr(monitor, "LIVE_TICK_S", 0.03)
-    monkeypatch.setattr(monitor, "IDLE_TICK_S", 0.5)
+    monkeypatch.setattr(updater, "IDLE_TICK_S", 0.5)
     monkeypatch.setattr(monitor, "FIRST_FRAME_S", 0)
     monkeypatch.setattr(live_runs, "RELIST_S", 0.1)
     watches = []

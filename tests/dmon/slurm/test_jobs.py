@@ -127,7 +127,7 @@ def test_the_controller_is_asked_twice_a_minute_at_most(dmon, scontrol, tmp_path
     monitor = Monitor(query)
     for second in range(120):
         monkeypatch.setattr(time, "monotonic", lambda second=second: began + second)
-        update = monitor.tick()
+        update = monitor.updater.tick()
         query.slurm.wait_for("5")
     assert (update.run.step, update.job.state) == (5, "RUNNING")
     assert asked.read_text() == "show job 5\n" * 4
@@ -147,7 +147,7 @@ def test_a_controller_that_hangs_blocks_nothing(dmon, scontrol, tmp_path, monkey
     monkeypatch.setattr(commands, "TIMEOUT_S", 0.2)
     assert "FINISHED" in dmon("status", "--job", 5).out
     monitor = Monitor(Query((tmp_path,)))
-    update = wait_until(lambda: (update := monitor.tick()).run and update.loading is None and update)
+    update = wait_until(lambda: (update := monitor.updater.tick()).run and update.loading is None and update)
     assert (update.run.state, update.job) == ("finished", None)
 
 
