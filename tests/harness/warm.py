@@ -62,7 +62,8 @@ def be_rank(request, rank, *ports):
 
 def be_store(listener):
     port, fd = listener.getsockname()[1], listener.fileno()
-    _store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
+    options = {"wait_for_workers": False, "master_listen_fd": fd, "use_libuv": torch.__version__ >= "2.8"}
+    _store = dist.TCPStore("127.0.0.1", port, is_master=True, **options)
     signal.alarm(PATIENCE_S)
     signal.pause()
 
