@@ -281,14 +281,21 @@ FORMATS = (
 # The dict of Hugging Face's Trainer, whose step is only in its progress bar.
 TRAINER_DICT = re.compile(r"\{'(?:eval_)?\w{0,40}loss': ", re.IGNORECASE)
 
-_SIGNATURES = [(each, re.compile(each.signature, re.IGNORECASE)) for each in FORMATS]
+
+def _in_lower_case(pattern: str) -> re.Pattern[str]:
+    """A search in text in lower case is many times quicker than one with `re.IGNORECASE`."""
+    return re.compile(re.sub(r"(?<![\\?])[A-Z]", lambda letter: letter[0].lower(), pattern))
+
+
+_SIGNATURES = [(each, _in_lower_case(each.signature)) for each in FORMATS]
 _WORDS = [(re.compile(word), meaning) for each in FORMATS for word, meaning in each.words.items()]
 
 
 def find_format(text: str) -> tuple[NamedFormat, re.Match[str]] | None:
     """The first format whose signature is in a line."""
+    lower = text.lower()
     for each, signature in _SIGNATURES:
-        if found := signature.search(text):
+        if found := signature.search(lower):
             return each, found
     return None
 

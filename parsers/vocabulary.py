@@ -122,6 +122,7 @@ class Meaning(NamedTuple):
                 values[:] = 1 / (values * self.scale) if self.inverse else values * self.scale
 
 
+@lru_cache(maxsize=8192)
 def key_of(name: str) -> str:
     """A printed name in one spelling: lower case, with underscores between its words."""
     return re.sub(r"\.?[^a-z0-9/@.%+-]+", "_", name.lower()).strip("_./-")

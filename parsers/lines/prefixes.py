@@ -86,11 +86,14 @@ class LauncherPrefix:
     address: Span | None = None
 
 
+_NO_PREFIX = LauncherPrefix(0)
+
+
 def launcher_prefix(line: str) -> LauncherPrefix:
     """The marks of srun, MPI, pdsh, kubectl, Ray and torchrun at the start of a clean line."""
     found = _LAUNCHER.match(line)
     if not found or not found.end():
-        return LauncherPrefix(0)
+        return _NO_PREFIX
 
     def span(*groups: str) -> Span | None:
         return next((found.span(group) for group in groups if found[group]), None)

@@ -27,7 +27,9 @@ def clean(text: bytes) -> bytes:
     text = _BAR_GLYPHS.sub(b"%||", _STACKS.sub(b"", text))
     if not text.isascii():
         for sign, plain in _AS_ASCII.items():
-            text = text.replace(sign.encode(), plain)
+            # The search for one byte is many times quicker than that for several.
+            if sign.encode()[-1:] in text:
+                text = text.replace(sign.encode(), plain)
     return text
 
 

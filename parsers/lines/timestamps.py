@@ -19,13 +19,15 @@ _STAMP = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Far quicker than that pattern.
+_CLOCK = re.compile(r":(?<=\d\d:)\d\d")
 # The groups of a stamp that `unix_time` takes.
 STAMP_PARTS = ("minute", "second", "zone")
 
 
 def find_stamps(line: str) -> list[re.Match[str]]:
     """Every timestamp of a line, in order. Only one with the group `dated` gives a time."""
-    return list(_STAMP.finditer(line)) if ":" in line else []
+    return list(_STAMP.finditer(line)) if _CLOCK.search(line) else []
 
 
 def first_time(line: str) -> float | None:

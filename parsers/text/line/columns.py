@@ -11,7 +11,7 @@ from parsers.vocabulary import BYTES_IN, EVAL_WORDS, Meaning, as_eval_loss, is_e
 
 # A phase word that stands alone sets the phase of the numbers after it; one inside `val_acc` does not.
 _PHASE = re.compile(
-    rf"(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)"
+    rf"(?=[vetd])(?<![\w/.-])(?:(?P<eval>{EVAL_WORDS})|train|training)"
     r"(?:(?![\w/-])|(?=\w{0,20}['\"]? ?[:=] ?\{)|(?=[_ ](?:epoch|step|iter|batch)\w*[ :=\[]+\d))",
     re.IGNORECASE,
 )
@@ -45,10 +45,15 @@ def in_evaluation(text: str, position: int) -> bool:
     return bool(phases and phases[-1]["eval"])
 
 
+def renames_numbers(text: str) -> bool:
+    """Whether a line has a word that changes what the numbers after it mean."""
+    return any(found["eval"] for found in _PHASE.finditer(text)) or bool(_REPEATS_A_LOSS.search(text))
+
+
 def name_columns(text: str, fields: list[NumberField], named: NamedFormat | None) -> list[ValueColumn]:
     """The readings of a line, each name once."""
     phases = [(found.start(), (found["eval"] or "").lower()) for found in _PHASE.finditer(text, 0, 4096)]
-    repeat = _REPEATS_A_LOSS.search(text)
+    repeat = _REPEATS_A_LOSS.search(text) if "loss" in text.lower() else None
     columns: list[ValueColumn] = []
     for field in fields:
         if field.key in _NOT_METRICS:

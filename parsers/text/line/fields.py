@@ -11,7 +11,7 @@ from parsers.vocabulary import BYTES_IN, EVAL_WORDS, SECONDS_IN, in_english, key
 GAP = "\x1f"
 # Names are short; looking no further back keeps the work on a line in proportion to its length.
 _MAX_NAME_LENGTH = 90
-_MAX_NAME_WORDS = 6
+MAX_NAME_WORDS = 6
 
 _MULTIPLES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,6}(?!\d)|\d{1,320})"
@@ -25,6 +25,7 @@ _RATE = (
 _LONG_TIME = r"(?:days?|hours?|hrs?|minutes?|mins)(?!\ ?[:=])"
 _FIELD = re.compile(
     rf"""
+    (?=[-+.\d]|nan|inf)  # only for speed
     (?:(?<![\w.@])(?<![a-z\d]-)(?<![a-z]/)|(?<=step|iter|poch)(?=\d)|(?<=loss)(?=\d+\.\d))
     (?P<number>{NUMBER})(?!\.?\d)
     (?:\]?(?:\ {{0,8}}/\ {{0,12}}|\ of\ )\[?(?P<total>{_DECIMAL})(?![.\d]))?
@@ -38,6 +39,7 @@ _FIELD = re.compile(
 )
 _NOISE = re.compile(
     r"""
+    (?![a-z](?<=[a-z]{2}))(?:                                            # for speed, never within a word
     (?<![\w.])\d{1,4}:\d\d(?::\d\d)?(?:[.,]\d{1,9})?(?![\d/])            # clock times and durations
     |(?<![\w.])(?:\d{1,4}[dhm][\ :]?){1,3}\d{1,2}(?:\.\d{1,9})?[hms]\b        # `1h 14m`
     |^[\x1f\ ]*wandb:\ .*                                                 # W&B's summary repeats old readings
@@ -53,7 +55,8 @@ _NOISE = re.compile(
     |(?<=\x1f)\ {1,8}\d{1,20}\ (?=[\w.]{1,60}:\d{1,5}\])                  # glog's thread
     |\bpid[=:]\ ?\w{1,12}|\b\d{4}-\d\d-\d\d\b
     """
-    + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise),
+    + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise)
+    + ")",
     re.VERBOSE | re.IGNORECASE,
 )
 # Matched on the reversed text before a number: the separator (such as `: ` or `=tensor(`), then the name.
@@ -127,7 +130,7 @@ def find_fields(text: str) -> list[NumberField]:
         before = text[max(position, start - _MAX_NAME_LENGTH) : start][::-1].replace(GAP, "|")
         named = _REVERSED_NAME.match(before)
         assert named
-        name = " ".join(named["name"][::-1].split()[-_MAX_NAME_WORDS:])
+        name = " ".join(named["name"][::-1].split()[-MAX_NAME_WORDS:])
         key = key_of(name) if re.search("[A-Za-z]", name) else ""
         # As in `3epoch`.
         key = found["counts"].lower() if found["counts"] else key

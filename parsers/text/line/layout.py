@@ -2,9 +2,8 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
-
-import msgspec
 
 from parsers import names
 from parsers.formats import TRAINER_DICT, NamedFormat, find_format
@@ -29,7 +28,7 @@ from parsers.vocabulary import IMPLIED_LOSS, STATED, Meaning, key_of, meaning_of
 POSITION_GROUPS = {"step", "epoch", "total", "rank"}
 
 _ENDINGS = {"finished", "closing", "stopped", "planned", "failed", "exit_code"}
-_BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\dit \[|\d% \d+/\d+ \[\d")
+_BAR = re.compile(r"%\|\||\[[=>.]{5}|\xe2\x94[\x80\x81]|\[(?<=\dit \[)|%(?<=\d%) \d+/\d+ \[\d")
 _SETTINGS = re.compile(
     r"Namespace\(|\b(?:args|arguments|config|hparams|hyperparameters)\b ?[:=(]"
     r"|(?:\s--\w.{0,200}){2}|Arguments\("
@@ -112,6 +111,23 @@ class LineLayout:
     def column(self, name: str) -> ValueColumn | None:
         return next((column for column in self.columns if column.meaning.name == name), None)
 
+    # These three are for a finished layout.
+
+    @cached_property
+    def loss(self) -> ValueColumn | None:
+        return self.column(names.LOSS)
+
+    @cached_property
+    def eval_loss(self) -> ValueColumn | None:
+        return self.column(names.EVAL_LOSS)
+
+    @cached_property
+    def only_counts(self) -> bool:
+        """It is a bar that shows nothing but its position and its rate."""
+        has_more = any(column.meaning.name != names.STEP_S for column in self.columns)
+        is_plain = not (has_more or self.evaluating or self.statements or self.format or self.table)
+        return self.bar and self.counter_kind is CounterKind.BATCH and is_plain
+
 
 def analyse(line: str, dialect: Dialect) -> LineLayout:
     """The layout of a clean line, decoded with one character for each byte."""
@@ -120,13 +136,11 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
     if not body.strip():
         layout.blank = True
         return layout
-    if dialect.json_lines and not _is_json(line):
-        return LineLayout(damaged=True)
     layout.indented = body.startswith(("  ", "\t", " \t"))
     if wrapped := _WRAPPED_NAME.fullmatch(body):
         shift = len(text) - len(body)
         layout.spans["wrapped_name"] = (wrapped.start(1) + shift, wrapped.end(1) + shift)
-    layout.bar = bool(_BAR.search(text))
+    layout.bar = has_bar(text)
     layout.untitled_bar = layout.bar and not _WORD.search(text.partition("%")[0])
     if not layout.bar and (plain := without_samples(line, GAP)) != line:
         line, text = plain, without_samples(text, GAP)
@@ -144,16 +158,22 @@ def analyse(line: str, dialect: Dialect) -> LineLayout:
         return layout
     elif dialect.header and dialect.header.is_csv and _TORN_ROW.fullmatch(body):
         return LineLayout(damaged=True)
-    elif _holds_no_reading(layout, text):
-        return layout
     else:
-        layout.sentence = is_sentence(text)
-        if layout.sentence and "loss" not in text.lower():
+        sentence = is_sentence(text)
+        gives_nothing = sentence and "loss" not in text.lower()
+        if (layout.indented or not gives_nothing) and _holds_no_reading(layout, text):
+            return layout
+        layout.sentence = sentence
+        if gives_nothing:
             return layout
         text = without_noise(text)
         fields = find_fields(text)
     _read_numbers(layout, text, fields, dialect.counter)
     return layout
+
+
+def has_bar(text: str) -> bool:
+    return bool(_BAR.search(text))
 
 
 def _holds_no_reading(layout: LineLayout, text: str) -> bool:
@@ -162,13 +182,6 @@ def _holds_no_reading(layout: LineLayout, text: str) -> bool:
         return True
     many_flags = len(_FLAG.findall(text)) >= _FLAGS_OF_SETTINGS and not _PLAIN_LOSS.search(text)
     return (many_flags and not layout.format) or (is_error(text) and not layout.bar)
-
-
-def analyse_statements(line: str) -> LineLayout:
-    """The layout of a line that can hold no reading."""
-    prefix = launcher_prefix(line)
-    empty, statements = not line[prefix.end :].strip(), read_statements(without_samples(line, GAP))
-    return LineLayout({"host": prefix.host}, statements=statements, bare_label=prefix.bare, blank=empty)
 
 
 def analyse_match(line: str, groups: dict[str, Span], dialect: Dialect) -> LineLayout:
@@ -286,14 +299,3 @@ def _with_groups(layout: LineLayout, groups: dict[str, Span]) -> LineLayout:
             layout.spans["epochs"] = layout.spans.pop("total")
     layout.only_pairs = True
     return layout
-
-
-def _is_json(line: str) -> bool:
-    # Python's json module writes these, though they are not JSON.
-    strict = re.sub(r"-?\b(?:NaN|Infinity)\b", "0", line)
-    try:
-        msgspec.json.decode(strict, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        # A log that opens with its settings as JSON goes on with other text, which is no damage.
-        return not line.lstrip().startswith('{"') and not (line.rstrip().endswith("}") and '":' in line)
-    return True

@@ -6,28 +6,30 @@ Nearly all lines of a log share a few shapes, so nearly all are read by slicing 
 import re
 from bisect import bisect_right
 from collections.abc import Callable
+from itertools import accumulate
 from operator import itemgetter
 
-from parsers import names
+import msgspec
+
 from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
-from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, analyse_statements
-from parsers.text.line.prose import is_paragraph
+from parsers.text.line.fields import GAP
+from parsers.text.line.hints import NUMBER, STATEMENT, TITLE, TRAINING, WORD, hints_of
+from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, has_bar
+from parsers.text.line.prose import is_paragraph, is_remark, with_samples_alike, without_samples
+from parsers.text.line.statements import read_statements
 from parsers.text.line.tables import TableHeader, without_grouping
 
 TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 # Bounds the memory that a log of ever new lines can take.
 _MAX_CACHED_BYTES = 4 << 20
 
-_LATER_DECIMALS = re.compile(rb"(?<=0\.0)0+")
+_DECIMALS = re.compile(rb"(\.0(?<=0\.0))(0*)(?![0.])")
 _MPI_TAG = re.compile(rb"\[0+,0+\](?:\[[\w.-]+:0+\])?<std(?:out|err)>:")
 _OPENING_TAG = re.compile(rb"\[[A-Za-z]")
 _AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
-_WORDS_OF_TRAINING = re.compile(
-    rb"loss|step|iter|epoch|batch|train|val|test|mem|vram|tok|/s\b|%\||\[[=>.]|nll|xent|mse|cost|lr|s:0"
-    rb"|reward|episod" + "|损失".encode()
-)
-_NO_WORDS = re.compile(rb"[^a-zA-Z]*")
+# A rate, a bar, or llm.c's step.
+_SIGNS_OF_TRAINING = re.compile(rb"/[sS]\b|%\||\[[=>.]|:(?<=[sS]:)0")
 
 _STEADY_PARTS = ("rank", "task", "local_rank", "node", "total", "epoch", "epochs")
 
@@ -45,7 +47,10 @@ class LinePlan:
     """A layout as slices, for the lines of one exact shape."""
 
     def __init__(
-        self, layout: LineLayout, place: Callable[[Span], slice] = lambda span: slice(*span)
+        self,
+        layout: LineLayout,
+        place: Callable[[Span], slice] = lambda span: slice(*span),
+        cells: list[slice] | None = None,
     ) -> None:
         self.layout, self.place = layout, place
         at = {name: place(span) for name, span in layout.spans.items() if span}
@@ -58,9 +63,8 @@ class LinePlan:
         # Gives the parts that stay the same from one step to the next.
         self.steady = itemgetter(*[at[name] for name in _STEADY_PARTS if name in at] or [slice(0)])
         self.statements = {name: place(span) for name, span in layout.statements.items()}
-        self.cells = _getter([place(column.span) for column in layout.columns])
-        self.loss = layout.column(names.LOSS)
-        self.eval_loss = layout.column(names.EVAL_LOSS)
+        self.cells = _getter(cells or [place(column.span) for column in layout.columns])
+        self.loss, self.eval_loss = layout.loss, layout.eval_loss
         self.time: Callable[[bytes], float] | None = None
         if layout.stamp:
             stamp = _getter([place(span) for span in layout.stamp])
@@ -75,7 +79,30 @@ class LinePlan:
         self.grouped_under: TableHeader | None = None
 
 
-_NOTHING, _LABELLED = LinePlan(LineLayout()), LinePlan(LineLayout(bare_label=True))
+NOTHING, _LABELLED = LinePlan(LineLayout()), LinePlan(LineLayout(bare_label=True))
+_DAMAGED = LinePlan(LineLayout(damaged=True))
+
+
+class _ShortLayout:
+    """The layout of a line whose numbers have one decimal each. `cuts` are the places of the further ones."""
+
+    def __init__(self, layout: LineLayout, cuts: list[int]) -> None:
+        self._layout, self._cuts = layout, cuts
+        self._cells = [self._with_cuts_before(column.span) for column in layout.columns]
+
+    def plan(self, shifts: list[int]) -> LinePlan:
+        """`shifts` has the number of further decimals before each cut, and after the last."""
+
+        def place(span: Span) -> slice:
+            start, before_start, end, before_end = self._with_cuts_before(span)
+            return slice(start + shifts[before_start], end + shifts[before_end])
+
+        cells = [slice(start + shifts[first], end + shifts[last]) for start, first, end, last in self._cells]
+        return LinePlan(self._layout, place, cells)
+
+    def _with_cuts_before(self, span: Span) -> tuple[int, int, int, int]:
+        start, end = span
+        return start, bisect_right(self._cuts, start), end, bisect_right(self._cuts, end)
 
 
 class PlanCache:
@@ -87,17 +114,16 @@ class PlanCache:
         self.by_shape: dict[bytes, LinePlan] = {}
         self._noise: dict[bytes, LinePlan] = {}
         self._others: dict[object, LinePlan] = {}
-        self._layouts: dict[object, LineLayout] = {}
+        self._layouts: dict[object, _ShortLayout] = {}
         self._bytes = 0
 
     def plan(self, line: bytes, shape: bytes, in_record: bool) -> LinePlan:
         """The plan for a line whose shape is not in `by_shape`."""
         plan = self._others.get(shape) or self.by_shape.get(shape)
         if plan is None:
-            if _is_debug_output(shape) or (not self.dialect.json_lines and is_paragraph(shape)):
-                return _NOTHING
-            any_line_counts = in_record or self.dialect.header or self.dialect.json_lines
-            if not any_line_counts and (noise := self._as_noise(line, shape)):
+            if _is_debug_output(shape):
+                return NOTHING
+            if not self.dialect.json_lines and (noise := self._as_noise(line, shape, in_record)):
                 return noise
             self._make_room(len(shape))
             plan = self._fit(line, shape, None)
@@ -118,16 +144,24 @@ class PlanCache:
             self._others[groups, shape] = LinePlan(layout)
         return self._others[groups, shape]
 
-    def _as_noise(self, line: bytes, shape: bytes) -> LinePlan | None:
-        """A cheap plan for a line without a word of training. Such lines often have no shape in common."""
-        if shape in self._noise:
-            return self._noise[shape]
-        if _WORDS_OF_TRAINING.search(shape.lower()) or _NO_WORDS.fullmatch(shape):
+    def _as_noise(self, line: bytes, shape: bytes, in_record: bool) -> LinePlan | None:
+        """A cheap plan for a line that can hold no reading. Such lines often have no shape in common."""
+        if is_paragraph(shape):
+            return NOTHING
+        if not in_record and (known := self._noise.get(shape)):
+            return known
+        hints, header = hints_of(shape), self.dialect.header
+        if not hints & WORD or (in_record and not shape[:1].isalpha()):
             return None
+        if hints & (NUMBER | TITLE):
+            if (header and header.may_have_row(shape)) or _SIGNS_OF_TRAINING.search(shape):
+                return None
+            if (in_record or hints & TRAINING) and not is_remark(shape):
+                return None
+        if not hints & STATEMENT and (not hints & NUMBER or (shape[:1].isalpha() and b":" not in shape)):
+            return NOTHING
         self._make_room(len(shape))
-        layout = analyse_statements(line.decode("latin-1"))
-        silent = _LABELLED if layout.bare_label else _NOTHING
-        self._noise[shape] = LinePlan(layout) if layout.statements or layout.blank else silent
+        self._noise[shape] = _plan_of_noise(line.decode("latin-1"), bool(hints & STATEMENT))
         return self._noise[shape]
 
     def _make_room(self, size: int) -> None:
@@ -146,25 +180,45 @@ class PlanCache:
             plan = LinePlan(LineLayout())
             plan.split = split
             return plan
+        text = line.decode("latin-1")
+        if self.dialect.json_lines and _is_damaged_json(text):
+            return _DAMAGED
         # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
-        pieces, cuts, shifts, position = [], [], [0], 0
-        for decimals in _LATER_DECIMALS.finditer(shape):
-            start, end = decimals.span()
-            if shape[end : end + 1] != b".":
-                pieces.append(line[position:start])
-                cuts.append(start - shifts[-1])
-                shifts.append(shifts[-1] + end - start)
-                position = end
-        short = b"".join(pieces) + line[position:]
-        key = (short.translate(TO_SHAPE), numbered)
-        if key not in self._layouts:
-            self._layouts[key] = analyse(short.decode("latin-1"), self.dialect)
+        # Samples vary too, and are shortened by the same means.
+        if (alike := with_samples_alike(text)) != text and not has_bar(text):
+            line = alike.encode("latin-1")
+            shape = line.translate(TO_SHAPE)
+        parts = _DECIMALS.split(shape)
+        shifts = [0, *accumulate(map(len, parts[2::3]))]
+        del parts[2::3]
+        if not (known := self._layouts.get(key := (b"".join(parts), numbered))):
+            cuts = list(accumulate(map(len, parts)))[1::2]
+            pieces = zip([0, *cuts], [*cuts, len(line)], shifts, strict=True)
+            short = b"".join(line[start + shift : end + shift] for start, end, shift in pieces)
+            known = self._layouts[key] = _ShortLayout(analyse(short.decode("latin-1"), self.dialect), cuts)
+        return known.plan(shifts)
 
-        def place(span: Span) -> slice:
-            start, end = span
-            return slice(start + shifts[bisect_right(cuts, start)], end + shifts[bisect_right(cuts, end)])
 
-        return LinePlan(self._layouts[key], place)
+def _plan_of_noise(line: str, may_state: bool) -> LinePlan:
+    prefix = launcher_prefix(line)
+    statements = read_statements(without_samples(line, GAP)) if may_state else {}
+    if statements or not line[prefix.end :].strip():
+        spans = {"host": prefix.host}
+        return LinePlan(
+            LineLayout(spans, statements=statements, bare_label=prefix.bare, blank=not statements)
+        )
+    return _LABELLED if prefix.bare else NOTHING
+
+
+def _is_damaged_json(line: str) -> bool:
+    # Python's json module writes these, though they are not JSON.
+    strict = re.sub(r"-?\b(?:NaN|Infinity)\b", "0", line) if "NaN" in line or "Infinity" in line else line
+    try:
+        msgspec.json.decode(strict, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        # A log that opens with its settings as JSON goes on with other text, which is no damage.
+        return line.lstrip().startswith('{"') or (line.rstrip().endswith("}") and '":' in line)
+    return False
 
 
 def _is_debug_output(shape: bytes) -> bool:

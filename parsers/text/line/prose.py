@@ -22,12 +22,14 @@ _LABELS = "sample|completion|prompt|generated|generation|response|output|predict
 SAMPLE_LABEL = rf"\b(?:{_LABELS})(?:[ _](?:text|output|\#?\d{{1,9}}))?(?:\]:?|:|>|=) *"
 _SAMPLE = re.compile(
     # Quoted text after a name, and the text after a sample's label.
-    rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?=[^'"]{{0,200}}?{_THREE_WORDS})(?:(?!(?P=quote)[,}}\s]).)*"""
-    rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?:(?! \| ).)*)",
+    rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?=(?:[^'"\\]|\\.){{0,200}}?{_THREE_WORDS})"""
+    r"""(?P<quoted>(?:[^'"\\]+|\\.|(?!(?P=quote)[,}\s]).)*)"""
+    rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?P<labelled>[^|]*$|(?:(?! \| ).)*))",
     re.IGNORECASE,
 )
-# Far quicker than that pattern.
-_MAY_HOLD_A_SAMPLE = re.compile(rf"[:=] ?['\"]|{_LABELS}")
+_FILLING = "a a a 0.0"
+# A sample has one of these, which are found far quicker than that pattern.
+_OPENINGS = [*_LABELS.split("|"), *(f"{tie}{quote}" for tie in (":", ": ", "=", "= ") for quote in "'\"")]
 _LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d", re.IGNORECASE)
 
 
@@ -37,8 +39,19 @@ def is_sentence(text: str) -> bool:
 
 def is_paragraph(line: bytes) -> bool:
     """A quick test for running text, which saves the analysis of lines that never share a shape."""
-    long = len(line) > _PARAGRAPH_BYTES and _small_words(line) >= _WORDS_OF_A_PARAGRAPH
-    return long and b"%||" not in line and not _NAMED_LOSS.search(line.lower())
+    if len(line) <= _PARAGRAPH_BYTES or b"%||" in line or _NAMED_LOSS.search(line.lower()):
+        return False
+    # The start of a long line usually settles it.
+    start = line[: line.rfind(b" ", 0, _PARAGRAPH_BYTES) + 1]
+    return _small_words(start) >= _WORDS_OF_A_PARAGRAPH or _small_words(line) >= _WORDS_OF_A_PARAGRAPH
+
+
+def is_remark(line: bytes) -> bool:
+    """A sentence gives no number but a loss. The words of a sample in it would not count as its own."""
+    lower = line.lower()
+    if _small_words(lower) < _WORDS_OF_A_SENTENCE or b"loss" in lower:
+        return False
+    return not _may_hold_a_sample(line.decode("latin-1"))
 
 
 def is_error(text: str) -> bool:
@@ -49,11 +62,29 @@ def is_error(text: str) -> bool:
 
 def without_samples(text: str, gap: str) -> str:
     """The text with gaps for quoted sentences, and for what follows a label such as `sample:`."""
-    if not _MAY_HOLD_A_SAMPLE.search(text.lower()):
+    if not _may_hold_a_sample(text):
         return text
-    return _SAMPLE.sub(
-        lambda found: found[0] if _LOSS_WITH_DECIMALS.search(found[0]) else gap * len(found[0]), text
-    )
+    return _SAMPLE.sub(lambda found: found[0] if _is_a_reading(found[0]) else gap * len(found[0]), text)
+
+
+def with_samples_alike(text: str) -> str:
+    """The text with three words and one long decimal in place of each sample's, which no analysis reads."""
+
+    def filled(found: re.Match[str]) -> str:
+        start = max(found.start("quoted"), found.start("labelled"))
+        if found.end() - start < len(_FILLING) or _is_a_reading(found[0]):
+            return found[0]
+        return text[found.start() : start] + _FILLING.ljust(found.end() - start, "0")
+
+    return _SAMPLE.sub(filled, text) if _may_hold_a_sample(text) else text
+
+
+def _may_hold_a_sample(text: str) -> bool:
+    return any(map(text.lower().__contains__, _OPENINGS))
+
+
+def _is_a_reading(sample: str) -> bool:
+    return "loss" in sample.lower() and bool(_LOSS_WITH_DECIMALS.search(sample))
 
 
 def _small_words(line: bytes) -> int:

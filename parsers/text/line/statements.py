@@ -42,11 +42,12 @@ _GENERAL = (
 )
 _PATTERNS = [re.compile(pattern, re.VERBOSE) for pattern in _GENERAL]
 _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statements]
-# For speed, only lines with one of these words are searched. A format's statement must hold one too.
-_ANY_SUBJECT = re.compile(
-    r"rank|world|worker|process|num_|steps|iter|update|slurm_|resum|load|restor|requeue|train|epochs|exiting"
-    r"|nnodes|per.node|fold|trial|run[ :_]|seed|repeat|experiment|sigterm|gpus|mesh"
+# For speed, a pattern is tried only on a line that has one of these words in common with it.
+SUBJECTS = (
+    r"rank|world|worker|process|steps|iter(?=s|ations)|update|slurm|resum|load|restor|requeue|train|epochs"
+    r"|exiting|nodes|gpus|nproc|fold|trial|run(?![a-z])|seed|repeat|experiment|sigterm|mesh"
 )
+_SUBJECT = re.compile(SUBJECTS)
 # What stands before a name that is one term of a formula, as in `batch * world_size = 64`.
 _IN_A_FORMULA = re.compile(
     r"(?:\w ?\*|\w [x/]|\xc3\x97|\btimes|\bper|\bby) ?(?:dist_|ddp_)?world[_ ]?size\W*$"
@@ -64,8 +65,9 @@ def read_statements(text: str) -> dict[str, Span]:
     """
     lower = text.lower()
     found: dict[str, Span] = {}
-    for pattern in _PATTERNS if _ANY_SUBJECT.search(lower) else ():
-        if match := pattern.search(lower):
+    subjects = set(_SUBJECT.findall(lower))
+    for pattern in _PATTERNS if subjects else ():
+        if any(map(pattern.pattern.__contains__, subjects)) and (match := pattern.search(lower)):
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
     for name in found.keys() & {"world", "total", "epochs"} if "rank" not in found else ():
         before = lower[: found[name][0]]

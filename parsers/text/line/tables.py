@@ -4,7 +4,16 @@ import re
 from dataclasses import dataclass, replace
 
 from parsers.lines.prefixes import Span
-from parsers.text.line.fields import GAP, NumberField, find_fields, read_cell, with_note, without_noise
+from parsers.text.line.fields import (
+    GAP,
+    MAX_NAME_WORDS,
+    NumberField,
+    find_fields,
+    read_cell,
+    with_note,
+    without_noise,
+)
+from parsers.text.line.prose import is_sentence
 from parsers.vocabulary import COUNTER_WORDS, key_of
 
 _TRAINING_COLUMN = re.compile(rf"loss|\b(?:global_step|{COUNTER_WORDS})\b", re.IGNORECASE)
@@ -14,6 +23,8 @@ _COLUMN_NAME = re.compile(
 _HAS_A_VALUE = re.compile(r"[ :=][-+]?\d")
 _NOTE = re.compile(r"[(\[]([^()\[\]]*)[)\]]$")
 _WIDE, _NARROW = "  ", " "
+_MAX_PREFIX_WORDS = 12
+_NUMBER_ENDS_A_CELL = re.compile(rb"(?:0|nan|inf)[^,;\t|]{0,12}(?:[,;\t|]|$)", re.IGNORECASE)
 _CELLS = {
     **{mark: re.compile(rf'(?:^|(?<=[{mark}]))(?: ?"[^"]*"|[^{mark}]*)') for mark in ",;\t|"},
     _WIDE: re.compile(r"\S+(?: \S+)*"),
@@ -43,10 +54,17 @@ class TableHeader:
     def is_csv(self) -> bool:
         return self.delimiter in ",;\t"
 
+    def may_have_row(self, shape: bytes) -> bool:
+        """A quick test of a line whose digits are all 0. It leaves room for a prefix and a timestamp."""
+        if self.delimiter in (_WIDE, _NARROW):
+            return len(shape.split()) <= len(" ".join(self.columns).split()) + _MAX_PREFIX_WORDS
+        has_cells = shape.count(self.delimiter.encode()) >= len(self.columns) - 1
+        return has_cells and bool(_NUMBER_ENDS_A_CELL.search(shape))
+
 
 def read_header(text: str) -> TableHeader | None:
     """The columns that a line names, if it can be the header of a table about training."""
-    if not _TRAINING_COLUMN.search(text) or _HAS_A_VALUE.search(text):
+    if _HAS_A_VALUE.search(text) or not _TRAINING_COLUMN.search(text):
         return None
     delimiter = max(",;\t|", key=text.count)
     if delimiter not in text:
@@ -54,8 +72,11 @@ def read_header(text: str) -> TableHeader | None:
     columns = tuple(text[start:end] for start, end in _cells(text, delimiter))
     if sum(map(bool, columns)) < 2 or not all(_COLUMN_NAME.fullmatch(column) for column in columns):
         return None
+    words = [column.lower().split() for column in columns]
+    if is_sentence(text) or any(len(each) > MAX_NAME_WORDS or "the" in each for each in words):
+        return None
     # With single spaces, only the choice of words tells a header from a sentence.
-    if delimiter == _NARROW and len(_TRAINING_COLUMN.findall(text)) < 2:
+    if len(_TRAINING_COLUMN.findall(" ".join(columns))) < (2 if delimiter == _NARROW else 1):
         return None
     return TableHeader(delimiter, columns)
 

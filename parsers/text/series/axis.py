@@ -4,6 +4,7 @@ import math
 from enum import Enum, auto
 
 from parsers.text.line.counters import CounterKind
+from parsers.text.line.pairs import whole_line
 from parsers.text.series.state import LogLine, NeedsReparse, ReaderState
 
 # Processes that share a stream print the same step within this time; a later repeat is another pass.
@@ -183,7 +184,10 @@ class StepAxis:
         is_printed = not line.plan.layout.table and not line.text.endswith(b"}")
         if state.interrupted or seconds > _SAME_STEP_S or not is_printed or state.resumes != self._resumes:
             return False
-        if self._in_blocks or (state.line_number - self._began_at) * len(line.text) < _MIN_BLOCK_BYTES:
+        if (
+            self._in_blocks
+            or (state.line_number - self._began_at) * len(whole_line(line.text)) < _MIN_BLOCK_BYTES
+        ):
             return self._in_blocks
         if self._prints_at_start and self.attempt and not state.learned.blocks_until:
             # What looked like restarts were the other processes' first blocks.

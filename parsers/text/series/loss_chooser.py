@@ -1,7 +1,10 @@
 """Chooses which kind of line is a file's training loss: the one printed most often, by weight."""
 
+from functools import lru_cache
+
 from parsers import names
 from parsers.text.line.counters import CounterKind
+from parsers.text.line.layout import LineLayout
 from parsers.text.series.state import LogLine, LossKey, NeedsReparse, ReaderState, RecordState
 from parsers.vocabulary import COMPONENT_LOSS, TOTAL_LOSS, is_accuracy, is_reward
 
@@ -117,12 +120,19 @@ def _without_heading(key: LossKey) -> LossKey | None:
 
 
 def _key_without_loss(line: LogLine) -> LossKey | None:
-    layout = line.plan.layout
+    key = _own_key_without_loss(line.plan.layout, bool(line.heading))
+    if key and key.borrowed and line.heading:
+        return key._replace(counter=line.heading.plan.layout.counter_word)
+    return key
+
+
+@lru_cache(maxsize=1024)
+def _own_key_without_loss(layout: LineLayout, has_heading: bool) -> LossKey | None:
     given = [column.meaning.name for column in layout.columns]
     has_reward = not layout.sentence and any(map(is_reward, given))
     if layout.counter_kind is None and has_reward and layout.only_pairs:
-        if line.heading:
-            return LossKey("", line.heading.plan.layout.counter_word, borrowed=True)
+        if has_heading:
+            return LossKey("", "", borrowed=True)
         # Such as the Trainer's dicts. A reward alone on its line is more often one sample's.
         return LossKey("", "") if len(given) > 1 else None
     has_result = has_reward or (not layout.sentence and any(map(is_accuracy, given)))

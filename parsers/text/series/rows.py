@@ -1,15 +1,17 @@
 """Collects the cells of many lines as bytes, and turns them into a few large `Readings` at once."""
 
 from collections import defaultdict
+from math import nan
 
 import numpy as np
 
 from parsers import names
 from parsers.events import FIRST_VALUE, LINE, Damaged, Event, Floats, Readings, Resumed
 from parsers.text.line.columns import ValueColumn, demoted
+from parsers.text.line.pairs import STAND_IN
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.placeholder import PlaceholderFilter
-from parsers.text.series.state import LogLine, ReaderState
+from parsers.text.series.state import LineRun, LogLine, ReaderState
 from parsers.vocabulary import MAX_METRICS, Meaning
 
 # One for each cell of a line. A cell whose meaning is None is left out.
@@ -28,6 +30,7 @@ class _RowBatch:
         # Step, time and index in the chunk, for each row; and its cells.
         self.heads: list[float] = []
         self.cells: list[bytes] = []
+        self.has_stand_in = False
 
     def to_array(self) -> Floats:
         text = b" ".join(self.cells)
@@ -56,6 +59,7 @@ class RowBuffer:
         self.too_many_metrics = False
         self.in_percent: set[str] = set()
         self._events: list[Event] = []
+        self._taken_out: dict[float, dict[str, bytes]] = {}
 
     def add(self, plan: LinePlan, text: bytes, meanings: Meanings, row: RowStart) -> None:
         rank, step, time = row
@@ -65,13 +69,25 @@ class RowBuffer:
         batch.cells += plan.cells(text)
 
     def add_loss_line(self, line: LogLine, step: float) -> None:
-        """Add a line of the loss series, less its evaluation loss. For speed, its layout finds its batch."""
-        plan = line.plan
-        if not (batch := self._open.get(key := (line.rank, plan.layout))):
-            meanings = tuple(None if each is plan.eval_loss else each.meaning for each in plan.layout.columns)
-            batch = self._new_batch(key, line.rank, meanings, plan)
+        """Add a line of the loss series, less its evaluation loss."""
+        batch = self._loss_batch(line.rank, line.plan)
         batch.heads += (step, line.time, self._state.index)
-        batch.cells += plan.cells(line.text)
+        batch.cells += line.plan.cells(line.text)
+
+    def add_loss_lines(self, run: LineRun, start: int, ranks: list[int | None], steps: list[float]) -> None:
+        """The same for the lines of a run from `start`, one for each rank and step."""
+        index, end, batches = run.index + start, start + len(steps), self._open
+        for plan, text, rank, step in zip(
+            run.plans[start:end], run.texts[start:end], ranks, steps, strict=True
+        ):
+            batch = batches.get((rank, plan.layout)) or self._loss_batch(rank, plan)
+            batch.heads += (step, plan.time(text) if plan.time else nan, index)
+            batch.cells += plan.cells(text)
+            index += 1
+
+    def note_taken_out(self, index: int, metrics: dict[str, bytes]) -> None:
+        """These metrics go wherever the stand-in of the line at this index goes."""
+        self._taken_out[index] = metrics
 
     def begin_attempt(self) -> None:
         self._events += [*self._take_readings(), Resumed(self._state.line_number, self._state.resumes_at)]
@@ -79,18 +95,28 @@ class RowBuffer:
 
     def flush(self) -> list[Event]:
         events = [*self._events, *self._take_readings(), *([Damaged(self.damaged)] if self.damaged else [])]
-        self._events, self.damaged = [], 0
+        self._events, self.damaged, self._taken_out = [], 0, {}
         return events
+
+    def _loss_batch(self, rank: int | None, plan: LinePlan) -> _RowBatch:
+        if batch := self._open.get(key := (rank, plan.layout)):
+            return batch
+        meanings = tuple(None if each is plan.eval_loss else each.meaning for each in plan.layout.columns)
+        return self._new_batch(key, rank, meanings, plan)
 
     def _new_batch(self, key: object, rank: int | None, meanings: Meanings, plan: LinePlan) -> _RowBatch:
         if len(meanings) == 1 and meanings[0] and plan.layout.indented:
             meanings = (self._best_of_record(meanings[0], plan.layout.columns[0]),)
-        kept = tuple(each if each and self._has_room_for(each.name) else None for each in meanings)
+        kept = tuple(
+            each if each and each.name != STAND_IN and self.has_room_for(each.name) else None
+            for each in meanings
+        )
         self.in_percent.update(each.name for each in kept if each and each.in_percent)
         if rank == 0 and self._unmarked is None:
             self._unmarked = 0
             self._open.clear()
         self._open[key] = _RowBatch(self._unmarked if rank is None else rank, kept, plan.layout.decimal_comma)
+        self._open[key].has_stand_in = Meaning(STAND_IN) in meanings
         self._batches.append(self._open[key])
         return self._open[key]
 
@@ -104,15 +130,29 @@ class RowBuffer:
             self._open.clear()
         return demoted(column).meaning if meaning.priority < best else meaning
 
-    def _has_room_for(self, name: str) -> bool:
+    def has_room_for(self, name: str) -> bool:
         if len(self._names) < MAX_METRICS or name in self._names or name in names.ALL:
             self._names.add(name)
             return True
         self.too_many_metrics = True
         return False
 
+    def _batches_of_taken_out(self) -> list[_RowBatch]:
+        """One for each rank and metric."""
+        by_rank: dict[int | None, dict[str, _RowBatch]] = defaultdict(dict)
+        for lines in (batch for batch in self._batches if batch.has_stand_in):
+            batches = by_rank[lines.rank]
+            for head in zip(*[iter(lines.heads)] * FIRST_VALUE, strict=True):
+                for name, cell in self._taken_out.get(head[LINE], {}).items():
+                    if not (batch := batches.get(name)):
+                        batch = batches[name] = _RowBatch(lines.rank, (Meaning(name),), False)
+                    batch.heads += head
+                    batch.cells.append(cell)
+        return [batch for batches in by_rank.values() for batch in batches.values()]
+
     def _take_readings(self) -> list[Readings]:
         """The readings so far. Each name is in one event for each rank, in the order of the file."""
+        self._batches += self._batches_of_taken_out()
         tables = [batch.to_array() for batch in self._batches]
         # By rank and name: the column in each table that has it.
         columns: dict[tuple[int | None, str], dict[int, int]] = defaultdict(dict)
@@ -132,7 +172,7 @@ class RowBuffer:
                 for member in members
             ]
             rows = np.concatenate(parts)
-            if len(parts) > 1:
+            if len(parts) > 1 or self._taken_out:
                 rows = rows[np.argsort(rows[:, LINE], kind="stable")]
             indices = rows[:, LINE].astype(np.intp)
             rows[:, LINE] = indices + line_numbers[0] if numbers is None else numbers[indices]
