@@ -59,7 +59,7 @@ def _of_job(run: Run) -> Iterator[ExportRow]:
     for log in run.logs:
         held = log.parsed.gpus
         is_corrected = log.parsed.clock is not None and log.parsed.clock.has_corrected
-        if (run.reduced or is_corrected) and log.spec.role == "log":
+        if (run.dropped or is_corrected) and log.spec.role == "log":
             # Its old rows have been freed or their times changed, so it is read again, alone.
             log = LogFile(log.spec, run.options, "once")
             log.parsed.clock = None

@@ -102,6 +102,10 @@ class LiveRuns:
             self._open_runs[path] = open_run(self._by_path[path], self.query, "follow")
         return self._open_runs[path]
 
+    @property
+    def open_runs(self) -> list[OpenRun]:
+        return list(self._open_runs.values())
+
     def choose_metric(self, choice: MetricChoice | None) -> None:
         self.query = replace(self.query, metric=choice)
         for opened in self._open_runs.values():

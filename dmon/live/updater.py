@@ -12,6 +12,7 @@ from dmon.catalog import Query
 from dmon.catalog.live_runs import LiveRuns
 from dmon.leaderboard import Result, rank
 from dmon.live.local_gpus import LocalGpus
+from dmon.live.memory_ceiling import MemoryCeiling
 from dmon.live.playback import Playback
 from dmon.live.preview import preview
 from dmon.live.run_list import RunList
@@ -58,7 +59,7 @@ class Updater:
         # Any thread sets this when a folder has changed.
         self.is_woken = False
         self._is_array = False
-        self._local_gpus = LocalGpus()
+        self._local_gpus, self._ceiling = LocalGpus(), MemoryCeiling()
         # Busy, it has more to read at once.
         self.latest, self.is_busy = Update(), True
         self._loaded: OpenRun | None = None
@@ -94,6 +95,7 @@ class Updater:
         if relisted := self.runs.relist(self.is_woken):
             self.is_woken = False
             self._is_array = catalog.names_array(self.runs.query, self.runs.found.runs)
+        self._ceiling.apply(self.runs.open_runs)
         before = self.selection.opened
         self.is_busy |= self.selection.refresh(relisted, self.latest.run)
         if (opened := self.selection.opened) is None:

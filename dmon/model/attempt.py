@@ -13,10 +13,16 @@ from dmon.model.reading.columns import Columns
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.reading.table import Derived, Metric, Table
 from parsers import names
-from parsers.events import LINE, STEP, TIME, Exit
+from parsers.events import LINE, STEP, TIME, Exit, Floats
 
 # For each metric, each rank's tables.
 TablesByName: TypeAlias = dict[Metric, dict[int, list[Table]]]
+# The file, the line and the value of one reading.
+Source: TypeAlias = tuple[str, int | None, float]
+# So many of a rank's NaNs can still be traced to it once its rows have been pooled.
+POOLED_NANS = 16
+# About what the alerts and the charts work with, for each step.
+DRAWING_BYTES = 200
 
 
 class Attempt:
@@ -32,10 +38,14 @@ class Attempt:
         self.tables: dict[int, list[Table]] = {}
         # The step from which it voids earlier attempts' readings, where its files state one.
         self.purge_step = math.inf
-        # Each rank's loss over the rows that `reduce` has taken from its tables.
+        # Each rank's loss over the rows that `pool_old_rows` has taken from its tables.
         self.reduced_loss: dict[int, Summary] = {}
         # The lowest step whose readings have changed since the alerts were last judged.
         self.unjudged_from = -math.inf
+        # Old steps have been dropped, so the alerts that were raised before this one cannot be judged again.
+        self.judged_until = -math.inf
+        # The same object in each copy that `renumbered` makes.
+        self.identity = object()
         # Those of its own files, and those that take their place in a joined run.
         self.own_tables: TablesByName = {}
         self.borrowed: TablesByName = {}
@@ -43,6 +53,10 @@ class Attempt:
         self._pools: dict[Metric, Columns] = {}
         self._stale_from: dict[Metric, float] = {}
         self._reduced: dict[Metric, Columns] = {}
+        # Among each rank's pooled rows, the first NaN loss of each stretch, by its step, as `source_of` gives
+        # it. From the step `_nans_kept_until` on, some rank's are missing.
+        self._pooled_nans: defaultdict[int, dict[float, Source]] = defaultdict(dict)
+        self._nans_kept_until = math.inf
 
     def index(self, tables: list[Table], printed: list[Table]) -> None:
         """Take this attempt's tables from the run's. `printed` ones add metrics, but are not progress."""
@@ -88,6 +102,19 @@ class Attempt:
         return bool(self._reduced)
 
     @property
+    def curve_bytes(self) -> int:
+        """What its curves take, once all are drawn."""
+        if len(self.tables) < 2:
+            rows = max((len(table) for own in self.tables.values() for table in own), default=0)
+            return sum(pool.data.nbytes for pool in self._pools.values()) + rows * DRAWING_BYTES
+        rows_of = {
+            name: sum(map(len, next(iter(own.values())))) for name, own in self._tables_by_name.items()
+        }
+        pooled = sum(map(len, self._reduced.values()))
+        steps = rows_of[Derived.STEP] + len(self._reduced.get(Derived.STEP, ()))
+        return (sum(rows_of.values()) + 2 * pooled) * curve.WIDTH * 8 + steps * DRAWING_BYTES
+
+    @property
     def began(self) -> float:
         """When its first rank started under the harness, on the run's clock. Infinite without the harness."""
         return min((proc.began for proc in self.procs.values()), default=math.inf)
@@ -126,17 +153,17 @@ class Attempt:
             return EMPTY_CURVE
         return curve.single(*pooling.of_rank(tables, name), rank)
 
-    def source_of(self, rank: int, name: Metric, step: float) -> tuple[str, int | None, float] | None:
-        """The file, the line and the value of one reading."""
+    def source_of(self, rank: int, name: Metric, step: float) -> Source | None:
         for table in reversed(self.tables_by_rank(name).get(rank, [])):
             row = table.first_row_from(step)
             if row < len(table) and table.data[STEP, row] == step:
                 line = table.data[LINE, row]
                 value = float(table.values(name, row, row + 1)[0])
                 return table.path, None if math.isnan(line) else int(line), value
-        return None
+        is_kept = name == names.LOSS and step < self._nans_kept_until
+        return self._pooled_nans.get(rank, {}).get(step) if is_kept else None
 
-    def reduce(self, ranks: list[int], keep_rows: int) -> None:
+    def pool_old_rows(self, ranks: list[int], keep_rows: int) -> None:
         """Free all but the newest rows of these ranks, and keep only their minimum, mean and maximum."""
         cuts = {}
         for rank in ranks:
@@ -155,12 +182,38 @@ class Attempt:
                 reduced.replace_from(row, pooling.merged([Curve(*reduced.data[:, row:]), *parts]))
             if name == names.LOSS:
                 for rank, losses in old.items():
+                    self._keep_nans(rank, losses)
                     if summary := Summary.of(losses.mean):
                         before = self.reduced_loss.get(rank)
                         self.reduced_loss[rank] = before.followed_by(summary) if before else summary
         for rank, cut in cuts.items():
             for table in self.tables[rank]:
                 table.keep(table.data[:, table.first_row_from(cut) :])
+
+    def _keep_nans(self, rank: int, losses: Curve) -> None:
+        is_nan = ~np.isfinite(losses.mean)
+        for step in losses.step[is_nan & np.diff(is_nan, prepend=False)].tolist() if is_nan.any() else ():
+            if len(self._pooled_nans[rank]) >= POOLED_NANS:
+                self._nans_kept_until = min(step, self._nans_kept_until)
+            elif source := self.source_of(rank, names.LOSS, step):
+                self._pooled_nans[rank][step] = source
+
+    def stores_of(self, metrics: set[Metric]) -> list[Columns]:
+        """The tables of its own files and the pooled rows that hold any of these."""
+        tables = {table: None for name in metrics for own in self.own_tables[name].values() for table in own}
+        return [*tables, *(self._reduced[name] for name in metrics if name in self._reduced)]
+
+    def drop_steps(self, metrics: set[Metric], steps: Floats, judged_until: float) -> None:
+        """Drop these metrics' readings at these steps."""
+        for store in self.stores_of(metrics):
+            if (is_dropped := np.isin(store.data[STEP], steps)).any():
+                store.keep(store.data[:, ~is_dropped])
+        if progress := self._reduced.get(Derived.STEP):
+            held = [each.data[STEP] for name, each in self._reduced.items() if name is not Derived.STEP]
+            progress.keep(progress.data[:, np.isin(progress.data[STEP], np.concatenate([[], *held]))])
+        self.judged_until = max(judged_until, self.judged_until)
+        self._pools.clear()
+        self._stale_from.clear()
 
 
 def _first_change(old: Table, new: Table) -> float:

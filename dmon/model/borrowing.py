@@ -46,6 +46,7 @@ def borrow(attempt: Attempt, loans: list[Loan], is_printed: bool, renumber: bool
     With `renumber`, the attempt's own log has no steps. With `is_printed`, its values are rounded.
     """
     own = attempt.own_tables
+    attempt.judged_until = max([attempt.judged_until, *(loan.attempt.judged_until for loan in loans)])
     ranks = list(own.get(Derived.STEP, {})) or [0]
     # One rank's readings can be completed. Several ranks', or an observer's, tell more than a copy does.
     is_alone, rank = len(ranks) == 1 and not attempt.procs, min(ranks)

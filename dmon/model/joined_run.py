@@ -39,6 +39,10 @@ class JoinedRun(Run):
         return self._earlier + self.own_attempts if self._earlier else self.own_attempts
 
     @property
+    def sources(self) -> list[Run]:
+        return [self, *self._parts.values()]
+
+    @property
     def has_training(self) -> bool:
         return super().has_training or any(part.has_training for part in self._parts.values())
 

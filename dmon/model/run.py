@@ -11,7 +11,7 @@ from dmon.discovery.files import RunFile, RunFiles
 from dmon.model import indexing, printed_metrics
 from dmon.model.attempt import Attempt
 from dmon.model.clocks import HostClocks
-from dmon.model.memory_limit import MEMORY_CEILING_BYTES, keep_under
+from dmon.model.memory_limit import MEMORY_CEILING_BYTES, Held, keep_under
 from dmon.model.reading.gpu_track import GpuTrack, match_gpus
 from dmon.model.reading.log_file import LogFile, ReadMode
 from dmon.model.reading.parsed_log import ParsedLog
@@ -58,7 +58,7 @@ class Run:
         self.poller = Poller(follows=mode == "follow")
         # What has happened since the index was last brought up to date.
         self._has_changed = self._has_printed = self._is_stale = False
-        self._unindexed_bytes = 0
+        self.indexed_bytes = self._unindexed_bytes = 0
         self._drop_index()
         self.set_files(files)
 
@@ -69,6 +69,15 @@ class Run:
     def job_of(self, attempt: Attempt) -> "Run":
         """The run of the job that an attempt is of."""
         return self
+
+    @property
+    def sources(self) -> "list[Run]":
+        """Itself, and the other parts of a joined run."""
+        return [self]
+
+    @property
+    def held(self) -> Held:
+        return Held(self.own_attempts, self.gpus, self.dropped, self.poller.read_until)
 
     @property
     def all_logs(self) -> list[LogFile]:
@@ -172,6 +181,9 @@ class Run:
             self.logs = [known.get(spec) or LogFile(spec, self.options, self.mode) for spec in wanted]
             self._has_changed = True
             self.poller.set_logs(self.logs)
+            if "steps" in self.dropped and any(spec.role == "log" for spec in set(wanted) - known.keys()):
+                # A new file may hold steps that the others have dropped.
+                self.poller.read_again(self.logs)
 
     def refresh(self, now: float, budget_s: float = math.inf) -> bool:
         """Read what is new, for about this long at most. Returns whether anything changed."""
@@ -210,7 +222,8 @@ class Run:
         self.clocks = HostClocks()
         self.log_of: dict[RankProcess, LogFile] = {}
         self._rank_log_of: dict[str, ParsedLog] = {}
-        self.reduced = False
+        # The kinds of detail that were dropped to save memory.
+        self.dropped: set[str] = set()
         self._tables: list[Table] = []
         self.logs_with_readings: list[ParsedLog] = []
         self.printed: list[Table] = []
@@ -218,11 +231,12 @@ class Run:
 
     def _index(self) -> None:
         has_printed, self._has_printed, self._has_changed = self._has_printed, False, False
+        self.indexed_bytes += self._unindexed_bytes
         self.version, self._unindexed_bytes = self.version + 1, 0
         seen = {log.spec: (log.parsed, log.parsed.layout) for log in self.logs}
         indexed = ((spec, parsed) for spec, (parsed, layout) in self._seen.items() if layout)
         if any(spec not in seen or seen[spec][0] is not parsed for spec, parsed in indexed):
-            if self.reduced:
+            if self.dropped:
                 # One file's readings cannot be taken out of the ranks' merged ones, so all are read again.
                 old = {parsed for parsed, _ in self._seen.values()}
                 self.poller.read_again([log for log in self.logs if log.parsed in old])
@@ -243,7 +257,7 @@ class Run:
                 attempt.changed_from(min(steps))
         if rebuilt or has_printed or self.printed:
             self._add_printed()
-        self.reduced |= keep_under(self._ceiling, self.own_attempts, self.gpus)
+        keep_under(self._ceiling, [self.held])
 
     def _rebuild_index(self) -> None:
         parsed_logs = self.parsed_logs

@@ -18,6 +18,7 @@ from dmon.model import curve, headline, mfu, pace
 from dmon.model.attempt import Attempt
 from dmon.model.curve import EMPTY_CURVE, Curve
 from dmon.model.headline import MetricChoice
+from dmon.model.memory_limit import DROPPED
 from dmon.model.reading.gpu_track import unmatched
 from dmon.model.reading.table import Derived, Metric
 from dmon.model.run import Run
@@ -63,6 +64,11 @@ class OpenRun:
             at = RunAt(self.run, moment, now)
             curves = {(name, rank): _wanted_curve(at, name, rank) for name, rank in wanted}
             return self._snapshot(at, curves, as_requested(at, profile) if profile else None)
+
+    def judge_alerts(self) -> None:
+        """On all that has been read, before some of it is dropped."""
+        with np.errstate(all="ignore"):
+            self._alerts.update()
 
     def _snapshot(self, at: RunAt, curves: dict[CurveKey, Curve], profile: Profile | None) -> Snapshot:
         run, timeline = self.run, Timeline.of(self.run)
@@ -155,10 +161,9 @@ def _notices(run: Run) -> tuple[str, ...]:
     if len(found) > MAX_FILE_NOTICES:
         found[MAX_FILE_NOTICES:] = [f"{len(found) - MAX_FILE_NOTICES:,} more files have problems."]
     found += run.files.notices
-    if run.reduced:
-        found.append(
-            "To save memory, old steps keep only the ranks' minimum, mean and maximum. dmon export has all."
-        )
+    dropped = {kind for source in run.sources for kind in source.dropped}
+    if texts_of_dropped := [text for kind, text in DROPPED.items() if kind in dropped]:
+        found.append(f"To save memory, {'; '.join(texts_of_dropped)}. dmon export has every reading.")
     return tuple(found)
 
 

@@ -44,13 +44,13 @@ class AlertTracker:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._judged: dict[tuple[Attempt, Rule], _RuleResults] = {}
+        self._judged: dict[tuple[object, Rule], _RuleResults] = {}
         self._version: int | None = None
         self._causes = Causes()
 
     def at(self, at: RunAt) -> list[Alert]:
         """The alerts that had been raised by a moment, as they stood then, oldest first."""
-        self._update()
+        self.update()
         alerts = []
         for attempt in at.attempts:
             if not len(progress := at.attempt_curve(attempt=attempt)):
@@ -58,7 +58,7 @@ class AlertTracker:
             step = int(progress.step[-1])
             # A mean over some of the ranks may seem to jump, but one rank's NaN is a NaN.
             whole = min(step, at.whole_step) if attempt is at.attempt else step
-            found = (alert for rule in RULES for alert in self._judged[attempt, rule].alerts)
+            found = (alert for rule in RULES for alert in self._judged[attempt.identity, rule].alerts)
             raised = [
                 each for each in found if each.seen_step <= (step if each.kind == "nan_loss" else whole)
             ]
@@ -68,7 +68,7 @@ class AlertTracker:
                     alerts.append(_as_of_step(alert, step, restarted=attempt is not at.attempt))
         return alerts
 
-    def _update(self) -> None:
+    def update(self) -> None:
         run = self._run
         if self._version == run.version:
             return
@@ -80,15 +80,19 @@ class AlertTracker:
             settled = float(steps[-LOOKBACK]) if len(steps) > LOOKBACK else -math.inf
             rewritten, attempt.unjudged_from = attempt.unjudged_from, math.inf
             for rule in RULES:
-                old = before.get((attempt, rule))
-                old = old if old and rewritten >= old.settled else _RuleResults([], -math.inf)
+                old = before.get((attempt.identity, rule), _RuleResults([], attempt.judged_until))
+                if rewritten < old.settled:
+                    old = _RuleResults(old.alerts, min(old.settled, attempt.judged_until))
                 found = rule(run, attempt, old.settled)
-                self._judged[attempt, rule] = _rejudged(old, found, attempt, settled)
+                self._judged[attempt.identity, rule] = _rejudged(old, found, attempt, settled)
 
 
 def _rejudged(old: _RuleResults, found: Iterator[Alert], attempt: Attempt, settled: float) -> _RuleResults:
     alerts = [alert for alert in old.alerts if alert.seen_step < old.settled]
-    alerts += [replace(alert, attempt=attempt.number) for alert in found if alert.seen_step >= old.settled]
+    alerts += [alert for alert in found if alert.seen_step >= old.settled]
+    alerts = [
+        each if each.attempt == attempt.number else replace(each, attempt=attempt.number) for each in alerts
+    ]
     for alert in sorted(alerts, key=lambda alert: -alert.step):
         if alert.end_step is None or alert.end_step >= settled:
             settled = min(settled, alert.step)

@@ -141,14 +141,14 @@ def _skipped_s(beats: np.ndarray) -> float:
 
 
 def _last_movement(proc: RankProcess, beats: np.ndarray, is_after_last_step: bool) -> float:
-    steps, times, collectives, out_bytes, moving, stack, _ = beats
+    steps, times, collectives, out_bytes, moving, stack, *_ = beats
     moved = (moving[1:] == 1) | (np.diff(steps) != 0)
     printed, elsewhere = np.diff(out_bytes) > 0, np.diff(stack) != 0
     if is_after_last_step:
         moved |= printed | elsewhere
     # Another program's heartbeats may lack `moving`. Then new output counts, and a new stack in a long phase.
     if (unknown := np.isnan(moving[1:])).any():
-        phases = np.array([proc.stacks[int(index)][0] or "" for index in stack[1:]])
+        phases = np.array([proc.places[int(index)][0] or "" for index in stack[1:]])
         active = printed | (np.isin(phases, list(LONG_PHASES)) & elsewhere)
         moved |= unknown & ((np.diff(collectives) > 0) | active | (phases == "compile"))
     return float(times[1:][moved][-1]) + proc.clock_offset if moved.any() else -math.inf

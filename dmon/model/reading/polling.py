@@ -70,6 +70,18 @@ class Poller:
             log.read_again()
         self._queue = deque(self.logs)
 
+    def read_until(self, attempt: int) -> float:
+        """The step of an attempt beyond which a file that is still being read may hold more."""
+        steps = [math.inf]
+        for log in (log for log in self.logs if log.spec.role == "log" and not log.caught_up):
+            if not log.bytes_taken and log not in self.previous:
+                steps.append(-math.inf)
+            elif log.parsed.tables and log.parsed.attempt == attempt:
+                steps.append(log.parsed.last_step)
+            elif log.parsed.procs and log.parsed.attempt <= attempt:
+                steps.append(-math.inf)
+        return min(steps)
+
     def poll(self, now: float, deadline: float, may_renumber: bool) -> Iterator[tuple[LogFile, int]]:
         """Each file that has changed, with the bytes read from it, until this time of the monotonic clock.
 

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from parsers.events import ProfiledLine, ProfiledSource, ProfileRecord, Recompile
 
-# A job keeps this many records, of about 2 kB each, but each rank at least the second number.
-JOB_RECORDS, MIN_RECORDS = 8192, 32
+# A job keeps this many records, but each rank the second number, or the third at the memory ceiling.
+JOB_RECORDS, RANK_RECORDS, MIN_RECORDS = 8192, 32, 4
+# About what a record takes in memory.
+PROFILE_BYTES = 2500
 # A joined record lists this many lines, and sums the others by phase.
 JOINED_LINES = 24
 
@@ -37,8 +39,12 @@ class ProfileTrack:
             self.first = record
         elif not self.records or record.step > self.records[-1].step:
             self.records.append(record)
-            if len(self.records) > (limit := max(JOB_RECORDS // world_size, MIN_RECORDS)):
+            if len(self.records) > (limit := max(JOB_RECORDS // world_size, RANK_RECORDS)):
                 self._join_old(limit)
+
+    def shrink(self, share: float) -> None:
+        if len(self.records) > 1.5 * (limit := max(int(share * len(self.records)), MIN_RECORDS)):
+            self._join_old(limit)
 
     def count_until(self, step: float) -> int:
         return bisect_right(self.records, step, key=_step)

@@ -8,6 +8,7 @@ import pytest
 
 from dmon import catalog
 from dmon.catalog import Query
+from dmon.model.reading import beat_thinning
 from dmon.model.run import Run
 from dmon.model.timeline import Moment
 from dmon.probes.reading import GpuReading
@@ -135,11 +136,12 @@ def test_a_job_that_is_killed_whole_turns_silent(tmp_path):
     assert logs.snapshot(write_job(tmp_path, True), later_s=61).state == "silent"
 
 
-def test_beats_that_the_memory_ceiling_drops_are_no_silence(tmp_path):
+def test_beats_that_the_memory_ceiling_drops_are_no_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr(beat_thinning, "NEWEST_BEATS", 1)
     write_job(tmp_path, True, "lost", [2, 3], 250, 340)
     run = Run(catalog.find(Query((tmp_path,))).runs[0], ReadOptions(), "once")
     run.refresh(time.time())
-    assert all(proc.thin_beats(1) for proc in run.attempts[0].procs.values())
+    assert all(beat_thinning.thin_beats(proc, keep_rows=False) for proc in run.attempts[0].procs.values())
     states = {second: each.state for second, each in replayed(OpenRun(run), range(5, SECONDS, 10)).items()}
     assert {second: state for second, state in states.items() if state != "running"} == dict.fromkeys(
         (315, 325, 335), "hung"
