@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack
-from types import FrameType, TracebackType
+from types import FrameType
 
 # This file must stay in the package's top folder.
 _HARNESS = str(Path(__file__).parent) + os.sep
@@ -89,11 +89,3 @@ def format_stack(frames: Iterable[tuple[str, object, str]]) -> str:
         if not is_hidden:
             lines.append(f'  File "{file}", line {line}, in {name}\n')
     return "".join(reversed(lines))
-
-
-def from_script(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback from the script's first frame on. A fault of the harness's own keeps all of it."""
-    rest = traceback
-    while rest is not None and is_harness(rest.tb_frame.f_code.co_filename):
-        rest = rest.tb_next
-    return rest or traceback

@@ -31,8 +31,10 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
     """Decorates `f(original, *args, **kwargs)`, which replaces `name` in `owner` and in its `aliases`."""
 
     def install(replacement: Function) -> None:
-        original = getattr(owner, name)
-        patched = functools.wraps(original)(unless_forked(functools.partial(replacement, original), original))
+        original, at_first = getattr(owner, name), forks
+        patched = functools.wraps(original)(
+            lambda *a, **kw: replacement(original, *a, **kw) if at_first == forks else original(*a, **kw)
+        )
         # A built-in function does not become a method in `class Reader: opener = open`, so nor may this.
         is_built_in = inspect.ismodule(owner) and inspect.isbuiltin(inspect.unwrap(original))
         for each in (owner, *aliases):

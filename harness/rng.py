@@ -2,6 +2,7 @@
 
 import random
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ GENERATORS = {
 # torch has imported NumPy if it is installed.
 if numpy := sys.modules.get("numpy"):
     GENERATORS["numpy"] = GlobalGenerator(_numpy_state, numpy.random.set_state, numpy.random.seed)
+
+
+def digest(value: object) -> int:
+    """A seed that follows from a generator's state, or from any plain values, in every process alike."""
+    return zlib.crc32(repr(value.tolist() if isinstance(value, torch.Tensor) else value).encode())
 
 
 def seed_all(seed: int) -> None:

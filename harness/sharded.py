@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
+from harness.tensors import parameters_of
+
 DEEPSPEED = {"DeepSpeedEngine", "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"}
 CLASSES = {"FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer", "DTensor", "ShardedTensor"}
 
@@ -48,7 +50,7 @@ def _pieces(part: object) -> list[object]:
     if isinstance(part, nn.Module):
         return [*part.modules(), *part.parameters()]
     if isinstance(part, optim.Optimizer):
-        return [part, *(parameter for group in part.param_groups for parameter in group["params"])]
+        return [part, *parameters_of(part)]
     return [part]
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from harness.jsonl.masking import KEY_LIKE, MASK, mask, scrub
+from harness.jsonl.masking import MASK, mask
+from harness.jsonl.secrets import KEY_LIKE, scrub
 from harness.jsonl.settings import MAX_CHARS, MAX_DEPTH, MAX_ITEMS, MAX_SETTINGS, SEARCHED_CHARS, is_secret
 from parsers.settings.values import LEFT_OUT
 

@@ -15,7 +15,7 @@ from dmon.stacks.places import LOADER_FILE, motion_of, place_of
 from dmon.stacks.processes import GLOO_THREAD, Process, link, read, state_of
 from dmon.stacks.threads import map_until
 from dmon.stacks.values import STOPPED, WATCH_S, RankStack, Stack, Worker
-from harness.observe.profile.masking import masked
+from harness.jsonl.secrets import masked_source
 
 # The script's disk may be the very thing that hangs.
 SOURCE_S = 2.0
@@ -112,7 +112,7 @@ def line_text(pid: int, frame: stacks.Frame) -> str:
     path = Path(f"/proc/{pid}/root{Path(link(pid, 'cwd') or '/', frame.file)}")
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():
-            return masked(linecache.getline(str(path), frame.line).strip())[:LONGEST_LINE]
+            return masked_source(linecache.getline(str(path), frame.line).strip())[:LONGEST_LINE]
     return ""
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from harness.checkpoint.state_dicts import Parts, dotted, parameters_of, tensors_in
+from harness.checkpoint.state_dicts import Parts, dotted, named_parameters, tensors_in
 from harness.sharded import local_tensors
 
 
@@ -44,7 +44,7 @@ class FiniteCheck:
         for name, part in sorted(
             self._parts.objects.items(), key=lambda item: isinstance(item[1], Optimizer)
         ):
-            for key, weight in parameters_of(part).items():
+            for key, weight in named_parameters(part).items():
                 if weight.requires_grad and id(weight) not in seen:
                     seen.add(id(weight))
                     yield f"{name}.{key}", weight

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.checkpoint.state_dicts import Parts, parameters_of, tensors_in
+from harness.checkpoint.state_dicts import Parts, named_parameters, tensors_in
 from harness.sharded import is_dtensor, is_fsdp1, is_sharded
 
 # Of each weight, this many values are compared between ranks.
@@ -45,7 +45,7 @@ def holding(parts: Parts, states: dict[str, Any], with_values: bool) -> Holding:
         (name, key): weight
         for name, part in parts.objects.items()
         if with_values and not is_fsdp1(part)
-        for key, weight in parameters_of(part).items()
+        for key, weight in named_parameters(part).items()
         if not torch.nn.parameter.is_lazy(weight) and (is_dtensor(weight) or not is_sharded(weight))
     }
     return Holding(

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler
+from torch.utils.data import DistributedSampler
 
 from harness import rng
 from harness.context import RankContext
 from harness.observe.hooks import Loader
 from harness.observe.loader import own_sampler
+from harness.samplers import has_plain_sampler, shuffles
 
 
 def shares(context: RankContext, loader: Loader) -> int:
@@ -59,6 +60,4 @@ def in_order_of_several(loader: Loader, order: list[int]) -> Iterator[None]:
 
 
 def _shuffles_plainly(loader: Loader) -> bool:
-    sampler: Any = loader.sampler
-    is_plain = type(sampler) is RandomSampler and not sampler.replacement and loader.batch_size is not None
-    return is_plain and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    return has_plain_sampler(loader) and shuffles(loader) and len(loader.sampler) == len(loader.dataset)  # type: ignore[arg-type]

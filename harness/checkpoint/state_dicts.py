@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from harness.errors import Refusal
 from harness.sharded import is_deepspeed, is_fsdp1, is_zero_redundancy
+from harness.tensors import parameters_of
 
 # The keys and indices that lead to a value, from the part's name on.
 KeyPath = tuple[Any, ...]
@@ -63,14 +64,14 @@ class Parts:
         part = self.objects[name]
         # A new optimizer has no state yet, and shards it as its parameters are.
         if isinstance(part, Optimizer) and name not in self._fsdp1_owners:
-            parameters = dict(enumerate(parameters_of(part).values()))
+            parameters = dict(enumerate(parameters_of(part)))
             return lambda path: parameters.get(path[2]) if path[1:2] == ("state",) else None
         exact = tensors_in(self.state(name), name)
         bare = {_unwrapped(path): tensor for path, tensor in exact.items()}
         return lambda path: exact.get(path, bare.get(_unwrapped(path)))
 
     def _fsdp1_owner(self, name: str, optimizer: Optimizer) -> nn.Module:
-        wanted = set(parameters_of(optimizer).values())
+        wanted = set(parameters_of(optimizer))
         for part in self.objects.values():
             if isinstance(part, nn.Module) and wanted <= set(part.parameters()):
                 return part
@@ -80,10 +81,9 @@ class Parts:
         )
 
 
-def parameters_of(part: object) -> dict[str, Tensor]:
+def named_parameters(part: object) -> dict[str, Tensor]:
     if isinstance(part, Optimizer):
-        parameters = (parameter for group in part.param_groups for parameter in group["params"])
-        return {f"parameter {index}": parameter for index, parameter in enumerate(parameters)}
+        return {f"parameter {index}": parameter for index, parameter in enumerate(parameters_of(part))}
     return dict(part.named_parameters()) if isinstance(part, nn.Module) else {}
 
 

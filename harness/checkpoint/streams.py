@@ -1,6 +1,5 @@
 """Gives a rank its random numbers after the number of ranks has changed."""
 
-import zlib
 from typing import Any
 
 import torch
@@ -19,14 +18,10 @@ def for_new_ranks(context: RankContext, saved: list[rng.States], fresh: rng.Stat
     if context.is_parallel() or context.config.rank.world_size == 1:
         return states
     for name, state in saved[0].items():
-        was_common = len(saved) > 1 and len({_digest(each.get(name)) for each in saved}) == 1
+        was_common = len(saved) > 1 and len({rng.digest(each.get(name)) for each in saved}) == 1
         if name in fresh and not was_common:
-            states[name] = _seeded(name, _digest((_digest(state), _digest(fresh[name]))))
+            states[name] = _seeded(name, rng.digest((rng.digest(state), rng.digest(fresh[name]))))
     return states
-
-
-def _digest(state: Any) -> int:
-    return zlib.crc32(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode())
 
 
 def _seeded(name: str, seed: int) -> Any:

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from harness.follow import folders, node_log
 from harness.follow_settings import Settings
-from harness.jsonl.masking import secrets_in
-from harness.observe.recorder import describe
+from harness.tracebacks import describe
 
 NOTHING_TRAINED = (
     "nothing trained under this command: no process that dmon reached through PYTHONPATH ran a backward pass "
@@ -20,7 +19,7 @@ def in_command(settings: Settings) -> None:
     error = getattr(sys, "last_value", None)
     _say_if_nothing_trained(settings)
     if isinstance(error, Exception):
-        _log_failure(settings, 1, describe(error, secrets_in(sys.argv)))
+        _log_failure(settings, 1, describe(error, sys.argv))
 
 
 def after_command(settings: Settings, code: int | None) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.follow.sidecar import ALIVE, ENDED, ENDING, Orders
-from harness.jsonl.masking import secrets_in
+from harness.jsonl.secrets import secrets_in
 from harness.launch.output import CHUNK_BYTES, CLOSE_TIMEOUT_S, open_like, write_all
 from harness.patching import Function, around
 from harness.rank_config import STACK_SIGNAL

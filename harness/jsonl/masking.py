@@ -1,7 +1,7 @@
 """Keeps the secrets of a command line or a config out of the log."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 MASK = "***"
 # The name's last word decides, so --hf_token is a secret and --max_tokens and --tokenizer are not.
@@ -18,8 +18,6 @@ KNOWN_KEY = re.compile(
     r"|(github_pat_|glpat-|xox[abp]-|AIza)[\w-]{20,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.eyJ[\w.-]+)\b"
     r"|(?<=Bearer )[^\s\"']+|(?<=PRIVATE KEY-----)[\s\S]+"
 )
-# Only what looks like a key is also masked in output, or `--text_key caption` would blank every "caption".
-KEY_LIKE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}|.{16,}")
 
 
 def mask(argv: Iterable[str]) -> list[str]:
@@ -29,21 +27,6 @@ def mask(argv: Iterable[str]) -> list[str]:
         masked.append(MASK if follows_secret_flag and not word.startswith("--") else _mask_within(word))
         follows_secret_flag = word.startswith("-") and "=" not in word and bool(SECRET_NAME.search(word))
     return masked
-
-
-def secrets_in(argv: Sequence[str]) -> list[str]:
-    """The values that `mask` hides, which a script that prints its arguments would show."""
-    secrets: list[str] = []
-    for word, masked in zip(argv, mask(argv), strict=True):
-        if masked != word and (found := re.fullmatch("(.*)".join(map(re.escape, masked.split(MASK))), word)):
-            secrets += filter(KEY_LIKE.fullmatch, found.groups())
-    return secrets
-
-
-def scrub(text: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, MASK)
-    return text
 
 
 def _mask_within(word: str) -> str:

@@ -14,6 +14,8 @@ from harness.jsonl.appender import CLOSE_TIMEOUT_S, WRITE_EVERY_S, Appender, OnE
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
+_PLAIN = (int, float, str, list, tuple)
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 class LogWriter:
@@ -36,8 +38,11 @@ class LogWriter:
 
     def write(self, event: str, **fields: object) -> None:
         """Queue one record. A value may be a callable, which the writer calls, and may wait for a GPU."""
+        self.add({"event": event, "time": time.time(), **fields})
+
+    def add(self, record: Record) -> None:
         if not self.is_paused:
-            self._waiting.append({"event": event, "time": time.time(), **fields})
+            self._waiting.append(record)
 
     def write_now(self, event: str, **fields: object) -> None:
         """Like `write`, but ahead of the records that wait for a GPU."""
@@ -73,11 +78,13 @@ class LogWriter:
                 yield self._resolve_all(self._waiting.popleft())
 
     def _resolve_all(self, fields: Record) -> Record:
-        plain = {}
+        plain: Record = {}
         for name, value in fields.items():
             try:
-                if (value := value() if callable(value) else value) is not None:
-                    plain[name] = self._resolve_all(value) if isinstance(value, dict) else _plain(value)
+                if isinstance(value := value() if callable(value) else value, _PLAIN):
+                    plain[name] = value
+                elif value is not None:
+                    plain[name] = self._resolve_all(value) if isinstance(value, dict) else value.item()
             except Exception as error:  # One unreadable value must cost neither its record nor the run.
                 if not self._warned:
                     notify(f"cannot read {name} for the log, so it is left out: {error}")
@@ -85,19 +92,16 @@ class LogWriter:
         return plain
 
 
-def _plain(value: Any) -> Any:
-    return value if isinstance(value, int | float | str | list | tuple) else value.item()
-
-
 def _line(record: Record) -> bytes:
+    text = _encode(record)
+    text = _encode(_strict(record)) if "NaN" in text or "Infinity" in text else text
     # A file name that is not UTF-8 holds lone surrogates, which no strict reader takes.
-    text = json.dumps(_strict(record), separators=(",", ":"), ensure_ascii=False)
     return f"{text}\n".encode(errors="replace")
 
 
 def _strict(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
     if isinstance(value, dict):
         return {name: _strict(item) for name, item in value.items()}
-    return value
+    if isinstance(value, list | tuple):
+        return [*map(_strict, value)]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

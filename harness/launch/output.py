@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from harness.jsonl.appender import Appender, OnError
-from harness.jsonl.masking import MASK, secrets_in
+from harness.jsonl.masking import MASK
+from harness.jsonl.secrets import secrets_in
 
 CHUNK_BYTES = 1 << 16
 # Room for a traceback, for the console of a job whose failed rank is not the one shown there.

@@ -12,7 +12,7 @@ def snapshot(name: str, value: Any) -> Any:
     try:
         if getattr(value, "is_cpu", True):
             return float(value.item() if hasattr(value, "is_cpu") else value)
-        from harness.observe import tensors
+        from harness import tensors
 
         return tensors.for_log(tensors.snapshot(value))
     except Exception:

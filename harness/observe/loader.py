@@ -3,16 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from harness import frames
-from harness.observe import tensors
+from harness import frames, tensors
 from harness.observe.clock import Duration
-from harness.observe.passes import BatchSize, Epoch, Loader, ModelCall, StartIterator, new_rows
+from harness.observe.passes import BatchSize, Epoch, Loader, ModelCall, StartIterator
 from harness.observe.recorder import Progress
 from harness.patching import Function, around, probe
 
@@ -27,6 +27,7 @@ class _ThreadState(threading.local):
 
 
 this_thread = _ThreadState()
+_matching = cache(lambda: import_module("harness.observe.batch_matching"))
 
 
 class LoaderProbe:
@@ -46,36 +47,29 @@ class LoaderProbe:
 
     @probe("step")
     def add_batch(self, epoch: Epoch, batch: Any, loader: Loader, iterators: list[Any]) -> None:
-        epoch.prefetched.append(BatchSize(*(_batch_size(batch, loader) or (None, None)), epoch.weight))
-        epoch.prefetched[-1].drawn = self.on_drawn(batch, loader, iterators)
+        samples, tokens = _batch_size(batch, loader) or (None, None)
+        drawn = self.on_drawn(batch, loader, iterators)
+        epoch.prefetched.append(BatchSize(samples, tokens, epoch.weight, False, drawn))
         if not self.current or self.current[-1] is not epoch:
-            others = (each for each in self.current if each is not epoch and each.is_open)
-            self._earlier.appendleft(self.current)
-            self.current = [*(each for each in others if each.call_site == epoch.call_site), epoch]
+            self._earlier.extendleft([self.current] if self.current else [])
+            self.current = _matching().zipped_with(epoch, self.current) if self.current else [epoch]
         self._on_batch()
 
     def take_batches(self, calls: list[ModelCall]) -> list[BatchSize]:
-        """The batches behind one backward pass. Their rows tell them from skipped and evaluated ones."""
-        rows, taken = {call.samples for call in calls}, list[BatchSize]()
-
-        def merit(epochs: list[Epoch]) -> list[tuple[bool, ...]]:
-            return [(any(b.samples in rows for b in e.prefetched), e.trains, e.is_open) for e in epochs[-1:]]
-
+        """The batches behind one backward pass."""
+        taken: list[BatchSize] = []
         while self._earlier:
-            if any(e.prefetched and (e.is_open or not e.trains) for e in self._earlier[0]):
-                self.current = max(self.current, self._earlier[0], key=merit)
-            self._earlier.popleft()
+            self.current = _matching().more_likely(self.current, self._earlier.popleft(), calls)
         for epoch in self.current:
-            for _ in range(next((i for i, each in enumerate(epoch.prefetched) if each.samples in rows), 0)):
-                epoch.prefetched.popleft()
-            count = min(len(epoch.prefetched), max(1, len(new_rows(calls))))
-            epoch.has_backward, taken = True, [epoch.prefetched.popleft() for _ in range(count)]
+            epoch.has_backward, waiting = True, epoch.prefetched
+            taken = [waiting.pop()] if len(waiting) == 1 else _matching().take(waiting, calls)
         return taken
 
     def end_step(self, trained: bool) -> list[Duration]:
         """The time that this step waited for its batches."""
-        waited = [epoch.waited for epoch in self.current]
+        waited = []
         for epoch in self.current:
+            waited.append(epoch.waited)
             epoch.waited, epoch.trains = Duration(), epoch.trains or trained
         return waited
 

@@ -5,6 +5,7 @@ Plug-ins are never called from inside a probe, which would hide their errors. Us
 """
 
 import threading
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from harness.observe.tokens import TokenProbe
 from harness.observe.topology import TopologyProbe
 from harness.observe.waits import WaitProbe
 from harness.patching import Function, around, on_probe_failure, probe, uncompiled, unless_forked
+from harness.tensors import first_parameter
 
 
 class TrainingLoop:
@@ -149,15 +151,16 @@ class TrainingLoop:
         return Backward(outputs, loss, None if part is None else part.value, totals.first_inputs, weight)
 
     def _add_pass(self, loss: LossPart | None, calls: list[ModelCall]) -> list[BatchSize]:
-        batches, trained = self.loaders.take_batches(calls), {call.samples for call in calls}
-        for batch in batches if any(trained) else ():
-            batch.is_evaluated = batch.samples in self._tokens.seen_rows and batch.samples not in trained
+        batches = self.loaders.take_batches(calls)
+        for batch in batches:
+            if calls and batch.samples != calls[0].samples and any(trained := {c.samples for c in calls}):
+                batch.is_evaluated = batch.samples in self._tokens.seen_rows and batch.samples not in trained
         self._steps.totals.add(loss, calls, batches)
         return batches
 
     def _zero_grad(self, original: Function, owner: Any, *args: Any, **kwargs: Any) -> Any:
         if self._steps.totals.backwards and (model := self.model()) is not None:
-            self._steps.totals.is_cleared |= id(steps.first_parameter(owner)) in map(id, model.parameters())
+            self._steps.totals.is_cleared |= id(first_parameter(owner)) in map(id, model.parameters())
         return original(owner, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -206,7 +209,7 @@ class TrainingLoop:
         return False
 
     def _count_step(self, optimizer: Optimizer | None, is_outermost: bool) -> None:
-        if self._gpu and self._gpu.graphs.defer(lambda: self._count_step(optimizer, is_outermost)):
+        if self._gpu and self._gpu.graphs.defer(partial(self._count_step, optimizer, is_outermost)):
             return
         is_step = optimizer is None or self._completes_step(optimizer, is_outermost)
         if is_step and (totals := self._write_step(optimizer)):

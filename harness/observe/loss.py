@@ -7,13 +7,13 @@ import math
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness import frames
-from harness.observe import tensors
+from harness import frames, tensors
 from harness.patching import Function, around, probe
 
 # Multiplications that can lie between a loss and backward(): accumulation, scaling, a framework's own.
@@ -61,7 +61,7 @@ class LossProbe:
         factor = _factor(loss.grad_fn, skip_scale=scale is not None) if self._accumulates else 1.0
         value, by = tensors.snapshot(loss), None if scale is None else tensors.snapshot(scale)
         if by is None and "deepspeed" in sys.modules:
-            by = _deepspeed_scale(loss.grad_fn)
+            by = import_module("harness.observe.deepspeed_loss").scale_of(loss.grad_fn)
         site = frames.call_site() if self._accumulates else None
         return LossPart(value if by is None else value / by, factor, site, by)
 
@@ -100,7 +100,7 @@ def _factor(node: Any, skip_scale: bool) -> float:
             other = node._saved_other
             if skip_scale and power > 0 and isinstance(other, Tensor):
                 skip_scale = False
-            elif not _is_constant(other):
+            elif not is_constant(other):
                 return float(power > 0)
             elif (constant := float(other)) > 0 and constant**power < 1:
                 return constant**power
@@ -108,15 +108,7 @@ def _factor(node: Any, skip_scale: bool) -> float:
     return 1.0
 
 
-def _is_constant(other: Any) -> bool:
+def is_constant(other: Any) -> bool:
     if isinstance(other, Tensor):
         return other.is_cpu and other.numel() == 1 and not other.requires_grad
     return other is not None
-
-
-def _deepspeed_scale(node: Any) -> float | None:
-    """In fp16, DeepSpeed has a scaler of its own, but not every version and ZeRO stage applies it here."""
-    factor: Any = node._saved_other if POWERS.get(type(node).__name__) == 1 else None
-    engines = (frame.f_locals.get("self") for frame in frames.callers_in("deepspeed.runtime.engine"))
-    scales = (getattr(getattr(engine, "optimizer", None), "loss_scale", None) for engine in engines)
-    return float(factor) if _is_constant(factor) and float(factor) in scales and factor != 1 else None

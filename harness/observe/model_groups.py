@@ -8,11 +8,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from harness import collectives
+from harness.tensors import parameters_of
 
 
 def dp_rank(root: nn.Module | None, optimizer: Optimizer | None, computes_alone: bool) -> int | None:
     whole = all(group.size() == dist.get_world_size() for group in collectives.process_groups())
-    parameters = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+    parameters = [*parameters_of(optimizer)]
     modules = [] if root is None else list(root.modules())
     parameters += (p for module in modules for p in module.parameters(recurse=False))
     if isinstance(root, DistributedDataParallel):

@@ -3,15 +3,15 @@
 import os
 import socket
 import threading
-import traceback
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from harness import frames
 from harness.jsonl.appender import CLOSE_TIMEOUT_S, OnError
-from harness.jsonl.masking import mask, scrub, secrets_in
+from harness.jsonl.masking import mask
 from harness.jsonl.writer import FORMAT_VERSION, LogWriter
 from harness.observe.clock import Clock
 from harness.rank_info import RankInfo
@@ -22,8 +22,6 @@ Phase = Literal[
 
 # How long a continued run's first record waits for `harness.log(step=)` to say which step it was.
 RENUMBER_S = 2.0
-# An exception's text can hold a whole tensor or data set.
-MAX_ERROR_CHARS = 20_000
 # A script can reach its last line while its GPU is many steps behind.
 FINISH_TIMEOUT_S = 120.0
 
@@ -88,12 +86,12 @@ class Recorder:
             self.on_failure(error)
         for callback in self.before_end:
             callback()
-        described = None if error is None else describe(error, secrets_in(self._argv))
+        field = None if error is None else import_module("harness.tracebacks").describe(error, self._argv)
         if status:
-            self.log.write_now("end", status=status, exit_code=code, signal=signal, error=described)
+            self.log.write_now("end", status=status, exit_code=code, signal=signal, error=field)
         self.log.close()
 
-    def write_step(self, **fields: object) -> None:
+    def write_step(self, fields: dict[str, Any]) -> None:
         """Count one optimizer step and log it, with the fields of the `step` record."""
         progress = self.progress
         progress.step += 1
@@ -102,7 +100,8 @@ class Recorder:
             self._first_step = progress.step
         elif progress.steps_this_attempt == 2:
             self._first_step_is_final.set()
-        self.log.write("step", step=self._final_first_step if may_change else progress.step, **fields)
+        step = self._final_first_step if may_change else progress.step
+        self.log.add({"event": "step", "time": time.time(), "step": step, **fields})
 
     def set_step(self, step: int) -> None:
         """Use the script's own count of steps done. After the first step, the count never goes back."""
@@ -119,15 +118,6 @@ class Recorder:
     def _final_first_step(self) -> int:
         self._first_step_is_final.wait(RENUMBER_S)
         return self._first_step
-
-
-def describe(error: BaseException, secrets: list[str]) -> dict[str, str]:
-    summary = traceback.TracebackException(type(error), error, frames.from_script(error.__traceback__))
-    return {
-        "type": type(error).__name__,
-        "message": scrub(str(summary), secrets)[:MAX_ERROR_CHARS],
-        "traceback": scrub("".join(summary.format()), secrets)[-MAX_ERROR_CHARS:],
-    }
 
 
 # None in a process that is not observed, as a loader's worker is not.

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness import frames
-from harness.observe import tensors
+from harness import frames, tensors
 from harness.observe.nan import watch
 from harness.observe.recorder import Recorder
-from harness.patching import Function, around, probe
+from harness.patching import probe
 
 # The keys under which a file holds a model, and not predictions or an optimizer's state alone.
 WEIGHT_KEY = re.compile(r"weight|bias|model|params$|parameters", re.IGNORECASE)
@@ -45,25 +44,22 @@ _followed: dict[Path, SavedFile] = {}
 _new: dict[Path, dict[str, Any]] = {}
 
 
-@probe("checkpoint")
-def watch_safetensors(recorder: Recorder, module: Any) -> None:
-    """`save_file`, and so `save_pretrained`, calls this function however it was imported."""
-
-    @around(module, "serialize_file")
-    def serialize_file(original: Function, data: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-        phase = recorder.progress.enter("checkpoint")
-        # In that phase a plug-in is saving, and logs the file itself. The harness gives other ranks a copy.
-        copies = sys.modules.get("harness.files.copies")
-        logged = None if phase == "checkpoint" or (copies and copies.is_copy(filename)) else filename
-        try:
-            original(data, filename, *args, **kwargs)
-        except Exception as error:
-            log_checkpoint(recorder, logged, error)
-            raise
-        finally:
-            recorder.progress.enter(phase)
-        given = (frame.f_locals.get("tensors") for frame in frames.callers_in("safetensors.torch"))
-        log_checkpoint(recorder, logged, saved=next(given, None))
+@contextmanager
+def logged_save(recorder: Recorder, file: Any, module: str, variable: str) -> Iterator[None]:
+    """Around a library's save. What it saves is in this variable of the calling function of that module."""
+    phase = recorder.progress.enter("checkpoint")
+    # In that phase a plug-in is saving, and logs the file itself. The harness gives other ranks a copy.
+    copies = sys.modules.get("harness.files.copies")
+    logged = None if phase == "checkpoint" or (copies and copies.is_copy(file)) else file
+    try:
+        yield
+    except Exception as error:
+        log_checkpoint(recorder, logged, error)
+        raise
+    finally:
+        recorder.progress.enter(phase)
+    given = (frame.f_locals.get(variable) for frame in frames.callers_in(module))
+    log_checkpoint(recorder, logged, saved=next(given, None))
 
 
 @probe("checkpoint")

@@ -1,16 +1,16 @@
-"""Logs each `torch.save`, and whether it failed. It stays as it is, as does the file that it writes.
+"""Logs each `torch.save` and safetensors file, and whether it failed. The files stay as they are.
 
 Uses torch's private `serialization._open_zipfile_writer`, the context manager around a save's work, and
-the local `obj` of `torch.save`.
+the locals `obj` of `torch.save` and `tensors` of `save_file`.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from harness import frames
 from harness.observe.recorder import Recorder
 from harness.patching import Function, around, probe
 
@@ -20,18 +20,18 @@ def install(recorder: Recorder) -> None:
     @around(torch.serialization, "_open_zipfile_writer")
     @contextmanager
     def open_writer(original: Function, file: Any) -> Iterator[Any]:
-        from harness.observe.saved_files import log_checkpoint
+        with _logged_save(recorder, file, "torch.serialization", "obj"), original(file) as opened:
+            yield opened
 
-        phase = recorder.progress.enter("checkpoint")
-        # In that phase a plug-in is saving, to a temporary file, and logs the real name itself.
-        logged = None if phase == "checkpoint" else file
-        try:
-            with original(file) as opened:
-                yield opened
-        except Exception as error:
-            log_checkpoint(recorder, logged, error)
-            raise
-        finally:
-            recorder.progress.enter(phase)
-        callers = frames.callers_in("torch.serialization")
-        log_checkpoint(recorder, logged, saved=next((frame.f_locals.get("obj") for frame in callers), None))
+
+def watch_safetensors(recorder: Recorder, module: Any) -> None:
+    """`save_file`, and so `save_pretrained`, calls this function however it was imported."""
+
+    @around(module, "serialize_file")
+    def serialize_file(original: Function, data: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+        with _logged_save(recorder, filename, "safetensors.torch", "tensors"):
+            original(data, filename, *args, **kwargs)
+
+
+def _logged_save(*args: Any) -> Any:
+    return import_module("harness.observe.saved_files").logged_save(*args)

@@ -8,47 +8,53 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from harness.observe import tensors
+from harness import tensors
 from harness.observe.clock import Duration
 from harness.observe.loss import LossPart, LossProbe
 from harness.observe.passes import BatchSize, ModelCall, new_rows
 from harness.observe.recorder import Recorder
 from harness.observe.waits import WaitProbe
 from harness.patching import Function, around, failed_probes, probe
+from harness.tensors import first_parameter
 
 
 class StepTotals:
     """What the backward passes of the current step add up to."""
 
+    backwards = _samples_called = _tokens_called = 0
+    grad_norm: Any = None
+    # Passes with samples of their own, and those that `zero_grad` has undone, as it does an attack's.
+    micro_batches, undone, is_cleared = 0, 0, False
+    is_skipped = False  # By a loss scaler.
+
     def __init__(self) -> None:
-        self.backwards = self._samples_called = self._tokens_called = 0
         self.losses: list[LossPart] = []
-        self.grad_norm: Any = None
         # Of the first backward pass only, so that accumulation keeps no batches alive.
         self.first_inputs: list[Tensor] = []
         self.batches: list[BatchSize] = []
-        # Passes with samples of their own, and those that `zero_grad` has undone, as it does an attack's.
-        self.micro_batches, self.undone, self.is_cleared = 0, 0, False
-        self.is_skipped = False  # By a loss scaler.
 
     def add(self, loss: LossPart | None, calls: list[ModelCall], batches: list[BatchSize]) -> None:
         if self.is_cleared:
             self._samples_called = self._tokens_called = self.micro_batches = 0
             self.undone, self.batches = len(self.losses), [] if batches else self.batches
-        self.backwards, self.is_cleared = self.backwards + 1, False
+        self.backwards, self.is_cleared, is_first = self.backwards + 1, False, not self.first_inputs
         self.losses += [loss] if loss else []
         self.batches += batches
-        if not self.first_inputs:
-            self.first_inputs = [call.input for call in calls if call.input is not None]
-        elif self.micro_batches and not batches and (not calls or calls[0].input is self.first_inputs[0]):
+        is_same_input = not is_first and (not calls or calls[0].input is self.first_inputs[0])
+        if self.micro_batches and not batches and is_same_input:
             return  # A further term of the loss, or a line search, has no samples of its own.
         self._samples_called += (rows := sum(new_rows(calls)))
-        self._tokens_called += sum(call.tokens or 0 for call in calls)
+        for call in calls:
+            self._tokens_called += call.tokens or 0
+            self.first_inputs += [call.input] if is_first and call.input is not None else []
         is_term = self.micro_batches and not batches and self.batches and self.batches[-1].samples == rows
         self.micro_batches += not is_term
 
     def samples(self) -> int | None:
-        return sum(b.samples or 0 for b in self.batches if not b.is_evaluated) or self._samples_called or None
+        drawn = 0
+        for batch in self.batches:
+            drawn += 0 if batch.is_evaluated else batch.samples or 0
+        return drawn or self._samples_called or None
 
     def tokens(self) -> int | None:
         # A compiled function shows no module call, which leaves the loader's batch.
@@ -98,19 +104,20 @@ class StepWriter:
         totals, self.totals = self.totals, StepTotals()
         progress, duration = self._recorder.progress, Duration()
         self._began, progress.phase = progress.clock.mark(self._began, duration), "other"
-        self._recorder.write_step(
-            loss=(loss := self._loss(totals, optimizer)),
-            lr=None if optimizer is None else _learning_rate(optimizer),
-            grad_norm=(norm := tensors.for_log(totals.grad_norm)),
-            nonfinite=self.on_write(totals, loss, norm),
-            tokens=totals.tokens(),
-            samples=totals.samples(),
-            step_s=progress.clock.read(duration),
-            data_s=progress.clock.read(*waited),
-            wait_s=self.waits.take() if self._recorder.rank.world_size > 1 else None,
-            ram_bytes=self._recorder.ram_bytes,
-            **self.gpu_fields(),
-        )
+        loss, norm = self._loss(totals, optimizer), tensors.for_log(totals.grad_norm)
+        fields = {
+            "loss": loss,
+            "lr": None if optimizer is None else _learning_rate(optimizer),
+            "grad_norm": norm,
+            "nonfinite": self.on_write(totals, loss, norm),
+            "tokens": totals.tokens(),
+            "samples": totals.samples(),
+            "step_s": progress.clock.read(duration),
+            "data_s": progress.clock.read(*waited),
+            "wait_s": self.waits.take() if self._recorder.rank.world_size > 1 else None,
+            "ram_bytes": self._recorder.ram_bytes,
+        }
+        self._recorder.write_step(fields | self.gpu_fields())
         return totals
 
     def write_other_loss(self, optimizer: Optimizer) -> None:
@@ -130,11 +137,6 @@ class StepWriter:
         if not torch.compiler.is_compiling() and self.totals.backwards:
             self.totals.grad_norm = _gradient_norm(norm)
         return norm
-
-
-def first_parameter(owner: Any) -> Any:
-    groups = getattr(owner, "param_groups", None) or [{"params": getattr(owner, "parameters", list)()}]
-    return next((parameter for group in groups for parameter in group["params"]), None)
 
 
 @probe("gradient norm")

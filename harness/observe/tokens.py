@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from harness.observe import tensors
+from harness import tensors
 from harness.observe.loader import this_thread
 from harness.observe.passes import ModelCall
 from harness.observe.recorder import Progress
@@ -54,6 +54,7 @@ class TokenProbe:
         self.seen_rows: set[int | None] = set()
         self.model: Callable[[], nn.Module | None] = lambda: None
         self._hook, self._batches, self._calls_a_pass = self._before_forward, 0, 1
+        self._after_hook = lambda *_: self._after_forward()  # No method, which deepcopy would copy.
         # The outermost call's module, and whether its first embedding may yet give a truer count.
         self._running: nn.Module | None = None
         self._refining = self._has_unreached = False
@@ -67,9 +68,10 @@ class TokenProbe:
 
     def disarm(self) -> None:
         _hooks.pop(HOOK_KEY, None)
-        module, self._running, self._refining = self._running, None, False
-        for hooks in () if module is None else (module._forward_hooks, module._forward_hooks_always_called):
-            hooks.pop(HOOK_KEY, None)
+        if (module := self._running) is not None:
+            module._forward_hooks.pop(HOOK_KEY, None)
+            module._forward_hooks_always_called.pop(HOOK_KEY, None)
+        self._running, self._refining = None, False
 
     def note_batch(self) -> None:
         if get_ident() == self._progress.thread:
@@ -126,7 +128,7 @@ class TokenProbe:
         if (self.calls or info) and not isinstance(module, torch.jit.ScriptModule):
             self.disarm()
             self._running, module._forward_hooks_always_called[HOOK_KEY] = module, True
-            module._forward_hooks[HOOK_KEY] = lambda *_: self._after_forward()  # deepcopy copies a method.
+            module._forward_hooks[HOOK_KEY] = self._after_hook
         if not (info and given):
             return
         self.calls.append(call := ModelCall(self.model, self._batches, is_chained, *_measure(given, info)))
@@ -173,9 +175,11 @@ class TokenProbe:
 
 
 def _measure(given: list[Tensor], info: ModelInfo) -> tuple[Tensor, int | None, int | None]:
-    first = given[0]
+    first, shape, tokens = given[0], given[0].shape, None
     # Integers after the first input may be a mask or a graph's edges, unless the model embeds something.
-    tokens = next((t.numel() for t in (given if info.embeds else given[:1]) if tensors.holds_tokens(t)), None)
+    for tensor in filter(tensors.holds_tokens, given if info.embeds else given[:1]):
+        tokens = tensor.numel()
+        break
     # Where time may come first, the shape cannot say how many samples there are.
-    rows = first.shape[0] if first.ndim and not info.time_first else None
-    return first, 1 if first.shape == (info.in_features,) and first.is_floating_point() else rows, tokens
+    rows = shape[0] if shape and not info.time_first else None
+    return first, 1 if shape == (info.in_features,) and first.is_floating_point() else rows, tokens

@@ -23,13 +23,14 @@ from harness.parallel.gpu import graphs
 from harness.parallel.gpu.backend import BackendChoice
 from harness.parallel.gpu.devices import Devices
 from harness.parallel.mode import Mode
-from harness.parallel.models import Models, parameters_of
+from harness.parallel.models import Models
 from harness.parallel.peers import Peers
 from harness.parallel.private_group import PrivateGroup
 from harness.parallel.rank_zero import RankZero
 from harness.parallel.seeds import Seeds
 from harness.parallel.weights import WeightSync
 from harness.patching import Function, around
+from harness.tensors import parameters_of
 
 # What an optimizer step adds to a rank's position, where a batch adds 1.
 STEP_WEIGHT = 1009

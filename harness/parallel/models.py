@@ -2,13 +2,15 @@
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from harness.observe.autograd_graph import nodes_behind
+from harness.observe.instances import instances_of, live_modules
 from harness.parallel.deferred import is_due
+from harness.tensors import parameters_of
 
 
 class Models:
@@ -48,7 +50,8 @@ class Models:
 
     def find_manual(self, outputs: list[Tensor], inputs: list[Tensor], known: list[Tensor]) -> None:
         ids, shapes = set(map(id, known)), {tensor.shape for tensor in inputs}
-        reached = [leaf for leaf in leaves(outputs) if id(leaf) not in ids]
+        leaves = (node.variable for node in nodes_behind(outputs) if hasattr(node, "variable"))
+        reached = [leaf for leaf in leaves if id(leaf) not in ids]
         reached = [leaf for leaf in reached if isinstance(leaf, nn.Parameter) or leaf.shape not in shapes]
         self._reached += map(weakref.ref, reached)
         is_bare = not (self.has_had_optimizer or self.manual)
@@ -68,7 +71,7 @@ class Models:
         self.manual, self._searched = [t for t in self.manual if id(t) not in self._copies], set()
 
     def _note_lasting(self) -> None:
-        tensors = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
+        tensors = instances_of(Tensor)
         self._lasting.update((id(each), each) for each in tensors if each.requires_grad and each.is_leaf)
 
     def knows(self, optimizer: Optimizer) -> bool:
@@ -101,7 +104,7 @@ class Models:
         if self._searched.issuperset(order):
             return
         self._searched = set(order)
-        modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
+        modules = live_modules()
         inner = {id(child) for module in modules for child in module.children()}
         found = {}
         for module in modules:
@@ -116,21 +119,5 @@ def _build(module: nn.Module) -> list[object]:
     return [type(module), *(parameter.shape for parameter in module.parameters())]
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (p for group in optimizer.param_groups for p in group["params"])
-
-
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
-
-
-def leaves(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors into which a backward pass from these would accumulate."""
-    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return [node.variable for node in nodes if hasattr(node, "variable")]

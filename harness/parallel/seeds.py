@@ -8,7 +8,6 @@ so there a generator is a rank's own once the loop has drawn from it, until the 
 import pickle
 import random
 import sys
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -268,4 +267,4 @@ def _reseed(generator: Any, *by: int) -> None:
 
 
 def _mix(*parts: object) -> int:
-    return zlib.crc32(repr(parts).encode())
+    return rng.digest(parts)

@@ -16,11 +16,12 @@ from harness.parallel import caller, checksums, gradients
 from harness.parallel.deferred import DeferredChecks, is_due
 from harness.parallel.gpu import graphs
 from harness.parallel.mode import Mode
-from harness.parallel.models import Models, distinct, parameters_of
+from harness.parallel.models import Models, distinct
 from harness.parallel.peers import Peers
 from harness.parallel.private_group import PrivateGroup
 from harness.patching import Function, around
 from harness.sharded import is_sharded
+from harness.tensors import parameters_of
 
 OWN_FIGURES = (
     "Each rank computes its figures from its own batches, so a test of one can differ between ranks."

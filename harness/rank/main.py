@@ -11,7 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from harness import frames
 from harness.collectives import open_group
 from harness.errors import Refusal, notify
 from harness.jsonl.writer import LogWriter
@@ -39,7 +38,7 @@ class RankRunner:
         self.finish: Callable[[bool], None] = lambda succeeded: None  # Called when the script has ended.
         log, thinning = LogWriter(), dict[str, int]()
         if config.log_every > 1:
-            from harness.jsonl.thinning.writer import ThinningWriter
+            from harness.observe.thinning.writer import ThinningWriter
 
             log = ThinningWriter(config.log_every)
             thinning = log.start_fields
@@ -95,10 +94,10 @@ class RankRunner:
         except KeyboardInterrupt as interrupt:
             code, self._signals.received = 128 + signal.SIGINT, signal.SIGINT
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second must not cut the log short.
-            _print(interrupt)
+            import_module("harness.tracebacks").show(interrupt)
         except BaseException as uncaught:
             code, error = 1, uncaught
-            _print(uncaught)
+            import_module("harness.tracebacks").show(uncaught)
         self._end(code, error)
         if self._signals.received:  # Python drops its handlers as it exits, and a duplicate may come then.
             set_handler(self._signals.received, signal.SIG_IGN)
@@ -165,11 +164,6 @@ def _exit_code(leaving: SystemExit) -> int:
         return (leaving.code or 0) % 256
     print(leaving.code, file=sys.stderr)
     return 1
-
-
-def _print(error: BaseException) -> None:
-    error.__traceback__ = frames.from_script(error.__traceback__)
-    sys.excepthook(type(error), error, error.__traceback__)
 
 
 def main() -> int:

@@ -19,6 +19,8 @@ from harness.observe.loss import SUM, LossProbe
         "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
         "torch:_C._has_storage",
         "torch:_C._is_tracing",
+        "torch:_C.TensorBase._grad",
+        "torch.utils.data.dataloader:_DatasetKind.Iterable",
         "torch:_C.DisableTorchFunction",
         "torch:UntypedStorage._cdata",
         "torch.nn:Module._apply",

@@ -128,7 +128,7 @@ class GpuClock(Clock):
         if torch.cuda.is_current_stream_capturing():
             return self.latest
         mark = self._new_mark(self._spare_events.pop() if self._spare_events else _new_event())
-        mark.since, mark.total, mark.counts_as = since, total, self.on_mark()
+        mark.since, mark.total, mark.counts_as = since, total, self.on_mark(perf_counter())
         mark.event.record(self.stream)
         self._pending.append(mark)
         self.latest = mark

@@ -2,15 +2,14 @@
 
 Nothing is hooked for this. Modules and optimizers are found among Python's objects, so a teacher, a copy for
 averaging and a model that is still being built count too. Uses torch's private `Module._parameters`,
-`_buffers` and `_apply`, a storage's `_cdata`, `_C._has_storage` and `_C.DisableTorchFunction`.
+`_buffers` and `_apply`, a storage's `_cdata`, `_C._has_storage`, `_C.TensorBase` and
+`_C.DisableTorchFunction`.
 """
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, starmap
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness import frames
+from harness.observe.instances import instances_of
 
 # How many tensors of a parameter's size an optimizer keeps. With any other, the estimate is too low.
 STATE_COPIES = {"Adagrad": 1, "RMSprop": 1} | dict.fromkeys(("Adam", "AdamW", "Adamax", "NAdam", "RAdam"), 2)
@@ -48,10 +48,8 @@ class StateFinder:
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
     def search(self) -> None:
-        """Takes about as long as a full garbage collection."""
         zero = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", Optimizer)
-        kinds = {id(kind) for base in {nn.Module, Optimizer, zero} for kind in _with_subclasses(base)}
-        self._owners = [weakref.ref(each) for each in _instances(kinds)]
+        self._owners = [weakref.ref(each) for each in instances_of(nn.Module, Optimizer, zero)]
 
     def measure(self, device: torch.device) -> ModelState:
         owners = [owner for reference in self._owners if (owner := reference()) is not None]
@@ -80,7 +78,7 @@ def _measure(modules: list[dict[str, Any]], optimizers: list[Any], device: torch
     # ZeRO-3 keeps a parameter's shard beside it, and Megatron its gradient.
     weights = size(parameters, buffers, [vars(p).get("ds_tensor") for p in parameters])
     gradients = size(
-        [(p.grad, vars(p).get("main_grad")) for p in (*parameters, *trained.values()) if p.is_leaf],
+        [(_gradient(p), vars(p).get("main_grad")) for p in (*parameters, *trained.values()) if p.is_leaf],
         [vars(each).get(name) for each in optimizers for name in ZERO_GRADIENTS],
     )
     # Between steps, ZeRO-3 leaves its copies of the weights only as the keys of the state.
@@ -101,7 +99,7 @@ def _first_step_adds(optimizers: list[Any], device: torch.device) -> int:
             for p in (p for p in group["params"] if p.requires_grad and p.is_leaf):
                 held = sum(part.nbytes for part in _plain_tensors(p) if part.device == device)
                 # Adam makes its state one parameter after another, and may have run out among them.
-                missing = held * ((p.grad is None) + (0 if state.get(p) else copies))
+                missing = held * ((_gradient(p) is None) + (0 if state.get(p) else copies))
                 adds[id(p)] = min(missing, adds.get(id(p), missing))
     return sum(adds.values())
 
@@ -115,25 +113,13 @@ def _not_yet_moved() -> int:
     return width * sum(part.numel() for p in weights for part in _plain_tensors(p) if not part.is_cuda)
 
 
+def _gradient(parameter: Tensor) -> Any:
+    """Past `Parameter.grad`, whose reading would average the gradients that are being accumulated."""
+    return vars(torch._C.TensorBase)["grad"].__get__(parameter)
+
+
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
     return list(vars(optimizer).get("param_groups", ()))
-
-
-def _with_subclasses(kind: type) -> list[type]:
-    children: list[type] = type.__subclasses__(kind)
-    return [kind, *(each for child in children for each in _with_subclasses(child))]
-
-
-def _instances(type_ids: set[int]) -> list[Any]:
-    """No other thread may run while all objects are listed: it would fail to finish a tuple that it builds.
-
-    So the list is filled, searched and emptied by iterators within one native call, which holds the GIL.
-    """
-    objects: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
-    search = compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
-    empty: Iterator[Any] = iter(objects.clear, None)
-    return list(chain(fill, search, empty))
 
 
 def _storages(held: Any, device: torch.device) -> Iterator[Any]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from harness.observe import tensors
+from harness import tensors
 from harness.observe.gpu import sensors
 from harness.observe.gpu.clock import GpuClock
 from harness.observe.gpu.flops.probe import FlopsProbe
@@ -58,7 +58,7 @@ class GpuObserver:
     @probe("GPU clock")
     def before_step(self, optimizer: Optimizer) -> None:
         """For a loss that is on the CPU, and for gradients from `torch.autograd.grad`."""
-        first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+        first = tensors.first_parameter(optimizer)
         self._follow(None if first is None else first.device)
         self._memory.before_step(optimizer)
 

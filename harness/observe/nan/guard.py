@@ -28,6 +28,7 @@ from harness.observe.steps import StepTotals
 from harness.patching import Function, around, probe, uncompiled, unless_forked
 from harness.rank_config import EXIT_NAN
 from harness.sharded import is_dtensor, is_fsdp1, local_tensors
+from harness.tensors import first_parameter, parameters_of
 
 # The batches that are kept after a sound step, which the next may train on.
 READ_AHEAD = 2
@@ -120,7 +121,7 @@ class Guard:
         optimizers = [optimizer] if is_piecemeal else [*self._optimizers]
         self._checked.update(map(id, optimizers))
         self._checked_in = weakref.ref(self._steps.totals)
-        first, *_ = *_parameters([optimizer]), None
+        first = first_parameter(optimizer)
         # DeepSpeed also steps once on its own at the start, which not every rank need do.
         is_sharded = (is_deepspeed and self._has_backward) or is_dtensor(first) or is_fsdp1(first)
         shared_on = first.device if is_sharded and first is not None else None
@@ -259,8 +260,7 @@ class Guard:
 
 
 def _parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
-    return [parameter for group in groups for parameter in group["params"]]
+    return [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
 
 
 def _sum(parts: list[LossPart]) -> float | None:

@@ -1,12 +1,12 @@
 """Finds the script's own model around a module, and each module's name in it."""
 
-import gc
 import sys
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from harness import frames
+from harness.observe.instances import live_modules
 
 # For each class that only wraps a model, the attribute that holds it.
 WRAPPERS = {
@@ -37,7 +37,7 @@ class Models:
 
     def __init__(self, trained: Iterable[Tensor]) -> None:
         self._trained = set(map(id, trained))
-        self._all = [m for m in gc.get_objects() if issubclass(type(m), nn.Module) and "_modules" in vars(m)]
+        self._all = live_modules()
         self._parents: dict[int, list[nn.Module]] = {}
         for parent in self._all:
             for child in parent.children():

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from harness import frames, rng
+from harness.observe.autograd_graph import nodes_behind
 from harness.observe.nan.calls import Call, is_plain, tensors_in
 from harness.observe.nan.names import unwrapped
 
@@ -167,14 +168,9 @@ class Repetition(TorchDispatchMode):
             self._backward({place: outputs[place] for place in call.gradients if outputs[place].grad_fn})
 
     def _backward(self, outputs: dict[int, Tensor]) -> None:
-        nodes: list[Any] = [*{output.grad_fn for output in outputs.values()}]
-        seen = set(nodes)
-        for node in nodes:
-            node.register_hook(partial(self._after_node, node.name(), node._sequence_nr()))
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen and not hasattr(following, "variable"):
-                    seen.add(following)
-                    nodes.append(following)
+        for node in nodes_behind(outputs.values()):
+            if not hasattr(node, "variable"):
+                node.register_hook(partial(self._after_node, node.name(), node._sequence_nr()))
         gradients = [self._call.gradients[place].expand_as(output) for place, output in outputs.items()]
         # The observer's own `backward` would take this pass for a part of the step.
         torch.autograd.graph._engine_run_backward(

@@ -102,7 +102,7 @@ class Reporter:
             "grad_norm": _number(norm),
             "loss_scale": _scale(parts),
             "indices": indices_of(at_fault(parts, drawn)),
-            "before": [[each, *map(_strict, values)] for each, *values in before if values != [None, None]],
+            "before": [[each, *values] for each, *values in before if values != [None, None]],
         }
 
     def _announce(self, record: dict[str, Any]) -> None:
@@ -202,7 +202,3 @@ def _number(value: Any) -> float | None:
 
 def _scale(parts: list[LossPart]) -> float | None:
     return _number(parts[-1].scale) if parts else None
-
-
-def _strict(value: float | None) -> float | str | None:
-    return value if is_finite(value) else str(value)

@@ -1,6 +1,7 @@
 """Knows which samples of its data set a DataLoader has put into each batch.
 
-Uses torch's private `_BaseDataLoaderIter._next_index`, and an iterator's `_send_idx` and `_task_info`.
+Uses torch's private `_BaseDataLoaderIter._next_index`, a loader's `_dataset_kind`, and an iterator's
+`_send_idx` and `_task_info`.
 """
 
 import weakref
@@ -9,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import dataloader
 
-from harness import frames
-from harness.observe import tensors
+from harness import frames, tensors
 from harness.observe.loss import LossPart
 from harness.observe.passes import Epoch, Loader
 from harness.observe.steps import StepTotals
@@ -53,11 +53,12 @@ class SampleProbe:
         """Workers load ahead. This batch is the latest that they no longer have a task for."""
         state, indices = vars(iterators[0]) if iterators else {}, None
         asked, tasks = state.get("_dmon_indices", {}), state.get("_task_info", ())
-        for number in [number for number in asked if number not in tasks]:
-            indices = asked.pop(number)
+        for number in [*asked]:
+            indices = indices if number in tasks else asked.pop(number)
         parts = [*map(weakref.ref, tensors.find(batch))]
         self._reads_ahead = state.get("_dmon_reads_ahead", False)
-        self.recent.append(Drawn(None if isinstance(loader.dataset, IterableDataset) else indices, parts))
+        is_stream = loader._dataset_kind == dataloader._DatasetKind.Iterable
+        self.recent.append(Drawn(None if is_stream else indices, parts))
         return self.recent[-1]
 
     def of_step(self, totals: StepTotals, epochs: list[Epoch]) -> list[Drawn]:

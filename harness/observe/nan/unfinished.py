@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.observe.nan import weights
 from harness.observe.nan.watch import NanWatch
+from harness.tensors import parameters_of
 
 _NOT_FINITE = re.compile(r"nan\b|\binf\b|finite|^assert|^floatingpoint|^systemexit", re.IGNORECASE)
 
@@ -21,8 +22,7 @@ def log(watch: NanWatch, error: BaseException | None) -> None:
     if may_be_nan and watch.on_unfinished and threading.get_ident() == recorder.progress.thread:
         record |= watch.on_unfinished(record, drawn)
     elif may_be_nan:
-        groups = getattr(watch.steps.primary and watch.steps.primary(), "param_groups", ())
-        are_finite = weights.are_finite(each for group in groups for each in group["params"])
+        are_finite = weights.are_finite(parameters_of(watch.steps.primary and watch.steps.primary()))
         record |= watch.reporter.of_weights(step, are_finite)
     if record["indices"] or "detail" in record:
         recorder.log.write_now("unfinished_step", **record)

@@ -1,7 +1,6 @@
 """Looks at each step's loss and gradient norm on the log's thread, so that training never waits for a GPU."""
 
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -32,7 +31,7 @@ class NanWatch:
         # Puts one line on the job's console.
         self.say: Callable[[str], None] = lambda line: notify(line, ends_bar=True)
         self.history: deque[Step] = deque(maxlen=HISTORY)
-        self.steps, self._is_sound, self._sees_safetensors = steps, True, False
+        self.steps, self._is_sound = steps, True
         loaders.on_drawn, steps.on_write = self.samples.note, self.after_step
         recorder.on_failure, self._had_finite_loss = self._log_unfinished, True
         # Set by `--stop-on-nan`. Gives what running the unfinished step again adds to its record.
@@ -67,11 +66,6 @@ class NanWatch:
         """What the log's thread is to call when it writes the step."""
         while at_next_step:
             at_next_step.pop()()
-        if not self._sees_safetensors and hasattr(
-            module := sys.modules.get("safetensors.torch"), "save_file"
-        ):
-            self._sees_safetensors = True
-            import_module("harness.observe.saved_files").watch_safetensors(self.recorder, module)
         drawn = self.samples.of_step(totals, self.loaders.current)
         parts, number = totals.losses[totals.undone :], self.recorder.progress.step + 1
         return partial(self._look, (number, loss, norm, parts, drawn), totals.is_skipped)

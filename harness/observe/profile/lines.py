@@ -12,7 +12,6 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from harness import frames
-from harness.observe.profile.masking import masked
 
 # A record lists this many lines, and sums the others by phase.
 LINES_A_RECORD = 16
@@ -122,8 +121,10 @@ class LineTable:
         return {"lines": [line if line[3] else line[:3] for line in lines], "sources": sources or None}
 
     def _add(self, source: Source) -> list[object]:
+        from harness.jsonl.secrets import masked_source
+
         self._numbers[source] = len(self._numbers)
-        text = masked(linecache.getline(source.file, source.line).strip())[:MAX_TEXT_CHARS]
+        text = masked_source(linecache.getline(source.file, source.line).strip())[:MAX_TEXT_CHARS]
         return [self._numbers[source], source.file, source.line, source.function, text, *source[3:]]
 
 

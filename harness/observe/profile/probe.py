@@ -1,11 +1,12 @@
 """The `profile` records. Each sums the phases and the stack samples of the steps of a few seconds."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
+from itertools import repeat
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.observe.profile import compiles, estimates, lines, sampling, workers
 from harness.observe.profile.lines import Place, Sample
@@ -20,7 +21,8 @@ LONGEST_THINNED_S = 600.0
 MAX_SAMPLES = 20_000
 
 
-class StepEnd(NamedTuple):
+@dataclass(slots=True)
+class StepEnd:
     """The sums since the process began, as they stood at the end of a step."""
 
     step: int
@@ -40,7 +42,7 @@ class ProfileProbe:
         self.has_replayed = False
         self._compiles = compiles.CompileProbe(lambda: recorder.progress.clock.mark())
         self._workers, self._table = workers.WorkerLines(), lines.LineTable()
-        self._host_s: defaultdict[str, float] = defaultdict(float)
+        self._host_s: dict[str, float] = {}
         self._marked = self._due = self._began = perf_counter()
         # Samples since the last mark, since the last step, and since the last record.
         self._unmarked: list[Sample] = []
@@ -50,17 +52,17 @@ class ProfileProbe:
         recorder.progress.clock.on_mark = self._on_mark
         recorder.before_end.append(self._finish)
 
-    def _on_mark(self) -> str:
-        now = perf_counter()
-        phase: str = "compile" if self._compiles.depth else self._progress.phase
-        if self._progress.is_after_model:
-            self._progress.is_after_model = phase in ("forward", "sync", "compile")
+    def _on_mark(self, now: float) -> str:
+        progress = self._progress
+        phase: str = "compile" if self._compiles.depth else progress.phase
+        if progress.is_after_model:
+            progress.is_after_model = phase in ("forward", "sync", "compile")
             phase = estimates.AFTER_MODEL if phase == "forward" else phase
-        self._host_s[phase] += now - self._marked
+        self._host_s[phase] = self._host_s.get(phase, 0.0) + now - self._marked
         self._marked = now
         if self._unmarked:
             samples, self._unmarked = self._unmarked, []
-            self._of_step += [(phase, sample) for sample in samples[: MAX_SAMPLES - len(self._of_step)]]
+            self._of_step += zip(repeat(phase), samples[: MAX_SAMPLES - len(self._of_step)])
         if not self._compiles.is_installed and compiles.MODULE in sys.modules:
             self._compiles.install()
         return phase
@@ -74,7 +76,7 @@ class ProfileProbe:
         # A step that outlasts those before it, as one that compiles does, gets a record of its own.
         if is_due and last is not self._logged and self._marked - last.time > last.time - self._logged.time:
             self._write(self._recorder.log.write)
-        self._last = StepEnd(progress.step, last.steps + 1, self._marked, dict(self._host_s), mark)
+        self._last = StepEnd(progress.step, last.steps + 1, self._marked, self._host_s.copy(), mark)
         if self._of_step:
             self._samples += self._of_step
             self._of_step = []

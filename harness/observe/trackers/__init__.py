@@ -26,7 +26,7 @@ def install(recorder: Recorder, find_total: bool) -> None:
     def find_spec(name: str, *_: Any) -> Any:
         return probe("trackers")(call)("tools", "watch", awaited, name) if name in awaited else None
 
-    awaited = {*PACKAGES.split(), "pytorch_lightning"}
+    awaited = {*PACKAGES.split(), "pytorch_lightning", "safetensors"}
     sys.meta_path.insert(0, SimpleNamespace(find_spec=unless_forked(find_spec)))
     find_spec(min(awaited & sys.modules.keys(), default=""))
     # Arguments that were parsed before now, or by the process that spawned this one.

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from harness.jsonl.masking import KEY_LIKE, MASK, mask, scrub, secrets_in
+from harness.jsonl.masking import MASK, mask
+from harness.jsonl.secrets import KEY_LIKE, scrub, secrets_in
 from harness.jsonl.settings import MAX_CHARS, MAX_DEPTH, MAX_ITEMS, MAX_SETTINGS, SEARCHED_CHARS, is_secret
 from harness.observe.recorder import Recorder
 

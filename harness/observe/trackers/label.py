@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from harness.follow_settings import SETTINGS_VARIABLE, Settings
-from harness.jsonl.masking import mask, scrub, secrets_in
+from harness.jsonl.masking import mask
+from harness.jsonl.secrets import scrub, secrets_in
 from harness.observe.recorder import Recorder
 
 MAX_CHARS = 100

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from harness import tensors
 from harness.errors import notify
-from harness.observe import metrics, tensors
+from harness.observe import metrics
 from harness.observe.recorder import Recorder
 from harness.patching import probe
 
@@ -70,11 +71,11 @@ class Readings:
         logged_as = PREFIX + name if RESERVED.fullmatch(name) else name[:MAX_NAME_CHARS]
         return self._series.setdefault(name, Series(logged_as, words, len(self._series)))
 
-    def _write_first_step(self, **fields: object) -> None:
+    def _write_first_step(self, fields: dict[str, Any]) -> None:
         del vars(self._recorder)["write_step"]
         held, self._held = self._held, {}
         probe("metrics")(self._write)(held, self._progress.step)
-        self._recorder.write_step(**fields)
+        self._recorder.write_step(fields)
 
     def _release_at_end(self) -> None:
         """For a rank that never steps. A GPU may have hung by now, so its values are not waited for."""

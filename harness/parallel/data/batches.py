@@ -4,7 +4,7 @@ import copy
 from collections.abc import MutableMapping
 from typing import Any
 
-from harness.observe import tensors
+from harness import tensors
 
 
 def rows(batch: Any) -> int | None:

@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.observe.hooks import Loader, StartIterator
-from harness.parallel.data.samplers import Shard, shuffles
+from harness.parallel.data.shard import Shard
 from harness.parallel.seeds import Seeds, SharedRandom
 from harness.patching import Function
+from harness.samplers import shuffles
 
 _whole_indices: Function = DataLoader._index_sampler.fget  # type: ignore[attr-defined]
 _stand_ins: "weakref.WeakKeyDictionary[Loader, IndexSampler]" = weakref.WeakKeyDictionary()

@@ -24,13 +24,14 @@ from harness.parallel import caller, guesses
 from harness.parallel.data import iterators
 from harness.parallel.data.batches import rows
 from harness.parallel.data.same_data import SameDataCheck
-from harness.parallel.data.samplers import Shard, has_plain_sampler
+from harness.parallel.data.shard import Shard
 from harness.parallel.data.shuffle import ShuffleSeeds
 from harness.parallel.mode import Mode
 from harness.parallel.models import Models
 from harness.parallel.peers import ALL_GATHER_TIMEOUT_S, BROADCAST_TIMEOUT_S, Peers
 from harness.parallel.seeds import Seeds
 from harness.patching import Function, around, unless_forked
+from harness.samplers import has_plain_sampler
 
 # What leaving a pass early adds to a rank's position: more than any run of skipped batches.
 LEFT_EARLY = 61

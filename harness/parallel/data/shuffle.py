@@ -7,9 +7,9 @@ import torch
 from harness import rng
 from harness.context import RankContext
 from harness.observe.hooks import Loader
-from harness.parallel.data.samplers import shuffles
 from harness.parallel.peers import Peers
 from harness.parallel.seeds import Seeds
+from harness.samplers import shuffles
 
 # DistributedSampler adds the epoch to the seed, so a restart's seed lies further on than any epoch.
 EPOCHS_APART = 1_000_003

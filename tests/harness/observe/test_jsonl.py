@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from harness.jsonl.masking import mask
-from harness.jsonl.thinning.steps import StepThinner
 from harness.jsonl.writer import LogWriter
+from harness.observe.thinning.steps import StepThinner
 from tests.harness.jobs import read_records, wait_until
 
 

@@ -48,8 +48,6 @@ def test_a_probe_that_raises_is_switched_off_alone(train, unobserved, probe, fun
         "_log_unfinished"
     )
     source = f"{BREAK}break_probe({function!r})\nharness.attach(name='run'){TRAIN}{wait}"
-    if function.endswith("watch_safetensors"):
-        source = f"import {pytest.importorskip('safetensors').__name__}.torch{source}"
     run = train(source, plain=True)
 
     run.assert_weights(unobserved[0], tolerance=0)

@@ -13,9 +13,9 @@ from dmon.model.run import Run
 from dmon.model.timeline import Moment
 from dmon.probes.reading import GpuReading
 from dmon.snapshot.build import OpenRun
-from harness.jsonl.thinning.beats import BeatThinner
-from harness.jsonl.thinning.gpus import GpuThinner
-from harness.jsonl.thinning.steps import StepThinner
+from harness.observe.thinning.beats import BeatThinner
+from harness.observe.thinning.gpus import GpuThinner
+from harness.observe.thinning.steps import StepThinner
 from parsers.detect import ReadOptions
 from tests import logs
 from tests.logs import T0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from harness.observe import tensors
+from harness import tensors
 from harness.observe.gpu.flops import from_graph, from_weights
 from harness.observe.recorder import Recorder
 from harness.observe.steps import StepTotals

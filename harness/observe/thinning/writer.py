@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from harness.jsonl.thinning.beats import BeatThinner
-from harness.jsonl.thinning.gpus import GpuThinner
-from harness.jsonl.thinning.steps import StepThinner
 from harness.jsonl.writer import LogWriter, Record
+from harness.observe.thinning.beats import BeatThinner
+from harness.observe.thinning.gpus import GpuThinner
+from harness.observe.thinning.steps import StepThinner
 
 # A rank has stood still for this long when its GPU is read again. Waits for a save mostly end sooner.
 STUCK_S = 30.0

@@ -1,6 +1,6 @@
-"""Finds the tensors in a batch, and reads one-element tensors without waiting for the GPU."""
+"""Finds the tensors of a batch or an optimizer, and reads one-element tensors without waiting for the GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,10 +17,22 @@ def find(batch: Any) -> list[Tensor]:
     """The tensors in any nest of lists and mappings, with `input_ids` first."""
     if isinstance(batch, Tensor):
         return [] if batch.is_nested else [batch]
-    if isinstance(batch, (tuple, list)):
-        return [found for part in batch[:SAMPLED_ENTRIES] for found in find(part)]
-    parts = (batch.get("input_ids"), *batch.values()) if isinstance(batch, Mapping) else ()
-    return [found for part in parts for found in find(part)]
+    found: list[Tensor] = []
+    is_list = isinstance(batch, (tuple, list))
+    parts = (batch.get("input_ids"), *batch.values()) if not is_list and isinstance(batch, Mapping) else ()
+    for part in batch[:SAMPLED_ENTRIES] if is_list else parts:
+        found += find(part)
+    return found
+
+
+def parameters_of(owner: Any) -> Iterator[Tensor]:
+    """Of an optimizer, a module or a framework's stand-in for either. Anything else has none."""
+    groups = getattr(owner, "param_groups", None) or [{"params": getattr(owner, "parameters", list)()}]
+    return (parameter for group in groups for parameter in group["params"])
+
+
+def first_parameter(owner: Any) -> Tensor | None:
+    return next(parameters_of(owner), None)
 
 
 def holds_tokens(tensor: Tensor) -> bool:

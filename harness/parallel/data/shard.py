@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from harness.errors import Refusal
 from harness.observe.hooks import Loader
 from harness.parallel.data import batches
+from harness.samplers import has_plain_sampler, shuffles
 
 
 class Shard:
@@ -85,16 +86,3 @@ class Shard:
         start, stop = (-(-count * (self._rank % ranks + end) // ranks) for end in (0, 1))
         weight = (stop - start) * self._size / count if self._rank < ranks else 0.0
         return batches.cut(batch, count, slice(start, stop)) if collated else batch[start:stop], weight
-
-
-def has_plain_sampler(loader: Loader) -> bool:
-    sampler: Any = loader.sampler
-    if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
-        return False
-    if type(sampler) is RandomSampler:
-        return not sampler.replacement and len(sampler) == len(sampler.data_source)
-    return type(sampler) is SequentialSampler
-
-
-def shuffles(loader: Loader) -> bool:
-    return type(loader.sampler) is not SequentialSampler or loader.batch_size is None
