@@ -46,7 +46,7 @@ class JsonHistoryParser:
         events = [] if self._document.is_whole else self._read(b"", last=True)
         if events or self._document.is_whole:
             return events
-        return [Notice("is not a whole JSON document; its writer may not be done")]
+        return [Notice("is not a whole JSON document: it is damaged, or its writer is not done")]
 
     def _read(self, data: bytes, last: bool) -> list[Event]:
         for name, lines in self._document.feed(data, last).items():

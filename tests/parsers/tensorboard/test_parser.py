@@ -174,3 +174,23 @@ def test_without_a_loss_each_tag_is_numbered_and_beside_one_with_steps_it_is_nam
     assert read(rewards, NAME).get("reward") == {value: value for value in range(1, 13)}
     log = read(rewards + event(1, simple("loss", 2)) + event(2, simple("loss", 1)), NAME)
     assert log.get("reward") == {0: 12} and "many times at one step" in log.notices.pop()
+
+
+def test_records_of_one_length_may_hold_their_values_in_different_places():
+    layouts = [
+        lambda step: event(step, simple("a", step), simple("loss", -step)),
+        lambda step: event(step, simple("loss", -step), simple("b", step)),
+        lambda step: event(step, tensor("c", step)),
+    ]
+    assert len({len(layout(1)) for layout in layouts[:2]}) == 1
+    log = read(b"".join(layouts[step % 3](step) for step in range(1, 31)), NAME)
+    assert log.get() == {step: -step for step in range(1, 31) if step % 3 < 2}
+    for rest, name in enumerate("abc"):
+        assert log.get(name) == {step: step for step in range(1, 31) if step % 3 == rest}
+
+
+def test_a_record_inside_another_is_no_reading():
+    inner = event(7, simple("loss", 99))
+    data = event(1, simple("loss", 3)) + event(1, nested(1, b"file") + nested(4, inner))
+    log = read(data + event(2, simple("loss", 2)), NAME)
+    assert (log.get(), log.damaged) == ({1: 3, 2: 2}, 0)
