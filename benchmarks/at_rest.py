@@ -1,6 +1,5 @@
 """Reading logs that no longer grow: a large job, ten times the size, the ceiling and the first frame."""
 
-import json
 import shutil
 import sys
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from statistics import median
 
 from benchmarks.figures import at_most, note
 from benchmarks.formats import megatron
-from benchmarks.made_up import start_line, step_line, write_history
+from benchmarks.made_up import loss_at, start_line, step_line, write_evaluation, write_history, write_profiles
 from benchmarks.programs import DMON, Cost, Screen, on_screen, run_to_end
 from dmon.model.memory_limit import MEMORY_CEILING_BYTES
 
@@ -19,6 +18,16 @@ import msgspec, pathlib, sys
 decode = msgspec.json.Decoder().decode_lines
 for path in pathlib.Path(sys.argv[1]).iterdir():
     decode(path.read_bytes())
+"""
+# `--scale 8` measures the real ceiling, with 3 GB of logs.
+CEILING_SCALE, LONG_PATIENCE_S = 1 / 8, 900
+WITH_CEILING = """
+import os, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+from dmon.model import memory_limit
+memory_limit.MEMORY_CEILING_BYTES = int(sys.argv.pop(1))
+from tui.cli import main
+sys.exit(main())
 """
 EMPTY_APP = """
 from textual.app import App
@@ -49,7 +58,7 @@ def large_job(scratch: Path, scale: float) -> None:
     ]
     ours, bare = (least(list(costs)) for costs in zip(*pairs, strict=True))
     note(f"dmon status {ours}; bare msgspec decode {bare}")
-    at_most("CPU time against the bare decode", ours.cpu_s / bare.cpu_s, 2.5, "x")
+    at_most("CPU time against the bare decode", ours.cpu_s / bare.cpu_s, 1.7, "x")
     at_most("peak memory of status", ours.peak_mb, 300, " MB")
 
 
@@ -72,13 +81,61 @@ def ten_times(scratch: Path, scale: float) -> None:
 
 
 def ceiling(scratch: Path, scale: float) -> None:
-    ranks, steps = 1024, int(12_000 * scale)
-    note(f"{ranks:,} ranks x {steps:,} steps, {write_history(scratch / 'job', ranks, steps) / 1e6:.0f} MB")
-    cost, printed = run_to_end(DMON, "status", "--json", scratch / "job")
-    (run,) = json.loads(printed)["runs"]
-    assert run["loss"]["points"] == steps
-    note(f"dmon status {cost}; its notices: {run['notices']}")
-    at_most("peak memory against the ceiling", cost.peak_mb * 1e6 / MEMORY_CEILING_BYTES, 1.75, "x")
+    """The ceiling shrinks with the logs, each of which would take several times as much without it."""
+    scale *= CEILING_SCALE
+    limit, steps = MEMORY_CEILING_BYTES * scale, round(1e6 * scale)
+
+    def peak_mb(*paths: Path) -> tuple[float, str]:
+        with on_screen(sys.executable, "-c", WITH_CEILING, int(limit), *paths) as screen:
+            screen.wait_until(lambda: screen.step and "LOADING" not in screen.line(0), LONG_PATIENCE_S)
+            screen.wait_until(
+                lambda: len(paths) == 1 or f" {len(paths)} runs " in screen.text, LONG_PATIENCE_S
+            )
+            for key in "321":
+                screen.child.send(key)
+                screen.watch(1)
+            return screen.cost.peak_mb, screen.text
+
+    def chain(folder: Path) -> None:
+        for job in range(4):
+            resumed = f"Resuming from checkpoint ckpt/checkpoint-{job * 3 * steps}\n" * bool(job)
+            _write_prints(folder / f"slurm-{job + 1}.out", resumed, job * 3 * steps + 1, 3 * steps)
+
+    def sweep(folder: Path) -> list[Path]:
+        for run in range(6):
+            write_history(folder / f"run{run}", 2, steps)
+        return sorted(folder.iterdir())
+
+    write_history(scratch / "small", 2, 10)
+    floor_mb, folder = peak_mb(scratch / "small")[0], scratch / "job"
+    note(f"a ceiling of {limit / 1e6:.0f} MB; a screen with a tiny run takes {floor_mb:.0f} MB")
+    jobs: dict[str, Callable[[], object]] = {
+        "128 ranks": lambda: write_history(folder, 128, steps // 8, beats=True),
+        "8 ranks": lambda: write_history(folder, 8, 2 * steps, 0.1),
+        "one printed log": lambda: _write_prints(folder / "train.log", "", 1, 20 * steps),
+        "stacks": lambda: write_evaluation(folder, 32, steps // 50),
+        "profiles": lambda: write_profiles(folder, round(2048 * scale), 40),
+        "a chain of 4 jobs": lambda: chain(folder),
+        "6 runs overlaid": lambda: sweep(folder),
+    }
+    for title, write in jobs.items():
+        paths = written if isinstance(written := write(), list) else [folder]
+        size_mb = sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
+        used_mb, text = peak_mb(*paths)
+        assert "To save memory" in text, text
+        at_most(
+            f"{title}, {size_mb:,.0f} MB of log: peak above that", (used_mb - floor_mb) * 1e6 / limit, 1, "x"
+        )
+        shutil.rmtree(folder)
+
+
+def _write_prints(path: Path, opening: str, first: int, steps: int) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with path.open("w") as file:
+        file.write(opening)
+        file.writelines(
+            f"step {step} loss {loss_at(step):.4f} lr 0.0003\n" for step in range(first, first + steps)
+        )
 
 
 def first_frame(scratch: Path, scale: float) -> None:

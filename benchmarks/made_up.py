@@ -1,5 +1,6 @@
 """Made-up jobs for load: logs in the harness's format, and a writer that keeps them growing."""
 
+import json
 import math
 import os
 import random
@@ -70,6 +71,35 @@ def write_history(
         )
         os.utime(path, (time.time() - ago_s,) * 2)
     return size
+
+
+def write_evaluation(folder: Path, ranks: int, beats: int) -> None:
+    """A job that has evaluated for this many heartbeats, each with 30 frames that no other one has."""
+    write_history(folder, ranks, 100, ago_s=beats * BEAT_S)
+    frame = '  File "/opt/lib/python3.11/site-packages/torch/nn/modules/module.py", line {}, in _call_impl\n'
+    began = time.time() - beats * BEAT_S
+    for rank in range(ranks):
+        with (folder / f"rank{rank}.jsonl").open("a") as file:
+            for beat in range(beats):
+                stack = frame.format(1750) * 29 + frame.format(rank * beats + beat)
+                doing = {"step": 100, "phase": "eval", "moving": True, "stack": stack}
+                print(json.dumps({"event": "beat", "time": began + beat * BEAT_S, **doing}), file=file)
+
+
+def write_profiles(folder: Path, ranks: int, records: int) -> None:
+    """A job with this many `profile` records on each rank, of 20 lines each."""
+    write_history(folder, ranks, records)
+    sources = [[number, "train.py", number, "train"] for number in range(20)]
+    lines = [[number, "forward", 50.0] for number in range(20)]
+    spent = {"steps": 1, "host_s": {"forward": 1.0}, "samples": 30, "sources": sources, "lines": lines}
+    began = time.time() - records
+    each = (
+        {"event": "profile", "time": began + step, "step": step, **spent} for step in range(1, records + 1)
+    )
+    text = "".join(f"{json.dumps(record)}\n" for record in each)
+    for rank in range(ranks):
+        with (folder / f"rank{rank}.jsonl").open("a") as file:
+            file.write(text)
 
 
 @contextmanager

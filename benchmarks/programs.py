@@ -122,8 +122,8 @@ class Screen:
         self.bytes_received += len(data)
         self._stream.feed(data)
 
-    def wait_until(self, holds: Callable[[], object]) -> None:
-        deadline = time.monotonic() + PATIENCE_S
+    def wait_until(self, holds: Callable[[], object], patience_s: float = PATIENCE_S) -> None:
+        deadline = time.monotonic() + patience_s
         while not holds():
             assert time.monotonic() < deadline, self.text
             self.read()

@@ -68,6 +68,13 @@ def duration(seconds: float) -> str:
     return f"{whole // 86_400:,}d {whole % 86_400 // 3600}h"
 
 
+def seconds(value: float) -> str:
+    """A step's time or a part of it."""
+    if value < 1:
+        return f"{value * 1000:.{int(value < 0.01)}f} ms"
+    return f"{value:,.0f} s" if 100 <= value < 1e9 else f"{value:.3g} s"
+
+
 def size(count: float) -> str:
     if math.isfinite(count) and count < 2**30:
         return f"{count / 2**20:.0f} MiB"

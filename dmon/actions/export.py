@@ -43,10 +43,10 @@ def readings(run: Run) -> Iterator[ExportRow]:
         for row in _of_job(job):
             if row.attempt is None:
                 yield row
-            elif row.metric not in own[row.attempt][1].borrowed:
+            elif row.metric not in own[row.attempt][1].merged_tables:
                 yield row._replace(attempt=own[row.attempt][0])
     for number, attempt in enumerate(run.attempts):
-        for name, by_rank in attempt.borrowed.items():
+        for name, by_rank in attempt.merged_tables.items():
             for rank, tables in by_rank.items() if isinstance(name, str) else ():
                 for step, when, value in np.array(pooling.of_rank(tables, name)).T.tolist():
                     yield ExportRow(

@@ -116,6 +116,8 @@ class Alert:
     metric: str | None = None
     # It ended because the new level has become the usual one, and not because the old one came back.
     lasting: bool = False
+    # For `straggler`: the message without its guess that the compute is slow, which a profile may overrule.
+    without_guess: str | None = None
 
     @property
     def history(self) -> str:

@@ -27,14 +27,14 @@ def judge(at: RunAt, alerts: list[Alert], hang_after: float | None) -> Verdict:
         verdict = startup.judge_without_ranks(at, HANG_FLOOR_S) or _judge_text(at, hang_after)
     verdict = silence.explained_by_full_disk(at, explained_by_command(at, verdict))
     diverged = divergence(at, alerts, verdict.state in (*ENDED, "silent"))
-    if diverged:
-        diverged = explained(diverged, nan_origin(at, alerts), last_sound_checkpoint(at, alerts))
     if (found := found_by_repeating(at, verdict.diagnosis)) and found.cause == "nan_loss":
         # A script's own error keeps its traceback as its evidence.
         origin = nan_origin(at, alerts) if stopped_on_nan(at) else None
         found = explained(found, origin, last_sound_checkpoint(at, alerts, found))
         found = with_unfinished_step(at, found)
         return replace(verdict, diagnosis=found)
+    if diverged:
+        diverged = explained(diverged, nan_origin(at, alerts), last_sound_checkpoint(at, alerts))
     if found is None and diverged:
         state = "failed" if verdict.state == "finished" else verdict.state
         return replace(verdict, state=state, diagnosis=diverged)

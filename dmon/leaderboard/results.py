@@ -104,10 +104,10 @@ def _fault(run: Snapshot, scores: list[Score], is_policy: bool) -> str | None:
     if not all(math.isfinite(each.last) for each in scores):
         return "NaN"
     # A policy's loss may rise while it learns.
-    return "diverged" if not is_policy and _has_blown_up(run.loss) else None
+    return "diverged" if not is_policy and _ends_far_above_its_lowest(run.loss) else None
 
 
-def _has_blown_up(loss: Curve) -> bool:
+def _ends_far_above_its_lowest(loss: Curve) -> bool:
     if len(loss) < PARTS:
         return len(loss) > 2 and bool(loss.mean[-2:].min() > DIVERGED_FACTOR * loss.mean[0] > 0)
     ends = np.linspace(0, len(loss), PARTS + 1).astype(int)[1:]

@@ -48,7 +48,7 @@ class Attempt:
         self.identity = object()
         # Those of its own files, and those that take their place in a joined run.
         self.own_tables: TablesByName = {}
-        self.borrowed: TablesByName = {}
+        self.merged_tables: TablesByName = {}
         self._tables_by_name: TablesByName = {}
         self._pools: dict[Metric, Columns] = {}
         self._stale_from: dict[Metric, float] = {}
@@ -69,11 +69,11 @@ class Attempt:
                 by_name[name].setdefault(table.rank, []).append(table)
                 self._stale_from[name] = -math.inf
         self.own_tables = dict(by_name)
-        self.borrow(self.borrowed)
+        self.use_merged(self.merged_tables)
 
-    def borrow(self, tables: TablesByName) -> None:
-        """Use these for their metrics, in place of those that it has borrowed before."""
-        before, self.borrowed = self.borrowed, tables
+    def use_merged(self, tables: TablesByName) -> None:
+        """Use these for their metrics, in place of those that were merged before."""
+        before, self.merged_tables = self.merged_tables, tables
         for name in before.keys() | tables.keys() if tables is not before else ():
             old, new = ([t for own in each.get(name, {}).values() for t in own] for each in (before, tables))
             changes = map(_first_change, old, new) if len(old) == len(new) else [-math.inf]

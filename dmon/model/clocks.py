@@ -45,7 +45,8 @@ class HostClocks:
 
     def align(self, attempt: Attempt) -> bool:
         """Learn from an attempt's first steps. Returns whether any host's offset changed."""
-        if not (tables := _tables_by_host(attempt)):
+        is_settled = all(proc.host in self._settled for proc in attempt.procs.values())
+        if is_settled or not (tables := _tables_by_host(attempt)):
             return False
         reference = next((host for host in tables if host in self._settled), next(iter(tables)))
         self._settled.add(reference)

@@ -7,11 +7,11 @@ import msgspec
 
 from dmon.discovery.files import RunFiles
 from dmon.model.attempt import Attempt
-from dmon.model.borrowing import Loan, borrow
-from dmon.model.loans import history_before, loans_from
+from dmon.model.attempt_matching import history_before, match_attempts
 from dmon.model.reading.log_file import ReadMode
 from dmon.model.reading.parsed_log import stated
 from dmon.model.run import Run
+from dmon.model.source_merging import SourceMatch, merge_sources
 from parsers.detect import ReadOptions
 
 # What a job takes from the one before it, and from its other sources, if its own log does not say.
@@ -105,19 +105,21 @@ class JoinedRun(Run):
         jobs = list(zip([*self.earlier_jobs, self], self.files.jobs or [self.files], strict=True))
         unnumbered = {attempt for run, part in jobs if part.renumbered for attempt in run.own_attempts}
         every = [attempt for run, _ in jobs for attempt in run.own_attempts]
-        loans: dict[Attempt, list[Loan]] = {attempt: [] for attempt in every}
-        history: list[Loan] = []
+        matches: dict[Attempt, list[SourceMatch]] = {attempt: [] for attempt in every}
+        history: list[SourceMatch] = []
         for source in self._companions:
             job = source.files.of_job
             if source.facts.step_unit == "reading":
                 continue
             own = every if job is None else jobs[job][0].own_attempts
-            for attempt, loan in loans_from(source, own, unnumbered, job is not None).items():
-                loans[attempt].append(loan)
-                history = history or (history_before(source, loan) if attempt is every[0] else [])
+            for attempt, match in match_attempts(source, own, unnumbered, job is not None).items():
+                matches[attempt].append(match)
+                history = history or (history_before(source, match) if attempt is every[0] else [])
         for number, (run, part) in enumerate(jobs):
             is_printed = part.kind == "printed"
-            took_steps = [borrow(each, loans[each], is_printed, part.renumbered) for each in run.own_attempts]
+            took_steps = [
+                merge_sources(each, matches[each], is_printed, part.renumbered) for each in run.own_attempts
+            ]
             if any(took_steps):
                 run.facts = msgspec.structs.replace(run.facts, step_unit="step", total_steps=None)
             for source in self._companions_of(number):
@@ -128,7 +130,7 @@ class JoinedRun(Run):
                 run.own_attempts[0].purge_step = part.resumed_from + 1
         self._put_before(history)
 
-    def _put_before(self, history: list[Loan]) -> None:
+    def _put_before(self, history: list[SourceMatch]) -> None:
         """The earlier attempts stay the same objects while they do not change, so their alerts are kept."""
         sources = [*self.earlier_jobs, *(self._companions if history or self.earlier_jobs else ())]
         versions = [
@@ -139,8 +141,8 @@ class JoinedRun(Run):
             return
         self._earlier_versions, first = versions, -len(history) - len(own)
         self._earlier = [Attempt(number) for number in range(first, -len(own))]
-        for attempt, loan in zip(self._earlier, history, strict=True):
-            borrow(attempt, [loan], is_printed=False, renumber=False)
+        for attempt, match in zip(self._earlier, history, strict=True):
+            merge_sources(attempt, [match], is_printed=False, renumber=False)
         self._job_of = {each.renumbered(number): run for number, (run, each) in enumerate(own, -len(own))}
         self._earlier += self._job_of
 

@@ -83,8 +83,11 @@ def _across_ranks(
     grid, numbers = np.array(values), np.array(ranks, dtype=np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         mean, low, high = grid.sum(axis=0) / len(ranks), grid.min(axis=0), grid.max(axis=0)
-    low_rank, high_rank = (
-        np.where(np.isnan(edge), np.nan, numbers[(grid == edge).argmax(axis=0)]) for edge in (low, high)
-    )
+    low_rank = high_rank = np.full(len(steps), numbers[0])
+    # Many readings, such as the learning rate, are the same on all ranks.
+    if not (low == high).all():
+        low_rank, high_rank = (
+            np.where(np.isnan(edge), np.nan, numbers[(grid == edge).argmax(axis=0)]) for edge in (low, high)
+        )
     count = np.full(len(steps), float(len(ranks)))
     return Curve(steps, earliest, mean, low, high, count, low_rank, high_rank)

@@ -31,7 +31,7 @@ from dmon.settings.sources import RunSettings
 from dmon.snapshot.events import diagnosed_end, run_events
 from dmon.snapshot.joins import JobEvents, run_parts
 from dmon.snapshot.printed_errors import abandoned_attempt
-from dmon.snapshot.ranks import rank_views
+from dmon.snapshot.ranks import RankViews
 from dmon.snapshot.values import CurveKey, RunEvent, Snapshot, TimelineSpan
 from parsers import names
 
@@ -50,6 +50,7 @@ class OpenRun:
         self._headline_alerts = HeadlineAlerts()
         self._settings = RunSettings(run)
         self._jobs = JobEvents(run)
+        self._ranks = RankViews()
         self._failures: dict[Attempt, RunEvent | None] = {}
 
     def snapshot(
@@ -76,7 +77,7 @@ class OpenRun:
         alerts = with_stop_alerts(at, self._alerts.at(at))
         verdict = judge(at, alerts, self._hang_after)
         alerts = self._headline_alerts.applied_to(alerts, at, main, verdict.state in (*ENDED, "silent"))
-        ranks = rank_views(at, verdict, alerts, main.name if main else None)
+        ranks = self._ranks.at(at, verdict, alerts, main.name if main else None)
         tokens = pace.throughput(at, pace.TOKENS)
         vram = at.curve(names.VRAM_BYTES)
         position = timeline.position_at(at.moment)

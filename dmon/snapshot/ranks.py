@@ -12,19 +12,29 @@ from parsers import names
 from parsers.failures.oom_message import read_oom_message
 
 
-def rank_views(
-    at: RunAt, verdict: Verdict, alerts: list[Alert], headline: str | None
-) -> tuple[RankView, ...]:
-    states = dict(verdict.rank_states)
-    if verdict.state == "running":
-        stragglers = (alert.rank for alert in alerts if alert.kind == "straggler" and alert.end_step is None)
-        states.update({rank: "slow" for rank in stragglers if rank is not None})
-        states.update(dict.fromkeys(set(at.ranks) - at.procs.keys() if at.procs else (), "starting"))
-    # A failed job's other ranks did not fail, whatever else became of them.
-    rest = "stopped" if verdict.state == "failed" and states else verdict.state
-    # Not the wall clock: a run that has ended keeps its last readings.
-    newest = min(at.moment.time, at.run.last_time)
-    return tuple(_view(at, rank, states.get(rank, rest), newest, headline) for rank in at.ranks)
+class RankViews:
+    """The rows of one run. They are kept while it stands still, since a key also asks for a snapshot."""
+
+    def __init__(self) -> None:
+        self._made_from: object = None
+        self._views: tuple[RankView, ...] = ()
+
+    def at(
+        self, at: RunAt, verdict: Verdict, alerts: list[Alert], headline: str | None
+    ) -> tuple[RankView, ...]:
+        states = dict(verdict.rank_states)
+        if verdict.state == "running":
+            slow = (alert.rank for alert in alerts if alert.kind == "straggler" and alert.end_step is None)
+            states.update({rank: "slow" for rank in slow if rank is not None})
+            states.update(dict.fromkeys(set(at.ranks) - at.procs.keys() if at.procs else (), "starting"))
+        # A failed job's other ranks did not fail, whatever else became of them.
+        rest = "stopped" if verdict.state == "failed" and states else verdict.state
+        if (made_from := (at.run.version, at.moment, states, rest, headline)) != self._made_from:
+            # Not the wall clock: a run that has ended keeps its last readings.
+            newest = min(at.moment.time, at.run.last_time)
+            views = (_view(at, rank, states.get(rank, rest), newest, headline) for rank in at.ranks)
+            self._made_from, self._views = made_from, tuple(views)
+        return self._views
 
 
 def _view(at: RunAt, rank: int, state: str, newest: float, headline: str | None) -> RankView:

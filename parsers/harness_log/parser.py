@@ -42,6 +42,7 @@ _KNOWN_EVENTS = {kind.__struct_config__.tag for kind in _KNOWN}
 _decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_RECORD, strict=False)
 _UNDECODABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 
+_LINE = re.compile(rb"[^\r\n]+")
 _OPENING = re.compile(rb'"event"\s*:\s*"(?:start|launch)"')
 _VERSIONED = re.compile(rb'"v"\s*:\s*\d')
 _GPU = re.compile(rb'"event"\s*:\s*"gpu"')
@@ -59,7 +60,7 @@ def is_harness_log(head: bytes) -> bool:
             or (_GPU.search(line) and _TIMED.search(line) and b'"index"' in line)
             or (_STEP.search(line) and _TIMED.search(line) and _OWN_FIELD.search(line))
         )
-        for line in head.splitlines()
+        for line in map(re.Match.group, _LINE.finditer(head))
     )
 
 

@@ -83,8 +83,10 @@ def _names(given: tuple[bool, ...]) -> tuple[str, ...]:
 def _all_at_once(numbers: np.ndarray, lines: np.ndarray) -> list[Readings]:
     columns = np.empty((numbers.shape[1] + 1, len(lines)))
     columns[:LINE], columns[LINE], columns[FIRST_VALUE:] = numbers.T[:LINE], lines, numbers.T[LINE:]
-    if not (valid := in_range(columns[STEP], columns[TIME])).all():
-        columns = columns[:, valid]
+    if not (
+        in_range(*columns[:LINE].min(axis=1).tolist()) and in_range(*columns[:LINE].max(axis=1).tolist())
+    ):
+        columns = columns[:, in_range(columns[STEP], columns[TIME])]
     given = columns != _ABSENT
     if (given == given[:, :1]).all():
         return [_table(columns, given[:, 0])] if given.size else []

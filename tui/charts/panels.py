@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from dmon import words
 from dmon.snapshot import Curve, Snapshot
 from tui.charts.chart import Marks, Series, chart, no_chart
 from tui.charts.chart_view import ChartView
@@ -133,7 +134,7 @@ def memory_panel(run: Snapshot, traces: Sequence[Trace], is_vram: bool) -> Panel
 def seconds_panel(traces: Sequence[Trace]) -> Panel:
     """Its y axis is in the unit that its title uses."""
     is_short = all(trace.curve.mean[-1] < 1 for trace in traces if len(trace.curve))
-    return Panel(traces, numbers.seconds, 0.001 if is_short else 1, from_zero=True)
+    return Panel(traces, words.seconds, 0.001 if is_short else 1, from_zero=True)
 
 
 def is_flat(memory: Curve) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from dmon import words
 from dmon.snapshot import PHASES, Period
 from tui.draw.lines import Line, justify, simplify, width_of
 from tui.text import numbers
@@ -44,7 +45,7 @@ def stacked_bars(periods: Sequence[Period], width: int, height: int) -> list[Lin
     lengths = sorted(period.step_s for period in periods)
     top = min(lengths[-1], MAX_HEIGHT * lengths[len(lengths) // 2]) or 1.0
     bars = [_bar(period, top, rows) for period in periods]
-    labels = {rows - 1: numbers.seconds(top)}
+    labels = {rows - 1: words.seconds(top)}
     lines = [
         [
             (f"{labels[row]:>7} ┤" if row in labels else f"{'│':>{AXIS_WIDTH}}", DIM),

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 # How often to check that the terminal is still there, for when no SIGHUP comes, as under nohup.
 HANG_UP_CHECK_S = 2.0
 # A key takes many system calls, and after each the screen may wait this long for the GIL.
-SWITCH_S = 0.001
-# A large job's update makes some ten thousand objects, which reference counting frees.
-GC_EVERY_OBJECTS = 50_000
+SWITCH_S = 0.0002
+# A large job's update makes nearly this many objects, which reference counting frees.
+GC_EVERY_OBJECTS = 150_000
 
 
 class _TerminalOutput(io.FileIO):

@@ -49,11 +49,6 @@ def size_of(used: float | None, total: float | None) -> str:
     return f"{part.removesuffix(whole[-4:])}/{whole}"
 
 
-def seconds(value: float) -> str:
-    """Short, since three of them may share half a line."""
-    return f"{value * 1000:.{int(value < 0.01)}f} ms" if value < 1 else f"{short(value)} s"
-
-
 def clock(seconds: float) -> str:
     """A length of time as `1:02:03`."""
     minutes, second = divmod(int(seconds), 60)

@@ -50,7 +50,7 @@ def scope(profile: Profile) -> str:
     if profile.step_s is None:
         return f"Sampled {ranks} for {words.duration(profile.seconds)}."
     steps = f"Steps {profile.first_step:,}-{profile.last_step:,}"
-    return f"{steps} on {ranks} took {numbers.seconds(profile.step_s)} each."
+    return f"{steps} on {ranks} took {words.seconds(profile.step_s)} each."
 
 
 def findings(profile: Profile) -> Iterator[str]:
@@ -106,7 +106,7 @@ def _mean(periods: Sequence[Period]) -> Period:
 
 
 def _time(seconds: float) -> str:
-    return numbers.seconds(seconds) if seconds < 10 else words.duration(seconds)
+    return words.seconds(seconds) if seconds < 10 else words.duration(seconds)
 
 
 def _wrapped(sentences: Sequence[str], width: int) -> list[str]:
@@ -120,7 +120,7 @@ def _phase_table(profile: Profile) -> list[str]:
     rows = [(f"{each.first_step:,}-{each.last_step:,}", each.step_s, each.phases) for each in periods]
     columns: list[Column[tuple[str, float | None, dict[str, float]]]] = [
         Column("steps", lambda row: row[0], str, numeric=False),
-        Column("step", lambda row: row[1], numbers.seconds),
+        Column("step", lambda row: row[1], words.seconds),
         *(Column(name, lambda row, name=name: row[2][name], numbers.percent) for name in PHASES),  # type: ignore[misc]
     ]
     return table_text(columns, [*(rows if len(rows) > 1 else ()), ("all", profile.step_s, profile.phases)])

@@ -30,7 +30,7 @@ class GpuPanel:
     """A gauge for each GPU where those fit. Otherwise a bar chart, which names the fullest and least busy."""
 
     def __init__(self, run: Snapshot) -> None:
-        self.run = run
+        self.ranks, self.others = run.ranks, run.other_gpus
         # Beside GPUs that have rows of their own, a rank without sensors would count twice.
         ranks = [rank for rank in run.ranks if rank.gpu or (uses_gpu(rank) and not run.other_gpus)]
         self.gpus = _without_repeats([*ranks, *gpu_rows(run)])

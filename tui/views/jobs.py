@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from dmon import words
 from dmon.jobs import ListUpdate
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, block, fit, justify, width_of, wrapped
+from tui.draw.lines import Line, block, fit, justify, key_hints, width_of, wrapped
 from tui.text import job_table, jobs, numbers
 from tui.text.escapes import plain
 from tui.text.job_table import (
@@ -122,7 +122,6 @@ class JobsView:
         metrics = Counter(row.metric for row in rows if row.metric)
         self._usual_metric = max(metrics, key=metrics.__getitem__, default=None)
         self._cells = {each: max((cell_len(each.cell(row)) for row in rows), default=0) for each in columns}
-
         if len(metrics) > 1:
             self._cells[SHORT_CURVE] = jobs.CURVE_CELLS // 2
 
@@ -243,8 +242,8 @@ class JobsView:
         row = self._cursor.row if self._cursor.rows else None
         action = "open" if not (row and row.tasks) else "hide tasks" if self._is_open(row) else "show tasks"
         keys = [("↑↓", "move"), ("enter", action), ("y", "copy")] if row else []
-        line: Line = [each for key, what in keys for each in ((f" {key}", KEY), (f" {what} ", DIM))]
-        return justify(line, [("q", KEY), (" quit ", "")], width)
+        ending: Line = [("q", KEY), (" quit ", "")]
+        return justify(key_hints(keys, width - width_of(ending)), ending, width)
 
 
 def _label(row: JobRow) -> str:

@@ -8,9 +8,8 @@ from dmon.snapshot import EMPTY_CURVE, MetricChoice, Snapshot
 from tui.charts.overlay import Overlay
 from tui.charts.panels import Panel, PanelGroup, Trace, bytes_panel
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, box, horizontal, justify, with_bottom
+from tui.draw.lines import Line, box, horizontal, justify, key_hints, with_bottom
 from tui.text import numbers, summary
-from tui.text.styles import DIM, KEY
 from tui.views.view import FooterKeys, Prompt, ScreenState, View
 
 # The size that a chart should have. The view draws as many metrics as fit, and two even on a small screen.
@@ -54,7 +53,7 @@ class MetricsTab(View):
         lines = self._cursor.highlight([self._row(run, name) for name in self._listed], self._list_width - 2)
         title = f"/{self._filter}" if self._filter else words.counted(len(names), "metric")
         listing = box(title, lines, self._list_width, height)
-        listing = with_bottom(listing, [(f" {HEADLINE_KEY}", KEY), (" sets the headline ", DIM)])
+        listing = with_bottom(listing, key_hints([(HEADLINE_KEY, "sets the headline")], self._list_width - 2))
         return horizontal(listing, self._charts(run, across, room, height))
 
     def footer_keys(self, playback: FooterKeys) -> FooterKeys:

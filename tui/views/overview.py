@@ -31,7 +31,7 @@ class OverviewTab(View):
     """The main charts, the evidence of a failure, and each rank with its GPU."""
 
     _main_width = 1
-    # Kept for as long as its snapshot, so that a key does not go through thousands of GPUs again.
+    # Kept for as long as its ranks, so that a key does not go through thousands of GPUs again.
     _gpus: GpuPanel | None = None
 
     def render(self, run: Snapshot, width: int, height: int) -> list[Line]:
@@ -40,7 +40,7 @@ class OverviewTab(View):
 
     def _readings(self, run: Snapshot, width: int, height: int) -> list[Line]:
         panels = [panel for panel in _panels(run) if any(len(trace.curve) for trace in panel.traces)]
-        if not self._gpus or self._gpus.run is not run:
+        if not self._gpus or self._gpus.ranks is not run.ranks or self._gpus.others != run.other_gpus:
             self._gpus = GpuPanel(run)
         table = _ranks_and_gpus(run, self._gpus, width, height) if height >= MIN_CHART_ROWS + 2 else []
         split = _memory_at_error(run, width, height - len(table))

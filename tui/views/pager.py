@@ -15,6 +15,10 @@ Pane: TypeAlias = FilePane | FoldedPane
 
 # A page is read again after this many seconds, or after this many times the CPU time that it took.
 REFRESH_S, REFRESH_COSTS = 0.5, 20
+# Of a job's many files, no more than this many are looked at in a second.
+FILES_PER_S = 250
+# A page that no view has fetched for this long may be off screen.
+UNFETCHED_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,9 @@ class Pager:
     def _run(self) -> None:
         pane: Pane | None = None
         opened, refresh_s = None, REFRESH_S
+        sizes: list[int] = []
+        sized: object = None
+        next_look = 0.0
         while True:
             tasks = []
             with contextlib.suppress(queue.Empty):
@@ -135,7 +142,10 @@ class Pager:
             choice, self._height = self._wanted
             began = time.thread_time()
             try:
-                version = (choice, [file.path.stat().st_size for file in choice.files])
+                if choice.identity != sized or time.monotonic() >= next_look:
+                    sizes, sized = [file.path.stat().st_size for file in choice.files], choice.identity
+                    next_look = time.monotonic() + (len(sizes) - 1) / FILES_PER_S
+                version = (choice, sizes)
                 if version != opened or not pane:
                     pane, opened = choice.open(), version
                 for task in tasks:
@@ -144,7 +154,8 @@ class Pager:
             except OSError as error:
                 page = Page(notice=f"cannot be read: {error.strerror}")
             refresh_s = max(REFRESH_S, min((time.thread_time() - began) * REFRESH_COSTS, 5.0))
-            if page != self._page and choice.identity == self._wanted[0].identity:
+            is_unfetched = time.monotonic() > self._fetched_at + UNFETCHED_S
+            if (page != self._page or is_unfetched) and choice.identity == self._wanted[0].identity:
                 self._page, changed_at = page, time.monotonic()
                 self._on_change()
                 # A page that no view fetches is off screen, so it is not read again until one does.

@@ -8,7 +8,7 @@ import numpy as np
 
 from dmon.snapshot import RankView, Snapshot
 from tui.draw.cursor import Cursor
-from tui.draw.lines import Line, fit
+from tui.draw.lines import Line, fit, simplify
 from tui.text import numbers
 from tui.text.columns import Column
 from tui.text.styles import CURSOR, DIM, LEVELS, STATE_STYLES
@@ -29,11 +29,19 @@ class RankGrid:
 
     lines: list[Line]
     legend: Line
-    # The index of the rank drawn at each cell, and the line of the one under the cursor.
-    cells: dict[tuple[int, int], int]
+    # For the place at which each host's cells begin, the indices of their ranks.
+    starts: dict[tuple[int, int], list[int]]
+    cell_width: int
     cursor_line: int
     # How far the cursor's index moves for one line.
     stride: int
+
+    def index_at(self, x: int, y: int) -> int:
+        """That of the rank which is drawn there, or -1."""
+        for (left, line), indices in self.starts.items():
+            if line == y and 0 <= (place := (x - left) // self.cell_width) < len(indices):
+                return indices[place]
+        return -1
 
 
 def shades(column: Column[RankView]) -> bool:
@@ -63,19 +71,20 @@ def rank_grid(
     # As few hosts in a line as will do, since a column of them is easiest to read.
     across = min(math.ceil(len(rows) / height), across)
     lines: list[Line] = [[] for _ in range(math.ceil(len(rows) / across))]
-    cells, cursor_line = {}, 0
+    starts, cursor_line = {}, 0
     for number, (host, indices) in enumerate(rows):
         y, left = number // across, number % across * size + indent
-        # Host names differ at their ends, so a long one loses its start.
-        line: Line = [(" ", ""), *fit([(host[-label:].rjust(label), DIM)], label), (" " * bool(label), "")]
-        for place, index in enumerate(indices):
+        cells: Line = []
+        for index in indices:
             symbol, style = faults.get(cursor.rows[index].rank, symbols[index])
             if index == cursor.index:
                 style, cursor_line = f"{style} {CURSOR}", y
-            line += [(symbol * max(cell - 1, 1), style), (" " * (cell > 1), "")]
-            cells.update({(left + place * cell + x, y): index for x in range(cell)})
-        lines[y] += fit(line, size)
-    return RankGrid(lines, legend, cells, cursor_line, across * longest)
+            cells += [(symbol * (cell - 1), style), (" ", "")] if cell > 1 else [(symbol, style)]
+        # Host names differ at their ends, so a long one loses its start.
+        title = [*fit([(host[-label:].rjust(label), DIM)], label), (" ", "")] if label else []
+        lines[y] += simplify([(" ", ""), *title, *cells, (" " * (longest - len(indices)) * cell, "")])
+        starts[left, y] = indices
+    return RankGrid(lines, legend, starts, cell, cursor_line, across * longest)
 
 
 def _by_state(run: Snapshot, ranks: Sequence[RankView]) -> tuple[list[tuple[str, str]], Line]:

@@ -79,7 +79,7 @@ class RanksTab(View):
 
     def handle_click(self, x: int, y: int) -> None:
         grid = self._grid
-        index = grid.cells.get((x - 1, self._grid_line.top + y - 1), -1) if grid else self._cursor.top + y - 1
+        index = grid.index_at(x - 1, self._grid_line.top + y - 1) if grid else self._cursor.top + y - 1
         if self._cursor.handle_click(index):
             self.handle_key("enter")
 

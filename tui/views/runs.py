@@ -15,7 +15,7 @@ from tui.text.leaderboard import RunColumn
 from tui.text.styles import DIM
 from tui.views.view import FooterKeys, ScreenState, View
 
-# Each overlaid run is kept in memory whole, and has a letter for its mark.
+# Each overlaid run has a letter for its mark.
 MAX_OVERLAID = 52
 KEYS: FooterKeys = [
     ("enter", "open"),

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
+from dmon import words
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
 from dmon.model.reading.profile_track import first_step
@@ -15,13 +17,21 @@ KINDS = ("straggler", "slowdown", "data_stall")
 RECORDS = 6
 # The slow steps must be this share of the steps in their records, or other steps would hide the cause.
 MIN_SLOW_SHARE = 0.25
+_COMPUTE = ("forward", "backward", "optimizer")
+
+
+class _Cause(NamedTuple):
+    """A sentence to add, and the phase that it names."""
+
+    sentence: str = ""
+    phase: str | None = None
 
 
 class Causes:
     """Keeps each alert's sentence until there are more records to judge it by."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], tuple[object, str]] = {}
+        self._known: dict[tuple[object, ...], tuple[object, _Cause]] = {}
 
     def added_to(self, alert: Alert, attempt: Attempt, step: int) -> Alert:
         """As it could be told at this step."""
@@ -41,15 +51,18 @@ class Causes:
         evidence = attempt, min(ends, slow[-1].step), written
         if self._known.get(alert.key, (None,))[0] != evidence:
             costs = costs_of(attempt.procs.values(), alert.step, min(ends, slow[-1].step), step)
-            self._known[alert.key] = evidence, _sentence(alert, ends, costs, usual) if costs else ""
-        return replace(alert, message=alert.message + self._known[alert.key][1])
+            self._known[alert.key] = evidence, _cause(alert, ends, costs, usual) if costs else _Cause()
+        cause = self._known[alert.key][1]
+        is_compute = cause.phase is None or cause.phase in _COMPUTE
+        opening = alert.message if is_compute else alert.without_guess or alert.message
+        return replace(alert, message=opening + cause.sentence)
 
 
-def _sentence(alert: Alert, ends: float, costs: list[RankCost], usual: tuple[int, int] | None) -> str:
+def _cause(alert: Alert, ends: float, costs: list[RankCost], usual: tuple[int, int] | None) -> _Cause:
     if alert.kind == "data_stall":
         lines = [line for line in top_lines(costs) if line.phase == "data"]
         is_most = lines and lines[0].share >= sum(line.share for line in lines) / 2
-        return f" Most of that goes to {wording.place(lines[0])}." if is_most else ""
+        return _Cause(f" Most of that goes to {wording.place(lines[0])}." if is_most else "")
     if alert.kind == "straggler":
         cost = next((each for each in costs if each.proc.rank == alert.rank), None)
         others = [each for each in costs if each is not cost]
@@ -57,24 +70,22 @@ def _sentence(alert: Alert, ends: float, costs: list[RankCost], usual: tuple[int
         cost = growth.slowest(costs) or costs[0]
         others = costs_of([cost.proc], *usual, alert.step - 1) if usual else []
     if cost is None or not others:
-        return ""
+        return _Cause()
     slow_share = (min(cost.span[1], ends) - max(cost.span[0], alert.step) + 1) / cost.steps
     grown = growth.growth(cost, others)
     phase = None if unsplit_reason(cost) else grown.phase
     longer_s = cost.step_s - others[0].step_s if alert.kind == "slowdown" else grown.seconds
     if slow_share < MIN_SLOW_SHARE or longer_s < growth.MIN_LAG * cost.step_s * slow_share:
-        return ""
+        return _Cause()
     if grown.seconds < longer_s / 2:
-        return f" Each step waits {_time((longer_s - grown.seconds) / slow_share)} longer for other ranks."
+        wait = words.seconds((longer_s - grown.seconds) / slow_share)
+        return _Cause(f" Each step waits {wait} longer for other ranks.")
     if not (grown.line or phase):
-        return ""
+        return _Cause()
     seconds = (grown.line.share if grown.line else phase[1] if phase else 0.0) / slow_share
     where = wording.activity(phase and phase[0], grown.line)
     if alert.kind == "slowdown":
-        return f" Each step spends {_time(seconds)} more {where}."
+        return _Cause(f" Each step spends {words.seconds(seconds)} more {where}.")
     slow_step_s = cost.step_s + grown.seconds * (1 / slow_share - 1)
-    return f" It spends {seconds / slow_step_s:.0%} more of each step {where}."
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
+    named = phase[0] if phase else grown.line.phase if grown.line else None
+    return _Cause(f" It spends {seconds / slow_step_s:.0%} more of each step {where}.", named)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,18 +37,21 @@ def straggler(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
             rows = first + np.flatnonzero(lagging[first : detected + 1])
             rank = int(Counter(late[rows].tolist()).most_common(1)[0][0])
             of_data = np.where(np.isin(last_for_data[rows], suspects), data_lag_s[rows], 0) / lag_s[rows]
-            why = "it waits for its data loader" if np.median(of_data) >= 0.5 else "its compute is slow"
-            if not len(attempt.curve(names.DATA_S)):
-                why = "the log does not tell whether data or compute is slow"
-            if reasons := _throttling(run, rank, steps.time[first], steps.time[detected]):
-                why += f", and its GPU is throttled ({reasons})"
+            is_data, has_data = np.median(of_data) >= 0.5, len(attempt.curve(names.DATA_S)) > 0
+            why = "it waits for its data loader" if is_data else "its compute is slow"
+            why = why if has_data else "the log does not tell whether data or compute is slow"
+            reasons = _throttling(run, rank, steps.time[first], steps.time[detected])
+            throttled = f", and its GPU is throttled ({reasons})" if reasons else ""
             who = words.sentence(run.describe_rank(rank))
             if len(suspects) > 1:
                 who = f"Host {run.hosts.get(rank)}, most of all rank {rank},"
             step, slower = int(steps.step[first]), np.median(lag[rows])
-            message = f"{who} has been {slower:.0%} slower than the others since step {step:,}: {why}."
+            fact = f"{who} has been {slower:.0%} slower than the others since step {step:,}"
             end = None if ended is None else blocks.step_at(steps, _edge(lagging, ended * BLOCK_STEPS, False))
-            yield Alert("straggler", rank, step, int(steps.step[detected]), end, message)
+            alert = Alert(
+                "straggler", rank, step, int(steps.step[detected]), end, f"{fact}: {why}{throttled}."
+            )
+            yield alert if is_data else replace(alert, without_guess=f"{fact}{throttled}.")
 
 
 def _lags(attempt: Attempt, steps: Curve) -> tuple[Floats, Floats, Floats, Floats]:

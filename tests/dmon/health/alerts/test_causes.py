@@ -46,3 +46,15 @@ def test_a_straggler(tmp_path, ranks):
 def test_a_data_stall(tmp_path):
     text = message(tmp_path, lambda rank: {"step_s": 2, "data_s": 1.01}, lambda rank: {"data": 1.01})
     assert text.endswith("Most of that goes to decode_jpeg (data.py:40).")
+
+
+@pytest.mark.parametrize(("phase", "usual_s"), [("other", 0.01), ("forward", 0.3)])
+def test_a_stragglers_compute_is_not_called_slow_when_the_time_goes_elsewhere(tmp_path, phase, usual_s):
+    def steps(rank):
+        return {"step_s": 1.45, **({} if rank == 1 else {"wait_s": 0.48})}
+
+    text = message(
+        tmp_path, steps, lambda rank: {phase: usual_s + 0.45} if rank == 1 else {"sync": 0.48}, 300
+    )
+    assert "more of each step in" in text
+    assert ("its compute is slow" in text) == (phase == "forward")

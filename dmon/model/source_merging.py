@@ -19,8 +19,8 @@ from parsers.tensorboard.tags import meaning_of_tag
 
 
 @dataclass(frozen=True)
-class Loan:
-    """An attempt of another source, and those of its steps that belong to the attempt that borrows."""
+class SourceMatch:
+    """An attempt of another source, and those of its steps that belong to the attempt of the run."""
 
     attempt: Attempt
     first: float = -math.inf
@@ -35,41 +35,41 @@ class Loan:
 
 
 def own_series(attempt: Attempt, name: Metric) -> Series:
-    """The lowest rank's, without what the attempt has borrowed."""
+    """The lowest rank's, without what was merged into the attempt."""
     by_rank = attempt.own_tables.get(name)
     return Series(*pooling.of_rank(by_rank[min(by_rank)], name)) if by_rank else NO_READINGS
 
 
-def borrow(attempt: Attempt, loans: list[Loan], is_printed: bool, renumber: bool) -> bool:
-    """The first loan that has a metric gives it. Returns whether the attempt has taken their steps.
+def merge_sources(attempt: Attempt, matches: list[SourceMatch], is_printed: bool, renumber: bool) -> bool:
+    """The first source that has a metric gives it. Returns whether the attempt has taken their steps.
 
     With `renumber`, the attempt's own log has no steps. With `is_printed`, its values are rounded.
     """
     own = attempt.own_tables
-    attempt.judged_until = max([attempt.judged_until, *(loan.attempt.judged_until for loan in loans)])
+    attempt.judged_until = max([attempt.judged_until, *(match.attempt.judged_until for match in matches)])
     ranks = list(own.get(Derived.STEP, {})) or [0]
     # One rank's readings can be completed. Several ranks', or an observer's, tell more than a copy does.
     is_alone, rank = len(ranks) == 1 and not attempt.procs, min(ranks)
-    steps = next(filter(None, (_true_steps(attempt, loan) for loan in loans)), None) if renumber else None
-    if not loans or (renumber and own and not (steps and is_alone)):
-        attempt.borrow({})
+    steps = next(filter(None, (_true_steps(attempt, match) for match in matches)), None) if renumber else None
+    if not matches or (renumber and own and not (steps and is_alone)):
+        attempt.use_merged({})
         return False
-    clock = own_series(attempt, Derived.STEP) if is_alone else Loan(attempt).series(Derived.STEP)
+    clock = own_series(attempt, Derived.STEP) if is_alone else SourceMatch(attempt).series(Derived.STEP)
     if steps:
         clock = Series(_along(clock.steps, *steps).round(), clock.times, clock.values)
-    timed = (each for loan in loans if (each := loan.series(Derived.STEP)).timed)
+    timed = (each for match in matches if (each := match.series(Derived.STEP)).timed)
     new_clock = next(timed, None) if is_alone and not clock.timed else None
     clock = new_clock or clock
     tables = _placed(own, steps, new_clock) if steps or new_clock else {}
     spelled = {_spelling(name): name for name in reversed(list(own)) if isinstance(name, str)}
     spelled |= {name: name for name in own if name in names.ALL and isinstance(name, str)}
     taken = rates_of_counts(set(spelled))
-    for loan, name in _offers(loans):
-        if (key := _spelling(name)) in taken or not len(series := loan.series(name)):
+    for match, name in _metrics_of(matches):
+        if (key := _spelling(name)) in taken or not len(series := match.series(name)):
             continue
         taken.add(key)
         shown = spelled.get(key, name)
-        table = _table(loan.path_of(name), attempt.number, rank, shown, series, clock)
+        table = _table(match.path_of(name), attempt.number, rank, shown, series, clock)
         if shown not in own:
             tables |= {each: {rank: [table]} for each in table.column_of if each is not Derived.STEP}
         elif is_alone and (both := _completed((tables.get(shown) or own[shown])[rank], table, bool(steps))):
@@ -79,15 +79,15 @@ def borrow(attempt: Attempt, loans: list[Loan], is_printed: bool, renumber: bool
         if is_alone and (shown == names.LOSS or not own):
             progress = tables.get(Derived.STEP) or own.get(Derived.STEP, {})
             tables[Derived.STEP] = {rank: [table, *progress.get(rank, [])]}
-    attempt.borrow(tables)
+    attempt.use_merged(tables)
     return steps is not None
 
 
-def _offers(loans: list[Loan]) -> Iterator[tuple[Loan, str]]:
+def _metrics_of(matches: list[SourceMatch]) -> Iterator[tuple[SourceMatch, str]]:
     """The names with a meaning come first, so that none is taken by another spelling."""
-    for loan in loans:
-        logged = (name for name in loan.attempt.names if isinstance(name, str))
-        yield from ((loan, name) for name in sorted(logged, key=lambda name: name not in names.ALL))
+    for match in matches:
+        logged = (name for name in match.attempt.names if isinstance(name, str))
+        yield from ((match, name) for name in sorted(logged, key=lambda name: name not in names.ALL))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -99,9 +99,9 @@ def _spelling(name: str) -> str:
     return re.sub(r"^(?:train(?:ing)?_)+", "", re.sub(r"\W+", "_", name.lower()))
 
 
-def _true_steps(attempt: Attempt, loan: Loan) -> tuple[Floats, Floats] | None:
-    """The numbers of the attempt's losses, and the steps at which the loan has them."""
-    own, other = own_series(attempt, names.LOSS), loan.series(names.LOSS)
+def _true_steps(attempt: Attempt, match: SourceMatch) -> tuple[Floats, Floats] | None:
+    """The numbers of the attempt's losses, and the steps at which the source has them."""
+    own, other = own_series(attempt, names.LOSS), match.series(names.LOSS)
     if (start := place_by_values(own, other)) is None:
         return None
     count = min(len(own), len(other) - start)
