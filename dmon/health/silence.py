@@ -10,6 +10,7 @@ import numpy as np
 from dmon import words
 from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS
 from dmon.health.results import Verdict
+from dmon.model.curve import finite_median
 from dmon.model.run_at import RunAt
 
 # With no times in it, a log shows nothing of its pace, and Python holds printed lines back for minutes.
@@ -112,4 +113,4 @@ def _limit_s(at: RunAt, hang_after: float | None) -> float:
         pauses, floor = np.diff([time for time, _ in at.run.arrivals]), UNTIMED_SILENCE_S
     if not len(pauses := pauses[np.isfinite(pauses)]):
         return floor
-    return max(floor, HANG_STEPS * float(np.median(pauses)), 2 * float(pauses.max()))
+    return max(floor, HANG_STEPS * (finite_median(pauses.tolist()) or 0.0), 2 * float(pauses.max()))

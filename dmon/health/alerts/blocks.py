@@ -15,6 +15,8 @@ BLOCK = 10
 LOOKBACK = 200
 # A new level that has held for this many readings is the usual one, and ends the alert on the change.
 LASTING_READINGS = 1000
+# Windows overlap, so a sorted copy of all of them would take many times the curve's memory.
+SORTED_AT_ONCE = 1000
 
 
 def from_step(curve: Curve, step: float, lookback: int = LOOKBACK) -> Curve:
@@ -40,8 +42,12 @@ def windows_before(values: Floats, size: int) -> Floats:
 
 def quantiles(rows: Floats, share: float) -> Floats:
     """Of each row's numbers; NaN for a row that has none."""
-    last = np.maximum((~np.isnan(rows)).sum(axis=1) - 1, 0)
-    picked: Floats = np.sort(rows, axis=1)[np.arange(len(rows)), np.rint(last * share).astype(np.intp)]
+    picked = np.empty(len(rows))
+    for first in range(0, len(rows), SORTED_AT_ONCE):
+        ordered = np.sort(rows[first : first + SORTED_AT_ONCE], axis=1)
+        last = np.maximum((~np.isnan(ordered)).sum(axis=1) - 1, 0)
+        places = np.rint(last * share).astype(np.intp)
+        picked[first : first + SORTED_AT_ONCE] = ordered[np.arange(len(ordered)), places]
     return picked
 
 
