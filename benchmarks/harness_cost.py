@@ -135,11 +135,9 @@ def main() -> int:
     met = added <= OBSERVING_TARGET_US
     for model, micro_batches in [("2.1 M parameters", 1), ("200 small tensors", 1), ("2.1 M parameters", 4)]:
         ratio, ddp_ms = against_ddp(model, micro_batches)
-        note = (
-            f"target: {DDP_TARGET:.2f}" if micro_batches == 1 else f"{micro_batches} micro-batches, no_sync"
-        )
-        print(f"{model}: {ratio:.2f} x DDP's step of {ddp_ms:.0f} ms ({note})", flush=True)
-        met &= micro_batches > 1 or ratio <= DDP_TARGET
+        work = model + f" in {micro_batches} micro-batches, against no_sync" * (micro_batches > 1)
+        print(f"{work}: {ratio:.2f} x DDP's step of {ddp_ms:.0f} ms (target: {DDP_TARGET:.2f})", flush=True)
+        met &= ratio <= DDP_TARGET
     return 0 if met else 1
 
 

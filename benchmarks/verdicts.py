@@ -1,8 +1,9 @@
 """Faults in real jobs of three ranks: what dmon says under the harness, and what torchrun alone does.
 
-python -m benchmarks.verdicts [FAULT ...]
+python -m benchmarks.verdicts [--log-every N] [FAULT ...]
 """
 
+import argparse
 import contextlib
 import re
 import subprocess
@@ -81,12 +82,17 @@ def watch(launcher: list[str], fault: str, rank: int, says: Callable[[Path, bool
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help=f"any of: {', '.join(FAULTS)}")
+    parser.add_argument("--log-every", default="1", help="the harness's option; torchrun is then left out")
+    given = parser.parse_args()
     print("| Fault | Rank | dmon | torchrun's root cause |\n| --- | --- | --- | --- |")
-    for fault in sys.argv[1:] or FAULTS:
+    for fault in given.faults or FAULTS:
         rank = FAULTS.index(fault) % 3
-        ours = watch(["harness", "--nproc", "3"], fault, rank, dmon_says)
+        ours = watch(["harness", "--nproc", "3", "--log-every", given.log_every], fault, rank, dmon_says)
         static = ["--nproc-per-node", "3", "--standalone", "--local-addr", "127.0.0.1"]
-        theirs = watch(["torch.distributed.run", *static], fault, rank, torchrun_says)
+        is_thinned = given.log_every != "1"
+        theirs = "" if is_thinned else watch(["torch.distributed.run", *static], fault, rank, torchrun_says)
         print(f"| {fault} | {rank} | {ours} | {theirs} |", flush=True)
 
 

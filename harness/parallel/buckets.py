@@ -44,22 +44,25 @@ class Bucket:
         self._address = 0
         self._lent: set[int] = set()
         self._flat: Tensor | None = None
-        # In this round: the gradients that must stay where they are.
+        # In this round: whether the flat tensor is new, and the gradients that must stay where they are.
+        self._is_fresh = False
         self._unmovable: set[int] = set()
         # The parameters that have been added. Their gradients are in the flat tensor, or copied, or None.
         self.added: set[int] = set()
         self._inside: set[int] = set()
         self._copied: dict[int, Tensor] = {}
 
-    def begin(self) -> None:
+    def begin(self, owns_gradients: bool) -> None:
         """Before a round. Gradients that are being accumulated are still in the last round's flat tensor."""
         self._flat, self.added, self._inside, self._copied = None, set(), set(), {}
+        self._is_fresh = False
         existing = {n: gradient for n, p in self.parameters.items() if (gradient := p.grad) is not None}
         in_place = {n for n in self._lent & existing.keys() if self._is_at(n, existing[n], self._address)}
         if in_place and in_place == self._lent:
             self._flat = self._storage_of(existing[min(in_place)])
         # The script has assigned the others, and may reach their memory by other names.
-        self._unmovable = set(existing) if self.keeps_addresses else existing.keys() - in_place
+        others = set() if owns_gradients else existing.keys() - in_place
+        self._unmovable = set(existing) if self.keeps_addresses else others
 
     @property
     def is_copy(self) -> bool:
@@ -84,12 +87,12 @@ class Bucket:
                 continue
             if self._flat is None and len(self.numbers) == 1 and self._is_at(number, gradient):
                 self._flat = self._storage_of(gradient)
-            place, is_plain = self.place(number), self._is_plain(gradient)
-            if is_plain and gradient.data_ptr() == place.data_ptr():
+            place, is_plain = self._allocated().as_strided(*self._places[number]), self._is_plain(gradient)
+            if is_plain and not self._is_fresh and gradient.data_ptr() == place.data_ptr():
                 self._inside.add(number)
                 scaled.append(place)
                 continue
-            source = gradient.to_dense() if gradient.is_sparse else gradient
+            source = gradient.to_dense() if not is_plain and gradient.is_sparse else gradient
             # Divided before the sum, which could overflow in half precision.
             if source.numel() >= LARGE:
                 torch.mul(source, self._share, out=place)
@@ -135,13 +138,13 @@ class Bucket:
 
     def _allocated(self) -> Tensor:
         if self._flat is None:
-            self._flat = self.zeros()
+            self._flat, self._is_fresh = self.zeros(), True
         return self._flat
 
     def _is_plain(self, gradient: Tensor) -> bool:
         """With create_graph=True a gradient is part of a graph, and autograd may have saved it."""
-        is_dense = type(gradient) is Tensor and gradient.layout == torch.strided
-        return is_dense and gradient.dtype == self._dtype and not gradient.requires_grad
+        is_dense = type(gradient) is Tensor and gradient.layout is torch.strided
+        return is_dense and gradient.dtype is self._dtype and not gradient.requires_grad
 
     def _is_at(self, number: int, gradient: Tensor, address: int | None = None) -> bool:
         """Whether the gradient is in its place in a storage of this bucket's size, at `address` if given."""

@@ -14,6 +14,7 @@ from harness.context import RankContext
 from harness.errors import Refusal, notify
 from harness.observe.hooks import Backward, BatchSize, Plugin
 from harness.parallel import caller, differences, guesses
+from harness.parallel.averaging import Averaging
 from harness.parallel.data.loaders import Sharding
 from harness.parallel.data.same_batches import SameBatchCheck
 from harness.parallel.data.same_data import SameDataCheck
@@ -55,6 +56,7 @@ class DataParallel(Plugin):
         self._sharding = Sharding(context, mode, self._peers, self._models, self._seeds, self._same_data)
         checks = DeferredChecks(self._group)
         self._weights = WeightSync(context, mode, self._peers, self._models, self._group, checks)
+        self._averaging = Averaging(context, mode, self._models, self._group, self._weights)
         self._same_batches = SameBatchCheck(context, self._group, checks, self._source)
         self._graphs = graphs.AveragingGraphs(self._replay)
         self._backwards = 0
@@ -78,6 +80,7 @@ class DataParallel(Plugin):
                 part.install()
             for plugin in (self._sharding, self):
                 self._mode.plug_in(plugin)
+            self._context.resumable["accumulation"] = self._averaging.accumulation
         self._seeds.install()
         self._context.resumable["seeds"] = self._seeds
 
@@ -87,7 +90,7 @@ class DataParallel(Plugin):
         self.default_group.finish(succeeded)
         try:
             if succeeded and self._mode.averages:
-                self._weights.finish()
+                self._averaging.finish()
                 self._same_batches.finish()
             if succeeded and self._mode.is_active:
                 self.rank_zero.finish()
@@ -108,7 +111,7 @@ class DataParallel(Plugin):
         self._models.add(optimizer)
         self._made_at[id(optimizer)] = line = caller.line()
         if self._mode.averages:
-            self._weights.broadcast_initial(optimizer)
+            self._averaging.add_optimizer(optimizer)
         if self._mode.averages and is_new_model:
             self._refuse_model_per_batch(line)
             self._same_data.check_new_model(optimizer)
@@ -122,36 +125,14 @@ class DataParallel(Plugin):
             self._before_round()
         if not self._mode.averages:
             return False
-        loss, weight = backward.loss, backward.weight
-        has_parameters = self._weights.before_backward(backward)
-        if self._models.is_searching and not is_captured:
-            self._note_differences(backward)
-        if loss is None or weight == 1:
-            run()
-        else:
-            run(torch.full_like(loss, weight))
-        if has_parameters:
-            self._backwards += 1
-            own = None if loss is None else loss.detach() if weight == 1 else loss.detach() * weight
-            mean = self._loop.waits.timed(self._weights.after_backward, own)
-            # The script then prints what one process would, and `if loss < x: break` goes the same way on
-            # each rank. A graph that is kept may need the value as it was.
-            if loss is not None and not (keeps_graph or self._weights.is_uneven):
-                loss.data.copy_(mean)
-            # With no loader to count them out, as in a policy gradient, a step's passes are an episode's.
-            if (
-                self._backwards > max(self._stepped_at.values(), default=0) + 1
-                and not self._sharding.current()
-            ):
-                self._weights.allow_uneven_passes()
-        if is_captured:
-            self._graphs.note_captured_round()
-            self._same_batches.note_capture(backward)
-        elif self._mode.averages:
-            self._check_batch(backward)
+        with self._averaging.accumulation.lock:
+            self._average_pass(backward, run, keeps_graph, is_captured)
+        if self._averaging.accumulation.was_touched:
+            self._averaging.average_accumulated()
         return True
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._averaging.average_accumulated()
         if not self._mode.averages:
             return None
         # One that was unpickled or copied has never passed through __init__.
@@ -162,9 +143,9 @@ class DataParallel(Plugin):
         if not callable(closure):
             if self._stepped_at.get(id(optimizer), 0) == self._backwards:
                 self._average_assigned()
-            self._weights.join_backward_passes()
+            self._averaging.join_backward_passes()
             if graphs.is_capturing():
-                self._weights.prepare_for_replays()
+                self._averaging.prepare_for_replays()
         elif isinstance(optimizer, torch.optim.LBFGS):
             # Its line search decides by the loss, and must decide the same on all ranks.
             return (optimizer,), {"closure": lambda: self._mean(closure())}
@@ -172,6 +153,7 @@ class DataParallel(Plugin):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._stepped_at[id(optimizer)] = self._backwards
+        self._averaging.accumulation.after_step()
         self._steps[self._made_at.get(id(optimizer), "")] += 1
 
     def after_step_record(self, samples: int | None, batches: list[BatchSize]) -> None:
@@ -198,15 +180,46 @@ class DataParallel(Plugin):
         )
         self._devices.after_first_step(self._group.gpus)
 
+    def _average_pass(
+        self, backward: Backward, run: Callable[..., None], keeps_graph: bool, is_captured: bool
+    ) -> None:
+        loss, weight = backward.loss, backward.weight
+
+        def run_weighted() -> None:
+            if self._models.is_searching and not is_captured:
+                self._note_differences(backward)
+            if loss is None or weight == 1:
+                run()
+            else:
+                run(torch.full_like(loss, weight))
+
+        if (mean := self._averaging.run_backward(backward, run_weighted, keeps_graph)) is not None:
+            self._backwards += 1
+            # The script then prints what one process would, and `if loss < x: break` goes the same way on
+            # each rank. A graph that is kept may need the value as it was.
+            if loss is not None and not (keeps_graph or self._averaging.is_uneven):
+                loss.data.copy_(mean)
+            # With no loader to count them out, as in a policy gradient, a step's passes are an episode's.
+            if (
+                self._backwards > max(self._stepped_at.values(), default=0) + 1
+                and not self._sharding.current()
+            ):
+                self._averaging.allow_uneven_passes()
+        if is_captured:
+            self._graphs.note_captured_round()
+            self._same_batches.note_capture(backward)
+        elif self._mode.averages:
+            self._check_batch(backward)
+
     def _average_assigned(self) -> None:
         if graphs.is_capturing():
             self._graphs.note_captured_round()
         else:
             self._before_round()
-        self._weights.average_assigned()
+        self._averaging.average_assigned()
 
     def _before_round(self) -> None:
-        self._weights.position = self._sharding.position() + STEP_WEIGHT * self._steps.total()
+        self._averaging.position = self._sharding.position() + STEP_WEIGHT * self._steps.total()
         if self._sharding.is_in_pass:
             self._seeds.make_own()
         # With --split-batch, a batch that is not split must be the same on all ranks.
@@ -272,8 +285,8 @@ class DataParallel(Plugin):
 
     def _replay(self, run: Callable[[], None]) -> None:
         self._backwards += 1
-        self._weights.position = self._sharding.position()
-        self._weights.replay(run)
+        self._averaging.position = self._sharding.position()
+        self._averaging.replay(run)
         self._same_batches.check_replay()
 
     def _ddp_init(self, original: Function, *args: Any, **kwargs: Any) -> None:

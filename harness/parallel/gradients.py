@@ -17,7 +17,7 @@ from harness.parallel import buckets
 from harness.parallel.private_group import PrivateGroup
 
 # The indices of the flags. One for each parameter follows, which counts the ranks that used it.
-EXITED, AGAIN, CHANGED, STEPPING, POSITION, FIRST_USE = range(6)
+EXITED, AGAIN, CHANGED, STEPPING, LOCAL, READING, POSITION, FIRST_USE = range(8)
 # Positions are sent modulo this prime, so that the sum of 4,096 ranks' is exact in float32.
 POSITIONS = 4093
 
@@ -34,6 +34,9 @@ class ReduceOutcome:
     out_of_step: bool = False
     # The number of ranks that wait to take their optimizer step.
     stepping: int = 0
+    # The number that would keep this pass's gradients local, and whether one needs the average of such now.
+    local: int = 0
+    reading: bool = False
 
 
 class GradientReducer:
@@ -54,6 +57,7 @@ class GradientReducer:
             for numbers in groups
         ]
         self._bucket_of = {number: bucket for bucket in self._buckets for number in bucket.numbers}
+        self._large = {number for number, each in enumerate(parameters) if each.numel() >= buckets.LARGE}
         self._hooks = []
         for number, parameter in enumerate(parameters):
             # Unmarked, this hook would make `torch.save` of a plain tensor warn.
@@ -65,6 +69,8 @@ class GradientReducer:
         self._sparse_use = group.size + 1
         self._accumulates_once = True
         self._in_backward = self._overlaps = self.flags_come_first = False
+        # Whether a backward pass has made gradients that are not averaged yet, all of which are new tensors.
+        self.has_local = False
         self._sent: list[Any] = []
         self._uses: list[int] = []
         # The members that each bucket still waits for. The loss and the flags come after the pass.
@@ -93,8 +99,15 @@ class GradientReducer:
         self._reset([0] * len(self.parameters))
         self._in_backward, self._overlaps = True, self._group.may_overlap_backward()
 
+    def begin_local(self, loss: Tensor | None) -> Any:
+        """For a pass of which only the loss is averaged. Gives the all-reduce to wait for."""
+        self.has_local, self.mean_loss = True, torch.zeros_like(self.mean_loss)
+        if loss is not None:
+            self.mean_loss.copy_(loss.reshape(()) / self._group.size)
+        return self._group.all_reduce_async(self.mean_loss)
+
     def use_existing(self) -> None:
-        """For gradients that the script assigned by itself."""
+        """For gradients that the script has assigned, or that earlier passes have left local."""
         self._reset([int(p.grad is not None) for p in self.parameters])
 
     def finish(self, loss: Tensor | None) -> ReduceOutcome:
@@ -134,13 +147,14 @@ class GradientReducer:
         if own_reason in (EXITED, CHANGED):
             return ReduceOutcome(int(flags[EXITED]), changed=flags[own_reason] != self._group.size)
         is_elsewhere = flags[POSITION] != self.position % POSITIONS * self._group.size
-        return ReduceOutcome(int(flags[EXITED]), bool(flags[CHANGED]), is_elsewhere, int(flags[STEPPING]))
+        counts = int(flags[STEPPING]), int(flags[LOCAL]), bool(flags[READING])
+        return ReduceOutcome(int(flags[EXITED]), bool(flags[CHANGED]), is_elsewhere, *counts)
 
     def _reset(self, uses: list[int]) -> None:
         self._uses, self._sent, self._set_aside = uses, [], {}
         self._awaited = {bucket: len(bucket.numbers) for bucket in self._buckets}
         for bucket in self._buckets:
-            bucket.begin()
+            bucket.begin(owns_gradients=self.has_local)
 
     def _arriving(self, number: int, _gradient: Tensor) -> None:
         """Reentrant checkpointing adds to a shared layer's gradient again, maybe while it is being sent."""
@@ -148,16 +162,19 @@ class GradientReducer:
             self._set_aside[number] = self.parameters[number].grad
             self.parameters[number].grad = None
 
-    def _ready(self, number: int, parameter: Tensor) -> None:
+    def _ready(self, number: int, _parameter: Tensor) -> None:
         if not self._in_backward or self._uses[number]:
             return
         self._uses[number] = 1
         if not self._accumulates_once:
             return
         bucket = self._bucket_of[number]
+        if self._awaited[bucket] > 1 and number not in self._large:
+            self._awaited[bucket] -= 1  # A bucket's hooks all run on one thread.
+            return
         with self._lock:
             self._awaited[bucket] -= 1
-            if parameter.numel() >= buckets.LARGE:
+            if number in self._large:
                 with torch.no_grad():
                     bucket.add([number])
             while self._overlaps and self._awaited[following := self._buckets[len(self._sent)]] == 0:
@@ -177,9 +194,10 @@ class GradientReducer:
     def _complete(self, loss: Tensor | None, again: bool) -> list[float]:
         mean, told = (self._bucket_of[n].place(n) for n in (self._loss_number, self._flags_number))
         mean.fill_(0 if loss is None else loss.reshape(()) / self._group.size)
-        gradients = zip(self._uses, (parameter.grad for parameter in self.parameters), strict=True)
-        uses = [self._sparse_use if g is not None and g.is_sparse else use for use, g in gradients]
-        own = [0, again, 0, 0, self.position % POSITIONS, *uses]
+        pairs = zip(self._uses, (parameter.grad for parameter in self.parameters), strict=True)
+        local, self.has_local = self.has_local, False
+        uses = [n if g is None else self._sparse_use if g.is_sparse else n | local for n, g in pairs]
+        own = [0, again, 0, 0, 0, 0, self.position % POSITIONS, *uses]
         told.copy_(torch.tensor(own, dtype=torch.float32, device="cpu"))
         for bucket in self._buckets[len(self._sent) :]:
             self._send(bucket)

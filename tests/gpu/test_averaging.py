@@ -57,6 +57,14 @@ SCRIPTS = {
         """,
         "model[1].unused = nn.Parameter(torch.ones(3, device='cuda'))",
     ),
+    "accumulation that stays local": script(
+        """
+        for part in (slice(0, None, 2), slice(1, None, 2)):
+            loss_of(x[part], y[part]).backward()
+            kept += [model[0].weight.grad.clone()] if i == 4 else []
+        optimizer.step(), optimizer.zero_grad()
+        """
+    ),
     "the script's own gradient buffer": script(
         "loss_of(x, y).backward(); kept.append(flat.norm()); optimizer.step(); flat.zero_()",
         """

@@ -28,6 +28,7 @@ from harness.observe.loss import SUM, LossProbe
         "torch:_C._FunctionBase._raw_saved_tensors",
         "torch:_C._are_functorch_transforms_active",
         "torch:_disable_dynamo",
+        "torch._guards:CompileContext.try_get",
         "torch:_foreach_mul",
         "torch:_foreach_norm",
         "torch.amp:GradScaler._found_inf_per_device",

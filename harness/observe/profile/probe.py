@@ -16,7 +16,7 @@ from harness.patching import probe
 # A record covers a quarter of the time since the first step, within these limits, so short jobs have several.
 SHORTEST_S, LONGEST_S, SHARE_OF_RUN = 1.0, 10.0, 0.25
 # `--log-every` multiplies the longest, up to this.
-LONGEST_THINNED_S = 600.0
+LONGEST_THINNED_S = 900.0
 # In a step that lasts longer, or never ends, samples are dropped so that their number stays bounded.
 MAX_SAMPLES = 20_000
 

@@ -10,7 +10,7 @@ from collections import deque
 from harness.jsonl.writer import Record
 
 # dmon takes a rank for lost 15 s after its next beat was due, which must be within the 60 s that make a hang.
-MAX_EVERY_S = 40
+MAX_EVERY_S = 44
 # The heartbeat's own interval, and the most that it takes on a rank whose threads all run.
 BEAT_S, LONGEST_BEAT_S = 2, 4.0
 # A rank stands still after this long without progress: if its step is overdue, and if it is not.
@@ -31,6 +31,7 @@ class BeatThinner:
         self._moving: Record | None = None
         self._held: deque[Record] = deque(maxlen=BEFORE_END)
         self._moved_at = -math.inf
+        self._step_given: int | None = None
         # For how long the rank has stood still, or 0.
         self.still_s = 0.0
 
@@ -47,7 +48,7 @@ class BeatThinner:
         is_still = now - self._moved_at >= (STILL_S if is_overdue else STILL_IN_STEP_S)
         self.still_s = now - self._moved_at if is_still else 0.0
         doing = has_paused, is_still, is_overdue and (beat["phase"], beat["activity"])
-        is_due = now + LONGEST_BEAT_S - self._written["time"] > self._every_s
+        is_due = now + 1.5 * BEAT_S - self._written["time"] > self._every_s
         if not (is_still or has_paused or is_due or doing != self._doing):
             self._held.append(beat)
             self._moving = beat if has_moved else self._moving
@@ -59,7 +60,7 @@ class BeatThinner:
             records.append({name: beat[name] for name in ("event", "time", "step")} | {"same": True})
         else:
             records.append(beat)
-        self._written, self._doing, self._moving = beat, doing, None
+        self._written, self._doing, self._moving, self._step_given = beat, doing, None, beat["step"]
         self._held.clear()
         return records
 
@@ -69,7 +70,10 @@ class BeatThinner:
 
     def _brief(self, beat: Record) -> Record:
         """Without what would be out of date long before the next beat."""
-        names = ["event", "time", "step", "moving", "out_bytes"]
+        names = ["event", "time", "step", "out_bytes"]
+        # A new step shows progress by itself.
+        names += ["moving"] * (beat["step"] == self._step_given)
+        self._step_given = beat["step"]
         if beat["stack"] is not None:
             names += ["phase", "activity", "stack"] if beat["activity"] else ["phase"]
         return {name: beat[name] for name in names} | {"next_s": self._every_s}

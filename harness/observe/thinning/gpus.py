@@ -7,7 +7,7 @@ from dmon.probes.reading import HIGH_SHARE, READINGS_TO_CLEAR, throttle_faults
 from harness.jsonl.writer import Record
 
 # The sensors' own interval, and the longest between two written readings.
-READING_S, MAX_EVERY_S = 5, 180
+READING_S, MAX_EVERY_S = 5, 240
 # More memory than this share of the GPU's makes a peak.
 PEAK_SHARE = 0.01
 

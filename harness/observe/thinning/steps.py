@@ -59,9 +59,7 @@ class StepThinner:
     def _summary(self) -> Record:
         columns = {name: [step[name] for step in self._steps if name in step] for name in AVERAGED}
         means = {name: fmean(values) for name, values in columns.items() if values}
-        summary = {
-            name: int(mean) if mean.is_integer() else float(f"{mean:.6g}") for name, mean in means.items()
-        }
+        summary = {name: int(mean) if mean.is_integer() else mean for name, mean in means.items()}
         if vram := [step["vram_bytes"] for step in self._steps if "vram_bytes" in step]:
             summary["vram_bytes"] = max(vram)
         return summary

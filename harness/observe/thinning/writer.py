@@ -11,6 +11,8 @@ from harness.observe.thinning.steps import StepThinner
 STUCK_S = 30.0
 # The first step includes start-up, so it takes two to tell how long a step may last.
 ANNOUNCED_STEPS = 2
+# The significant digits of a step record's figures. Its loss stays exact.
+DIGITS = {"time": 14, "lr": 7, "grad_norm": 5, "step_s": 5, "data_s": 3, "wait_s": 3}
 
 
 class ThinningWriter(LogWriter):
@@ -23,7 +25,7 @@ class ThinningWriter(LogWriter):
         self.start_fields = {"log_every": every, "gpu_every_s": self._gpus.every_s}
 
     def _write_now(self, record: Record) -> None:
-        records, brief_time = [record], {"time": round(record["time"], 3)}
+        records, brief_time = [record], {"time": round(record["time"], 2)}
         if record["event"] == "beat":
             records = self._beats.feed(record | brief_time)
         elif record["event"] == "gpu":
@@ -40,5 +42,12 @@ class ThinningWriter(LogWriter):
                 first_times.append(record["time"])
                 early = {"first_step_at": first_times[0], "step_s": record.get("step_s")}
                 yield {"event": "info", "time": record["time"], **early}
-            yield from self._steps.feed(record)
-        yield from self._steps.finish()
+            yield from map(_shortened, self._steps.feed(record))
+        yield from map(_shortened, self._steps.finish())
+
+
+def _shortened(record: Record) -> Record:
+    if record["event"] != "step":
+        return record
+    figures = {name: value for name, value in record.items() if name in DIGITS and type(value) is float}
+    return record | {name: float(f"{value:.{DIGITS[name]}g}") for name, value in figures.items()}

@@ -44,6 +44,15 @@ for step in state.steps(9):
 for step in state.steps(9):
     learn(*DATA[np.random.randint(48, size=4) // random.randint(1, 2)])
 """,
+    "accumulation": """
+batches = iter(DataLoader(torch.utils.data.ConcatDataset([Noisy()] * 9), 4, shuffle=True))
+for step in state.steps(9):
+    for _ in range(3):
+        x, y = next(batches)
+        F.mse_loss(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""",
     "seeded by step": """
 for step in state.steps(9):
     torch.manual_seed(step)
