@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.event_files import event_file
 from benchmarks.figures import at_most, note
-from benchmarks.formats import event_file
 from benchmarks.made_up import loss_at
 from benchmarks.programs import DMON, PATIENCE_S, Cost, on_screen, run_to_end
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import at_most, note
-from benchmarks.formats import megatron
 from benchmarks.made_up import loss_at, start_line, step_line, write_evaluation, write_history, write_profiles
 from benchmarks.programs import DMON, Cost, Screen, on_screen, run_to_end
+from benchmarks.text_logs import megatron
 from dmon.model.memory_limit import MEMORY_CEILING_BYTES
 
 REPEATS = 3

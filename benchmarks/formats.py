@@ -1,133 +1,103 @@
-"""How fast the parsers read, beside a bare scan of the same bytes. The logs are made up.
+"""How fast text logs of each kind are read, beside cutting the same bytes into lines and words."""
 
-python benchmarks/formats.py [--megabytes 20]
-"""
-
-import argparse
-import random
-import re
-import struct
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
 
+from benchmarks import text_logs
+from benchmarks.figures import at_least, at_most, note
+from benchmarks.programs import DMON, run_to_end
+from benchmarks.text_logs import Printer, text_log
+from dmon.follow import CHUNK_BYTES
 from parsers.detect import HEAD_BYTES, ReadOptions, choose_parser
-from parsers.events import Readings
-from parsers.tensorboard.tfrecords import masked_crc
+from parsers.events import Readings, Reparse
 
-CHUNK_BYTES = 4 << 20
-REPEATS = 3
-NAMED_TARGET_MB_S, GENERAL_TARGET_MB_S = 25, 10
+TARGET_MB_S, SHARE_OF_BEST = 25, 0.33
+LOG_BYTES, REPEATS = 5_000_000, 3
+TASK_STEPS, PROSE_FILES = 20_000, 25
 
-_BARE_SCAN = re.compile(rb"([A-Za-z_/]+)'?[:= ] *([-+]?\d[\d.e+-]*)")
-_random = random.Random(0)
+WITH_STEPS: dict[str, Printer] = {
+    "Picotron": text_logs.picotron,
+    "Megatron-LM": text_logs.megatron,
+    "Composer": text_logs.composer,
+    "a logger's lines": text_logs.logged,
+    "JSON lines": text_logs.json_lines,
+    "CSV": text_logs.csv,
+    "terse prints": text_logs.terse,
+    "eight ranks' prefixed lines": text_logs.eight_ranks,
+    "tqdm bars": text_logs.tqdm,
+    "the Trainer's bar and dicts": text_logs.trainer,
+    "prints amid NCCL's lines": text_logs.amid_nccl,
+    "prints amid long samples": text_logs.long_samples,
+    "prints amid wrapped samples": text_logs.short_samples,
+    "JSON lines with samples": text_logs.json_samples,
+    "prints amid random pairs": text_logs.amid_pairs,
+}
+WITHOUT_STEPS: dict[str, Printer] = {
+    "prose alone": text_logs.prose,
+    "random pairs alone": text_logs.pairs_noise,
+}
 
 
-def _stamp(step: int) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(1_750_000_000 + step))
-
-
-def picotron(step: int) -> str:
-    rate = _random.uniform(30, 40)
-    return (
-        f"[rank 0] Step: {step:<5d} | Loss: {_random.uniform(2, 4):6.4f} | Global batch size:   1.02K"
-        f" | Tokens/s: {rate:6.2f}K | Tokens/s/GPU: {rate / 2:6.2f}K | Tokens: {step / 1000:6.2f}M"
-        " | MFU: 41.20% | Memory usage:  12.50GB\n"
+def measure(scratch: Path, scale: float) -> None:
+    size = int(LOG_BYTES * scale)
+    (log := scratch / "job.log").write_text(text_logs.terse(1))
+    start_s = _status_seconds(log)
+    note(f"dmon status on one line: {start_s:.2f} s, which is taken off its other times")
+    speeds = {}
+    for kind, printer in (WITH_STEPS | WITHOUT_STEPS).items():
+        log.write_bytes(data := text_log(printer, size))
+        assert kind in WITHOUT_STEPS or _count_losses(data) > len(data) / 2000, f"{kind} gave too few losses"
+        parser_s, floor_s = (_cpu_seconds(partial(work, data)) for work in (_count_losses, _split))
+        speeds[kind] = (megabytes := len(data) / 1e6) / parser_s
+        at_least(kind, speeds[kind], TARGET_MB_S, " MB/s")
+        status = f"dmon status {megabytes / (_status_seconds(log) - start_s):.1f} MB/s"
+        width = len(data) // len(data.splitlines())
+        note(f"  {width} bytes a line; {parser_s / floor_s:.1f}× the floor; {status}")
+    at_least(
+        "the slowest kind over the best", min(speeds.values()) / max(speeds.values()), SHARE_OF_BEST, "×"
     )
+    _folder_of_prose(scratch / "prose", size, start_s)
+    for form, tasks in (("JSON lines", text_logs.tasks_as_json), ("prints", text_logs.tasks_as_pairs)):
+        seconds = []
+        for count in (8, 30):
+            log.write_text("".join(tasks(step, count) for step in range(1, int(TASK_STEPS * scale) + 1)))
+            seconds.append(_status_seconds(log))
+        at_most(f"dmon status on 8 of 30 metrics over all 30, as {form}", seconds[0] / seconds[1], 1, "×")
 
 
-def megatron(step: int) -> str:
-    return (
-        f" [{_stamp(step)}] iteration {step:8d}/ 9000000 | consumed samples: {step * 256:12d}"
-        f" | elapsed time per iteration (ms): {_random.uniform(900, 1100):.1f} | learning rate: 3.000000E-04"
-        f" | global batch size:   256 | lm loss: {_random.uniform(2, 4):.6E} | loss scale: 1.0"
-        f" | grad norm: {_random.random():.3f} | number of skipped iterations:   0"
-        " | number of nan iterations:   0 |\n"
-    )
+def _folder_of_prose(folder: Path, size: int, start_s: float) -> None:
+    folder.mkdir()
+    (folder / "job.log").write_text(text_logs.terse(1))
+    prose, each = text_log(text_logs.prose, size), size // PROSE_FILES
+    for number in range(PROSE_FILES):
+        (folder / f"output{number}.log").write_bytes(prose[number * each : (number + 1) * each])
+    speed = size / 1e6 / (_status_seconds(folder) - start_s)
+    note(f"dmon status on a log beside {PROSE_FILES} files of prose: {speed:.1f} MB/s")
 
 
-def composer(step: int) -> str:
-    keys = ["loss/train/total", "metrics/train/LanguagePerplexity", "time/total", "lr-AdamW/group0"]
-    keys += [
-        f"throughput/{of}{what}_per_sec"
-        for of in ("", "device/")
-        for what in ("batches", "samples", "tokens")
-    ]
-    keys += [
-        f"memory/{when}_{what}_mem" for when in ("current", "peak") for what in ("allocated", "reserved")
-    ]
-    return f"[batch={step}/9000000]:\n" + "".join(
-        f"\t Train {key}: {_random.uniform(2, 4):.4f}\n" for key in keys
-    )
-
-
-def logged(step: int) -> str:
-    return (
-        f"{_stamp(step)},123 INFO epoch {step // 5000} step {step} | loss={_random.uniform(2, 4):.4f}"
-        f" lr={_random.random() / 1000:.2e} acc={_random.random():.3f}"
-        f" | {_random.randrange(9000, 11000)} tok/s\n"
-    )
-
-
-def json_lines(step: int) -> str:
-    values = ", ".join(f'"{name}": {_random.random()!r}' for name in ("loss", "lr", "grad_norm", "acc"))
-    return f'{{"step": {step}, {values}}}\n'
-
-
-def terse(step: int) -> str:
-    return f"iter {step}: loss {_random.uniform(2, 4):.4f}, time {_random.uniform(40, 60):.2f}ms\n"
-
-
-def nccl_noise(step: int) -> str:
-    address, bus = _random.getrandbits(47), _random.getrandbits(20)
-    noise = f"node01:4242:4311 [3] NCCL INFO comm {address:#x} rank 3 nranks 8 cudaDev 3 busId {bus:x}\n"
-    return noise if step % 8 else terse(step)
-
-
-def text_log(line: Callable[[int], str], size: int) -> bytes:
-    lines: list[str] = []
-    while size > 0:
-        lines.append(line(len(lines) + 1))
-        size -= len(lines[-1])
-    return "".join(lines).encode()
-
-
-@cache
-def _header(length: int) -> bytes:
-    return struct.pack("<QI", length, masked_crc(struct.pack("<Q", length)))
-
-
-def event_file(steps: int, scalars: int, loss: Callable[[int], float] = float) -> bytes:
-    """Scalars as torch's SummaryWriter lays them out, less the checksum of the data."""
-    tags = [b"train/loss", *(b"train/metric_%d" % index for index in range(1, scalars))]
-    frames = [b"\x2a%c\x0a%c\x0a%c%b\x15" % (len(tag) + 9, len(tag) + 7, len(tag), tag) for tag in tags]
-    records = []
-    for step in range(1, steps + 1):
-        groups = [(step >> shift) & 0x7F for shift in range(0, step.bit_length(), 7)]
-        opening = struct.pack("<BdB", 0x09, 1.75e9 + step, 0x10) + bytes(
-            [*(g | 0x80 for g in groups[:-1]), groups[-1]]
-        )
-        for frame in frames:
-            event = (
-                opening + frame + struct.pack("<f", loss(step) if frame is frames[0] else _random.random())
-            )
-            records.append(_header(len(event)) + event + bytes(4))
-    return b"".join(records)
-
-
-def parse(name: str, data: bytes) -> None:
-    parser = choose_parser(name, data[:HEAD_BYTES], ReadOptions())
+def _count_losses(data: bytes) -> int:
+    parser = choose_parser("job.log", data[:HEAD_BYTES], ReadOptions())
     assert parser
-    losses = 0
-    for start in range(0, len(data), CHUNK_BYTES):
-        events = parser.feed(data[start : start + CHUNK_BYTES])
+    losses = start = 0
+    while start < len(data):
+        events = parser.feed(data[start : (start := start + CHUNK_BYTES)])
         losses += sum(
-            len(event.rows) for event in events if isinstance(event, Readings) and "loss" in event.names
+            len(each.rows) for each in events if isinstance(each, Readings) and "loss" in each.names
         )
-    assert losses > len(data) / 1000, f"{name} gave only {losses} losses"
+        if Reparse in map(type, events):
+            parser.rewind()
+            losses = start = 0
+    return losses
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
+def _split(data: bytes) -> None:
+    for line in data.splitlines():
+        line.decode().split()
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
     timings = []
     for _ in range(REPEATS):
         start = time.process_time()
@@ -136,34 +106,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return min(timings)
 
 
-def main() -> None:
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--megabytes", type=float, default=20, help="the size of each text log")
-    size = int(arguments.parse_args().megabytes * 1e6)
-    print("made-up log".ljust(30), "bytes a line   MB/s target bare regex time ratio")
-    for title, line, target in (
-        ("Picotron", picotron, NAMED_TARGET_MB_S),
-        ("Megatron-LM", megatron, NAMED_TARGET_MB_S),
-        ("Composer", composer, NAMED_TARGET_MB_S),
-        ("general: logger's lines", logged, GENERAL_TARGET_MB_S),
-        ("general: JSON lines", json_lines, GENERAL_TARGET_MB_S),
-        ("general: terse prints", terse, GENERAL_TARGET_MB_S),
-        ("general: amid NCCL's lines", nccl_noise, GENERAL_TARGET_MB_S),
-    ):
-        data = text_log(line, size)
-        ours, bare = (
-            cpu_seconds(partial(parse, "job.log", data)),
-            cpu_seconds(partial(_BARE_SCAN.findall, data)),
-        )
-        megabytes, width = len(data) / 1e6, len(data) // data.count(b"\n")
-        print(
-            f"{title:30} {width:12} {megabytes / ours:6.1f} {target:6}",
-            f"{megabytes / bare:10.1f} {ours / bare:10.2f}",
-        )
-    data = event_file(100_000, 8)
-    seconds = cpu_seconds(partial(parse, "events.out.tfevents.0", data))
-    print(f"TensorBoard events, 100,000 steps x 8 scalars ({len(data) / 1e6:.0f} MB): {seconds:.2f} s of CPU")
-
-
-if __name__ == "__main__":
-    main()
+def _status_seconds(path: Path) -> float:
+    """A file without training makes dmon exit with 2."""
+    command = ("sh", "-c", '"$0" status "$1" || test $? = 2', DMON, path)
+    return min(run_to_end(*command)[0].cpu_s for _ in range(2))

@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
+from benchmarks.event_files import event_file
 from benchmarks.figures import at_most, note
-from benchmarks.formats import event_file
 from benchmarks.made_up import loss_at
 from benchmarks.programs import DMON, run_to_end
 

@@ -12,7 +12,6 @@ from parsers.lines.timestamps import first_time
 # A signature, and its named groups.
 SignatureMatch = tuple[Signature, dict[str, str]]
 
-_TRIGGER = re.compile("|".join(map(re.escape, TRIGGERS)))
 _compiled = cache(partial(re.compile, flags=re.MULTILINE))
 _NCCL_LINE = re.compile(r"(?P<host>[A-Za-z0-9][\w.-]{0,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] ")
 # Only the default group's numbers are global ranks.
@@ -34,13 +33,17 @@ def signal_number(name: str | int) -> int | None:
     return int(name) if name.isdecimal() else signal.Signals.__members__.get(name)
 
 
+def has_trigger(text: str) -> bool:
+    return any(map(text.lower().__contains__, TRIGGERS))
+
+
 @lru_cache(maxsize=256)
 def match(text: str, in_exception: bool) -> SignatureMatch | None:
     """The first signature that matches. Outside an exception, only a line with a trigger word is tried.
 
     Ranks that die together print the same lines, so results are cached, and must not be changed.
     """
-    if in_exception or _TRIGGER.search(text.lower()):
+    if in_exception or has_trigger(text):
         for signature in SIGNATURES:
             if (in_exception or signature.alone) and (found := _compiled(signature.pattern).search(text)):
                 return signature, {name: value for name, value in found.groupdict().items() if value}

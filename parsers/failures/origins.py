@@ -48,7 +48,7 @@ class OriginReader:
         if "%||" in line and (joined := _AFTER_BAR.search(line, line.index("%||"))):
             line = line[: launcher_prefix(line).end] + line[joined.start() :]
         line = line[stamp.end() :] if (stamp := _STAMPED.match(line)) else line
-        line = _REPEATED_MARK.sub(r"\1", line, count=1)
+        line = _REPEATED_MARK.sub(r"\1", line, count=1) if "[rank" in line else line
         prefix, host = _prefix_of_shape(line[:PREFIX_CHARACTERS].translate(_TO_SHAPE)), None
         label = None if prefix.end else _LABEL.match(line)
         if label and (label["proof"] is not None or label["host"] in self._hosts):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from parsers.failures.finding import Finding
-from parsers.failures.matching import make_finding, match
+from parsers.failures.matching import has_trigger, make_finding, match
 from parsers.failures.origins import LineOrigin, OriginReader
 from parsers.failures.reports import TorchrunSummary, described_pod, is_pod_status, unwrapped
 from parsers.failures.signatures import ANY_EXCEPTION, TRIGGERS
@@ -93,6 +93,11 @@ class _ProcessOutput:
     # After a crash, whose stack faulthandler prints among those of the other threads.
     crash: Finding | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        """No error is being read, to which the next line might belong."""
+        return not (self.traceback or self.margin or self.message_lines or self.crash)
+
 
 def first_trigger(data: bytes) -> int | None:
     """The offset of the first line that might give a finding."""
@@ -140,6 +145,10 @@ class _FailureScan:
             origin = origin._replace(host=self._pod)
         if (output := self._outputs.get(origin)) is None:
             output = self._outputs[origin] = _ProcessOutput(origin)
+        # Running text. Every line that begins a report has a trigger word, a colon or an indent.
+        if output.is_idle and text[:1].isalpha() and ":" not in text and not has_trigger(text):
+            output.previous = text
+            return
         if output.margin and not output.summary.is_row(text) and (margin := output.margin.match(text)):
             text = text[margin.end() :]
         elif text and output.traceback is None:

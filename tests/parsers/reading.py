@@ -41,7 +41,9 @@ class Log:
         return repr(
             [
                 tables,
-                sorted(self.facts.items()),
+                sorted(
+                    (key, sorted(each) if key == "in_percent" else each) for key, each in self.facts.items()
+                ),
                 sorted(self.hosts.items()),
                 sorted(self.notices),
                 self.attempts,
