@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import nan
 
 from parsers.events import Event
-from parsers.lines.prefixes import Span
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import Dialect
 from parsers.text.line.pairs import PlainPairs, ShortLine
@@ -18,7 +17,7 @@ from parsers.text.series.nulls import NullLosses
 from parsers.text.series.other_metrics import OtherMetrics
 from parsers.text.series.records import OpenRecord
 from parsers.text.series.rows import RowBuffer
-from parsers.text.series.state import LearnedFormat, LineRun, LogLine, ReaderState, RecordState
+from parsers.text.series.state import LearnedFormat, LogLine, ReaderState, RecordState, line_of
 from parsers.text.series.steps import StepTracker
 
 # No stream has so many writers at once, so a line with more prints than this is not a log's.
@@ -26,7 +25,7 @@ _MAX_PRINTS = 64
 # Bounds the memory that a log of ever new lines can take.
 _MAX_KNOWN_LAYOUTS = 20_000
 # Looking up an enum's member is slow on Python 3.11.
-_BATCH, _CLOSED = CounterKind.BATCH, RecordState.CLOSED
+_BATCH = CounterKind.BATCH
 
 
 class LineReader:
@@ -68,34 +67,30 @@ class LineReader:
     def read(self, lines: list[bytes], numbers: Sequence[int], last: bool) -> list[Event]:
         state, record, loss = self._state, self._record, self._loss
         state.line_numbers = numbers or state.line_numbers[-1:]
+        if len(loss.known_layouts) + len(record.known_layouts) > _MAX_KNOWN_LAYOUTS:
+            loss.known_layouts.clear()
+            record.known_layouts.clear()
         shapes = b"\n".join(lines).translate(TO_SHAPE).split(b"\n")
-        # Nearly all lines are like an earlier line of the loss. Those are collected, and handed on together.
-        plans: list[LinePlan] = []
-        texts: list[bytes] = []
-        after_noise = -1
+        patterns, known_layouts, after_noise = self._patterns, loss.known_layouts, -1
         for index, text in enumerate(lines):
-            groups = self._patterns.match(text) if self._patterns and text else ()
-            plan = None
-            if text and not groups and not self._wrapped_name:
-                if not (plan := self._plans.by_shape.get(shapes[index])):
-                    plan, text = self._plan_of_new_shape(text, shapes[index], index, bool(plans))
-                if plan.layout in loss.known_layouts:
-                    plans.append(plan)
-                    texts.append(text)
-                    continue
-                if plan is NOTHING and index == after_noise:
-                    # The line before has ended whatever a line can end.
-                    state.gap, after_noise = state.gap + 1, index + 1
-                    continue
-            if plans:
-                loss.add_run(LineRun(index - len(plans), plans, texts))
-                plans, texts = [], []
             state.index = index
-            if plan is None:
-                if groups:
-                    self._read_match(groups, text, shapes[index])
-                elif text:
-                    self._read_after_name(text)
+            if not text or (patterns and self._read_match(patterns, text, shapes[index])):
+                continue
+            if self._wrapped_name:
+                self._read_after_name(text)
+                continue
+            if not (plan := self._plans.by_shape.get(shapes[index])):
+                plan, text = self._plan_of_new_shape(text, shapes[index])
+            # Most lines take a shortcut: noise, and those like an earlier one of the loss or its record.
+            if plan.layout in known_layouts:
+                loss.add_counted(plan, text)
+            elif plan is NOTHING:
+                if index == after_noise:
+                    # The line before has ended whatever a line can end.
+                    state.gap += 1
+                else:
+                    self._read_line(plan, text)
+                after_noise = index + 1
             elif (
                 (row := record.row)
                 and (meanings := record.known_layouts.get(plan.layout))
@@ -104,13 +99,11 @@ class LineReader:
                 self.rows.add(plan, text, meanings, row)
             elif plan.grouped_under:
                 plain = without_grouping(text, plan.grouped_under)
-                self._read_line(self._plan(plain, plain.translate(TO_SHAPE)), plain)
+                self._read_line(self._plan(plain), plain)
             elif plan.split:
                 self._read_prints(plan, text)
             elif not (plan.layout.only_counts and self._is_amid_draws(plan, lines, shapes, index)):
                 self._read_line(plan, text)
-                after_noise = index + 1 if plan is NOTHING else -1
-        loss.add_run(LineRun(len(lines) - len(plans), plans, texts))
         if last:
             state.index = len(state.line_numbers) - 1 / _MAX_PRINTS
             loss.add_held_dict()
@@ -125,42 +118,33 @@ class LineReader:
         name, self._wrapped_name, body = self._wrapped_name, b"", text.lstrip()
         if body != text:
             text = text[: -len(body)] + name + b" " + body
-        self._read_prints(self._plan(text, text.translate(TO_SHAPE)), text)
+        self._read_prints(self._plan(text), text)
 
-    def _plan(self, text: bytes, shape: bytes, after_loss: bool = False) -> LinePlan:
-        """`after_loss` is True after a line of the loss that has not been handed on yet."""
-        return self._plans.plan(text, shape, after_loss or self._record.state is not _CLOSED)
+    def _plan(self, text: bytes) -> LinePlan:
+        return self._plans.plan(text, text.translate(TO_SHAPE), in_record=bool(self._record.state))
 
-    def _plan_of_new_shape(
-        self, text: bytes, shape: bytes, index: int, after_loss: bool
-    ) -> tuple[LinePlan, bytes]:
+    def _plan_of_new_shape(self, text: bytes, shape: bytes) -> tuple[LinePlan, bytes]:
         """The plan and the text that it is for, which may be the line without its plain metrics."""
         pairs, known = self._pairs, self._loss.known_layouts
-        if len(known) + len(self._record.known_layouts) > _MAX_KNOWN_LAYOUTS:
-            known.clear()
-            self._record.known_layouts.clear()
         # Until the loss and its counter are settled, any number may be one of them.
         if pairs.are_worth_taking and known and (short := pairs.take_out(text)):
-            shape_left = short.translate(TO_SHAPE)
-            plan = self._plans.by_shape.get(shape_left) or self._plan(short, shape_left, after_loss)
-            if self._keeps_plain_metrics(plan, short, after_loss) and pairs.reads_the_same(
-                short, plan.layout
-            ):
-                self.rows.note_taken_out(index, short.metrics)
+            plan = self._plan(short)
+            if self._keeps_plain_metrics(plan, short) and pairs.reads_the_same(short, plan.layout):
+                self.rows.note_taken_out(short.metrics)
                 return plan, short
-        plan = self._plan(text, shape, after_loss)
-        if plan.layout.columns:
+        plan = self._plans.plan(text, shape, bool(self._record.state))
+        if plan.layout.columns and plan.layout not in known:
             pairs.note(plan.layout)
         return plan, text
 
-    def _keeps_plain_metrics(self, plan: LinePlan, text: bytes, after_loss: bool) -> bool:
+    def _keeps_plain_metrics(self, plan: LinePlan, text: bytes) -> bool:
         """Whether all of a line's plain metrics are kept at one step, whatever their names are."""
         if plan.loss:
             return plan.count is not None
         key = self._state.learned.loss_key
         if b"null" in text or not key or not key.name:
             return plan.layout in self._loss.known_layouts
-        return plan.count is not None or after_loss or self._record.state is RecordState.TRAINING
+        return plan.count is not None or self._record.state is RecordState.TRAINING
 
     def _is_amid_draws(self, plan: LinePlan, lines: list[bytes], shapes: list[bytes], index: int) -> bool:
         """Of a bar that only counts, a draw between two others adds nothing to them."""
@@ -170,14 +154,17 @@ class LineReader:
             return False
         return len(set(map(plan.steady, lines[index - 1 : index + 2]))) == 1
 
-    def _read_match(self, groups: tuple[tuple[str, Span], ...], text: bytes, shape: bytes) -> None:
-        """Read a line that one of the user's patterns matches."""
+    def _read_match(self, patterns: UserPatterns, text: bytes, shape: bytes) -> bool:
+        """Read a line that one of the user's patterns matches. False if none does."""
+        if not (groups := patterns.match(text)):
+            return False
         plan = self._plans.plan_of_match(text, shape, groups)
-        if not self._state.loss_from_patterns:
-            self._read_prints(self._plan(text, shape), text)
+        if not patterns.give_loss:
+            self._read_prints(self._plan(text), text)
         if plan.layout.columns:
             self._state.index = int(self._state.index) + 1 - 1 / _MAX_PRINTS
             self._read_line(plan, text)
+        return True
 
     def _read_prints(self, plan: LinePlan, text: bytes) -> None:
         """Read a line that may hold the prints of several processes, each as a line of its own."""
@@ -187,8 +174,8 @@ class LineReader:
                 return
             prefix_end, second = plan.split
             first, text = text[:second], text[:prefix_end] + text[second:]
-            self._read_line(self._plan(first, first.translate(TO_SHAPE)), first)
-            plan = self._plan(text, text.translate(TO_SHAPE))
+            self._read_line(self._plan(first), first)
+            plan = self._plan(text)
             self._state.index += 1 / _MAX_PRINTS
 
     def _read_line(self, plan: LinePlan, text: bytes) -> None:
@@ -196,9 +183,9 @@ class LineReader:
             null_line, last = LogLine(plan, text, nan), self._loss.last
             if last and isinstance(last.text, ShortLine):
                 whole = last.text.whole
-                last = LogLine(self._plan(whole, whole.translate(TO_SHAPE)), whole, nan)
+                last = LogLine(self._plan(whole), whole, nan)
             if with_nan := self._nulls.with_nan(null_line, last, self._steps.readings):
-                plan, text = self._plan(with_nan, with_nan.translate(TO_SHAPE)), with_nan
+                plan, text = self._plan(with_nan), with_nan
         layout, self._record.row = plan.layout, None
         if layout.blank:
             self._loss.bar.clear()
@@ -218,7 +205,7 @@ class LineReader:
             self._wrapped_name = text[plan.wrapped_name]
         if not layout.columns and layout.counter_kind is None:
             return
-        line = LogLine(plan, text, plan.time(text) if plan.time else nan, self._job.rank_of(plan, text))
+        line = line_of(plan, text, self._job.rank_of(plan, text))
         if continues:
             self._record.join(line)
         elif layout.counter_kind is not None:

@@ -58,9 +58,8 @@ def test_a_sample_has_another_step_without_its_step_name(named, monkeypatch):
 def test_a_statements_sample_is_read_only_with_its_pattern(named, pattern, monkeypatch):
     sample, groups = named.statements[pattern], set(re.compile(pattern).groupindex)
     assert groups <= set(statements.read_statements(sample))
-    monkeypatch.setattr(
-        statements, "_PATTERNS", [each for each in statements._PATTERNS if each.pattern != pattern]
-    )
+    others = [each for each in statements._PATTERNS if each.pattern != pattern]
+    monkeypatch.setattr(statements, "_patterns_about", lambda subjects: others)
     assert not groups <= set(statements.read_statements(sample))
 
 

@@ -1,4 +1,4 @@
-"""What holds for logs of every format: cuts change nothing, noise changes no curve, and shortcuts no result."""
+"""In logs of every format, cuts change nothing, noise changes no curve, and shortcuts no result."""
 
 import json
 import random
@@ -41,10 +41,11 @@ OPENINGS = {
     "table": "| step | loss | lr |\n",
     "harness": '{"event": "start", "time": 0, "v": 1, "rank": 0, "world_size": 1, "host": "n", "pid": 1}\n',
 }
-WORDS = (
+SENTENCES = (
     "the the of and to is in that for it with was we this value step iteration epoch test train model, batch"
     ' loss 3 12, 0.5 (2) 2019 40% error run done naïve - said: it\'s "so"'
-).split()
+)
+WORDS = SENTENCES.split()
 NOISE = st.one_of(
     st.lists(st.sampled_from(WORDS[:14]), max_size=90).map(" ".join),
     st.lists(st.sampled_from(WORDS), max_size=60).map(lambda words: " ".join(["sample: so it goes", *words])),
@@ -122,7 +123,9 @@ NAMES += ["time", "norm", "tokens_per_s", "train/x", "best", "val", "world_size"
 
 def many_tasks(chance):
     """Lines with a few of many metrics: beside the loss, below it, and with a step of their own."""
-    sep, tie, quote = chance.choice([(" ", "=", ""), (" | ", ": ", ""), (", ", ": ", '"'), (", ", ": ", "'")])
+    sep, tie, quote = chance.choice(
+        [(" ", "=", ""), (" | ", ": ", ""), (" | ", " ", ""), (", ", ": ", '"'), (", ", ": ", "'")]
+    )
     names = NAMES[:8] + chance.sample(NAMES[8:], 4)
     for step in accumulate(chance.choice([1] * 150 + [-20]) for _ in range(200)):
         counted = {"step": step + 100, "loss": chance.choice([loss_at(step % 99)] * 30 + ["null"])}
@@ -149,7 +152,7 @@ def test_steps_read_the_same_one_by_one(kind, monkeypatch):
     draws = "".join(f"\rLoading:  5%|█ | {count}/80 [00:01<00:02, 9.0it/s]" for count in range(30))
     text = "".join([*steps_of(kind), draws, "\n", *steps_of(kind)[50:]])
     quick = read(text)
-    monkeypatch.setattr(StepTracker, "advance_steady", lambda *_: ([], []))
+    monkeypatch.setattr(StepTracker, "add_steady", lambda *_: None)
     monkeypatch.setattr(LineReader, "_is_amid_draws", lambda *_: False)
     assert quick.get() and quick.comparable() == read(text).comparable()
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from parsers.formats import FORMATS
-from parsers.lines.prefixes import Span
+from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.vocabulary import BYTES_IN, EVAL_WORDS, SECONDS_IN, in_english, key_of
 
 # Replaces text that is left out of a line, so that positions stay the same and no name spans it.
@@ -58,6 +58,12 @@ _NOISE = re.compile(
     + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise)
     + ")",
     re.VERBOSE | re.IGNORECASE,
+)
+# The sign before it, and hexadecimal digits that are no number, no word and no name of a value.
+_ID = re.compile(
+    r"""[ =:'"(\[](?=[\da-f]{8})(?<!on )(?<!host )(?<!node )"""
+    r"""(?!\d+(?:e\d{1,3}|b)?\b(?!-[\da-f]{4}-)|[a-f]+\b)"""
+    r"""[\da-f]{8,64}(?:-[\da-f]{4,12}){0,4}(?![\w/.-]|['"]? ?[:=])"""
 )
 # Matched on the reversed text before a number: the separator (such as `: ` or `=tensor(`), then the name.
 _REVERSED_NAME = re.compile(
@@ -114,6 +120,12 @@ def without_noise(text: str) -> str:
     if pair := _BOXED_PAIR.fullmatch(text):
         text = f"{pair[1]}:{pair[2]}"
     return _NOISE.sub(lambda found: GAP * len(found[0]), text)
+
+
+def without_ids(text: str) -> str:
+    """The text with gaps for hashes and UUIDs. A host may have such a name, so those stay."""
+    start = launcher_prefix(text[:200]).end if _ID.search(text) else len(text)
+    return text[:start] + _ID.sub(lambda found: found[0][0] + GAP * (len(found[0]) - 1), text[start:])
 
 
 def find_fields(text: str) -> list[NumberField]:

@@ -25,7 +25,9 @@ _NAME = rb"[A-Za-z][A-Za-z0-9_/@.-]{0,80}"
 # The groups: all before the value, the name, and the value. A longer whole number may be a time or bytes.
 _PAIR = re.compile(
     # It opens the line or follows a number, which the digit of `top1 acc=0.5` is not.
-    rb"((?:^|(?<=\d)(?:, ?|\t| [|-] |(?<![A-Za-z_@/-]\d)(?<![A-Za-z_@/]\d\d)  ?))[\"']?(%b)[\"']?(?:: ?|=))"
+    rb"((?:^|(?<=\d)(?:, ?|\t| [|-] |(?<![A-Za-z_@/-]\d)(?<![A-Za-z_@/]\d\d)  ?))[\"']?(%b)[\"']?"
+    # A space ties a name only to a number with decimals.
+    rb"(?:: ?|=| (?=-?\d+\.\d)))"
     rb"(-?\d{1,7}(?:\.\d{1,30})?(?:e[-+]\d{1,3})?)"
     # No unit follows it.
     rb"(?=,(?!\d)|$|[}\t]| [|-] |  ?%b[:=])" % (_NAME, _NAME)

@@ -13,12 +13,12 @@ import msgspec
 
 from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
-from parsers.text.line.fields import GAP
+from parsers.text.line.fields import GAP, without_ids
 from parsers.text.line.hints import NUMBER, STATEMENT, TITLE, TRAINING, WORD, hints_of
 from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, has_bar
 from parsers.text.line.prose import is_paragraph, is_remark, with_samples_alike, without_samples
 from parsers.text.line.statements import read_statements
-from parsers.text.line.tables import TableHeader, without_grouping
+from parsers.text.line.tables import TableHeader, is_grouped
 
 TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 # Bounds the memory that a log of ever new lines can take.
@@ -172,7 +172,7 @@ class PlanCache:
                 cache.clear()
 
     def _fit(self, line: bytes, shape: bytes, numbered: tuple[bytes, ...] | None) -> LinePlan:
-        if (header := self.dialect.header) and header.is_csv and without_grouping(line, header) != line:
+        if (header := self.dialect.header) and header.is_csv and is_grouped(line, header):
             plan = LinePlan(LineLayout())
             plan.grouped_under = header
             return plan
@@ -184,8 +184,9 @@ class PlanCache:
         if self.dialect.json_lines and _is_damaged_json(text):
             return _DAMAGED
         # Floats printed in full vary in length, so lines share the analysis of one with single decimals.
-        # Samples vary too, and are shortened by the same means.
-        if (alike := with_samples_alike(text)) != text and not has_bar(text):
+        # Samples are shortened by the same means, and ids are left out.
+        alike = with_samples_alike(text)
+        if (alike := without_ids(text if alike != text and has_bar(text) else alike)) != text:
             line = alike.encode("latin-1")
             shape = line.translate(TO_SHAPE)
         parts = _DECIMALS.split(shape)

@@ -1,6 +1,7 @@
 """Lines that say something of the job and hold no reading: ranks, totals, resumes and endings."""
 
 import re
+from functools import lru_cache
 
 from parsers.formats import FORMATS
 from parsers.lines.prefixes import OF_WORLD, OWN_RANK, Span
@@ -44,7 +45,7 @@ _PATTERNS = [re.compile(pattern, re.VERBOSE) for pattern in _GENERAL]
 _PATTERNS += [re.compile(pattern) for each in FORMATS for pattern in each.statements]
 # For speed, a pattern is tried only on a line that has one of these words in common with it.
 SUBJECTS = (
-    r"rank|world|worker|process|steps|iter(?=s|ations)|update|slurm|resum|load|restor|requeue|train|epochs"
+    r"rank(?!\d*\]:)|world|worker|process|steps|iter(?=s|ations)|update|slurm|resum|load|restor|requeue|train|epochs"
     r"|exiting|nodes|gpus|nproc|fold|trial|run(?![a-z])|seed|repeat|experiment|sigterm|mesh"
 )
 _SUBJECT = re.compile(SUBJECTS)
@@ -65,9 +66,8 @@ def read_statements(text: str) -> dict[str, Span]:
     """
     lower = text.lower()
     found: dict[str, Span] = {}
-    subjects = set(_SUBJECT.findall(lower))
-    for pattern in _PATTERNS if subjects else ():
-        if any(map(pattern.pattern.__contains__, subjects)) and (match := pattern.search(lower)):
+    for pattern in _patterns_about(frozenset(_SUBJECT.findall(lower))):
+        if match := pattern.search(lower):
             found = {name: match.span(name) for name, value in match.groupdict().items() if value} | found
     for name in found.keys() & {"world", "total", "epochs"} if "rank" not in found else ():
         before = lower[: found[name][0]]
@@ -75,3 +75,8 @@ def read_statements(text: str) -> dict[str, Span]:
         if is_prose or _IN_A_FORMULA.search(before[-60:]) or _IN_A_DISABLED_SECTION.search(before[-400:]):
             del found[name]
     return find_ending(lower) | found
+
+
+@lru_cache(maxsize=1024)
+def _patterns_about(subjects: frozenset[str]) -> list[re.Pattern[str]]:
+    return [each for each in _PATTERNS if any(subject in each.pattern for subject in subjects)]

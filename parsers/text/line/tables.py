@@ -110,6 +110,12 @@ def read_row(text: str, header: TableHeader) -> tuple[list[NumberField], bool] |
     return ([field for field in fields if field.key or field.total], decimal_comma) if fields else None
 
 
+def is_grouped(row: bytes, header: TableHeader) -> bool:
+    """With commas between the cells, only a quote, a space or an apostrophe can bring groups into one."""
+    may_be = header.delimiter != "," or any(sign in row for sign in (b'"', b" ", b"'", b"\xe2"))
+    return may_be and without_grouping(row, header) != row
+
+
 def without_grouping(row: bytes, header: TableHeader) -> bytes:
     """A CSV row without the signs that group its digits. A step has no decimals, which settles `1.400`."""
     text = row.decode("latin-1")

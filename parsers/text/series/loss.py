@@ -4,6 +4,7 @@ import math
 
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
+from parsers.text.line.plans import LinePlan
 from parsers.text.series.counter_check import CounterCheck
 from parsers.text.series.job import JobTracker
 from parsers.text.series.line_kinds import LineKinds
@@ -12,7 +13,7 @@ from parsers.text.series.loss_chooser import TRAINER_BAR, LossChooser
 from parsers.text.series.other_metrics import OtherMetrics, other_meanings
 from parsers.text.series.records import OpenRecord
 from parsers.text.series.rows import Meanings, RowBuffer
-from parsers.text.series.state import LineRun, LogLine, NeedsReparse, ReaderState, RecordState
+from parsers.text.series.state import LogLine, NeedsReparse, ReaderState, RecordState, line_of
 from parsers.text.series.steps import StepTracker
 from parsers.text.series.trainer_bar import TrainerBar
 from parsers.text.series.validation_bar import ValidationBar
@@ -72,7 +73,7 @@ class LossSeries:
         elif key.counter and not key.borrowed:
             if plan.count and not plan.statements and not plan.host and not self._check.active:
                 self.known_layouts.add(layout)
-            self.add_run(LineRun(state.index, [plan], [line.text]))
+            self.add_counted(plan, line.text)
         elif heading:
             meanings = tuple(column.meaning for column in layout.columns)
             self._keep(line, self._step_of_heading(line, heading, meanings))
@@ -85,16 +86,30 @@ class LossSeries:
             self._keep(line, self._steps.advance_reading(line.rank))
         return True
 
-    def add_run(self, run: LineRun) -> None:
-        """Keep lines of the series that hold their own counter."""
-        at = 0
-        while at < len(run.plans):
-            if not self.validation.before:
-                at += self._add_steady(run, at)
-            if at < len(run.plans):
-                self._state.index = run.index + at
-                self._add_counted(run.line(at))
-                at += 1
+    def add_counted(self, plan: LinePlan, text: bytes) -> None:
+        """Keep a line of the series that holds its own counter."""
+        record, state = self._record, self._state
+        if self.validation.before and self._counts_validation(line_of(plan, text)):
+            return
+        if line := self._steps.add_steady(plan, text):
+            self.last, state.gap, state.interrupted = line, 0, False
+            record.state, record.rank = _TRAINING, line.rank
+            if plan.eval_loss:
+                self._metrics.add_eval_loss(line, plan.eval_loss, self._steps.step)
+        else:
+            line = line_of(plan, text)
+            if total := line.number(plan.total):
+                if total in state.learned.side_totals:
+                    return
+                self._loops.note(total)
+            line.rank = self._job.rank_of(plan, text)
+            self._steps.note_epoch(line)
+            if plan.node:
+                self._job.note_loss_line(line)
+            self._keep(line, self._steps.advance(line))
+        if record.headings:
+            record.headings.clear()
+            record.row = None
 
     def add_held_dict(self) -> None:
         """Keep the Trainer's dict that waits for its step, if there is one."""
@@ -112,43 +127,6 @@ class LossSeries:
         if line.plan.eval_loss:
             self.add_held_dict()
         return self._steps.nearest(line)
-
-    def _add_steady(self, run: LineRun, start: int) -> int:
-        """Keep the lines from `start` that only move their ranks' steps on. Returns how many those are."""
-        ranks, steps = self._steps.advance_steady(run, start)
-        if not steps:
-            return 0
-        end = start + len(steps)
-        self._rows.add_loss_lines(run, start, ranks, steps)
-        for at, plan in enumerate(run.plans[start:end], start):
-            if plan.eval_loss:
-                self._state.index = run.index + at
-                self._metrics.add_eval_loss(
-                    run.line(at, ranks[at - start]), plan.eval_loss, steps[at - start]
-                )
-        self._close_headings()
-        self._note_kept(run.line(end - 1, ranks[-1]))
-        return len(steps)
-
-    def _add_counted(self, line: LogLine) -> None:
-        if self.validation.before and self._counts_validation(line):
-            return
-        if total := line.number(line.plan.total):
-            if total in self._state.learned.side_totals:
-                return
-            self._loops.note(total)
-        line.rank = self._job.rank_of(line.plan, line.text)
-        self._steps.note_epoch(line)
-        if line.plan.node:
-            self._job.note_loss_line(line)
-        step = self._steps.advance(line)
-        self._close_headings()
-        self._keep(line, step)
-
-    def _close_headings(self) -> None:
-        if self._record.headings:
-            self._record.headings.clear()
-            self._record.row = None
 
     def _counts_validation(self, line: LogLine) -> bool:
         """True for a draw of the training bar that counts a validation batch. It is kept at the last step."""
@@ -179,17 +157,14 @@ class LossSeries:
             return
         if self.last is None:
             self._job.note_first_loss(line, step)
-        self._note_kept(line)
+        self.last = line
+        self._state.gap, self._state.interrupted = 0, False
+        self._record.state, self._record.rank = _TRAINING, line.rank
         if self._metrics.early:
             self._metrics.add_early(step)
         self._rows.add_loss_line(line, step)
         if line.plan.eval_loss:
             self._metrics.add_eval_loss(line, line.plan.eval_loss, step)
-
-    def _note_kept(self, line: LogLine) -> None:
-        self.last = line
-        self._state.gap, self._state.interrupted = 0, False
-        self._record.state, self._record.rank = _TRAINING, line.rank
 
     def _check_label(self, label: int) -> None:
         """Decide whether the bare number in front of a loss without a counter is a rank or a step."""

@@ -1,7 +1,6 @@
 """Collects the cells of many lines as bytes, and turns them into a few large `Readings` at once."""
 
 from collections import defaultdict
-from math import nan
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from parsers.text.line.columns import ValueColumn, demoted
 from parsers.text.line.pairs import STAND_IN
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.placeholder import PlaceholderFilter
-from parsers.text.series.state import LineRun, LogLine, ReaderState
+from parsers.text.series.state import LogLine, ReaderState
 from parsers.vocabulary import MAX_METRICS, Meaning
 
 # One for each cell of a line. A cell whose meaning is None is left out.
@@ -69,25 +68,17 @@ class RowBuffer:
         batch.cells += plan.cells(text)
 
     def add_loss_line(self, line: LogLine, step: float) -> None:
-        """Add a line of the loss series, less its evaluation loss."""
-        batch = self._loss_batch(line.rank, line.plan)
+        """Add a line of the loss series, less its evaluation loss. For speed, its layout finds its batch."""
+        plan = line.plan
+        if not (batch := self._open.get(key := (line.rank, plan.layout))):
+            meanings = tuple(None if each is plan.eval_loss else each.meaning for each in plan.layout.columns)
+            batch = self._new_batch(key, line.rank, meanings, plan)
         batch.heads += (step, line.time, self._state.index)
-        batch.cells += line.plan.cells(line.text)
+        batch.cells += plan.cells(line.text)
 
-    def add_loss_lines(self, run: LineRun, start: int, ranks: list[int | None], steps: list[float]) -> None:
-        """The same for the lines of a run from `start`, one for each rank and step."""
-        index, end, batches = run.index + start, start + len(steps), self._open
-        for plan, text, rank, step in zip(
-            run.plans[start:end], run.texts[start:end], ranks, steps, strict=True
-        ):
-            batch = batches.get((rank, plan.layout)) or self._loss_batch(rank, plan)
-            batch.heads += (step, plan.time(text) if plan.time else nan, index)
-            batch.cells += plan.cells(text)
-            index += 1
-
-    def note_taken_out(self, index: int, metrics: dict[str, bytes]) -> None:
-        """These metrics go wherever the stand-in of the line at this index goes."""
-        self._taken_out[index] = metrics
+    def note_taken_out(self, metrics: dict[str, bytes]) -> None:
+        """These metrics go wherever the stand-in of the current line goes."""
+        self._taken_out[self._state.index] = metrics
 
     def begin_attempt(self) -> None:
         self._events += [*self._take_readings(), Resumed(self._state.line_number, self._state.resumes_at)]
@@ -97,12 +88,6 @@ class RowBuffer:
         events = [*self._events, *self._take_readings(), *([Damaged(self.damaged)] if self.damaged else [])]
         self._events, self.damaged, self._taken_out = [], 0, {}
         return events
-
-    def _loss_batch(self, rank: int | None, plan: LinePlan) -> _RowBatch:
-        if batch := self._open.get(key := (rank, plan.layout)):
-            return batch
-        meanings = tuple(None if each is plan.eval_loss else each.meaning for each in plan.layout.columns)
-        return self._new_batch(key, rank, meanings, plan)
 
     def _new_batch(self, key: object, rank: int | None, meanings: Meanings, plan: LinePlan) -> _RowBatch:
         if len(meanings) == 1 and meanings[0] and plan.layout.indented:

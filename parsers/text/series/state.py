@@ -61,16 +61,8 @@ class LogLine(Struct, gc=False):
         return to_number(self.text[plan.place(plan.loss.span)]) if plan.loss else math.nan
 
 
-class LineRun(Struct):
-    """Lines that follow each other, from this index in the chunk."""
-
-    index: float
-    plans: list[LinePlan]
-    texts: list[bytes]
-
-    def line(self, at: int, rank: int | None = None) -> LogLine:
-        plan, text = self.plans[at], self.texts[at]
-        return LogLine(plan, text, plan.time(text) if plan.time else math.nan, rank)
+def line_of(plan: LinePlan, text: bytes, rank: int | None = None) -> LogLine:
+    return LogLine(plan, text, plan.time(text) if plan.time else math.nan, rank)
 
 
 class NeedsReparse(Exception):

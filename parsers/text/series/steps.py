@@ -2,24 +2,16 @@
 
 import math
 from functools import lru_cache
-from operator import ne
 
 from parsers.events import StepUnit
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
+from parsers.text.line.plans import LinePlan
 from parsers.text.series.axis import Scope, StepAxis
 from parsers.text.series.job import JobTracker
 from parsers.text.series.rounded import RoundedCounter
 from parsers.text.series.rows import RowBuffer
-from parsers.text.series.state import (
-    MAX_COUNT,
-    RICH_BAR,
-    LineRun,
-    LogLine,
-    NeedsReparse,
-    ReaderState,
-    is_count,
-)
+from parsers.text.series.state import MAX_COUNT, RICH_BAR, LogLine, NeedsReparse, ReaderState, is_count
 
 # Where a log gives no world size, this many losses in an epoch are taken as one from each process.
 # Any other number is taken as one for each batch.
@@ -41,7 +33,7 @@ class StepTracker:
         self.readings = 0
         # That of the latest line whose counter gave a step.
         self.loss_layout: LineLayout | None = None
-        # The lines that `advance_steady` may take. It must be emptied when an epoch or a launch begins.
+        # The lines that `add_steady` may take. It must be emptied when an epoch or a launch begins.
         self.steady: dict[tuple[LineLayout, object], tuple[int | None, StepAxis]] = {}
         # What the job's total was last worked out from.
         self._total_inputs: object = None
@@ -93,41 +85,23 @@ class StepTracker:
                 self._job.state_total(total)
             self._agreed = total, self.step
 
-    def advance_steady(self, run: LineRun, start: int) -> tuple[list[int | None], list[float]]:
-        """The ranks and steps of the lines from `start`, while each is its rank's last with a higher count.
-
-        This is the axis's forward move, written out because nearly every line makes it.
-        """
-        ranks: list[int | None] = []
-        steps: list[float] = []
-        last_lines: dict[StepAxis, int] = {}
-        steady, limit, plans, texts = self.steady, self._job.limit, run.plans, run.texts
-        for at in range(start, len(plans)):
-            plan, text = plans[at], texts[at]
-            if not plan.count or not (known := steady.get((plan.layout, plan.steady(text)))):
-                break
-            rank, axis = known
-            count = float(text[plan.count].replace(b",", b""))
-            step, stride = axis.offset + count, count - axis.count
-            if (
-                stride <= 0.0
-                or not axis.stride
-                or step > limit
-                or count >= MAX_COUNT
-                or not count.is_integer()
-            ):
-                break
-            axis.step, axis.stride, axis.count = step, stride, count
-            last_lines[axis] = at
-            ranks.append(rank)
-            steps.append(step)
-        for axis, at in last_lines.items():
-            axis.line = run.line(at, rank := ranks[at - start])
-            self.by_rank[rank] = axis.step
-        if steps:
-            self.readings += sum(map(ne, steps, [self.step, *steps]))
-            self.step = steps[-1]
-        return ranks, steps
+    def add_steady(self, plan: LinePlan, text: bytes) -> LogLine | None:
+        """Keep a line that repeats its rank's last with a higher count, as most do. None for any other."""
+        if not plan.count or not (known := self.steady.get((plan.layout, plan.steady(text)))):
+            return None
+        rank, axis = known
+        count = float(text[plan.count].replace(b",", b""))
+        step, stride = axis.offset + count, count - axis.count
+        is_forward = stride > 0.0 and axis.stride and count.is_integer()
+        if not is_forward or step > self._job.limit or count >= MAX_COUNT:
+            return None
+        # The axis's forward move, written out because this runs for nearly every line.
+        axis.line = line = LogLine(plan, text, plan.time(text) if plan.time else math.nan, rank)
+        axis.step, axis.stride, axis.count = step, stride, count
+        self.readings += step != self.step
+        self.by_rank[rank] = self.step = step
+        self._rows.add_loss_line(line, step)
+        return line
 
     def advance(self, line: LogLine) -> float:
         """The step of the counter in this line."""
