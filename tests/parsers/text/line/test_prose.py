@@ -32,3 +32,22 @@ def test_a_sentence_a_sample_or_an_error_between_steps_gives_no_reading(line):
 def test_the_loss_is_read_from_among_words(form):
     log = read("".join(form.format(step) + "\n" for step in (1, 2, 3)))
     assert log.series == {(0, "loss"): {1: 2.5, 2: 2.5, 3: 2.5}}
+
+
+def test_an_escaped_quote_does_not_end_a_sample():
+    line = '{{"step": {0}, "loss": 2.5, "text": "and then he said \\"go\\", score: 7.5, to all"}}\n'
+    log = read("".join(map(line.format, (1, 2))))
+    assert ({name for _, name in log.series}, log.damaged) == ({"loss"}, 0)
+
+
+def test_a_sentence_with_a_comma_does_not_replace_a_tables_header():
+    assert read("step,loss\n1,2.5\nIt took a step forward, and then it was gone\n2,2.0\n").get() == {
+        1: 2.5,
+        2: 2.0,
+    }
+
+
+def test_an_id_is_no_part_of_a_name_and_a_host_keeps_its_own():
+    text = "rank 0 of 2 on a3f2b1c4d5e6\nstep 1 loss 2.5 job 3fa2b1c4-77aa-4bcd-9e01-0123456789ab wait=0.5\n"
+    log = read(text)
+    assert (log.get("wait"), log.hosts) == ({1: 0.5}, {0: "a3f2b1c4d5e6"})
