@@ -19,8 +19,8 @@ decode = msgspec.json.Decoder().decode_lines
 for path in pathlib.Path(sys.argv[1]).iterdir():
     decode(path.read_bytes())
 """
-# `--scale 8` measures the real ceiling, with 3 GB of logs.
-CEILING_SCALE, LONG_PATIENCE_S = 1 / 8, 900
+# `--scale 4` measures the real ceiling, with up to 2 GB of logs at a time.
+CEILING_SCALE, LONG_PATIENCE_S = 1 / 4, 900
 WITH_CEILING = """
 import os, sys
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -81,7 +81,7 @@ def ten_times(scratch: Path, scale: float) -> None:
 
 
 def ceiling(scratch: Path, scale: float) -> None:
-    """The ceiling shrinks with the logs, each of which would take several times as much without it."""
+    """The ceiling shrinks with the logs, each of which is long enough to reach it."""
     scale *= CEILING_SCALE
     limit, steps = MEMORY_CEILING_BYTES * scale, round(1e6 * scale)
 
@@ -98,22 +98,22 @@ def ceiling(scratch: Path, scale: float) -> None:
 
     def chain(folder: Path) -> None:
         for job in range(4):
-            resumed = f"Resuming from checkpoint ckpt/checkpoint-{job * 3 * steps}\n" * bool(job)
-            _write_prints(folder / f"slurm-{job + 1}.out", resumed, job * 3 * steps + 1, 3 * steps)
+            resumed = f"Resuming from checkpoint ckpt/checkpoint-{job * 2 * steps}\n" * bool(job)
+            _write_prints(folder / f"slurm-{job + 1}.out", resumed, job * 2 * steps + 1, 2 * steps)
 
     def sweep(folder: Path) -> list[Path]:
         for run in range(6):
-            write_history(folder / f"run{run}", 2, steps)
+            write_history(folder / f"run{run}", 2, steps // 2)
         return sorted(folder.iterdir())
 
     write_history(scratch / "small", 2, 10)
     floor_mb, folder = peak_mb(scratch / "small")[0], scratch / "job"
     note(f"a ceiling of {limit / 1e6:.0f} MB; a screen with a tiny run takes {floor_mb:.0f} MB")
     jobs: dict[str, Callable[[], object]] = {
-        "128 ranks": lambda: write_history(folder, 128, steps // 8, beats=True),
-        "8 ranks": lambda: write_history(folder, 8, 2 * steps, 0.1),
-        "one printed log": lambda: _write_prints(folder / "train.log", "", 1, 20 * steps),
-        "stacks": lambda: write_evaluation(folder, 32, steps // 50),
+        "128 ranks": lambda: write_history(folder, 128, steps // 16, beats=True),
+        "8 ranks": lambda: write_history(folder, 8, steps, 0.1),
+        "one printed log": lambda: _write_prints(folder / "train.log", "", 1, 12 * steps),
+        "stacks": lambda: write_evaluation(folder, 32, steps // 100),
         "profiles": lambda: write_profiles(folder, round(2048 * scale), 40),
         "a chain of 4 jobs": lambda: chain(folder),
         "6 runs overlaid": lambda: sweep(folder),

@@ -95,7 +95,6 @@ class Updater:
         if relisted := self.runs.relist(self.is_woken):
             self.is_woken = False
             self._is_array = catalog.names_array(self.runs.query, self.runs.found.runs)
-        self._ceiling.apply(self.runs.open_runs)
         before = self.selection.opened
         self.is_busy |= self.selection.refresh(relisted, self.latest.run)
         if (opened := self.selection.opened) is None:
@@ -138,6 +137,7 @@ class Updater:
             self.playback = None
         if not fresh or not (run.caught_up or any(log.reader.offset for log in run.logs)):
             run.refresh(now, FIRST_SLICE_S if fresh else LOAD_SLICE_S)
+            self._ceiling.apply(self.runs.open_runs)
         if run.caught_up:
             self._loaded, self._caught_up_at = opened, time.monotonic()
             if self._replay:
@@ -159,6 +159,7 @@ class Updater:
         changed = False
         for each in [opened, *self.selection.overlaid]:
             changed |= each.run.refresh(now, LOAD_SLICE_S)
+            self._ceiling.apply(self.runs.open_runs)
             self.is_busy |= not each.run.caught_up
         return changed
 

@@ -18,8 +18,8 @@ KEPT_SHARE = 1 / 4
 MIN_KEPT_ROWS = 200
 # Pooled columns take as much as this many ranks' own, so a smaller job would gain nothing.
 MIN_RANKS = 8
-# Ranks are pooled a few at a time, which bounds the memory that pooling itself takes.
-RANKS_POOLED_AT_ONCE = 32
+# Ranks are pooled about this many rows at a time, which bounds the memory that pooling itself takes.
+ROWS_POOLED_AT_ONCE = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,9 +111,9 @@ def _pool_ranks(source: Held, share: float) -> bool:
     if max(rows) < 2 * keep:
         return False
     for attempt in _large(source):
-        ranks = list(attempt.tables)
-        for first in range(0, len(ranks), RANKS_POOLED_AT_ONCE):
-            attempt.pool_old_rows(ranks[first : first + RANKS_POOLED_AT_ONCE], keep)
+        ranks, at_once = list(attempt.tables), max(ROWS_POOLED_AT_ONCE // max(rows), 1)
+        for first in range(0, len(ranks), at_once):
+            attempt.pool_old_rows(ranks[first : first + at_once], keep)
     return True
 
 

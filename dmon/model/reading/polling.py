@@ -20,7 +20,7 @@ SILENCE_SHARE = 0.5
 # Polling a file takes about 25 µs, so with this wait for each, quiet files cost under 0.5% of a core.
 QUIET_POLL_S_PER_FILE = 0.006
 # Long files take turns at this many bytes, so that the ranks' histories load side by side.
-TURN_BYTES = 4 << 20
+TURN_BYTES = 1 << 20
 # Where an open takes longer than this, several threads open a batch of files at once.
 SLOW_OPEN_S, THREADS, BATCH_FILES = 0.001, 32, 64
 # The ranks' records of one step reach their files within this time.
