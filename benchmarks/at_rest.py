@@ -19,8 +19,8 @@ decode = msgspec.json.Decoder().decode_lines
 for path in pathlib.Path(sys.argv[1]).iterdir():
     decode(path.read_bytes())
 """
-# `--scale 4` measures the real ceiling, with up to 2 GB of logs at a time.
-CEILING_SCALE, LONG_PATIENCE_S = 1 / 4, 900
+# `--scale 6` measures the real ceiling, with up to 2 GB of logs at a time.
+CEILING_SCALE, LONG_PATIENCE_S = 1 / 6, 900
 WITH_CEILING = """
 import os, sys
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -83,7 +83,7 @@ def ten_times(scratch: Path, scale: float) -> None:
 def ceiling(scratch: Path, scale: float) -> None:
     """The ceiling shrinks with the logs, each of which is long enough to reach it."""
     scale *= CEILING_SCALE
-    limit, steps = MEMORY_CEILING_BYTES * scale, round(1e6 * scale)
+    limit, steps = MEMORY_CEILING_BYTES * scale, round(1.2e6 * scale)
 
     def peak_mb(*paths: Path) -> tuple[float, str]:
         with on_screen(sys.executable, "-c", WITH_CEILING, int(limit), *paths) as screen:

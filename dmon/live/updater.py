@@ -100,12 +100,14 @@ class Updater:
         if (opened := self.selection.opened) is None:
             share = undecided.share_read if (undecided := self.selection.undecided) else None
             update = Update(message=self._waiting_message(), loading=share)
-        elif self.state is UpdaterState.LOADING and (
+        elif (is_new := self.state is UpdaterState.LOADING) and (
             loading := self._load(opened, now, opened is not before)
         ):
             update = loading
         else:
-            changed = self._refresh(opened, now) | self._play(opened)
+            # A large job's first snapshot does not wait for its second round.
+            is_ready = is_new and opened.run.poller.has_rounds
+            changed = (is_ready or self._refresh(opened, now)) | self._play(opened)
             is_due = asked or changed or was_busy or self.is_busy or time.monotonic() >= self._redraw_due
             # In the midst of a round, some ranks have been read further than others.
             is_whole = not opened.run.poller.is_mid_round or self.playback

@@ -9,9 +9,10 @@ from dmon.model.reading.gpu_track import GpuTrack
 from dmon.model.reading.rank_process import RankProcess
 from dmon.model.step_thinning import thin_steps
 
-MEMORY_CEILING_BYTES = 512 << 20
+MEMORY_CEILING_BYTES = 768 << 20
 # Steps may take the first share of it. Heartbeats, GPU readings and other records may each take the second.
-STEPS_SHARE, RECORDS_SHARE = 5 / 8, 1 / 8
+# The third that is left is for the arrays' room to grow, and for the work of reading and of reducing.
+STEPS_SHARE, RECORDS_SHARE = 5 / 12, 1 / 12
 # What is left of a share after a reduction, so that the next one is far off.
 KEPT_SHARE = 1 / 4
 # What a rank then keeps at least: enough for its row of the table and its recent curve.

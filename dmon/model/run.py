@@ -204,7 +204,7 @@ class Run:
             self._has_changed = True
             self._has_printed |= log.spec.role == "output"
             self._unindexed_bytes += size
-            if self._unindexed_bytes > self._ceiling // 4:
+            if self._unindexed_bytes > self._ceiling // 8:
                 self._index()
         self._has_changed |= was_partly_read != bool(self.poller.partly_read_s)
         if self._has_changed and not self.poller.is_mid_round:

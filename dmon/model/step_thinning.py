@@ -16,8 +16,8 @@ REJUDGED_STEPS, MIN_WHOLE_STEPS = 200, 1600
 MIN_RANGES = 400
 # A range keeps the step that stands out most, and those of the lowest and the highest loss.
 STEPS_OF_A_RANGE = 3
-# No finite reading is that many mean changes away from its neighbours.
-_EXTREME, _FIRST_NAN = 1e12, 1e13
+# It also keeps one step at which a metric turns NaN, or else one at which it is at its lowest or highest.
+_EXTREME, _FIRST_NAN = 1.0, 2.0
 
 
 def thin_steps(attempt: Attempt, share: float, read_until: float) -> bool:
@@ -35,7 +35,12 @@ def thin_steps(attempt: Attempt, share: float, read_until: float) -> bool:
         if len(steps) < 1.5 * (whole + ranges * STEPS_OF_A_RANGE):
             continue
         old = steps[:-whole]
-        kept = [old[:1], _highest(old, _scores(attempt, metrics, old), old, ranges)]
+        spikes, marks = _scores(attempt, metrics, old)
+        kept = [
+            old[:1],
+            _highest(old, spikes, old, ranges),
+            _highest(old[marks > 0], marks[marks > 0], old, ranges),
+        ]
         if names.LOSS in metrics:
             loss = attempt.curve(names.LOSS).between(old[0], steps[-whole])
             values = np.nan_to_num(loss.mean, nan=math.inf)
@@ -63,31 +68,31 @@ def _merged(steps: list[Floats]) -> Floats:
 
 
 def _scores(attempt: Attempt, metrics: set[Metric], old: Floats) -> Floats:
-    """For each of these steps, the most that any rank's reading of any of the metrics stands out."""
-    scores = np.zeros(len(old))
+    """For each of these steps, the highest of `_standing_out` over the ranks and the metrics."""
+    scores = np.zeros((2, len(old)))
     for store in attempt.stores_of(metrics):
         data = store.data[:, : store.data[STEP].searchsorted(old[-1], "right")]
         if data.size:
             columns = data[FIRST_VALUE:] if isinstance(store, Table) else data[[MEAN, LOW, HIGH]]
             rows = old.searchsorted(data[STEP])
-            own = scores[rows]
+            own = scores[:, rows]
             for values in columns:
                 np.maximum(own, _standing_out(values), out=own)
-            scores[rows] = own
+            scores[:, rows] = own
     return scores
 
 
 def _standing_out(values: Floats) -> Floats:
-    """How far each reading lies outside the range of its two neighbours, in mean changes."""
-    is_finite, scores = np.isfinite(values), np.zeros(len(values))
+    """How far each reading lies outside the range of its two neighbours, in mean changes, and its mark."""
+    is_finite, scores = np.isfinite(values), np.zeros((2, len(values)))
     with np.errstate(all="ignore"):
         changes = np.nan_to_num(np.diff(values), nan=0.0, posinf=0.0, neginf=0.0)
         if usual := np.abs(changes).sum() / len(values):
             is_turn = np.sign(changes[:-1]) * np.sign(changes[1:]) < 0
-            scores[1:-1] = is_turn * np.minimum(np.abs(changes[:-1]), np.abs(changes[1:])) / usual
+            scores[0, 1:-1] = is_turn * np.minimum(np.abs(changes[:-1]), np.abs(changes[1:])) / usual
             finite = np.where(is_finite, values, np.nan)
-            scores[[np.nanargmin(finite), np.nanargmax(finite)]] = _EXTREME
-    scores[1:][is_finite[:-1] & ~is_finite[1:]] = _FIRST_NAN
+            scores[1, [np.nanargmin(finite), np.nanargmax(finite)]] = _EXTREME
+    scores[1, 1:][is_finite[:-1] & ~is_finite[1:]] = _FIRST_NAN
     return scores
 
 

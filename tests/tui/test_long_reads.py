@@ -1,4 +1,4 @@
-"""What the commands that print do while a large file is read."""
+"""What the screen and the commands that print do while a large file is read."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ from tests.screens import Terminal
 # The file server answers for a file's first chunks, and then not until the file `go` exists.
 STALLING = f"""
 import os, sys, time
+from dmon.model.reading import log_file
 from tui.cli import main
 read = os.pread
 def pread(descriptor, size, offset):
@@ -20,6 +21,7 @@ def pread(descriptor, size, offset):
         time.sleep(0.05)
     return read(descriptor, size, offset)
 os.pread = pread
+log_file.CHUNK_S = 1e6
 sys.exit(main())
 """
 STEPS = 80_000
@@ -65,3 +67,18 @@ def test_the_timeout_holds_in_the_middle_of_a_file(dmon, log, monkeypatch, has_s
     done = dmon("wait", log, "--timeout", 0.1)
     assert (done.code, done.out) == (4, "")
     assert "Gave up after 0.1 s." in done.err and "% of large.log had been read." in done.err
+
+
+@pytest.mark.parametrize("key", ["q", "\x03"], ids=["q", "ctrl-c"])
+@pytest.mark.parametrize("has_steps", [True, False])
+def test_the_screen_shows_a_long_reads_progress_and_quits_in_its_midst(log, key, has_steps):
+    log.write_text((steps_text(1, STEPS) if has_steps else "the loss of a ship\n" * STEPS) * 5)
+    # Each chunk ends a slice of reading, so that the screen has been told before the server stalls.
+    slices = (
+        "from dmon.live import selection, updater\nselection.READ_SLICE_S = updater.LOAD_SLICE_S = 0.001\n"
+    )
+    with Terminal(sys.executable, "-c", slices + STALLING, log.name, cwd=log.parent) as terminal:
+        terminal.wait_for("%")
+        assert "Reading" in terminal.text
+        terminal.child.send(key)
+        assert terminal.exit_code() == 0

@@ -1,12 +1,13 @@
 """Follows one file of a run, and parses what is new in it."""
 
 import math
+import time
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from dmon.discovery.files import RunFile
-from dmon.follow import CHUNK_BYTES, Rewritten, open_log
+from dmon.follow import CHUNK_BYTES, FIRST_CHUNK_BYTES, Rewritten, open_log
 from dmon.model.reading.columns import Columns
 from dmon.model.reading.log_tail import LogTail
 from dmon.model.reading.parsed_log import ParsedLog
@@ -27,6 +28,8 @@ ABANDONED_S = 600
 MAX_SKEW_S = 3600
 # A chunk costs a visit to each table, so in a file of many tags or ranks it is larger, up to a limit.
 CHUNK_BYTES_PER_TABLE, MAX_CHUNK_BYTES = 3 << 10, 4 << 20
+# Text that is slow to parse comes in chunks of about this much CPU time, so that its progress shows.
+CHUNK_S = 0.5
 _NOT_PRINTED = ("harness", "tensorboard")
 
 
@@ -44,6 +47,7 @@ class LogFile:
         self._first_attempt, self._goes_back = spec.attempt, False
         # False while the file has only carriage returns, which are then taken for its line ends.
         self._has_newlines: bool | None = None
+        self._most_bytes = MAX_CHUNK_BYTES
         # The next chunk, or the error in reading it.
         self._fetched: bytes | Exception | None = None
         self._start_over(None)
@@ -68,7 +72,7 @@ class LogFile:
     def fetch(self) -> None:
         """Take the next chunk from the file, for `poll` to parse. Another thread may do this part."""
         for_tables = len(self.parsed.tables) * CHUNK_BYTES_PER_TABLE
-        self.reader.chunk_bytes = min(max(for_tables, CHUNK_BYTES), MAX_CHUNK_BYTES)
+        self.reader.chunk_bytes = min(max(for_tables, CHUNK_BYTES), self._most_bytes)
         try:
             self._fetched = self.reader.read()
         except Exception as error:
@@ -155,7 +159,12 @@ class LogFile:
         parsed = self.parsed
         if data and not self._has_newlines:
             data = self._with_newlines(data, offset)
-        if data:
+        if len(data) >= FIRST_CHUNK_BYTES:
+            began = time.thread_time()
+            self._parse(data, last=False)
+            in_time = len(data) * CHUNK_S / max(time.thread_time() - began, 1e-6)
+            self._most_bytes = min(max(int(in_time), FIRST_CHUNK_BYTES), MAX_CHUNK_BYTES)
+        elif data:
             self._parse(data, last=False)
         if self.parsed is not parsed:
             return True

@@ -11,7 +11,7 @@ from dmon.live import ViewRequest, memory_ceiling, updater
 from dmon.model.reading import polling
 from tests import logs
 
-CEILING, STEPS = 3_000_000, 20_000
+CEILING, STEPS = 4_500_000, 20_000
 
 
 @pytest.fixture(autouse=True)
