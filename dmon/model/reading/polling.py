@@ -1,5 +1,6 @@
 """Decides which of a run's files are read when, so that a large job does not overload the file server."""
 
+import contextlib
 import math
 import threading
 import time
@@ -22,7 +23,8 @@ QUIET_POLL_S_PER_FILE = 0.006
 # Long files take turns at this many bytes, so that the ranks' histories load side by side.
 TURN_BYTES = 1 << 20
 # Where an open takes longer than this, several threads open a batch of files at once.
-SLOW_OPEN_S, THREADS, BATCH_FILES = 0.001, 32, 64
+SLOW_OPEN_S, THREADS = 0.001, 32
+BATCH_FILES, BATCH_BYTES = 512, 16 << 20
 # The ranks' records of one step reach their files within this time.
 WRITE_LAG_S = 2.0
 
@@ -155,15 +157,17 @@ class Poller:
         if not is_slow or self._queue[0].is_fetched or not self._queue[0].is_due(now):
             return
         due = (log for log in self._queue if log.is_due(now) and not log.is_fetched)
-        batch = list(islice(due, BATCH_FILES))
+        batch, sizes = deque(islice(due, BATCH_FILES)), list[int]()
 
-        def fetch(logs: list[LogFile]) -> None:
-            for log in logs:
-                log.fetch()
+        def fetch() -> None:
+            with contextlib.suppress(IndexError):
+                while sum(sizes) < BATCH_BYTES:
+                    (log := batch.popleft()).fetch()
+                    sizes.append(log.reader.offset - log.bytes_taken)
 
         # Daemons, unlike those of an executor: a read that blocks for ever must not keep dmon alive.
-        shares = filter(None, (batch[first::THREADS] for first in range(THREADS)))
-        threads = [threading.Thread(target=fetch, args=(each,), name="fetch", daemon=True) for each in shares]
+        count = min(THREADS, len(batch))
+        threads = [threading.Thread(target=fetch, name="fetch", daemon=True) for _ in range(count)]
         for thread in threads:
             thread.start()
         for thread in threads:
