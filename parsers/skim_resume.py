@@ -4,16 +4,14 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
+from parsers.checkpoint_step import NAMED_STEP
 from parsers.vocabulary import COUNTER_WORDS
 
 _RESUME_WORD = re.compile(r"resum(?:ed|ing)|restor(?:ed|ing)|continuing training|load(?:ed|ing)")
 _ABOUT_STATE = re.compile(r"resum|continuing|checkpoint(?! shards)|ckpt")
 _NO_RESUME = re.compile(r"\b(?:not|no|cannot|unable|failed|none|false|scratch|pretrained)\b(?![\w./-]*/)")
 _PATH = re.compile(r"[\w.~+@=-]*(?:/[\w.~+@=-]+)+|[\w+@=.-]+\.(?:pth?|ckpt)\b")
-_STEP = re.compile(
-    r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
-    r"|(?:checkpoint|ckpt)[_-](\d{1,12})(?!\w)"
-)
+_STEP = re.compile(NAMED_STEP + r"|(?:checkpoint|ckpt)[_-](\d{1,12})(?!\w)")
 _BAD_END = re.compile(
     rb"CANCELLED AT|DUE TO |Traceback \(most recent|\w(?:Error|Interrupt)\b|srun: error|oom[-_]kill"
     rb"|\b(?:Killed|Terminated|Segmentation fault|SIGTERM|[Pp]reempt)"
@@ -44,9 +42,9 @@ def find_resume(head: bytes) -> Resume | None:
     step, path, is_stated, is_found = None, None, False, False
     for word in _RESUME_WORD.finditer(lower):
         start = word.start()
-        line = lower[max(start - 12, lower.rfind("\n", 0, start) + 1) : start + _LINE_CHARS].partition("\n")[
-            0
-        ]
+        # A few letters before the word may deny it.
+        before = lower[max(start - 12, 0) : start].rpartition("\n")[2]
+        line = before + lower[start : start + _LINE_CHARS].partition("\n")[0]
         if _ABOUT_STATE.search(line) and not _NO_RESUME.search(line):
             is_found, is_stated = True, is_stated or not word[0].startswith("load")
             if step is None and (count := _STEP.search(line)):

@@ -33,6 +33,11 @@ def clean(text: bytes) -> bytes:
     return text
 
 
+def returns_end_lines(head: bytes) -> bool:
+    """Whether a file that begins so has carriage returns for line ends. A bar begins with one instead."""
+    return b"\n" not in head and b"\0" not in head and not head.startswith(b"\r")
+
+
 class LineSplitter:
     """Gives clean lines with their numbers in the file, however the bytes arrive.
 

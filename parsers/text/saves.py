@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from parsers.checkpoint_step import step_named
 from parsers.events import PrintedSave
-from parsers.text.line.checkpoint_step import step_named
 
 # Longer lines are dumps of settings.
 MAX_LINE_BYTES = 600

@@ -18,6 +18,7 @@ from dmon.follow import is_gzip, read_at
 from parsers import events, names
 from parsers.detect import HEAD_BYTES, ReadOptions, TagContext, choose_parser, parse_at_once
 from parsers.events import FIRST_VALUE, STEP, TIME, Facts, Floats
+from parsers.lines.splitter import returns_end_lines
 from parsers.skim_resume import Resume, ends_badly, find_resume, folders_named, may_begin_late
 
 # An end grows through these sizes until it holds enough readings. The largest gets past a long start-up, or
@@ -60,8 +61,7 @@ def parse_ends(entry: FileEntry, tags: TagContext | None, options: ReadOptions, 
         head, tail = read_ends(entry) if is_gzip(entry.path) else _ends(entry, readings)
         if entry.name == "trainer_state.json":
             return _of_trainer_state(head + tail)
-        if b"\n" not in head and b"\0" not in head and not head.startswith(b"\r"):
-            # As the model reads it: these returns end lines, and redraw none.
+        if returns_end_lines(head):
             head, tail = head.replace(b"\r", b"\n"), tail.replace(b"\r", b"\n")
         # A large file without a word of training is not worth parsing.
         is_other = bool(tail) and not options.patterns and not _count_readings(head + tail)

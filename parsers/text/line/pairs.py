@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from parsers import names
 from parsers.formats import FORMATS, find_format, meaning_in_any_log
+from parsers.text.line.analysis import analyse
 from parsers.text.line.columns import renames_numbers
 from parsers.text.line.fields import GAP
-from parsers.text.line.layout import Dialect, LineLayout, analyse
+from parsers.text.line.layout import Dialect, LineLayout
 from parsers.text.line.prose import without_samples
 from parsers.vocabulary import COMPONENT_LOSS, MAX_METRICS, Meaning, key_of
 

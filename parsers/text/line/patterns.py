@@ -4,8 +4,8 @@ import re
 from typing import TYPE_CHECKING
 
 from parsers.lines.prefixes import Span
+from parsers.text.line.analysis import POSITION_GROUPS
 from parsers.text.line.fields import NUMBER
-from parsers.text.line.layout import POSITION_GROUPS
 
 if TYPE_CHECKING:
     import regex

@@ -13,10 +13,12 @@ import msgspec
 
 from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
+from parsers.text.line.analysis import analyse, analyse_match, has_bar
 from parsers.text.line.fields import GAP, without_ids
 from parsers.text.line.hints import NUMBER, STATEMENT, TITLE, TRAINING, WORD, hints_of
-from parsers.text.line.layout import Dialect, LineLayout, analyse, analyse_match, has_bar
+from parsers.text.line.layout import Dialect, LineLayout
 from parsers.text.line.prose import is_paragraph, is_remark, with_samples_alike, without_samples
+from parsers.text.line.second_print import find_second_print
 from parsers.text.line.statements import read_statements
 from parsers.text.line.tables import TableHeader, is_grouped
 
@@ -25,9 +27,6 @@ TO_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 _MAX_CACHED_BYTES = 4 << 20
 
 _DECIMALS = re.compile(rb"(\.0(?<=0\.0))(0*)(?![0.])")
-_MPI_TAG = re.compile(rb"\[0+,0+\](?:\[[\w.-]+:0+\])?<std(?:out|err)>:")
-_OPENING_TAG = re.compile(rb"\[[A-Za-z]")
-_AFTER_BAR = re.compile(rb"(?:it/s|s/it)(?:,[^\[\]]{0,400})?\] *(?=[^\s\],])")
 # A rate, a bar, or llm.c's step.
 _SIGNS_OF_TRAINING = re.compile(rb"/[sS]\b|%\||\[[=>.]|:(?<=[sS]:)0")
 
@@ -176,7 +175,7 @@ class PlanCache:
             plan = LinePlan(LineLayout())
             plan.grouped_under = header
             return plan
-        if not self.dialect.json_lines and (split := _find_second_print(shape)):
+        if not self.dialect.json_lines and (split := find_second_print(shape)):
             plan = LinePlan(LineLayout())
             plan.split = split
             return plan
@@ -225,27 +224,3 @@ def _is_damaged_json(line: str) -> bool:
 def _is_debug_output(shape: bytes) -> bool:
     """NCCL_DEBUG=INFO can fill a log with addresses, which give each line a shape of its own."""
     return (b" NCCL INFO " in shape or b" 0x0" in shape) and b"loss" not in shape.lower()
-
-
-def _find_second_print(shape: bytes) -> tuple[int, int] | None:
-    """Where a second print begins in a line, as when another process wrote before the first's newline."""
-    if tag := _MPI_TAG.search(shape, 1):
-        if tag.start() < launcher_prefix(shape[:200].decode("latin-1")).end:
-            tag = _MPI_TAG.search(shape, tag.end())
-        if tag:
-            return 0, tag.start()
-    if (notice := shape.find(b"slurmstepd: ")) > 0 and b"loss" in shape[:notice].lower():
-        return 0, notice
-    if b"/" not in shape and shape.lower().count(b"loss") < 2:
-        return None
-    start = launcher_prefix(shape[:200].decode("latin-1")).end
-    if bar := _AFTER_BAR.search(shape, start):
-        return start, bar.end()
-    tagged = _OPENING_TAG.search(shape, start, 100)
-    for begin in (start, 0, tagged.start() if tagged else 0):
-        opening = shape[begin : shape.find(b"0", begin) + 1]
-        again = shape.find(opening, begin + len(opening)) if 3 <= len(opening) <= 40 else -1
-        unseparated = again > 0 and shape[again - 1 : again] not in b" \t,|_/'\"("
-        if unseparated and b"loss" in shape[:again].lower() and b"loss" in shape[again:].lower():
-            return begin, again
-    return None

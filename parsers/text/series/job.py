@@ -2,8 +2,8 @@
 
 import math
 
+from parsers.checkpoint_step import step_named
 from parsers.events import MAX_RANKS, Event, Facts, Notice, RankSeen, StepUnit
-from parsers.text.line.checkpoint_step import step_named
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.ending import EndingTracker, Progress
 from parsers.text.series.parts import Parts

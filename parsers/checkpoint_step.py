@@ -2,9 +2,10 @@
 
 import re
 
+# A counter's name and a whole number, which is the pattern's group.
+NAMED_STEP = r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
 _STEP = re.compile(
-    r"(?<![a-z])(?:step|iter|iteration)s?[ :=_-]{0,8}(\d{1,12}(?:,\d{3})*)(?![\dk]|\.\d)"
-    r"|(\d{1,12}) (?:updates|steps|iterations)\b"
+    NAMED_STEP + r"|(\d{1,12}) (?:updates|steps|iterations)\b"
     r"|(?<![\w-])checkpoint-(\d{1,12})(?![\w.-])",
     re.IGNORECASE,
 )
