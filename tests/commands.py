@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.harness.jobs import PATIENCE_S, environment
+from tests.harness.jobs import TIMEOUT_S, environment
 from tests.screens import DMON
 from tui.cli import main
 
@@ -43,7 +43,7 @@ def installed(*arguments, cwd=None, stdin="", enter=()):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=TIMEOUT_S,
     )
     return Done(done.returncode, done.stdout, done.stderr)
 

@@ -9,7 +9,7 @@ import pexpect
 import pyte
 
 DMON = str(Path(sys.executable).with_name("dmon"))
-PATIENCE_S = 90
+TIMEOUT_S = 90
 
 
 class Terminal:
@@ -57,7 +57,7 @@ class Terminal:
 
     def wait_for(self, wanted):
         """Until the screen holds this text, or this function of its text gives something true."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while not (found := wanted(self.text) if callable(wanted) else wanted in self.text):
             assert self.read() and time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
         return found
@@ -66,7 +66,7 @@ class Terminal:
         self.child.send(keys)
 
     def exit_code(self):
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while self.read():
             assert time.monotonic() < deadline, f"still running:\n{self.text}"
         return self.child.wait()

@@ -26,7 +26,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.jobs import PATIENCE_S, environment, wait_until
+from tests.harness.jobs import TIMEOUT_S, environment, wait_until
 
 LOGIN = "login"
 ADDRESSES = {LOGIN: "127.0.1.1", "node01": "127.0.1.2", "node02": "127.0.1.3"}
@@ -72,7 +72,7 @@ class Cluster:
             env=environment(PATH=f"{Path(sys.executable).parent}:{SEARCH_PATH}", **(env or {})),
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
         )
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -4,6 +4,7 @@ import re
 from itertools import groupby
 
 from dmon.health import stacks
+from dmon.probes.synchronising import MAY_WAIT, READS_BACK
 from dmon.profile.values import Wait
 from dmon.stacks.values import DISK_WAIT, STOPPED, Motion, Place, Stack
 
@@ -22,8 +23,8 @@ _HOST_MODULES = re.compile(
 _BLOCKS_HOST = re.compile(r"barrier|object|_group|rendezvous")
 # Calls into native code leave no frame, so only the line's text shows them.
 _WAITS_FOR_WORK = re.compile(r"\b(?:work|handle|req|request|fut|future)\w*\.wait\(\)")
-_SYNCHRONISES = re.compile(r"\.(?:item|cpu|tolist|numpy|nonzero|synchronize|to|cuda|copy_)\(")
-_READS_BACK = re.compile(r"\.(?:item|cpu|tolist|synchronize)\(")
+_SYNCHRONISES = re.compile(rf"\.(?:{MAY_WAIT}|copy_)\(")
+_READS_BACK = re.compile(rf"\.(?:{READS_BACK})\(")
 _COLLECTIVES_FILE = "torch/distributed/distributed_c10d.py"
 _SLEEPS = re.compile(r"\bsleep\(|\.acquire\(")
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from harness import rank_env
+from harness import rank_env, run_names
 from harness.follow import parents, watcher
 from harness.follow_settings import PID_VARIABLE, Settings
 from harness.launch import process_state
@@ -52,7 +52,7 @@ def stem_of(command: list[str]) -> str:
 
 
 def _settings(command: list[str], log_dir: Path, name: str | None, env: dict[str, str]) -> Settings:
-    stem, suffix = stem_of(command), time.strftime("%Y%m%d-%H%M%S")
+    stem, suffix = stem_of(command), time.strftime(run_names.TIME_FORMAT)
     task = parents.rank_in(env)
     if task is None or task.world_size == 1:
         return Settings(str(log_dir), stem, suffix, os.urandom(6).hex(), name)

@@ -31,6 +31,12 @@ def after_command(settings: Settings, code: int | None) -> None:
         settings.mark(run, "ended")
     with suppress(OSError):
         folders.expected(settings).rmdir()
+    # A script that calls `harness.attach()` before it imports torch may have logged elsewhere.
+    for run in settings.marked_runs("trained"):
+        with suppress(OSError):
+            if len(marks := list(run.iterdir())) == 1:
+                marks[0].unlink()
+                run.rmdir()
 
 
 def _say_if_nothing_trained(settings: Settings) -> None:

@@ -12,7 +12,7 @@ from itertools import chain, count
 from pathlib import Path
 from urllib.parse import urlparse
 
-from harness import rank_env
+from harness import rank_env, run_names
 from harness.follow_settings import Settings
 from harness.rank_info import RankInfo
 
@@ -149,8 +149,7 @@ def _requeued(settings: Settings) -> Path | None:
 
 def _numbered(settings: Settings) -> Iterator[Path]:
     job = None if settings.harness_run else rank_env.slurm_job(os.environ)
-    base = f"{settings.stem}-{job or settings.suffix}"
-    return (Path(settings.log_dir, f"{base}-{number}" if number > 1 else base) for number in count(1))
+    return run_names.numbered(Path(settings.log_dir, f"{settings.stem}-{job or settings.suffix}"))
 
 
 def _is_free(folder: Path) -> bool:

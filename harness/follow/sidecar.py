@@ -21,18 +21,17 @@ from harness.follow import node_log
 from harness.jsonl.writer import LogWriter
 from harness.launch import process_state
 from harness.launch.output import CHUNK_BYTES, READS_AFTER_END, OutputFile
+from harness.launch.process_state import ANSWER_S, STALL_S
 from harness.launch.signal_queue import name_of
 from harness.rank_config import STACK_SIGNAL
 
 # From the rank: its heartbeat thread runs; it has an `end` record; it is exiting with an unknown code.
 ALIVE, ENDED, ENDING = b"a", b"e", b"x"
-# A rank whose heartbeat thread has not run for this long holds the GIL or is stopped.
-STALL_S, ANSWER_S = 5.0, 0.5
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 
 
 @dataclass
-class Orders:
+class SidecarConfig:
     """The first line on the link, as JSON. The descriptors are inherited."""
 
     run_dir: str
@@ -48,20 +47,20 @@ class Orders:
 class Sidecar:
     """Runs until the rank, and any child that shares its output, has ended."""
 
-    def __init__(self, orders: Orders, link: socket.socket) -> None:
-        self._orders, self._link = orders, link
-        self._consoles = dict(orders.pipes)
+    def __init__(self, config: SidecarConfig, link: socket.socket) -> None:
+        self._config, self._link = config, link
+        self._consoles = dict(config.pipes)
         self._output = OutputFile(
-            Path(orders.run_dir, f"rank{orders.rank}.out"), orders.secrets, lambda _: None
+            Path(config.run_dir, f"rank{config.rank}.out"), config.secrets, lambda _: None
         )
         self._log: LogWriter | None = None
         self._last_message, self._heard_at = ALIVE, time.monotonic()
         self._asked_at: float | None = None
         self._dump = b""
-        self._status = process_state.ExitStatus(orders.pid)
+        self._status = process_state.ExitStatus(config.pid)
 
     def run(self) -> None:
-        sources = [self._link.fileno(), self._orders.stacks, *self._consoles]
+        sources = [self._link.fileno(), self._config.stacks, *self._consoles]
         poller = select.poll()
         for fd in sources:
             poller.register(fd, select.POLLIN)
@@ -100,20 +99,20 @@ class Sidecar:
             data = os.read(fd, CHUNK_BYTES) if process_state.has_input(fd) else None
         except OSError:  # How a terminal says that its other end is closed.
             return False
-        if data and fd == self._orders.stacks and self._asked_at is not None:
+        if data and fd == self._config.stacks and self._asked_at is not None:
             self._dump += data
         elif data:
             self._output.keep(data, self._consoles.get(fd))
         return data != b""
 
     def _drain(self) -> None:
-        for fd in (*self._consoles, self._orders.stacks):
+        for fd in (*self._consoles, self._config.stacks):
             for _ in range(READS_AFTER_END):
                 if not (process_state.has_input(fd) and self._copy(fd)):
                     break
 
     def _check_stall(self) -> None:
-        now, pid = time.monotonic(), self._orders.pid
+        now, pid = time.monotonic(), self._config.pid
         if self._asked_at is None and now - self._heard_at >= STALL_S:
             # A console that has blocked this process may have kept it from reading the link.
             if not process_state.has_input(self._link.fileno()):
@@ -141,7 +140,7 @@ class Sidecar:
             return  # The rank has closed its descriptors.
         if code is None and self._last_message == ENDING:
             # No other process writes the rank's file any more.
-            log, path = LogWriter(), Path(self._orders.run_dir, f"rank{self._orders.rank}.jsonl")
+            log, path = LogWriter(), Path(self._config.run_dir, f"rank{self._config.rank}.jsonl")
             log.open(path, lambda reason: None, "end", status="stopped")
             log.close()
         elif code is None or code >= 0:
@@ -151,16 +150,16 @@ class Sidecar:
 
     def _has_ended_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while process_state.state(self._orders.pid) and time.monotonic() < deadline:
+        while process_state.state(self._config.pid) and time.monotonic() < deadline:
             time.sleep(0.01)
-        return process_state.state(self._orders.pid) is None
+        return process_state.state(self._config.pid) is None
 
     def _write(self, event: str, **fields: object) -> None:
-        orders = self._orders
+        config = self._config
         if self._log is None:
-            path = node_log.path_of(Path(orders.run_dir), f"rank{orders.rank}")
-            self._log = node_log.open_at(path, orders.began)
-        self._log.write_now(event, rank=orders.rank, **fields)
+            path = node_log.path_of(Path(config.run_dir), f"rank{config.rank}")
+            self._log = node_log.open_at(path, config.began)
+        self._log.write_now(event, rank=config.rank, **fields)
 
 
 def ignore_job_signals() -> None:
@@ -174,4 +173,4 @@ def main() -> None:
     link, line = socket.socket(fileno=0), b""
     while not line.endswith(b"\n") and (more := link.recv(1)):
         line += more
-    Sidecar(Orders(**json.loads(line)), link).run()
+    Sidecar(SidecarConfig(**json.loads(line)), link).run()

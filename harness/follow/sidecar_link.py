@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.follow.sidecar import ALIVE, ENDED, ENDING, Orders
+from harness.follow.sidecar import ALIVE, ENDED, ENDING, SidecarConfig
 from harness.jsonl.secrets import secrets_in
 from harness.launch.output import CHUNK_BYTES, CLOSE_TIMEOUT_S, open_like, write_all
 from harness.patching import Function, around
@@ -41,7 +41,7 @@ class SidecarLink:
         # For each: the descriptors that are redirected, the console, and the two ends of the pipe.
         self._pipes = [(fds, os.dup(fds[0]), *open_like(fds[0])) for fds in streams]
         self._is_copying = False
-        orders = Orders(
+        config = SidecarConfig(
             str(run_dir),
             rank,
             os.getpid(),
@@ -51,8 +51,8 @@ class SidecarLink:
             secrets_in(sys.argv),
         )
         with theirs:
-            self._start(orders, theirs)
-        self._link.sendall(json.dumps(vars(orders)).encode() + b"\n")
+            self._start(config, theirs)
+        self._link.sendall(json.dumps(vars(config)).encode() + b"\n")
         # The rank keeps the reading end open too, so that a dump can neither block nor raise SIGPIPE.
         os.set_blocking(stacks_writer, False)
         faulthandler.register(STACK_SIGNAL, stacks_writer, all_threads=False)
@@ -92,7 +92,7 @@ class SidecarLink:
         finally:
             self._link.settimeout(None)
 
-    def _start(self, orders: Orders, link: socket.socket) -> None:
+    def _start(self, config: SidecarConfig, link: socket.socket) -> None:
         subprocess.run(
             [sys.executable, "-S", "-c", _PROGRAM, str(Path(__file__).parents[2])],
             cwd="/",
@@ -100,7 +100,7 @@ class SidecarLink:
             stdin=link.fileno(),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            pass_fds=[orders.stacks, *(fd for pipe in orders.pipes for fd in pipe)],
+            pass_fds=[config.stacks, *(fd for pipe in config.pipes for fd in pipe)],
             # It outlives a signal to the rank's process group, and so copies the rank's last lines.
             start_new_session=True,
             check=True,

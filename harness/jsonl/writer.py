@@ -30,6 +30,10 @@ class LogWriter:
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-log", daemon=True)
 
+    def start_fields(self) -> Record:
+        """What a reader must know of the records that are left out."""
+        return {}
+
     def open(self, path: Path, on_error: OnError, event: str, **fields: object) -> None:
         """Begin the file with this record. What `write` has queued so far follows it."""
         self._file = Appender(path, on_error)

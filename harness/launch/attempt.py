@@ -13,11 +13,11 @@ from harness.errors import notify
 from harness.jsonl.writer import LogWriter
 from harness.launch.clock import Clock
 from harness.launch.group import LauncherGroup, store_errors
-from harness.launch.keeper import Keeper
 from harness.launch.liveness import SILENT_S, Liveness
 from harness.launch.options import Options
 from harness.launch.output import write_all
 from harness.launch.rank_process import RankChild
+from harness.launch.reaper import Reaper
 from harness.launch.shutdown import Shutdown
 from harness.launch.signal_queue import name_of
 from harness.launch.stack_dumps import StackDumps
@@ -65,7 +65,7 @@ class AttemptSupervisor:
         self._group, self._options = group, options
         self._log, self._clock = partial(log.write_now, attempt=number), Clock()
         self._ranks, self._running = ranks, list(ranks)
-        self._keeper = Keeper(ranks)
+        self._reaper = Reaper(ranks)
         self._state = AttemptState.RUNNING
         self._end: AttemptEnd | None = None
         self._store, self._shown_key = group.prefixed(f"attempt/{number}"), f"shown/{number}"
@@ -95,7 +95,7 @@ class AttemptSupervisor:
         return AttemptEnd((self._end or AttemptEnd(1)).code)
 
     def _pass_on(self, number: int) -> None:
-        have_it = self._keeper.has_had(number)
+        have_it = self._reaper.has_had(number)
         # A scheduler may warn of its time limit with SIGURG, and a script that handles it may then exit.
         is_heard = number == signal.SIGURG and any(rank.survives(number) for rank in self._running)
         if number not in self._group.signals.harmless or is_heard:
@@ -197,7 +197,7 @@ class AttemptSupervisor:
         if self._state is not AttemptState.CLOSED:
             self._state = AttemptState.CLOSED
             # A script that has finished or saved may have detached a process on purpose, such as an upload.
-            self._keeper.close(kill=any(rank.code not in (0, EXIT_REQUEUE) for rank in self._ranks))
+            self._reaper.close(kill=any(rank.code not in (0, EXIT_REQUEUE) for rank in self._ranks))
             is_clean = not (any(rank.code for rank in self._ranks) or self.shutdown.was_requested)
             for rank in self._ranks:
                 rank.close(with_children=not is_clean)

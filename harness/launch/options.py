@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness import run_names
 from harness.rank_config import RankConfig
 
 # Slurm's default KillWait: after that long it sends SIGKILL, so a longer default would promise too much.
@@ -101,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--name", type=_run_name, metavar="RUN", default=os.environ.get("DMON_RUN") or None,
         help="the run's name; the same name continues a run (also DMON_RUN)")  # fmt: skip
     add("--total-steps", type=_count, metavar="N", help="the planned optimizer steps, for the ETA")
-    add("--log-every", type=_count, metavar="N", default=1, help="write one record in N steps")
+    add("--log-every", type=_count, metavar="N", default=1, help="keep one record in N, for a smaller log")
 
     add = parser.add_argument_group("training").add_argument
     add("--observe", action="store_true", help="log only; change nothing in the script's behaviour")
@@ -164,6 +165,6 @@ def _folder(text: str) -> Path:
 
 
 def _run_name(text: str) -> str:
-    if "/" in text or text in ("", ".", ".."):
+    if not run_names.is_valid(text):
         raise argparse.ArgumentTypeError(f"{text!r} cannot name a folder; --log-dir takes the path")
     return text

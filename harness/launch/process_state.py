@@ -10,6 +10,10 @@ from pathlib import Path
 
 from harness import frames
 
+# A rank whose heartbeat thread has not run for this long holds the GIL or is stopped.
+STALL_S = 5.0
+# How long a rank may take to give its stack.
+ANSWER_S = 0.5
 DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _STATES = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "stopped"}
 # Linux 6.15 keeps the exit status of a process for those who hold its pidfd.

@@ -15,7 +15,7 @@ from harness.errors import notify
 from harness.follow_settings import STOPPED_SUFFIX
 from harness.jsonl.appender import OnError
 from harness.launch import process_state
-from harness.launch.lifeline import Lifeline
+from harness.launch.death_signal import DeathSignal
 from harness.launch.output import INHERITED_FDS, Pipe, RankOutput
 from harness.launch.signal_queue import name_of
 from harness.rank_config import CONFIG_VARIABLE, STACK_SIGNAL, RankConfig, RankMessage
@@ -41,18 +41,18 @@ class RankChild:
         self._pipes = Pipe(self._receive), Pipe(self._receive_stack)
         messages_fd, stack_fd = (pipe.writer for pipe in self._pipes)
         config = replace(config, launcher_pid=os.getpid(), messages_fd=messages_fd, stack_fd=stack_fd)
-        self.lifeline = Lifeline()
+        self.death_signal = DeathSignal()
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self.process = subprocess.Popen(
             [sys.executable, *flags, "-u", "-m", "harness", *command],
             env=env | {CONFIG_VARIABLE: json.dumps(asdict(config))},
             stdout=self.output.stdout,
             stderr=self.output.stderr,
-            pass_fds=[messages_fd, stack_fd, self.lifeline.theirs.fileno(), *INHERITED_FDS],
+            pass_fds=[messages_fd, stack_fd, self.death_signal.theirs.fileno(), *INHERITED_FDS],
             # Its own group: Ctrl-C reaches it once, through the launcher, and its children end with it.
             start_new_session=True,
         )
-        self.lifeline.arm(self.process.pid)
+        self.death_signal.arm(self.process.pid)
 
     @property
     def code(self) -> int | None:
@@ -103,7 +103,7 @@ class RankChild:
     def close(self, with_children: bool) -> None:
         if with_children:
             self.signal_group(signal.SIGKILL)
-        for each in (self.lifeline, *self._pipes, self.output):
+        for each in (self.death_signal, *self._pipes, self.output):
             each.close()
 
     def _receive(self, data: bytes) -> None:

@@ -10,7 +10,7 @@ from harness.launch.environment import LauncherEnv
 # What a first launcher that has refused gives the others in place of its store's port.
 NO_STORE = 0
 # The launchers of a job start within seconds of each other.
-PATIENCE_S = 5.0
+TIMEOUT_S = 5.0
 POLL_S = 0.1
 
 
@@ -20,13 +20,13 @@ def report(env: LauncherEnv, message: str) -> None:
         notify(message)
     if env.index == 0 and env.size > 1:
         with suppress(Refusal):
-            answers, deadline = ports.advertise_port(env, NO_STORE), time.monotonic() + PATIENCE_S
+            answers, deadline = ports.advertise_port(env, NO_STORE), time.monotonic() + TIMEOUT_S
             for _ in range(env.size - 1):
                 answers.acquire(timeout=max(0, deadline - time.monotonic()))
 
 
 def _has_first_refused(env: LauncherEnv) -> bool:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while time.monotonic() < deadline:
         with suppress(OSError):
             return ports.find_port(env) == NO_STORE

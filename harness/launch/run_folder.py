@@ -5,12 +5,12 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from harness import run_names
 from harness.errors import Refusal
 from harness.jsonl.masking import mask
 from harness.launch.options import Options
@@ -24,7 +24,7 @@ def claim(options: Options, job_name: str | None) -> Path:
     A disk that cannot be written is no reason to stop: the first write to the log will say so.
     """
     stem = options.script if options.is_module else Path(options.script).resolve().stem
-    folder = options.log_dir / (options.name or f"{stem}-{job_name or time.strftime('%Y%m%d-%H%M%S')}")
+    folder = options.log_dir / (options.name or f"{stem}-{job_name or time.strftime(run_names.TIME_FORMAT)}")
     owner = {
         "v": 1,
         "command": hashlib.sha256(json.dumps(mask([options.script, *options.args])).encode()).hexdigest(),
@@ -42,7 +42,7 @@ def claim(options: Options, job_name: str | None) -> Path:
         for earlier in _same_job(folder, owner) if job_name else []:
             if _lock(earlier, owner):
                 return earlier
-        for fresh in _numbered(folder):
+        for fresh in run_names.numbered(folder):
             with suppress(FileExistsError):
                 fresh.mkdir()
                 _lock(fresh, owner)
@@ -50,13 +50,9 @@ def claim(options: Options, job_name: str | None) -> Path:
     return folder
 
 
-def _numbered(folder: Path) -> Iterator[Path]:
-    return (folder.with_name(f"{folder.name}-{n}") if n > 1 else folder for n in count(1))
-
-
 def _same_job(folder: Path, owner: dict[str, Any]) -> list[Path]:
     """A job may run a script many times, as in a sweep. Only the same command continues a run."""
-    owners = {path: owner_of(path) for path in takewhile(Path.exists, _numbered(folder))}
+    owners = {path: owner_of(path) for path in takewhile(Path.exists, run_names.numbered(folder))}
     same = [path for path, other in owners.items() if other.get("command") == owner["command"]]
     # After a requeue the command may have grown, by --resume for one.
     is_requeued = len(owners) == 1 and owners[folder].get("requeues") != owner["requeues"]

@@ -4,11 +4,8 @@ import time
 from collections.abc import Callable
 
 from harness.launch.clock import Clock
+from harness.launch.process_state import ANSWER_S, STALL_S
 from harness.launch.rank_process import RankChild
-
-# A rank whose heartbeat thread has not run for this long holds the GIL or is stopped.
-STALL_S = 5.0
-ANSWER_S = 0.5
 
 
 class StackDumps:

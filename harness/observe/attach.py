@@ -10,11 +10,10 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from harness import rank_env
+from harness import rank_env, run_names
 from harness.collectives import open_group
 from harness.errors import notify
 from harness.jsonl.last_record import last_step
@@ -37,7 +36,7 @@ def attach(log_dir: str | os.PathLike[str] | None = None, name: str | None = Non
     The same name continues a run. In a process that is observed already, the call does nothing.
     """
     name = name or os.environ.get("DMON_RUN")
-    if name and ("/" in name or name in (".", "..")):
+    if name and not run_names.is_valid(name):
         raise ValueError(f"{name!r} cannot name a folder; log_dir= takes the path")
     if recorders.current is None:
         recorders.current = Recorder(sys.argv, LogWriter())
@@ -144,9 +143,8 @@ def _default_folder(log_dir: Path, rank: RankInfo) -> Path:
     """The latest folder of this job's name if it still lacks this rank's file, or else the next one."""
     is_restart = any(os.getenv(f"{by}_RESTART_COUNT", "0") != "0" for by in ("TORCHELASTIC", "SLURM"))
     script = Path(sys.argv[0]).stem.strip("-") or "python"
-    unique = _job_hash(rank) if rank.world_size > 1 else time.strftime("%Y%m%d-%H%M%S")
-    base = f"{script}-{rank_env.slurm_job(os.environ) or unique}"
-    folders = (log_dir / (base if number == 1 else f"{base}-{number}") for number in count(1))
+    unique = _job_hash(rank) if rank.world_size > 1 else time.strftime(run_names.TIME_FORMAT)
+    folders = run_names.numbered(log_dir / f"{script}-{rank_env.slurm_job(os.environ) or unique}")
     latest = next(folders)
     while True:
         following = next(folders)

@@ -8,10 +8,10 @@ from torch.optim import Optimizer
 
 from harness.context import RankContext
 from harness.errors import Refusal, notify
+from harness.observe.gpu import streams
 from harness.observe.hooks import Backward
 from harness.parallel import caller, checksums, gradients
 from harness.parallel.accumulation import Accumulation
-from harness.parallel.gpu import graphs
 from harness.parallel.mode import Mode
 from harness.parallel.models import Models
 from harness.parallel.private_group import PrivateGroup
@@ -131,7 +131,7 @@ class Averaging:
     def _find_trained(self, backward: Backward) -> None:
         models = self._models
         models.drop_replaced_optimizers()
-        if models.is_searching and not graphs.is_capturing():
+        if models.is_searching and not streams.is_capturing():
             models.find_manual(backward.outputs, backward.inputs, self._weights.current())
         if not (models.has_had_optimizer or models.manual):
             raise Refusal(
@@ -144,7 +144,7 @@ class Averaging:
 
     def _begin_round(self, may_stay_local: bool = False) -> tuple[gradients.GradientReducer | None, bool]:
         """Also gives whether all ranks keep this pass's gradients to themselves."""
-        if is_captured := graphs.is_capturing():
+        if is_captured := streams.is_capturing():
             self._require_capturable()
         reducer = self._prepare()
         may_stay_local &= self.accumulation.is_negotiated and not (is_captured or self._has_captured)
@@ -190,7 +190,7 @@ class Averaging:
         if outcome.exited:  # Those ranks have sent zeros.
             for mean in (reducer.mean_loss, *(p.grad.data for p in reducer.parameters if p.grad is not None)):
                 mean.mul_(self._group.size / (self._group.size - outcome.exited))
-        elif not graphs.is_capturing():
+        elif not streams.is_capturing():
             self._weights.after_round()
 
     def _require_capturable(self) -> None:

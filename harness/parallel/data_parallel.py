@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from harness.context import RankContext
 from harness.errors import Refusal, notify
+from harness.observe.gpu import streams
 from harness.observe.hooks import Backward, BatchSize, Plugin
 from harness.parallel import caller, differences, guesses
 from harness.parallel.averaging import Averaging
@@ -121,7 +122,7 @@ class DataParallel(Plugin):
 
     def run_backward(self, backward: Backward, run: Callable[..., None], keeps_graph: bool) -> bool:
         # A GPU's generator cannot be seeded during a capture.
-        if not (is_captured := graphs.is_capturing()):
+        if not (is_captured := streams.is_capturing()):
             self._before_round()
         if not self._mode.averages:
             return False
@@ -144,7 +145,7 @@ class DataParallel(Plugin):
             if self._stepped_at.get(id(optimizer), 0) == self._backwards:
                 self._average_assigned()
             self._averaging.join_backward_passes()
-            if graphs.is_capturing():
+            if streams.is_capturing():
                 self._averaging.prepare_for_replays()
         elif isinstance(optimizer, torch.optim.LBFGS):
             # Its line search decides by the loss, and must decide the same on all ranks.
@@ -212,7 +213,7 @@ class DataParallel(Plugin):
             self._check_batch(backward)
 
     def _average_assigned(self) -> None:
-        if graphs.is_capturing():
+        if streams.is_capturing():
             self._graphs.note_captured_round()
         else:
             self._before_round()
@@ -246,7 +247,7 @@ class DataParallel(Plugin):
         if step == self._checked[0]:
             return
         if self._config.split_batch and not (
-            step or self._loop.loaders.current or graphs.is_on_side_stream()
+            step or self._loop.loaders.current or streams.is_on_side_stream()
         ):
             raise Refusal(
                 f"--split-batch cuts a DataLoader's batches, and {caller.line()} reads from "

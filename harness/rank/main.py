@@ -36,12 +36,11 @@ class RankRunner:
     def __init__(self, config: RankConfig, command: list[str]) -> None:
         self._config, self._command, self._has_ended = config, command, False
         self.finish: Callable[[bool], None] = lambda succeeded: None  # Called when the script has ended.
-        log, thinning = LogWriter(), dict[str, int]()
+        log = LogWriter()
         if config.log_every > 1:
             from harness.observe.thinning.writer import ThinningWriter
 
             log = ThinningWriter(config.log_every)
-            thinning = log.start_fields
         self._recorder = recorders.current = recorders.Recorder(["-m"] * config.is_module + command, log)
         self._recorder.start(
             config.rank,
@@ -52,7 +51,6 @@ class RankRunner:
             local_rank=config.rank.local_rank,
             launcher=config.rank.launcher or "harness",
             total_steps=config.total_steps,
-            **thinning,
         )
         messages = {True: RankMessage.MADE_PROGRESS, False: RankMessage.ALIVE}
         self._parent: Any = None
@@ -173,7 +171,7 @@ def main() -> int:
     for fd in (config.messages_fd, config.stack_fd):
         os.set_inheritable(fd, False)
         os.set_blocking(fd, False)
-    if os.getppid() != config.launcher_pid:  # It was killed before it could start its keeper.
+    if os.getppid() != config.launcher_pid:  # It was killed before it could start its reaper.
         die_of(signal.SIGTERM)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, config.stack_fd, all_threads=False)

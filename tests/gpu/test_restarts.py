@@ -36,7 +36,7 @@ def test_a_restart_after_an_nccl_timeout_finds_no_old_key_and_ends_without_a_war
 
 ENDINGS = """
 import harness.parallel.gpu.shutdown
-harness.parallel.gpu.shutdown.PATIENCE_S, nccl = 0.5, torch.distributed.ProcessGroupNCCL
+harness.parallel.gpu.shutdown.TIMEOUT_S, nccl = 0.5, torch.distributed.ProcessGroupNCCL
 def shutdown(group, original=nccl.shutdown):
     print("shutting down", flush=True)
     time.sleep(600) if "stuck" in os.environ else original(group)

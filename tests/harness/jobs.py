@@ -15,7 +15,7 @@ HARNESS = [sys.executable, "-m", "harness"]
 # Launchers that listen on every interface get a network with nothing else in it.
 PRIVATE = ["unshare", "--net", "sh", "-c", 'PATH=$PATH:/sbin; ip link set lo up && exec "$@"', "sh"]
 # Long enough for a machine that is busy with other work.
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Job:
         return (self.run_dir / f"rank{rank}.out").read_text(errors="replace")
 
     def wait(self):
-        self.process.wait(PATIENCE_S)
+        self.process.wait(TIMEOUT_S)
         return self
 
     def until(self, condition):
@@ -75,7 +75,7 @@ def read_records(path):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)

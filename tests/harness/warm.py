@@ -21,7 +21,7 @@ from harness.rank.main import RankRunner
 from harness.rank_config import RankConfig
 from harness.rank_info import RankInfo
 
-PATIENCE_S = 240
+TIMEOUT_S = 240
 
 
 def run_rank(request, rank, store_port, master_port):
@@ -48,7 +48,7 @@ def be_rank(request, rank, *ports):
     os.environ.update(request["env"])
     os.dup2(os.open(f"logs/run/rank{rank}.out", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.dup2(1, 2)
-    signal.alarm(PATIENCE_S)
+    signal.alarm(TIMEOUT_S)
     try:
         code = run_rank(request, rank, *ports)
     except SystemExit as leaving:
@@ -64,7 +64,7 @@ def be_store(listener):
     port, fd = listener.getsockname()[1], listener.fileno()
     options = {"wait_for_workers": False, "master_listen_fd": fd, "use_libuv": torch.__version__ >= "2.8"}
     _store = dist.TCPStore("127.0.0.1", port, is_master=True, **options)
-    signal.alarm(PATIENCE_S)
+    signal.alarm(TIMEOUT_S)
     signal.pause()
 
 

@@ -10,7 +10,7 @@ from dmon.live import Monitor
 from tests.logs import append, record, write_run
 from tui.screen.app import DmonApp
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 class Driver:
@@ -36,7 +36,7 @@ class Driver:
         it ignores the playback keys, and only a busy machine shows it for a log as small as a test's.
         """
         holds = wanted if callable(wanted) else lambda text: wanted in text
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while self.app.state.update.loading is not None or not holds(self.text):
             assert time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
             await asyncio.sleep(0.02)

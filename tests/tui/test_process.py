@@ -8,7 +8,7 @@ import pytest
 
 from tests import logs
 from tests.commands import steps_text
-from tests.harness.jobs import PATIENCE_S, environment, wait_until
+from tests.harness.jobs import TIMEOUT_S, environment, wait_until
 from tests.screens import DMON
 
 
@@ -85,5 +85,5 @@ def test_a_signal_leaves_no_copy_of_standard_input(tmp_path, command, number):
         os.write(process.stdin.fileno(), steps_text(1, 5).encode())
         wait_until(lambda: any(copy.stat().st_size for copy in tmp_path.glob("*/stdin")))
         process.send_signal(number)
-        assert process.wait(PATIENCE_S) == 128 + number
+        assert process.wait(TIMEOUT_S) == 128 + number
     assert list(tmp_path.iterdir()) == []

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from harness import rng
+from harness.observe.gpu.streams import is_capturing
 from harness.observe.loader import this_thread
 from harness.observe.nan.names import unwrapped
 from harness.patching import probe, unless_forked
@@ -221,10 +222,6 @@ def _release(call: Call) -> None:
     """A script that keeps its losses keeps their graphs, which must not keep the calls."""
     while call.hooks:
         call.hooks.pop().remove()
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_plain(tensor: Tensor) -> bool:

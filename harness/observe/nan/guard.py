@@ -1,37 +1,39 @@
 """`--stop-on-nan`: looks at the gradients before each update, with one synchronisation.
 
 Averaged gradients are the same on all ranks, so these decide alike with no collective. Only ranks that hold
-shards of them reduce their answer. Uses torch's private `_foreach_norm`, `_current_graph_task_id`, and a
+shards of them reduce their answer. Uses torch's private `_current_graph_task_id`, a
 GradScaler's `_found_inf_per_device`, and DeepSpeed's `_take_model_step`.
 """
 
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness import frames
 from harness.imports import when_imported
+from harness.observe.gpu.streams import is_capturing
 from harness.observe.loss import LossPart
-from harness.observe.nan import report
-from harness.observe.nan.calls import CallRecorder, is_capturing
+from harness.observe.nan import finite, report
+from harness.observe.nan.calls import CallRecorder
 from harness.observe.nan.samples import RECENT, Drawn
 from harness.observe.nan.watch import NanWatch
 from harness.observe.steps import StepTotals
 from harness.patching import Function, around, probe, uncompiled, unless_forked
 from harness.rank_config import EXIT_NAN
-from harness.sharded import is_dtensor, is_fsdp1, local_tensors
+from harness.sharded import is_dtensor, is_fsdp1
 from harness.tensors import first_parameter, parameters_of
 
 # The batches that are kept after a sound step, which the next may train on.
 READ_AHEAD = 2
+
+_are_finite_safely = probe("--stop-on-nan")(finite.are_finite)
 
 
 class Guard:
@@ -132,7 +134,7 @@ class Guard:
     ) -> None:
         gradients = [each.grad for each in parameters if each.grad is not None]
         # A collective's error is the script's to see, and a rank that left one out would hang the others.
-        are_finite = _are_finite if shared_on else _are_finite_safely
+        are_finite = finite.are_finite if shared_on else _are_finite_safely
         if are_finite(gradients, shared_on) is False:
             self._stop("the gradients are not finite", parameters, totals, step)
         self._forget()
@@ -181,9 +183,9 @@ class Guard:
             return
         from harness.observe.nan.stop import ARRIVAL_S
 
-        board, topic = self._watch.reporter.board, f"skipped{number}-{steps}"
-        board.post(topic, *(int(not report.is_finite(_sum(parts))) for parts in self._scaled_losses))
-        if all(map(any, zip(*board.wait(topic, board.size, ARRIVAL_S).values(), strict=False))):
+        exchange, topic = self._watch.reporter.exchange, f"skipped{number}-{steps}"
+        exchange.post(topic, *(int(not report.is_finite(_sum(parts))) for parts in self._scaled_losses))
+        if all(map(any, zip(*exchange.wait(topic, exchange.size, ARRIVAL_S).values(), strict=False))):
             seen = f"the loss has not been finite for {report.SCALED_STEPS} steps"
         elif steps >= report.SCALER_STEPS:
             seen = f"the loss scaler has skipped {steps} updates in a row"
@@ -195,7 +197,8 @@ class Guard:
         """Nothing can come between a graph's backward pass and its update, so the job ends after it."""
         totals, step = self._steps.totals, self._next_step()
         original(graph)
-        if self._next_step() > step and not _are_finite(parameters := _parameters(self._optimizers), None):
+        parameters = _parameters(self._optimizers) if self._next_step() > step else []
+        if not finite.are_finite(parameters, None):
             obstacle = "it is a CUDA graph, whose update has already spoiled the weights"
             self._stop("the weights are not finite", parameters, totals, step, obstacle)
         self._forget()
@@ -265,30 +268,3 @@ def _parameters(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 def _sum(parts: list[LossPart]) -> float | None:
     return sum(float(part.value) for part in parts) if parts else None
-
-
-@torch.no_grad()
-def _are_finite(tensors: list[Tensor], shared_on: torch.device | None) -> bool:
-    """With `shared_on`, on all ranks. The 2-norm is the quickest, but may overflow by itself."""
-    return any(_norm_is_finite(tensors, order, shared_on) for order in (2, torch.inf))
-
-
-_are_finite_safely = probe("--stop-on-nan")(_are_finite)
-
-
-def _norm_is_finite(tensors: list[Tensor], order: float, shared_on: torch.device | None) -> bool:
-    groups: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        for local in [tensor] if type(tensor) is Tensor else local_tensors(tensor):
-            values = local._values() if local.is_sparse else local
-            if values.numel():
-                groups[values.device, values.dtype].append(values)
-    peaks = [torch.stack(torch._foreach_norm(group, order)).max() for group in groups.values()]
-    if shared_on is not None and dist.is_initialized():
-        device = torch.device("cuda") if dist.get_backend() == "nccl" else shared_on
-        bad = sum((~peak.isfinite().to(device) for peak in peaks), torch.zeros((), device=device))
-        dist.all_reduce(bad)
-        return not bad.item()
-    if len(peaks) > 1:
-        peaks = [torch.stack([peak.to(peaks[0].device, torch.float64) for peak in peaks]).max()]
-    return not peaks or report.is_finite(peaks[0].item())

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from harness.observe.loss import LossPart
-from harness.observe.nan.board import Board
+from harness.observe.nan.exchange import FileExchange
 from harness.observe.nan.samples import Drawn, Step
 from harness.observe.recorder import Recorder
 
@@ -36,7 +36,7 @@ class Reporter:
         self, recorder: Recorder, history: Iterable[Step], began: float, say: Callable[[str], None]
     ) -> None:
         self._recorder, self._history, self.say = recorder, history, say
-        self.board = Board(recorder, began)
+        self.exchange = FileExchange(recorder, began)
         # The steps in a row that were not finite, and the record of the first.
         self._length, self._first = 0, dict[str, Any]()
         self._line: dict[str, Any] | None = None
@@ -108,14 +108,14 @@ class Reporter:
     def _announce(self, record: dict[str, Any]) -> None:
         """The all-reduce spreads a NaN, so the line is left to the rank that had it first."""
         self._line = record
-        self.board.post("first", record["step"], int(is_finite(record["loss"])))
+        self.exchange.post("first", record["step"], int(is_finite(record["loss"])))
         self._recorder.before_end.append(lambda: self._decide(ENDING_S))
         with suppress(RuntimeError):  # Python is exiting, and starts no more threads.
             threading.Thread(target=self._decide, args=[SETTLE_S], name="harness-nan", daemon=True).start()
 
     def _decide(self, seconds: float) -> None:
         posts, rank, record = (
-            self.board.wait("first", self.board.size, seconds),
+            self.exchange.wait("first", self.exchange.size, seconds),
             self._recorder.rank,
             self._line,
         )
@@ -123,9 +123,9 @@ class Reporter:
         if record is None or ranks[0] != rank.rank:
             return
         with self._has_decided:
-            if self.board.read("said"):
+            if self.exchange.read("said"):
                 return
-            self.board.post("said")
+            self.exchange.post("said")
             if "skipped" in record:
                 since = f"{SCALER_STEPS} updates in a row, from step {record['step']:,}"
                 self.say(f"the loss scaler has skipped {since}; {self.hint()}")
@@ -138,15 +138,15 @@ class Reporter:
 
     def place(self, ranks: list[int], record: dict[str, Any]) -> str:
         """For this rank's record, where it is the first of the `ranks` that are at fault."""
-        where = f" on rank {ranks[0]} ({socket.gethostname()})" if self.board.size > 1 else ""
-        where = f" on {len(ranks):,} of {self.board.size:,} ranks" if len(ranks) > 1 else where
+        where = f" on rank {ranks[0]} ({socket.gethostname()})" if self.exchange.size > 1 else ""
+        where = f" on {len(ranks):,} of {self.exchange.size:,} ranks" if len(ranks) > 1 else where
         if self._was_blowing_up:
             return f"{where}, after the loss had been blowing up"
         own, before = (_samples(record.get(key)) * (len(ranks) == 1) for key in ("indices", "indices_before"))
         if record.get("weights") == "spoiled":
             return f"{where}, from weights that were not finite after step {record['step'] - 1:,}{before}"
         # The finite loss of another rank vouches for the weights.
-        if record.get("weights") and len(ranks) == self.board.size:
+        if record.get("weights") and len(ranks) == self.exchange.size:
             return f"{where}{own}, or from the update of step {record['step'] - 1:,}{before}"
         return where + own
 

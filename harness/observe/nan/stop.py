@@ -11,8 +11,8 @@ from torch import Tensor
 
 from harness.jsonl.appender import WRITE_EVERY_S
 from harness.observe.nan import case_file, report
-from harness.observe.nan.board import POLL_S
 from harness.observe.nan.calls import Call
+from harness.observe.nan.exchange import POLL_S
 from harness.observe.nan.names import Models
 from harness.observe.nan.origin import Finding, Search
 from harness.observe.nan.samples import Drawn, Step
@@ -51,14 +51,15 @@ class Stop:
 
     def __init__(self, watch: NanWatch, bad: BadStep) -> None:
         self._recorder, self._reporter, self._bad = watch.recorder, watch.reporter, bad
-        self._history, self._board, self._models = watch.history, watch.reporter.board, Models(bad.parameters)
+        self._history, self._exchange = watch.history, watch.reporter.exchange
+        self._models = Models(bad.parameters)
         _, _, _, parts, drawn = bad.step
         self._batches = [each.batch for each in report.at_fault(parts, drawn) if each.batch is not None]
 
     def run(self) -> None:
-        board, bad, rank = self._board, self._bad, self._recorder.rank.rank
-        board.post("arrived")
-        board.post("said")
+        exchange, bad, rank = self._exchange, self._bad, self._recorder.rank.rank
+        exchange.post("arrived")
+        exchange.post("said")
         self._wait_for_log()
         record = self._reporter.fields(bad.step)
         search, loss_is_finite = (
@@ -70,11 +71,11 @@ class Stop:
         else:
             finding = search.find(bad.calls, loss_is_finite, has_loss=bool(bad.step[3]))
         own = Suspicion.FOUND if finding.is_own else Suspicion.NONE if loss_is_finite else Suspicion.LOSS
-        board.post("searched", int(own))
-        present = len(board.wait("arrived", board.size, ARRIVAL_S, self._work))
-        posts = board.wait("searched", present, WORK_S, self._work)
+        exchange.post("searched", int(own))
+        present = len(exchange.wait("arrived", exchange.size, ARRIVAL_S, self._work))
+        posts = exchange.wait("searched", present, WORK_S, self._work)
         ranks = sorted(each for each in posts if posts[each] == min(posts.values()))
-        is_origin = rank in ranks and (own is not Suspicion.NONE or board.size == 1)
+        is_origin = rank in ranks and (own is not Suspicion.NONE or exchange.size == 1)
         record |= {
             "stopped": bad.seen,
             "origin": is_origin,
@@ -87,7 +88,7 @@ class Stop:
             self._lead(record, finding, ranks if is_origin else [])
         else:
             self._recorder.log.write_now("nonfinite", **record)
-            board.wait("saved", 1, WORK_S, self._work)
+            exchange.wait("saved", 1, WORK_S, self._work)
 
     def _wait_for_log(self) -> None:
         """Until its thread has come to the step before this one."""
@@ -107,7 +108,7 @@ class Stop:
             f"{outcome}; {self._reporter.hint()}"
         )
         time.sleep(2 * WRITE_EVERY_S)  # Every rank's record is then on the disk, even if the rank is killed.
-        self._board.post("saved")
+        self._exchange.post("saved")
 
     def _work(self) -> None:
         """Tells the heartbeat that this is no hang."""

@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from dmon.probes.synchronising import MAY_WAIT
 from harness import frames
 
 # A record lists this many lines, and sums the others by phase.
@@ -26,10 +27,8 @@ SAVING = {
     "save_file",
     "_save_state_dict",
 }
-# Calls that make the host wait for all the work that it has launched on the GPU.
-SYNCHRONISING = re.compile(
-    r"item|tolist|numpy|cpu|cuda|to|tensor|float|int|bool|nonzero|unique|\w*synchronize"
-)
+# Bytecode also shows the built-in functions that read a tensor.
+SYNCHRONISING = re.compile(rf"{MAY_WAIT}|tensor|float|int|bool|unique|\w*synchronize")
 
 
 class Source(NamedTuple):

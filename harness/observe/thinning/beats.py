@@ -17,6 +17,8 @@ BEAT_S, LONGEST_BEAT_S = 2, 4.0
 STILL_S, STILL_IN_STEP_S = 5.0, 30.0
 # The last beats before a rank's end tell where in its output to look for an error.
 BEFORE_END = 3
+# A full disk may have lost the beat that others repeat, so it is written again this often.
+WHOLE_EVERY_S = 300
 
 
 class BeatThinner:
@@ -56,7 +58,7 @@ class BeatThinner:
         records = [self._brief(self._moving)] if self._moving and not has_moved else []
         if not is_still:
             records.append(self._brief(beat))
-        elif beat | {"time": 0} == self._written | {"time": 0} and doing == self._doing:
+        elif doing == self._doing and self._is_repeat(beat):
             records.append({name: beat[name] for name in ("event", "time", "step")} | {"same": True})
         else:
             records.append(beat)
@@ -67,6 +69,10 @@ class BeatThinner:
     def finish(self) -> list[Record]:
         held, self._held = self._held, deque(maxlen=BEFORE_END)
         return [self._brief(beat) for beat in held]
+
+    def _is_repeat(self, beat: Record) -> bool:
+        is_whole_due = beat["time"] // WHOLE_EVERY_S != self._written["time"] // WHOLE_EVERY_S
+        return not is_whole_due and beat | {"time": 0} == self._written | {"time": 0}
 
     def _brief(self, beat: Record) -> Record:
         """Without what would be out of date long before the next beat."""

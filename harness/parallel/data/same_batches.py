@@ -6,10 +6,10 @@ from torch import Tensor
 
 from harness.context import RankContext
 from harness.errors import Refusal
+from harness.observe.gpu import streams
 from harness.observe.hooks import Backward
 from harness.parallel import caller, fingerprints, guesses
 from harness.parallel.deferred import DeferredChecks, is_due
-from harness.parallel.gpu import graphs
 from harness.parallel.private_group import PrivateGroup
 
 # Steps in a row with equal batches. The first two or three are drawn before the ranks are reseeded.
@@ -54,7 +54,7 @@ class SameBatchCheck:
             shapes, rows = {weight.shape for weight in weights}, inputs[0].shape[:1]
             plain = (v for _, v in caller.variables() if type(v) is Tensor and not v.requires_grad)
             variables = [v for v in plain if v.shape[:1] == rows and v.shape not in shapes][:MAX_TENSORS]
-        limit = REFUSE_ON_SIDE_STREAM_AT if graphs.is_on_side_stream() else REFUSE_AT
+        limit = REFUSE_ON_SIDE_STREAM_AT if streams.is_on_side_stream() else REFUSE_AT
         self._submit(inputs, variables, backward.logged_loss, [is_known, has_loader], limit)
 
     def note_capture(self, backward: Backward) -> None:

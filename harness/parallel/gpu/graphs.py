@@ -10,15 +10,6 @@ import torch
 from harness.patching import Function, around, uncompiled
 
 
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def is_on_side_stream() -> bool:
-    """Where the steps that warm up for a capture run."""
-    return torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream()
-
-
 class AveragingGraphs:
     """Calls `around_replay(replay)` in place of each replay of a graph that averages."""
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from harness.patching import unless_forked
 
 # NCCL's shutdown takes a second or two, and never ends if a peer has died in a collective.
-PATIENCE_S = 10.0
+TIMEOUT_S = 10.0
 
 
 def ends_in_time(shut_down: Callable[[], object]) -> bool:
@@ -22,7 +22,7 @@ def ends_in_time(shut_down: Callable[[], object]) -> bool:
 
     thread = threading.Thread(target=run, name="harness-shutdown", daemon=True)
     thread.start()
-    thread.join(PATIENCE_S)
+    thread.join(TIMEOUT_S)
     return ended.is_set()
 
 

@@ -5,15 +5,15 @@ import pytest
 from dmon.slurm import commands
 from tests.commands import dmon  # noqa: F401
 from tests.dmon.jobs.stand_ins import StandIns
-from tests.screens import PATIENCE_S
+from tests.screens import TIMEOUT_S
 from tui.commands import _arguments
 
 
 @pytest.fixture
 def cluster(dmon, tmp_path, monkeypatch):  # noqa: F811
     # On a loaded machine, even a stand-in is slow.
-    monkeypatch.setattr(_arguments, "FIRST_ANSWER_S", PATIENCE_S)
-    monkeypatch.setattr(commands, "TIMEOUT_S", PATIENCE_S)
+    monkeypatch.setattr(_arguments, "FIRST_ANSWER_S", TIMEOUT_S)
+    monkeypatch.setattr(commands, "TIMEOUT_S", TIMEOUT_S)
     commands.release.cache_clear()
     yield StandIns(tmp_path)
     commands.release.cache_clear()

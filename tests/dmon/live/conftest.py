@@ -7,7 +7,7 @@ from dmon.catalog import Query, live_runs
 from dmon.live import monitor, updater
 from tests import logs
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 def readings(run):
@@ -30,7 +30,7 @@ class Watch:
         self.monitor.start(self._posted.put)
 
     def until(self, holds):
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while not holds(self.update):
             assert time.monotonic() < deadline, (
                 self.update.message,

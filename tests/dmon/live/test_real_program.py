@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests import logs
-from tests.screens import DMON, PATIENCE_S, Terminal
+from tests.screens import DMON, TIMEOUT_S, Terminal
 
 # Once the first file exists, any use of a path under the second never returns, as on a dead hard mount.
 ON_A_DYING_MOUNT = """
@@ -64,7 +64,7 @@ def test_dmon_exits_when_the_link_drops(tmp_path, signalled):
         while b"step 50" not in shown:
             shown += os.read(near, 1 << 16)
         os.close(near)
-        assert dmon.wait(PATIENCE_S) in (0, -signal.SIGHUP)
+        assert dmon.wait(TIMEOUT_S) in (0, -signal.SIGHUP)
     finally:
         dmon.kill()
 
@@ -72,5 +72,5 @@ def test_dmon_exits_when_the_link_drops(tmp_path, signalled):
 def test_export_into_head_ends_quietly(tmp_path):
     logs.write_run(tmp_path, steps=2000)
     command = ["bash", "-o", "pipefail", "-c", '"$0" export "$1" | head -n 2', DMON, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
     assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 2)

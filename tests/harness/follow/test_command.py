@@ -234,6 +234,7 @@ def test_a_script_that_has_attached_before_it_imports_torch_keeps_its_own_log(tm
     script = write_script(tmp_path, f"import harness; harness.attach(name='gpt')\n{TRAIN}")
     assert "dmon:" not in piped(tmp_path, PYTHON, script).stderr
     assert [(each["name"], each["step"]) for each in runs(tmp_path)] == [("gpt", STEPS)]
+    wait_until(lambda: [folder.name for folder in (tmp_path / "logs").iterdir()] == ["gpt"])
 
 
 @pytest.mark.slow

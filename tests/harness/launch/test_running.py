@@ -11,7 +11,7 @@ import pytest
 from harness.launch import run_folder
 from harness.launch.options import Options
 from tests.harness.environments import only_torch
-from tests.harness.jobs import HARNESS, PATIENCE_S, ROOT, environment, run, started, write_script
+from tests.harness.jobs import HARNESS, ROOT, TIMEOUT_S, environment, run, started, write_script
 
 SELF_PORTRAIT = """
     import json, os, pickle, sys
@@ -124,7 +124,7 @@ def test_a_script_on_a_terminal_sees_one_and_can_read_it(tmp_path):
     child = pexpect.spawn(
         HARNESS[0],
         [*HARNESS[1:], str(script)],
-        PATIENCE_S,
+        TIMEOUT_S,
         cwd=tmp_path,
         env=environment(),
         dimensions=(24, 97),

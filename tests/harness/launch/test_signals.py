@@ -12,7 +12,7 @@ import pytest
 from tests.commands import installed
 from tests.harness.jobs import (
     HARNESS,
-    PATIENCE_S,
+    TIMEOUT_S,
     Job,
     environment,
     run,
@@ -78,9 +78,9 @@ def everyone(job):
     return [launcher, *launcher.children(recursive=True)]
 
 
-def keeper_of(job, pids):
-    (keeper,) = (each for each in psutil.Process(job.process.pid).children() if each.pid != pids["rank"])
-    return keeper
+def reaper_of(job, pids):
+    (reaper,) = (each for each in psutil.Process(job.process.pid).children() if each.pid != pids["rank"])
+    return reaper
 
 
 @pytest.mark.parametrize("to", ["the launcher", "every process"])
@@ -152,7 +152,7 @@ def test_a_stack_request_runs_no_handler_of_the_scripts_and_spares_one_that_call
 
 def test_ctrl_z_stops_the_ranks_and_fg_continues_them(tmp_path):
     write_script(tmp_path, LISTENER)
-    shell = pexpect.spawn("sh", ["-i"], PATIENCE_S, cwd=tmp_path, env=environment())
+    shell = pexpect.spawn("sh", ["-i"], TIMEOUT_S, cwd=tmp_path, env=environment())
     try:
         shell.sendline(f"{sys.executable} -m harness train.py {signal.SIGCONT:d}")
         wait_until(lambda: heard(tmp_path) == [] and Job(tmp_path).records(0, "start"))
@@ -180,11 +180,11 @@ def test_a_killed_launcher_leaves_no_process_behind(tmp_path, how):
     wait_until(lambda: all(map(is_gone, pids)))
 
 
-def test_the_ranks_groups_end_even_if_the_keeper_is_killed_with_the_launcher(tmp_path):
+def test_the_ranks_groups_end_even_if_the_reaper_is_killed_with_the_launcher(tmp_path):
     with started(tmp_path, "--nproc", 1, write_script(tmp_path, PARENT)) as job:
         job.until((tmp_path / "pids").exists)
         pids, family = json.loads((tmp_path / "pids").read_text()), everyone(job)
-        keeper_of(job, pids).kill()
+        reaper_of(job, pids).kill()
         job.process.kill()
     wait_until(lambda: all(is_gone(pids[name]) for name in ("rank", "worker", "child")))
     for pid in {*pids.values(), *(each.pid for each in family)}:
@@ -197,11 +197,11 @@ def test_a_script_that_has_finished_or_saved_keeps_what_it_has_detached(tmp_path
     with started(tmp_path, "--nproc", 1, write_script(tmp_path, PARENT), code) as job:
         job.until((tmp_path / "pids").exists)
         pids = json.loads((tmp_path / "pids").read_text())
-        keeper = keeper_of(job, pids)
+        reaper = reaper_of(job, pids)
         job.process.send_signal(signal.SIGUSR1)
         assert job.wait().code == code
     left = {name for name, pid in pids.items() if not is_gone(pid)}
     for name in left:
         os.kill(pids[name], signal.SIGKILL)
-    assert is_gone(keeper.pid)
+    assert is_gone(reaper.pid)
     assert "grandchild in another session" in left

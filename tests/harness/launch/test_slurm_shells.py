@@ -3,7 +3,7 @@
 import pexpect
 import pytest
 
-from tests.harness.jobs import PATIENCE_S, Job, environment, read_records, wait_until, write_script
+from tests.harness.jobs import TIMEOUT_S, Job, environment, read_records, wait_until, write_script
 from tests.harness.launch.test_clusters import BIN, TRAIN, assert_trained_together
 from tests.slurm import SEARCH_PATH, slurm  # noqa: F401
 
@@ -21,7 +21,7 @@ def typed(slurm, folder, shell, *lines):  # noqa: F811
     """Type each line in that shell, on a terminal. Each must exit with 0."""
     env = environment(PATH=f"{BIN}:{SEARCH_PATH}", TERM="dumb")
     terminal = pexpect.spawn(
-        slurm.enter[0], [*slurm.enter[1:], *shell.split()], PATIENCE_S, cwd=folder, env=env
+        slurm.enter[0], [*slurm.enter[1:], *shell.split()], TIMEOUT_S, cwd=folder, env=env
     )
     try:
         for line in lines:

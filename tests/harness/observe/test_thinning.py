@@ -148,8 +148,8 @@ def test_beats_that_the_memory_ceiling_drops_are_no_silence(tmp_path, monkeypatc
     )
 
 
-def test_a_long_evaluation_logs_no_stack_and_a_wait_logs_one():
-    for rank, stacks in [(0, 0), (1, 1)]:
+def test_a_long_evaluation_logs_no_stack_and_a_wait_logs_one_in_five_minutes():
+    for rank, stacks in [(0, 0), (1, 2)]:
         thinner, beats = BeatThinner(EVERY), records_of(rank, "evaluates", [0], 50, 400, 1)
         written = [each for beat in beats if beat["event"] == "beat" for each in thinner.feed(beat)]
         assert sum(bool(beat.get("stack")) for beat in written) == stacks

@@ -10,7 +10,7 @@ import pytest
 from tests import logs
 from tests.commands import running, steps_text
 from tests.harness.jobs import started, write_script
-from tests.screens import DMON, PATIENCE_S, Terminal
+from tests.screens import DMON, TIMEOUT_S, Terminal
 
 TRAIN = """
     import time, torch
@@ -98,7 +98,7 @@ def test_it_exits_when_the_terminal_hangs_up_while_it_has_much_to_draw(tmp_path)
         # Starting up and shutting down take more writes than Textual's output queue holds.
         os.read(emulator, 1)
         os.close(emulator)
-        assert dmon.wait(PATIENCE_S) in (0, -signal.SIGHUP)
+        assert dmon.wait(TIMEOUT_S) in (0, -signal.SIGHUP)
 
 
 @pytest.mark.parametrize(

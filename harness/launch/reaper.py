@@ -12,21 +12,21 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness.launch import keeper_main
+from harness.launch import reaper_main
 from harness.launch.rank_process import RankChild
 
-# Only a keeper that has been stopped takes longer, and the launcher then goes on without its help.
-PATIENCE_S = 10.0
+# Only a reaper that has been stopped takes longer, and the launcher then goes on without its help.
+TIMEOUT_S = 10.0
 
 
-class Keeper:
-    """The launcher's end of it, for one attempt."""
+class Reaper:
+    """The launcher's link to that process, for one attempt."""
 
     def __init__(self, ranks: list[RankChild]) -> None:
         self._link, theirs = socket.socketpair()
-        self._link.settimeout(PATIENCE_S)
+        self._link.settimeout(TIMEOUT_S)
         self._answers = True
-        program = Path(keeper_main.__file__)
+        program = Path(reaper_main.__file__)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             # Neither the script nor "harness" is on its command line, so `pkill -9 -f` of those spares it.
@@ -36,7 +36,7 @@ class Keeper:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[rank.lifeline.ours.fileno() for rank in ranks],
+                pass_fds=[rank.death_signal.ours.fileno() for rank in ranks],
                 start_new_session=True,
             )
         finally:
@@ -56,6 +56,6 @@ class Keeper:
         """Returns once the ranks' descendants are gone, so that a restart finds their GPUs and ports free."""
         with suppress(OSError), self._link:
             if not kill:
-                self._link.sendall(bytes([keeper_main.LEAVE]))
+                self._link.sendall(bytes([reaper_main.LEAVE]))
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(PATIENCE_S)
+            self._process.wait(TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""The keeper's process: follows the ranks' descendants, and kills them when the launcher's socket closes.
+"""The reaper's process: follows the ranks' descendants, and kills them when the launcher's socket closes.
 
 It runs as a script, with the standard library alone. Its arguments are the ranks' pids. Each byte that it
 reads is an order: LEAVE, or the number of a signal, to which it answers whether it has had that signal too.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 # End without killing anything.
 LEAVE = 0
-# A child that leaves its session is known only by its parent, who may die, so the keeper looks this often.
+# A child that leaves its session is known only by its parent, who may die, so the reaper looks this often.
 SCAN_S = 0.25
 # The launcher asks within moments, so an older signal was another one.
 SAME_SIGNAL_S = 5.0
@@ -75,7 +75,7 @@ class Family:
 
 
 class SignalsHad:
-    """Catches every signal, so that only SIGKILL ends the keeper."""
+    """Catches every signal, so that only SIGKILL ends the reaper."""
 
     def __init__(self) -> None:
         self._times: dict[int, deque[float]] = defaultdict(deque)

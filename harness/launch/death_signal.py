@@ -1,6 +1,6 @@
-"""Has the kernel kill a rank's process group once its launcher and its keeper are both dead.
+"""Has the kernel kill a rank's process group once its launcher and its reaper are both dead.
 
-PR_SET_PDEATHSIG would kill the rank alone, and at once, before the keeper had seen whose children are whose.
+PR_SET_PDEATHSIG would kill the rank alone, and at once, before the reaper had seen whose children are whose.
 """
 
 import fcntl
@@ -10,8 +10,8 @@ import socket
 from contextlib import suppress
 
 
-class Lifeline:
-    """A socket that is never written to. The rank inherits `theirs`, and the keeper inherits `ours`."""
+class DeathSignal:
+    """A socket that is never written to. The rank inherits `theirs`, and the reaper inherits `ours`."""
 
     def __init__(self) -> None:
         self.ours, self.theirs = socket.socketpair()

@@ -15,7 +15,7 @@ POLL_S_PER_RANK = 0.002
 Posts = dict[int, tuple[int, ...]]
 
 
-class Board:
+class FileExchange:
     """What was posted before this process `began` is an earlier attempt's."""
 
     def __init__(self, recorder: Recorder, began: float) -> None:
