@@ -62,17 +62,18 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
     now, limit = at.now or 0.0, _threshold_s(at) if hang_after is None else hang_after
     since = _last_step_time(at)
     has_trained = since != -math.inf
+    running = Verdict("running", remark=_before_first_record(at) if has_trained else None)
     if now - since < min(limit, STALE_S):
-        return Verdict("running")
+        return running
     # Any rank that ends steps rules out a hang, so the others are not looked at.
     if has_trained and all(_steps_unlogged(at, proc, limit) for proc in (at.alive[0], at.alive[-1])):
-        return Verdict("running")
+        return running
     ranks = [status_of(at, proc, since, limit) for proc in at.alive]
     stalls = [time for _, _, time in at.launcher_notes(Stall)]
     last_record = max([rank.last_record for rank in ranks] + stalls)
     if all(rank.stale and not rank.state for rank in ranks):
         if now - last_record < max(limit, STALE_S):
-            return Verdict("running" if has_trained else "starting")
+            return running if has_trained else Verdict("starting")
         return _silent(at, hang_after, now - last_record)
     if not has_trained:
         return Verdict("starting")
@@ -87,6 +88,13 @@ def judge_alive(at: RunAt, hang_after: float | None) -> Verdict:
         stepped = max((rank.stepped for rank in ranks if rank.proc.start.log_every), default=since)
         return _busy(at, ranks, now - max(since, stepped), limit)
     return hung_verdict(at, ranks, stuck_s + now - last_record)
+
+
+def _before_first_record(at: RunAt) -> str | None:
+    if len(at.attempt_curve()):
+        return None
+    every = at.alive[0].start.log_every or 1
+    return f"Training has begun. No step has a record yet, since one in {every:,} is logged."
 
 
 def _silent(at: RunAt, hang_after: float | None, silent_s: float) -> Verdict:
@@ -117,4 +125,4 @@ def _busy(at: RunAt, ranks: list[RankStatus], since_s: float, limit: float) -> V
             return Verdict("running", remark=f"{opening}: {who} {doing}{where}.", concern=concern)
     # Between two heartbeats of a thinned log, nothing says that the steps have stopped.
     is_known = not all(rank.may_be_moving for rank in ranks)
-    return Verdict("running", remark=f"{opening}." if is_known else None)
+    return Verdict("running", remark=f"{opening}." if is_known else _before_first_record(at))

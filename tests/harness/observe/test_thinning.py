@@ -121,7 +121,8 @@ def test_a_healthy_job_is_running_at_every_moment(tmp_path, job, hang_after):
         )
         runs.append(opened.snapshot(opened.run.last_write + T0 + until - opened.run.last_time))
     assert {rank.state for run in runs for rank in run.ranks} == {"running"}
-    assert job or not any(run.remark for run in runs)
+    assert job or not any(run.remark for run in runs if run.step)
+    assert "No step has a record yet" in runs[0].remark
     assert ("fault" in job and job["fault"] == "evaluates") == any(
         "rank 1 is evaluating" in (run.remark or "") for run in runs
     )
@@ -150,7 +151,7 @@ def test_beats_that_the_memory_ceiling_drops_are_no_silence(tmp_path, monkeypatc
 
 def test_a_long_evaluation_logs_no_stack_and_a_wait_logs_one_in_five_minutes():
     for rank, stacks in [(0, 0), (1, 2)]:
-        thinner, beats = BeatThinner(EVERY), records_of(rank, "evaluates", [0], 50, 400, 1)
+        thinner, beats = BeatThinner(EVERY), records_of(rank, "evaluates", [0], 50, 380, 1)
         written = [each for beat in beats if beat["event"] == "beat" for each in thinner.feed(beat)]
         assert sum(bool(beat.get("stack")) for beat in written) == stacks
 
