@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,8 @@ from parsers.events import FIRST_VALUE, LINE, STEP, TIME, Floats
 # A range holds about this many readings, which fit the processor's cache, but no fewer steps than the second
 # figure, since each range costs a visit to every rank.
 READINGS_AT_ONCE, MIN_STEPS_AT_ONCE = 32_000, 1000
+# From this many steps on, a call for each rank costs less than a copy of all ranks.
+LONG_STEPS = 500
 
 
 def step_ranges(tables_by_rank: dict[int, list[Table]], from_step: float) -> Iterator[tuple[float, float]]:
@@ -30,10 +33,14 @@ def of_ranks(
 ) -> list[Curve]:
     """One curve for each set of ranks that report the same steps, as nearly always all of them do."""
     alike: defaultdict[bytes, list[tuple[int, Floats, Floats]]] = defaultdict(list)
+    last_key, group = b"", alike[b""]
     for rank in sorted(tables_by_rank, reverse=True):
         steps, times, values = of_rank(tables_by_rank[rank], name, from_step, before_step)
-        if key := steps.tobytes():
-            alike[key].append((rank, times, values))
+        # Comparing the steps costs far less than hashing them.
+        if (key := steps.tobytes()) != last_key:
+            last_key, group = key, alike[key]
+        group.append((rank, times, values))
+    del alike[b""]
     return [_across_ranks(np.frombuffer(steps), *zip(*ranks, strict=True)) for steps, ranks in alike.items()]
 
 
@@ -79,7 +86,7 @@ def _across_ranks(
     """The highest rank comes first, and so is the one that is named in a tie."""
     if len(ranks) == 1:
         return curve.single(steps, times[0], values[0], ranks[0])
-    earliest = np.array(times).min(axis=0)
+    earliest = np.array(times).min(axis=0) if len(steps) < LONG_STEPS else reduce(np.minimum, times)
     grid, numbers = np.array(values), np.array(ranks, dtype=np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         mean, low, high = grid.sum(axis=0) / len(ranks), grid.min(axis=0), grid.max(axis=0)
