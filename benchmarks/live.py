@@ -1,5 +1,6 @@
 """The screen beside a job that is writing, and beside one that is not."""
 
+import json
 import shutil
 import time
 from dataclasses import dataclass
@@ -57,11 +58,29 @@ def many_ranks(scratch: Path, scale: float) -> None:
     at_most("slowest step to the screen, many ranks", max(watched.delays), 1.5, " s")
     at_most("share of a core, many ranks", watched.core_pct, 25, "%")
     at_most(f"slowest of {len(KEYS)} keys", max(watched.key_ms), 100, " ms")
+    note(f"one rank's failure, which stops the others, shows after {_failure_s(folder, ranks):.1f} s")
     for open_s in (0.0, SLOW_OPEN_S):
         calls = scratch / "calls"
         watched = _watch(folder, ranks, steps, 1.0, counting_calls(calls, open_s), calls)
         note(f"with its calls counted, and {open_s * 1000:g} ms added to each open: {watched}")
         note(f"slowest step {max(watched.delays):.2f} s, slowest key {max(watched.key_ms):.0f} ms")
+
+
+def _failure_s(folder: Path, ranks: int) -> float:
+    write_history(folder, ranks, 20, beats=True)
+    with on_screen(DMON, folder) as screen:
+        with live_job(folder, ranks, 20, 1.0):
+            _wait_for_history(screen, 20)
+            screen.watch(WATCH_S / 2)
+        failed = time.monotonic()
+        with (folder / f"rank{ranks // 3}.jsonl").open("a") as file:
+            print(
+                json.dumps({"event": "end", "time": time.time(), "status": "failed", "exit_code": 1}),
+                file=file,
+            )
+        screen.wait_until(lambda: "FAILED" in screen.line(0))
+    shutil.rmtree(folder)
+    return screen.last_came - failed
 
 
 def idle(scratch: Path, scale: float) -> None:

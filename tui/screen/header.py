@@ -32,10 +32,17 @@ def header(
         lines = _unstyle_after(lines, len("".join(plain(run.diagnosis.message).split())))
     lines = [[(f" {' ' if y else symbol} ", style), *line] for y, line in enumerate(lines)]
     notices = [update.message] if update.message and update.loading is None else []
+    job_line = _job_line(run, update, width, label)
+    if (read := _all_read(update)) and (f"  {read}", DIM) not in job_line:
+        notices.append(f"{words.sentence(read)}.")
     notices += [*_time_limit_warning(run, update.job), *summary.notices(run), *filter(None, [hint])]
     if notices and screen_height >= 16:
         lines += [[(" · ", "yellow"), *line] for line in wrapped(" ".join(notices), width - 4, "yellow", 1)]
-    return [_job_line(run, update, width, label), *lines]
+    return [job_line, *lines]
+
+
+def _all_read(update: Update) -> str | None:
+    return None if update.all_read_at is None else f"all ranks read at step {update.all_read_at:,}"
 
 
 def _unstyle_after(lines: list[Line], count: int) -> list[Line]:
@@ -60,7 +67,7 @@ def _job_line(run: Snapshot, update: Update, width: int, label: str) -> Line:
     has_bar = bool(run.total_steps and steps) and run.step_unit != "reading"
     room = width - width_of([*left, *steps, *eta])
     facts = (
-        update.all_read_at is not None and f"all ranks read at step {update.all_read_at:,}",
+        _all_read(update),
         update.job and _slurm_state(update.job),
         run.started and f"started {numbers.time_of_day(run.started)}",
         not update.job and run.job_id and f"job {run.job_id}",

@@ -135,8 +135,10 @@ class Poller:
             # A few urgent rounds may come at once, but in the long run they only double the rate.
             self._rounds_paid_until = max(self._rounds_paid_until, now) + round_s / 2
             self._began, self._queue = now, deque(self.logs)
-            for log in self.logs if is_urgent else ():
-                log.next_poll = -math.inf
+            for log in self.logs:
+                # Quiet files are skipped, but not those that may hold their part of a new step.
+                if is_urgent or (self.sampled.has_grown and log.parsed.tables):
+                    log.next_poll = -math.inf
 
     def _end_round(self, now: float) -> None:
         last_write = max(log.last_write for log in self.logs)

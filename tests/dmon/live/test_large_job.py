@@ -12,6 +12,7 @@ from dmon.catalog import Query, live_runs
 from dmon.live.updater import Updater
 from dmon.model.reading import polling
 from tests import logs
+from tui.screen.header import header
 
 RANKS, ROUND_S = 40, 5.0
 
@@ -154,6 +155,9 @@ def test_the_screen_gets_the_step_between_rounds_and_says_where_all_ranks_were(t
     monkeypatch.setattr(time, "time", lambda: now + 600)
     update = updater.tick(asked=False)
     assert (update.run.step, update.all_read_at, update.run.loss.step[-1]) == (6, 5, 5)
+    for width in (50, 160):
+        text = "".join(text for line in header(update, width, 24, "") for text, _ in line)
+        assert "step 6" in text and "ranks read at step 5" in text
 
 
 def test_the_screen_follows_a_job_whose_every_open_takes_5_ms(tmp_path, monkeypatch, watch):
