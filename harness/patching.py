@@ -31,6 +31,9 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
     """Decorates `f(original, *args, **kwargs)`, which replaces `name` in `owner` and in its `aliases`."""
 
     def install(replacement: Function) -> None:
+        # No script can call a public function that its torch no longer has, such as `torch.jit.load`.
+        if not (name.startswith("_") or hasattr(owner, name)):
+            return
         original, at_first = getattr(owner, name), forks
         patched = functools.wraps(original)(
             lambda *a, **kw: replacement(original, *a, **kw) if at_first == forks else original(*a, **kw)
@@ -44,14 +47,19 @@ def around(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
 
 
 def uncompiled(method: Function) -> Function:
-    """Keeps torch.compile out, through torch's private `_disable_dynamo` and `get_eval_frame_callback`."""
+    """Keeps torch.compile out, through torch's private `_disable_dynamo` and `set_eval_frame`."""
     import torch
 
     disabled = torch._disable_dynamo(lambda *a, **kw: method(*a, **kw))  # type: ignore[attr-defined]
-    traces, frames = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame
-    # Dynamo also compiles what a frame that it skips calls. The detour is slow, so eager code leaves it out.
-    is_on = getattr(frames, "get_eval_frame_callback", lambda: True)
-    return lambda *args, **kwargs: (disabled if traces() or is_on() else method)(*args, **kwargs)
+    traces, set_hook = torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame.set_eval_frame
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo also compiles what a frame that it skips calls, so its hook is looked at too. In torch 2.6,
+        # `get_eval_frame_callback` drops a reference at each call, which in time aborts Python.
+        is_on = traces() or ((hook := set_hook(None)) is not None and set_hook(hook) is None)
+        return (disabled if is_on else method)(*args, **kwargs)
+
+    return call
 
 
 def before_os_exit(callback: Callable[[int], object]) -> None:

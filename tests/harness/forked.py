@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.harness.jobs import ROOT, environment, read_records, wait_until, write_script
@@ -116,6 +118,8 @@ class Trainer:
         """Runs the script to its end. The options are those of `started`."""
         with self.started(source, *args, **options) as run:
             run.wait()
+        if run.code and not hasattr(torch.cpu.Stream, "record_event") and "'record_event'" in run.output:
+            pytest.skip("this torch cannot run FSDP2 on CPUs")
         assert not check or run.code == 0, run.output
         return run
 
@@ -130,6 +134,8 @@ class Trainer:
     @contextmanager
     def started(self, source, *args, ranks=2, flags=(), plain=False, folder=None, env=None):
         """The job, running in the background. It is killed on the way out."""
+        if re.search(r"torch\.jit\.(script|trace)", source) and not hasattr(torch.jit, "script"):
+            pytest.skip("this torch has no TorchScript")
         folder = folder or next(self._folders)
         words = [str(word) for word in (*flags, self.script(folder, source), *args)]
         (folder / "logs/run").mkdir(parents=True, exist_ok=True)

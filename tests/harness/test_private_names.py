@@ -1,22 +1,26 @@
 """Every private name of torch's that the harness uses. A failure here names what a new torch moved."""
 
 import ast
+import gc
 import inspect
 import pkgutil
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 
 from harness import collectives
 from harness.observe.loss import SUM, LossProbe
+from harness.patching import around, uncompiled
 
 
 @pytest.mark.parametrize(
     "name",
     [
         "torch:_C._current_graph_task_id",
-        "torch:_C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch:_C._dynamo.eval_frame.set_eval_frame",
         "torch:_C._has_storage",
         "torch:_C._is_tracing",
         "torch:_C.TensorBase._grad",
@@ -40,7 +44,6 @@ from harness.observe.loss import SUM, LossProbe
         "torch:_foreach_mul_",
         "torch.autograd:Variable._execution_engine.queue_callback",
         "torch:_C._autograd._get_sequence_nr",
-        "torch.autograd.graph:Node._sequence_nr",
         "torch.cuda:_device_count_amdsmi",
         "torch.cuda:_device_count_nvml",
         "torch.cuda:_is_compiled",
@@ -113,6 +116,28 @@ def test_a_constant_factor_can_be_read_from_the_graph():
         0.25,
         0.5,
     ]
+
+
+def test_a_graphs_nodes_are_numbered_in_order():
+    first = torch.ones(3, requires_grad=True) * 2
+    assert first.grad_fn._sequence_nr() < first.sum().grad_fn._sequence_nr()
+
+
+def test_looking_for_dynamos_hook_drops_no_reference():
+    """Before Python 3.12, the process aborts once None has none left."""
+    call, calls = uncompiled(lambda: 1), 3000
+    gc.collect()
+    before = sys.getrefcount(None)
+    assert sum(call() for _ in range(calls)) == calls
+    assert sys.getrefcount(None) > before - calls / 2
+
+
+def test_a_public_function_that_torch_has_dropped_is_not_patched():
+    dropped = ModuleType("dropped")
+    around(dropped, "load")(lambda original: None)
+    assert not hasattr(dropped, "load")
+    with pytest.raises(AttributeError):
+        around(dropped, "_private")(lambda original: None)
 
 
 def test_a_sum_can_be_read_from_the_graph():

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.commands import dmon  # noqa: F401
 from tests.harness.jobs import read_records, run, write_script
@@ -18,6 +19,18 @@ from tests.harness.release.seeded_jobs import JOBS
 RELEASE = Path(__file__).with_name("release")
 # Processors differ in the last bits of a float.
 CLOSE = {"rel": 1e-4, "abs": 1e-5}
+
+
+def dropout_mask():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return torch.nn.functional.dropout(torch.ones(12)).nonzero().flatten().tolist()
+
+
+same_dropout = pytest.mark.skipif(
+    dropout_mask() != [2, 6, 7, 9, 10, 11],
+    reason="this torch draws other dropout masks than the stored runs'",
+)
 
 
 def fields_by_event(paths):
@@ -48,6 +61,7 @@ def resume(train, tmp_path, epochs):
     return job, [json.loads(job.out(rank).rpartition("result")[2]) for rank in (0, 1)]
 
 
+@same_dropout
 def test_the_stored_checkpoint_resumes_to_the_weights_of_an_uninterrupted_run(train, tmp_path):
     """Equal weights need the optimizer, the scheduler and the random state too."""
     job, results = resume(train, tmp_path, epochs=2)
@@ -65,6 +79,7 @@ def test_the_epochs_after_the_stored_checkpoint_are_whole_and_shuffled_anew(trai
     assert len(set(epochs)) == 4
 
 
+@same_dropout
 @pytest.mark.parametrize("name", JOBS)
 def test_a_seeded_job_keeps_its_loss_curve(train, name):
     source, ranks, flags = JOBS[name]

@@ -170,13 +170,13 @@ def test_tensor_parallelism_by_hand_is_unknown_until_the_user_says(train):
 def test_a_pipelines_last_stage_logs_the_loss_and_its_first_the_tokens(train):
     run = train(f"""{INIT}
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-model = [nn.Embedding(11, 8), nn.Linear(8, 11)][RANK]
+model = [nn.Embedding(11, 8), nn.Sequential(nn.Linear(8, 11), nn.LogSoftmax(-1))][RANK]
 stage = PipelineStage(model, RANK, 2, torch.device("cpu"))
 schedule = ScheduleGPipe(stage, 4, lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()))
 optimizer, means = torch.optim.SGD(model.parameters(), 0.1), []
 for rows in TEXT.split(16):
     losses = []
-    schedule.step(target=rows[:, 1:], losses=losses) if RANK else schedule.step(rows[:, :-1])
+    schedule.step(target=rows[:, 1:], losses=losses) if RANK else schedule.step(rows[:, :-1].clone())
     means.append(sum(loss.item() for loss in losses) / 4)
     optimizer.step()
 report(losses=means)
