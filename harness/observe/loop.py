@@ -141,9 +141,10 @@ class TrainingLoop:
         batches = self._add_pass(part, calls := self._tokens.take(outputs) or [])
         if batches and not calls and self._progress.phase == "other":
             self._progress.phase = "forward"  # A compiled function calls no module that can be seen.
-        if outputs and totals.backwards == 1 and not self._progress.steps_this_attempt:
+        if totals.backwards == 1 and not self._progress.steps_this_attempt:
             self._recorder.ensure_started()
-            self._recorder.log.write("info", device=str(outputs[0].device))
+            if outputs:  # A pipeline's stage may give edges of the graph instead.
+                self._recorder.log.write("info", device=str(outputs[0].device))
             self._topology.before_backward(has_loss=is_loss)
         if self._gpu:
             self._gpu.before_backward(outputs, calls)
