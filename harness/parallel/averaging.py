@@ -1,4 +1,7 @@
-"""Averages the gradients in rounds that all ranks go through together, and acts on a rank that does not."""
+"""Averages the gradients in rounds that all ranks go through together, and acts on a rank that does not.
+
+Uses torch's private `_current_graph_task_id`.
+"""
 
 from collections.abc import Callable
 
@@ -74,6 +77,8 @@ class Averaging:
 
     def average_accumulated(self) -> None:
         """One rank may be alone in this. The others join it before their next round."""
+        if torch._C._current_graph_task_id() >= 0:
+            return  # An optimizer steps in a hook, and the thread that runs that pass holds the lock.
         with self.accumulation.lock:
             if (reducer := self._reducer) and reducer.has_local:
                 self._context.loop.waits.timed(reducer.announce_round, gradients.READING)
