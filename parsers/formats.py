@@ -32,7 +32,7 @@ class NamedFormat:
     words: dict[str, Meaning] = field(default_factory=dict)
     # Its name for the job's step counter.
     step_name: str | None = None
-    # A pattern with the groups of `read_statements`, and a sample of it.
+    # A pattern with the groups of `read_statements` and one of its `SUBJECTS`, and a sample of it.
     statements: dict[str, str] = field(default_factory=dict)
     # A pattern for digits that are no reading, and a sample of it.
     noise: dict[str, str] = field(default_factory=dict)

@@ -135,10 +135,10 @@ def _read_head(log: LogFile, first_line: int | None, size: int) -> Settings:
         from parsers.settings.trainer import event_file_settings
 
         return event_file_settings(head)
+    from parsers.lines.splitter import returns_end_lines
     from parsers.settings.printed import printed_settings
 
-    # A file that has only carriage returns ends its lines with them.
-    head = head if b"\n" in head else head.replace(b"\r", b"\n")
+    head = head.replace(b"\r", b"\n") if returns_end_lines(head) else head
     lines = head[:MAX_HEAD_BYTES].split(b"\n")[:-1][: first_line and first_line - 1]
     return printed_settings(b"\n".join([*lines, b""]))
 

@@ -160,3 +160,22 @@ def test_steps_read_the_same_one_by_one(kind, monkeypatch):
 @pytest.mark.parametrize("sample", [sample for each in FORMATS for sample in each.statements.values()])
 def test_the_hints_hide_no_formats_statement(sample):
     assert hints.hints_of(sample.encode().translate(plans.TO_SHAPE)) & hints.STATEMENT
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "t=1 c=g.0 c=3",
+        "p=acc_h=8 ss=3 acc_h=0",
+        "step=43 top1 acc=3 a=1",
+        "step=244 a=0.4",
+        "step=43,'train_loss':2,train_runtime:3",
+        "step=244 x=1 y=2",
+    ],
+)
+def test_names_that_depend_on_their_line_are_not_taken_out_of_it(line, monkeypatch):
+    text = "".join(f"step={step} loss=2.5 a=1 b=2\n" for step in range(1, 43))
+    text += f"c=1 d=2 e1=3 f=4\nstep=43 loss=2.5 a=1.5 b=2\n{line}\n"
+    whole = read(text)
+    monkeypatch.setattr(pairs, "_USUAL_LAYOUTS", 0)
+    assert read(text).comparable() == whole.comparable()

@@ -53,6 +53,7 @@ _NOISE = re.compile(
     |(?<![\w.])[\w.]{1,80}:[\w<>]{1,60}:\d{1,5}(?=\ -\ )                # loguru's
     |(?<![\w.])\d{1,9}-(?=\d{1,9}\ ?(?:batch|step|iter))                 # the start of `1-50batch`
     |(?<=\x1f)\ {1,8}\d{1,20}\ (?=[\w.]{1,60}:\d{1,5}\])                  # glog's thread
+    |\\u001b\[[\d;]{0,20}m                                             # a colour code in a JSON string
     |\bpid[=:]\ ?\w{1,12}|\b\d{4}-\d\d-\d\d\b
     """
     + "".join(f"|(?-x:{pattern})" for each in FORMATS for pattern in each.noise)

@@ -25,15 +25,21 @@ _MAX_LAYOUTS = 20_000
 _NAME = rb"[A-Za-z][A-Za-z0-9_/@.-]{0,80}"
 # The groups: all before the value, the name, and the value. A longer whole number may be a time or bytes.
 _PAIR = re.compile(
-    # It opens the line or follows a number, which the digit of `top1 acc=0.5` is not.
-    rb"((?:^|(?<=\d)(?:, ?|\t| [|-] |(?<![A-Za-z_@/-]\d)(?<![A-Za-z_@/]\d\d)  ?))[\"']?(%b)[\"']?"
+    # It opens the line or follows a digit.
+    rb"((?:^|(?<=\d)(?:, ?|\t| [|-] |  ?))[\"']?(%b)[\"']?"
     # A space ties a name only to a number with decimals.
     rb"(?:: ?|=| (?=-?\d+\.\d)))"
     rb"(-?\d{1,7}(?:\.\d{1,30})?(?:e[-+]\d{1,3})?)"
     # No unit follows it.
     rb"(?=,(?!\d)|$|[}\t]| [|-] |  ?%b[:=])" % (_NAME, _NAME)
 )
-_NAMES_OF_FORMATS = {key for each in FORMATS for key in each.meanings}
+_AFTER_A_SPACE = re.compile(rb" [^|-]")
+# These may mean more in a format's line, or beside another name.
+_NAMES_OF_FORMATS = {key for each in FORMATS for key in each.meanings} | {
+    word
+    for each in FORMATS
+    for word in re.findall(r"\w{4,}", " ".join([each.signature, *each.statements]).lower())
+}
 
 
 class ShortLine(bytes):
@@ -49,6 +55,12 @@ def whole_line(text: bytes) -> bytes:
     return text.whole if isinstance(text, ShortLine) else text
 
 
+def names_on(text: bytes, layout: LineLayout) -> set[str]:
+    """Those of a line's columns, and of any metrics that were taken out of it."""
+    own = {column.own_name for column in layout.columns}
+    return own - {STAND_IN} | text.metrics.keys() if isinstance(text, ShortLine) else own
+
+
 class PlainPairs:
     """Knows which of a file's names are plain metrics wherever they stand."""
 
@@ -59,7 +71,8 @@ class PlainPairs:
         # By printed name: the metric, None for a pair that stays, and "" for one past the limit of metrics.
         self._metrics: dict[bytes, str | None] = {}
         self._components: set[bytes] = set()
-        self._is_neutral: dict[LineLayout, bool] = {}
+        # The names that stay on a line of each layout; None where none can be taken out.
+        self._staying: dict[LineLayout, set[str] | None] = {}
 
     def note(self, layout: LineLayout) -> None:
         if len(layout.columns) >= _MIN_COLUMNS and not self.are_worth_taking:
@@ -73,7 +86,8 @@ class PlainPairs:
         metrics: dict[str, bytes] = {}
         for before, name, value, after in zip(*[iter(parts[1:])] * 4, strict=True):
             metric = known[name] if name in known else self._learn(name)
-            if metric is None:
+            # After other text, the name may be the end of a longer one, as in `top1 acc=0.5`.
+            if metric is None or (rest[-1] and _AFTER_A_SPACE.match(before)):
                 rest += (before, value, after)
                 continue
             if not metrics:
@@ -90,13 +104,15 @@ class PlainPairs:
 
     def reads_the_same(self, short: ShortLine, layout: LineLayout) -> bool:
         """Whether the rest of the line, which has this layout, leaves its plain metrics as they are."""
-        if layout not in self._is_neutral:
-            if len(self._is_neutral) > _MAX_LAYOUTS:
-                self._is_neutral.clear()
-            self._is_neutral[layout] = self._leaves_names(short, layout)
+        if layout not in self._staying:
+            if len(self._staying) > _MAX_LAYOUTS:
+                self._staying.clear()
+            own = {column.own_name for column in layout.columns}
+            self._staying[layout] = own if self._leaves_names(short, layout) else None
         if short.has_components and not (layout.loss and layout.loss.meaning.priority > COMPONENT_LOSS):
             return False
-        return self._is_neutral[layout]
+        staying = self._staying[layout]
+        return staying is not None and staying.isdisjoint(short.metrics)
 
     def _leaves_names(self, short: ShortLine, layout: LineLayout) -> bool:
         text = short.decode("latin-1")

@@ -1,11 +1,11 @@
 """Gives each line its step, on the axis of the rank that printed it."""
 
 import math
-from functools import lru_cache
 
 from parsers.events import StepUnit
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
+from parsers.text.line.pairs import names_on
 from parsers.text.line.plans import LinePlan
 from parsers.text.series.axis import Scope, StepAxis
 from parsers.text.series.job import JobTracker
@@ -31,8 +31,6 @@ class StepTracker:
         self.by_rank: dict[int | None, float] = {}
         self.step = math.nan
         self.readings = 0
-        # That of the latest line whose counter gave a step.
-        self.loss_layout: LineLayout | None = None
         # The lines that `add_steady` may take. It must be emptied when an epoch or a launch begins.
         self.steady: dict[tuple[LineLayout, object], tuple[int | None, StepAxis]] = {}
         # What the job's total was last worked out from.
@@ -111,7 +109,6 @@ class StepTracker:
             assert epoch is not None
             return self.advance_epoch(rank, epoch, line.number(plan.epochs))
         assert layout.counter_kind is not None
-        self.loss_layout = layout
         if plan.epochs:
             self._state.epochs = line.number(plan.epochs)
         if layout.format and layout.format.counts_samples:
@@ -184,9 +181,8 @@ class StepTracker:
             return latest
         if layout.evaluating and plan.total and self._total_inputs and line.number(plan.total) != job.limit:
             return latest
-        same_line = self.loss_layout and _is_without_its_loss(layout, self.loss_layout)
-        furthest = min(math.inf if same_line else latest + 2 * (axis.stride or own), job.limit)
-        return own if latest <= own <= furthest and is_count(own) else latest
+        is_near = own <= latest + 2 * (axis.stride or own) or _is_without_its_loss(line, axis.line)
+        return own if is_near and latest <= own <= job.limit and is_count(own) else latest
 
     def _axis(self, rank: int | None, kind: CounterKind, bar: bool, unit: StepUnit) -> StepAxis:
         if rank not in self._axes:
@@ -218,10 +214,10 @@ class StepTracker:
             raise NeedsReparse
 
 
-@lru_cache(maxsize=1024)
-def _is_without_its_loss(layout: LineLayout, usual: LineLayout) -> bool:
+def _is_without_its_loss(line: LogLine, usual: LogLine | None) -> bool:
     """Whether a line is the usual one less its loss, as programs print it for steps that they skip."""
-    if layout.evaluating or layout.counter_word != usual.counter_word:
+    layout = line.plan.layout
+    if not usual or layout.evaluating or layout.counter_word != usual.plan.layout.counter_word:
         return False
-    own, others = ({each.own_name for each in line.columns} for line in (layout, usual))
+    own, others = (names_on(each.text, each.plan.layout) for each in (line, usual))
     return 2 * len(own & others) >= len(own) > 0

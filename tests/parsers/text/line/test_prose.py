@@ -51,3 +51,8 @@ def test_an_id_is_no_part_of_a_name_and_a_host_keeps_its_own():
     text = "rank 0 of 2 on a3f2b1c4d5e6\nstep 1 loss 2.5 job 3fa2b1c4-77aa-4bcd-9e01-0123456789ab wait=0.5\n"
     log = read(text)
     assert (log.get("wait"), log.hosts) == ({1: 0.5}, {0: "a3f2b1c4d5e6"})
+
+
+def test_a_colour_code_in_a_json_string_is_no_reading():
+    log = read('{"step": 1, "loss": 2.5, "note": "\\u001b[32mfine\\u001b[0m"}\n')
+    assert {name for _, name in log.series} == {"loss"}
