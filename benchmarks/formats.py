@@ -108,5 +108,5 @@ def _cpu_seconds(work: Callable[[], object]) -> float:
 
 def _status_seconds(path: Path) -> float:
     """A file without training makes dmon exit with 2."""
-    command = ("sh", "-c", '"$0" status "$1" || test $? = 2', DMON, path)
+    command = ("/bin/sh", "-c", '"$0" status "$1" || test $? = 2', DMON, path)
     return min(run_to_end(*command)[0].cpu_s for _ in range(2))
