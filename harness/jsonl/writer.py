@@ -25,14 +25,11 @@ class LogWriter:
 
     def __init__(self) -> None:
         self._waiting: deque[Record] = deque()
+        self.start_fields: Record = {}  # What a reader must know of the records that are left out.
         # While it is paused, another process writes the file.
         self._warned = self.is_paused = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-log", daemon=True)
-
-    def start_fields(self) -> Record:
-        """What a reader must know of the records that are left out."""
-        return {}
 
     def open(self, path: Path, on_error: OnError, event: str, **fields: object) -> None:
         """Begin the file with this record. What `write` has queued so far follows it."""

@@ -5,8 +5,6 @@ from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
-_seconds = attrgetter("seconds")
-
 
 class Duration:
     """A sum of spans between marks, which only `Clock.read` gives whole."""
@@ -28,7 +26,7 @@ class Clock:
         return now
 
     def read(self, *totals: Duration) -> Any:
-        return sum(map(_seconds, totals)) if totals else None
+        return sum(map(attrgetter("seconds"), totals)) if totals else None
 
     def position(self, with_stack: bool) -> dict[str, Any]:
         """The fields of a heartbeat that the host cannot tell."""

@@ -76,7 +76,7 @@ class Recorder:
     def start_fields(self) -> dict[str, Any]:
         place = {"rank": self.rank.rank, "world_size": self.rank.world_size, "host": socket.gethostname()}
         process = {"pid": os.getpid(), "job_id": os.environ.get("SLURM_JOB_ID"), "argv": mask(self._argv)}
-        return {"v": FORMAT_VERSION, **place, **process, **self.log.start_fields()}
+        return {"v": FORMAT_VERSION, **place, **process, **self.log.start_fields}
 
     def end(self, status: str, code: int | None, signal: str | None, error: BaseException | None) -> None:
         """With an empty status, another process logs the end."""

@@ -51,10 +51,7 @@ class StepTotals:
         self.micro_batches += not is_term
 
     def samples(self) -> int | None:
-        drawn = 0
-        for batch in self.batches:
-            drawn += 0 if batch.is_evaluated else batch.samples or 0
-        return drawn or self._samples_called or None
+        return sum(b.samples or 0 for b in self.batches if not b.is_evaluated) or self._samples_called or None
 
     def tokens(self) -> int | None:
         # A compiled function shows no module call, which leaves the loader's batch.

@@ -175,11 +175,9 @@ class TokenProbe:
 
 
 def _measure(given: list[Tensor], info: ModelInfo) -> tuple[Tensor, int | None, int | None]:
-    first, shape, tokens = given[0], given[0].shape, None
+    first, shape = given[0], given[0].shape
     # Integers after the first input may be a mask or a graph's edges, unless the model embeds something.
-    for tensor in filter(tensors.holds_tokens, given if info.embeds else given[:1]):
-        tokens = tensor.numel()
-        break
+    tokens = next(map(Tensor.numel, filter(tensors.holds_tokens, given if info.embeds else given[:1])), None)
     # Where time may come first, the shape cannot say how many samples there are.
     rows = shape[0] if shape and not info.time_first else None
     return first, 1 if shape == (info.in_features,) and first.is_floating_point() else rows, tokens

@@ -22,9 +22,7 @@ class ThinningWriter(LogWriter):
         super().__init__()
         self.every = every
         self._steps, self._beats, self._gpus = StepThinner(every), BeatThinner(every), GpuThinner(every)
-
-    def start_fields(self) -> Record:
-        return {"log_every": self.every, "gpu_every_s": self._gpus.every_s}
+        self.start_fields = {"log_every": every, "gpu_every_s": self._gpus.every_s}
 
     def _write_now(self, record: Record) -> None:
         records, brief_time = [record], {"time": round(record["time"], 2)}
