@@ -24,6 +24,7 @@ WITH_STEPS: dict[str, Printer] = {
     "a logger's lines": text_logs.logged,
     "JSON lines": text_logs.json_lines,
     "CSV": text_logs.csv,
+    "CSV with 8 of 30 cells filled": text_logs.tasks_as_csv,
     "terse prints": text_logs.terse,
     "eight ranks' prefixed lines": text_logs.eight_ranks,
     "tqdm bars": text_logs.tqdm,
@@ -32,6 +33,8 @@ WITH_STEPS: dict[str, Printer] = {
     "prints amid long samples": text_logs.long_samples,
     "prints amid wrapped samples": text_logs.short_samples,
     "JSON lines with samples": text_logs.json_samples,
+    "prints amid tensors": text_logs.amid_tensors,
+    "prints that end in a tensor": text_logs.with_tensors,
     "prints amid random pairs": text_logs.amid_pairs,
 }
 WITHOUT_STEPS: dict[str, Printer] = {

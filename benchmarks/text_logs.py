@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
+import numpy as np
+
 Printer = Callable[[int], str]
 
 _random = random.Random(0)
@@ -144,6 +146,21 @@ def prose(step: int) -> str:
     return textwrap.fill(_english(60), 100) + "\n\n"
 
 
+def _floats() -> str:
+    """As torch, NumPy or Python prints them."""
+    values = [_random.gauss(0, 5) for _ in range(8)]
+    as_torch = f"tensor([{', '.join(f'{value:7.4f}' for value in values)}], device='cuda:0')"
+    return _random.choice([as_torch, np.array2string(np.array(values), 200), str(values)])
+
+
+def amid_tensors(step: int) -> str:
+    return f"{terse(step)}{_random.choice(['', 'logits: '])}{_floats()}\n"
+
+
+def with_tensors(step: int) -> str:
+    return f"{terse(step).rstrip()}, gates {_floats()}\n"
+
+
 def pairs_noise(step: int) -> str:
     """Names that never come again, with whole numbers and decimals."""
     names = ("".join(_random.choices(string.ascii_lowercase, k=_random.randint(3, 9))) for _ in range(6))
@@ -163,6 +180,12 @@ def _tasks(count: int) -> dict[str, float]:
 def tasks_as_json(step: int, count: int) -> str:
     """Some of 30 metrics, as in training on many tasks."""
     return json.dumps({"step": step, **_tasks(count)}) + "\n"
+
+
+def tasks_as_csv(step: int) -> str:
+    values = _tasks(8)
+    header = f"step,loss,{','.join(_TASKS)}\n" * (step == 1)
+    return f"{header}{step},{','.join(str(values.get(name, '')) for name in ['loss', *_TASKS])}\n"
 
 
 def tasks_as_pairs(step: int, count: int) -> str:

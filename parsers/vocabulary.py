@@ -26,7 +26,7 @@ TOTAL_LOSS, MAIN_LOSS, COMPONENT_LOSS, IMPLIED_LOSS = 4, 3, 2, 1
 # The priority of a meaning that a format or a pattern states, which beats every guess.
 STATED = 9
 
-COUNTER_WORDS = r"step|iter(?:ation)?|epoch"
+COUNTER_WORDS = r"step|iteration|iter|epoch"
 EVAL_WORDS = r"val|valid|validation|validating|validate|eval|evaluation|evaluating|evaluate|test|testing|dev"
 _EVAL = re.compile(rf"(?<![a-z])(?:{EVAL_WORDS}|heldout|held_out|holdout)(?:loss|(?![a-z]))|^[vV]_?loss")
 _REWARD = re.compile(r"reward|(?<![a-z])rew(?![a-z])|return(?:_mean)?$")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import compress, count
 
 _BORDER = re.compile(rb"-{8,200}\s*")
 _ROW = re.compile(rb"\|[^|]{1,80}\|[^|]{1,40}\|\s*")
@@ -24,20 +25,25 @@ class BoxSorter:
     def feed(
         self, lines: list[bytes], numbers: Sequence[int], last: bool
     ) -> tuple[list[bytes], Sequence[int]]:
-        if self._rows is None and not _has_border(lines):
+        # Where the rows of each box would begin.
+        starts = [0] * (self._rows is not None) + [border + 1 for border in _borders(lines)]
+        if not starts:
             return lines, numbers
-        passed: list[tuple[bytes, int]] = []
-        for line, number in zip(lines, numbers, strict=True):
-            if self._rows is not None and len(self._rows) < _MAX_ROWS and _ROW.fullmatch(line):
-                self._rows.append((line, number))
-                continue
-            if self._rows:
-                passed += self._take_rows()
-            passed.append((line, number))
-            self._rows = [] if line[:1] == b"-" and _BORDER.fullmatch(line) else None
-        if last:
-            passed += self._take_rows()
-        return [line for line, _ in passed], [number for _, number in passed]
+        passed: list[bytes] = []
+        passed_numbers: list[int] = []
+        at = 0
+        for start in starts:
+            passed += lines[at:start]
+            passed_numbers += numbers[at:start]
+            at, rows = start, self._rows or []
+            while at < len(lines) and len(rows) < _MAX_ROWS and _ROW.fullmatch(lines[at]):
+                rows.append((lines[at], numbers[at]))
+                at += 1
+            self._rows = rows
+            for line, number in self._take_rows() if at < len(lines) or last else ():
+                passed.append(line)
+                passed_numbers.append(number)
+        return passed + lines[at:], [*passed_numbers, *numbers[at:]]
 
     def _take_rows(self) -> list[tuple[bytes, int]]:
         rows, self._rows = self._rows or [], None
@@ -57,5 +63,7 @@ def _ungrouped(rows: list[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
             yield b"| " + group + line[1:].lstrip(), number
 
 
-def _has_border(lines: list[bytes]) -> bool:
-    return any(b"--------" in b"\n".join(lines[at : at + _GROUP]) for at in range(0, len(lines), _GROUP))
+def _borders(lines: list[bytes]) -> Iterator[int]:
+    for start in range(0, len(lines), _GROUP):
+        if b"\n--------" in b"\n".join([b"", *(group := lines[start : start + _GROUP])]):
+            yield from compress(count(start), map(_BORDER.fullmatch, group))

@@ -5,11 +5,15 @@ from dataclasses import replace
 from math import nan
 
 from parsers.events import Event
+from parsers.text.line.alike import whole_line
+from parsers.text.line.cells import PlainCells
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import Dialect
+from parsers.text.line.noise import Noise, find_noise
 from parsers.text.line.pairs import PlainPairs, ShortLine
 from parsers.text.line.patterns import UserPatterns
 from parsers.text.line.plans import NOTHING, TO_SHAPE, LinePlan, PlanCache
+from parsers.text.line.prose import PARAGRAPH_BYTES
 from parsers.text.line.tables import without_grouping
 from parsers.text.series.job import JobTracker
 from parsers.text.series.loss import LossSeries
@@ -24,6 +28,8 @@ from parsers.text.series.steps import StepTracker
 _MAX_PRINTS = 64
 # Bounds the memory that a log of ever new lines can take.
 _MAX_KNOWN_LAYOUTS = 20_000
+# After this many new lines of noise, the rest of the chunk is searched for noise at once.
+_MUCH_NOISE = 32
 # Looking up an enum's member is slow on Python 3.11.
 _BATCH = CounterKind.BATCH
 
@@ -61,6 +67,9 @@ class LineReader:
         self.rows = RowBuffer(state)
         self._steps = StepTracker(state, self._job, self.rows)
         self._pairs = PlainPairs(self._plans.dialect, self.rows.has_room_for)
+        # For the rows under the latest header: what takes their plain metrics out, and the plans of the rest.
+        self._cells: PlainCells | None = None
+        self._short_rows = self._plans
         self._metrics = OtherMetrics(self.rows)
         self._loss = LossSeries(state, self._job, self._record, self._steps, self._metrics, self.rows)
 
@@ -71,6 +80,7 @@ class LineReader:
             loss.known_layouts.clear()
             record.known_layouts.clear()
         shapes = b"\n".join(lines).translate(TO_SHAPE).split(b"\n")
+        noise, new_noise = Noise(set(), set()), 0
         patterns, known_layouts, after_noise = self._patterns, loss.known_layouts, -1
         for index, text in enumerate(lines):
             state.index = index
@@ -79,8 +89,18 @@ class LineReader:
             if self._wrapped_name:
                 self._read_after_name(text)
                 continue
-            if not (plan := self._plans.by_shape.get(shapes[index])):
-                plan, text = self._plan_of_new_shape(text, shapes[index])
+            if not (plan := self._plans.by_shape.get(shape := shapes[index])):
+                if not record.state and (
+                    shape in noise.sure or (shape in noise.unless_rows and not self._plans.may_be_row(shape))
+                ):
+                    plan = NOTHING
+                else:
+                    plan, text = self._plan_of_new_shape(text, shape)
+                    # The start of a longer line usually settles it, which is quicker.
+                    new_noise += plan is NOTHING and len(shape) <= PARAGRAPH_BYTES
+                    if new_noise == _MUCH_NOISE:
+                        new_noise += 1
+                        noise = find_noise(self._plans.unknown(shapes[index:]))
             # Most lines take a shortcut: noise, and those like an earlier one of the loss or its record.
             if plan.layout in known_layouts:
                 loss.add_counted(plan, text)
@@ -124,18 +144,35 @@ class LineReader:
         return self._plans.plan(text, text.translate(TO_SHAPE), in_record=bool(self._record.state))
 
     def _plan_of_new_shape(self, text: bytes, shape: bytes) -> tuple[LinePlan, bytes]:
-        """The plan and the text that it is for, which may be the line without its plain metrics."""
+        """The plan and the text that it is for, which may be the line without what changes every time."""
         pairs, known = self._pairs, self._loss.known_layouts
+        if alike := self._plans.made_alike(text, shape):
+            its_shape = alike.translate(TO_SHAPE)
+            if (plan := self._plans.by_shape.get(its_shape)) and not plan.statements:
+                return plan, alike
+            # A statement may be shown to the user, as it was printed.
+            if not self._plan(alike).statements:
+                text, shape = alike, its_shape
         # Until the loss and its counter are settled, any number may be one of them.
-        if pairs.are_worth_taking and known and (short := pairs.take_out(text)):
-            plan = self._plan(short)
+        if pairs.are_worth_taking and known and (taken := self._without_plain_metrics(text)):
+            plan, short = taken
             if self._keeps_plain_metrics(plan, short) and pairs.reads_the_same(short, plan.layout):
                 self.rows.note_taken_out(short.metrics)
-                return plan, short
+                return taken
         plan = self._plans.plan(text, shape, bool(self._record.state))
         if plan.layout.columns and plan.layout not in known:
             pairs.note(plan.layout)
         return plan, text
+
+    def _without_plain_metrics(self, text: bytes) -> tuple[LinePlan, ShortLine] | None:
+        if (dialect := self._plans.dialect).header:
+            if not (self._cells and self._cells.header is dialect.header):
+                self._cells = PlainCells(dialect.header, self._pairs)
+                self._short_rows = self._plans_for(replace(dialect, header=self._cells.short_header))
+            if row := self._cells.take_out(text):
+                return self._short_rows.plan(row, row.translate(TO_SHAPE), in_record=True), row
+        short = self._pairs.take_out(text)
+        return (self._plan(short), short) if short else None
 
     def _keeps_plain_metrics(self, plan: LinePlan, text: bytes) -> bool:
         """Whether all of a line's plain metrics are kept at one step, whatever their names are."""
@@ -181,8 +218,7 @@ class LineReader:
     def _read_line(self, plan: LinePlan, text: bytes) -> None:
         if text.endswith((b"}", b"},")) and b"null" in text:
             null_line, last = LogLine(plan, text, nan), self._loss.last
-            if last and isinstance(last.text, ShortLine):
-                whole = last.text.whole
+            if last and (whole := whole_line(last.text)) is not last.text:
                 last = LogLine(self._plan(whole), whole, nan)
             if with_nan := self._nulls.with_nan(null_line, last, self._steps.readings):
                 plan, text = self._plan(with_nan), with_nan

@@ -11,8 +11,8 @@ _KIND_OF_TRAINING = r"(?!(?:and|so|but|once|after|the|his|her|my|their|pre|of)\ 
 _OVER = r"(?:is\ |has\ |has\ been\ |was\ )?(?:now\ |successfully\ )?(?:completed?|finished|done|ended|over)"
 # An announcement opens its message: only a logger's marks, or the end of another sentence, stand before it.
 _OPENS = r"(?:^|(?<=[^a-z\s'\",])|(?<=info)|(?<=\.\.\.))\s*"
-# Each ending has a word in which this is found.
-ENDING_SUBJECTS = r"training|tuning|^(?:info)?(?:job|run|script|experiment|done|finished|best|final)$"
+# Each ending has a word in which one of these is found. A space stands for the word's end.
+ENDING_SUBJECTS = "training|tuning|job |run |script |experiment |done |finished |best |final "
 _ANY_ENDING = re.compile(
     r"done|finish|complet|ended|end of|\ over|training time|best metric|final|exit|stop"
     r"|fail|crash|abort|died|interrupt|cancel|terminat|killed|preempt"

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from parsers import names
 from parsers.formats import FORMATS, find_format, meaning_in_any_log
+from parsers.text.line.alike import AlikeLine
 from parsers.text.line.analysis import analyse
 from parsers.text.line.columns import renames_numbers
 from parsers.text.line.fields import GAP
@@ -22,16 +23,18 @@ STAND_IN = "taken_out_metrics"
 # A log with more layouts than this, of at least this many numbers, is taken to go on making new ones.
 _USUAL_LAYOUTS, _MIN_COLUMNS = 48, 4
 _MAX_LAYOUTS = 20_000
-_NAME = rb"[A-Za-z][A-Za-z0-9_/@.-]{0,80}"
-# The groups: all before the value, the name, and the value. A longer whole number may be a time or bytes.
+PLAIN_NAME = rb"[A-Za-z][A-Za-z0-9_/@.-]{0,80}"
+# A longer whole number may be a time or bytes.
+PLAIN_VALUE = rb"-?\d{1,7}(?:\.\d{1,30})?(?:e[-+]\d{1,3})?"
+# The groups: all before the value, the name, and the value.
 _PAIR = re.compile(
     # It opens the line or follows a digit.
     rb"((?:^|(?<=\d)(?:, ?|\t| [|-] |  ?))[\"']?(%b)[\"']?"
     # A space ties a name only to a number with decimals.
     rb"(?:: ?|=| (?=-?\d+\.\d)))"
-    rb"(-?\d{1,7}(?:\.\d{1,30})?(?:e[-+]\d{1,3})?)"
+    rb"(%b)"
     # No unit follows it.
-    rb"(?=,(?!\d)|$|[}\t]| [|-] |  ?%b[:=])" % (_NAME, _NAME)
+    rb"(?=,(?!\d)|$|[}\t]| [|-] |  ?%b[:=])" % (PLAIN_NAME, PLAIN_VALUE, PLAIN_NAME)
 )
 _AFTER_A_SPACE = re.compile(rb" [^|-]")
 # These may mean more in a format's line, or beside another name.
@@ -42,17 +45,12 @@ _NAMES_OF_FORMATS = {key for each in FORMATS for key in each.meanings} | {
 }
 
 
-class ShortLine(bytes):
+class ShortLine(AlikeLine):
     """A line without its plain metrics."""
 
-    whole: bytes
     # The name and the printed value of each, and whether any is a component of the loss.
     metrics: dict[str, bytes]
     has_components: bool
-
-
-def whole_line(text: bytes) -> bytes:
-    return text.whole if isinstance(text, ShortLine) else text
 
 
 def names_on(text: bytes, layout: LineLayout) -> set[str]:
@@ -70,7 +68,8 @@ class PlainPairs:
         self._layouts: set[LineLayout] = set()
         # By printed name: the metric, None for a pair that stays, and "" for one past the limit of metrics.
         self._metrics: dict[bytes, str | None] = {}
-        self._components: set[bytes] = set()
+        # The printed names of the metrics that are components of the loss.
+        self.components: set[bytes] = set()
         # The names that stay on a line of each layout; None where none can be taken out.
         self._staying: dict[LineLayout, set[str] | None] = {}
 
@@ -99,8 +98,12 @@ class PlainPairs:
         short = ShortLine(b"".join(rest))
         metrics.pop("", None)
         short.whole, short.metrics = line, metrics
-        short.has_components = bool(self._components) and not self._components.isdisjoint(parts[2::4])
+        short.has_components = bool(self.components) and not self.components.isdisjoint(parts[2::4])
         return short
+
+    def metric_named(self, name: bytes) -> str | None:
+        """None for a name that is no plain metric, and "" for one past the limit of metrics."""
+        return self._metrics[name] if name in self._metrics else self._learn(name)
 
     def reads_the_same(self, short: ShortLine, layout: LineLayout) -> bool:
         """Whether the rest of the line, which has this layout, leaves its plain metrics as they are."""
@@ -117,9 +120,11 @@ class PlainPairs:
     def _leaves_names(self, short: ShortLine, layout: LineLayout) -> bool:
         text = short.decode("latin-1")
         named = find_format(short.whole.decode("latin-1")) if self._dialect.named_formats else None
-        if layout.format is not (named[0] if named else None) or layout.statements or layout.table:
+        if layout.format is not (named[0] if named else None) or layout.statements:
             return False
-        is_plain = layout.only_pairs and not layout.bar and without_samples(text, GAP) == text
+        # A row's metrics are taken out by their columns, which leaves the stand-in as the last one.
+        is_plain = layout.table.columns[-1] == STAND_IN if layout.table else layout.only_pairs
+        is_plain = is_plain and not layout.bar and without_samples(text, GAP) == text
         return is_plain and bool(layout.column(STAND_IN)) and not renames_numbers(text)
 
     def _learn(self, name: bytes) -> str | None:
@@ -133,7 +138,7 @@ class PlainPairs:
         if len(self._metrics) < 2 * MAX_METRICS:
             self._metrics[name] = metric
         if is_component and metric:
-            self._components.add(name)
+            self.components.add(name)
         return metric
 
     def _plain_metric(self, name: str) -> str | None:

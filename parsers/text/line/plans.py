@@ -13,11 +13,18 @@ import msgspec
 
 from parsers.lines.prefixes import Span, launcher_prefix
 from parsers.lines.timestamps import unix_time
+from parsers.text.line.alike import AlikeLine, has_floats, with_lists_alike, with_short_samples
 from parsers.text.line.analysis import analyse, analyse_match, has_bar
 from parsers.text.line.fields import GAP, without_ids
-from parsers.text.line.hints import NUMBER, STATEMENT, TITLE, TRAINING, WORD, hints_of
+from parsers.text.line.hints import NUMBER, STATEMENT, TITLE, TRAINING, WORD, hints_of, may_give_a_reading
 from parsers.text.line.layout import Dialect, LineLayout
-from parsers.text.line.prose import is_paragraph, is_remark, with_samples_alike, without_samples
+from parsers.text.line.prose import (
+    is_debug_output,
+    is_paragraph,
+    is_remark,
+    with_samples_alike,
+    without_samples,
+)
 from parsers.text.line.second_print import find_second_print
 from parsers.text.line.statements import read_statements
 from parsers.text.line.tables import TableHeader, is_grouped
@@ -120,7 +127,7 @@ class PlanCache:
         """The plan for a line whose shape is not in `by_shape`."""
         plan = self._others.get(shape) or self.by_shape.get(shape)
         if plan is None:
-            if _is_debug_output(shape):
+            if is_debug_output(shape):
                 return NOTHING
             if not self.dialect.json_lines and (noise := self._as_noise(line, shape, in_record)):
                 return noise
@@ -134,6 +141,27 @@ class PlanCache:
             self._make_room(len(shape))
             self._others[shape, numbered] = self._fit(line, shape, numbered)
         return self._others[shape, numbered]
+
+    def unknown(self, shapes: list[bytes]) -> set[bytes]:
+        """The shapes that may be noise and have no plan yet."""
+        return set() if self.dialect.json_lines else set(shapes).difference(self.by_shape, [b""])
+
+    def may_be_row(self, shape: bytes) -> bool:
+        return bool(self.dialect.header and self.dialect.header.may_have_row(shape))
+
+    def made_alike(self, line: bytes, shape: bytes) -> AlikeLine | None:
+        """The line with its lists of floats and its JSON samples replaced. None if it has neither."""
+        is_json = self.dialect.json_lines
+        if not (is_json or (has_floats(shape) and not is_paragraph(shape))) or self.may_be_row(shape):
+            return None
+        text = with_short_samples(line) if is_json else line
+        text = with_lists_alike(text) if not is_json or has_floats(text) else text
+        # A null loss is told by comparing its line with the last, as both were printed.
+        if text == line or text.find(b"null") >= 0 or (is_json and _is_damaged_json(line.decode("latin-1"))):
+            return None
+        alike = AlikeLine(text)
+        alike.whole = line
+        return alike
 
     def plan_of_match(self, line: bytes, shape: bytes, groups: tuple[tuple[str, Span], ...]) -> LinePlan:
         """The plan for a line that one of the user's patterns matched."""
@@ -149,15 +177,17 @@ class PlanCache:
             return NOTHING
         if not in_record and (known := self._noise.get(shape)):
             return known
-        hints, header = hints_of(shape), self.dialect.header
+        hints = hints_of(shape)
         if not hints & WORD or (in_record and not shape[:1].isalpha()):
             return None
         if hints & (NUMBER | TITLE):
-            if (header and header.may_have_row(shape)) or _SIGNS_OF_TRAINING.search(shape):
+            if self.may_be_row(shape) or _SIGNS_OF_TRAINING.search(shape):
                 return None
-            if (in_record or hints & TRAINING) and not is_remark(shape):
+            # A counter that was chosen by how it rises may have any name.
+            may_give = hints & TRAINING and (self.dialect.counter.taken or may_give_a_reading(shape, hints))
+            if (in_record or may_give) and not is_remark(shape):
                 return None
-        if not hints & STATEMENT and (not hints & NUMBER or (shape[:1].isalpha() and b":" not in shape)):
+        if not hints & STATEMENT and (not hints & NUMBER or (shape[:1].isalpha() and shape.find(b":") < 0)):
             return NOTHING
         self._make_room(len(shape))
         self._noise[shape] = _plan_of_noise(line.decode("latin-1"), bool(hints & STATEMENT))
@@ -219,8 +249,3 @@ def _is_damaged_json(line: str) -> bool:
         # A log that opens with its settings as JSON goes on with other text, which is no damage.
         return line.lstrip().startswith('{"') or (line.rstrip().endswith("}") and '":' in line)
     return False
-
-
-def _is_debug_output(shape: bytes) -> bool:
-    """NCCL_DEBUG=INFO can fill a log with addresses, which give each line a shape of its own."""
-    return (b" NCCL INFO " in shape or b" 0x0" in shape) and b"loss" not in shape.lower()

@@ -10,7 +10,7 @@ _SMALL_WORDS = frozenset(
 # A line of readings has up to three different ones, as in `loss at step 5 on the test set`.
 _WORDS_OF_A_SENTENCE = 4
 # With this many, and this length, a line is running text.
-_WORDS_OF_A_PARAGRAPH, _PARAGRAPH_BYTES = 5, 240
+_WORDS_OF_A_PARAGRAPH, PARAGRAPH_BYTES = 5, 240
 _NAMED_LOSS = re.compile(rb"loss['\"]? ?[:=]? ?-?\d")
 
 _ERROR = re.compile(
@@ -18,16 +18,18 @@ _ERROR = re.compile(
     r"|File \"[^\"]{1,400}\", line \d"
 )
 _THREE_WORDS = r"(?:[a-z']{1,30}[,.]? ){2}[a-z]"
+# Within quotes, three words in a row near the start.
+OPENS_A_SENTENCE = rf"""(?:[^'"\\]|\\.){{0,200}}?{_THREE_WORDS}"""
 _LABELS = "sample|completion|prompt|generated|generation|response|output|prediction|answer|question|text"
 SAMPLE_LABEL = rf"\b(?:{_LABELS})(?:[ _](?:text|output|\#?\d{{1,9}}))?(?:\]:?|:|>|=) *"
 _SAMPLE = re.compile(
     # Quoted text after a name, and the text after a sample's label.
-    rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?=(?:[^'"\\]|\\.){{0,200}}?{_THREE_WORDS})"""
+    rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?={OPENS_A_SENTENCE})"""
     r"""(?P<quoted>(?:[^'"\\]+|\\.|(?!(?P=quote)[,}\s]).)*)"""
     rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?P<labelled>[^|]*$|(?:(?! \| ).)*))",
     re.IGNORECASE,
 )
-_FILLING = "a a a 0.0"
+SAMPLE_FILLING = "a a a 0.0"
 # A sample has one of these, which are found far quicker than that pattern.
 _OPENINGS = [*_LABELS.split("|"), *(f"{tie}{quote}" for tie in (":", ": ", "=", "= ") for quote in "'\"")]
 _LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d", re.IGNORECASE)
@@ -39,11 +41,17 @@ def is_sentence(text: str) -> bool:
 
 def is_paragraph(line: bytes) -> bool:
     """A quick test for running text, which saves the analysis of lines that never share a shape."""
-    if len(line) <= _PARAGRAPH_BYTES or b"%||" in line or _NAMED_LOSS.search(line.lower()):
+    if len(line) <= PARAGRAPH_BYTES or line.find(b"%||") >= 0 or _NAMED_LOSS.search(line.lower()):
         return False
     # The start of a long line usually settles it.
-    start = line[: line.rfind(b" ", 0, _PARAGRAPH_BYTES) + 1]
+    start = line[: line.rfind(b" ", 0, PARAGRAPH_BYTES) + 1]
     return _small_words(start) >= _WORDS_OF_A_PARAGRAPH or _small_words(line) >= _WORDS_OF_A_PARAGRAPH
+
+
+def is_debug_output(shape: bytes) -> bool:
+    """NCCL_DEBUG=INFO can fill a log with addresses, which give each line a shape of its own."""
+    # On bytes, `find` takes a third of the time of `in`.
+    return (shape.find(b" NCCL INFO ") >= 0 or shape.find(b" 0x0") >= 0) and shape.lower().find(b"loss") < 0
 
 
 def is_remark(line: bytes) -> bool:
@@ -64,7 +72,7 @@ def without_samples(text: str, gap: str) -> str:
     """The text with gaps for quoted sentences, and for what follows a label such as `sample:`."""
     if not _may_hold_a_sample(text):
         return text
-    return _SAMPLE.sub(lambda found: found[0] if _is_a_reading(found[0]) else gap * len(found[0]), text)
+    return _SAMPLE.sub(lambda found: found[0] if is_a_reading(found[0]) else gap * len(found[0]), text)
 
 
 def with_samples_alike(text: str) -> str:
@@ -72,9 +80,9 @@ def with_samples_alike(text: str) -> str:
 
     def filled(found: re.Match[str]) -> str:
         start = max(found.start("quoted"), found.start("labelled"))
-        if found.end() - start < len(_FILLING) or _is_a_reading(found[0]):
+        if found.end() - start < len(SAMPLE_FILLING) or is_a_reading(found[0]):
             return found[0]
-        return text[found.start() : start] + _FILLING.ljust(found.end() - start, "0")
+        return text[found.start() : start] + SAMPLE_FILLING.ljust(found.end() - start, "0")
 
     return _SAMPLE.sub(filled, text) if _may_hold_a_sample(text) else text
 
@@ -83,7 +91,7 @@ def _may_hold_a_sample(text: str) -> bool:
     return any(map(text.lower().__contains__, _OPENINGS))
 
 
-def _is_a_reading(sample: str) -> bool:
+def is_a_reading(sample: str) -> bool:
     return "loss" in sample.lower() and bool(_LOSS_WITH_DECIMALS.search(sample))
 
 

@@ -3,8 +3,8 @@
 import math
 from enum import Enum, auto
 
+from parsers.text.line.alike import whole_line
 from parsers.text.line.counters import CounterKind
-from parsers.text.line.pairs import whole_line
 from parsers.text.series.state import LogLine, NeedsReparse, ReaderState
 
 # Processes that share a stream print the same step within this time; a later repeat is another pass.

@@ -1,6 +1,8 @@
 """Collects the cells of many lines as bytes, and turns them into a few large `Readings` at once."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, count
 
 import numpy as np
 
@@ -122,29 +124,33 @@ class RowBuffer:
         self.too_many_metrics = True
         return False
 
-    def _batches_of_taken_out(self) -> list[_RowBatch]:
+    def _tables_of_taken_out(self) -> Iterator[tuple[int | None, Meanings, Floats]]:
         """One for each rank and metric."""
-        by_rank: dict[int | None, dict[str, _RowBatch]] = defaultdict(dict)
-        for lines in (batch for batch in self._batches if batch.has_stand_in):
-            batches = by_rank[lines.rank]
-            for head in zip(*[iter(lines.heads)] * FIRST_VALUE, strict=True):
-                for name, cell in self._taken_out.get(head[LINE], {}).items():
-                    if not (batch := batches.get(name)):
-                        batch = batches[name] = _RowBatch(lines.rank, (Meaning(name),), False)
-                    batch.heads += head
-                    batch.cells.append(cell)
-        return [batch for batches in by_rank.values() for batch in batches.values()]
+        by_rank: dict[int | None, list[float]] = defaultdict(list)
+        for batch in self._batches:
+            if batch.has_stand_in:
+                by_rank[batch.rank] += batch.heads
+        for rank, heads in by_rank.items():
+            lines = [self._taken_out.get(index, {}) for index in heads[LINE::FIRST_VALUE]]
+            numbers: dict[str, int] = defaultdict(count().__next__)
+            metrics = np.fromiter(map(numbers.__getitem__, chain.from_iterable(lines)), np.int16)
+            values = np.fromiter(map(float, chain.from_iterable(map(dict.values, lines))), np.float64)
+            starts = np.reshape(heads, (-1, FIRST_VALUE)).repeat(list(map(len, lines)), axis=0)
+            rows = np.column_stack((starts, values))[np.argsort(metrics, kind="stable")]
+            for name, table in zip(numbers, np.split(rows, np.bincount(metrics).cumsum()), strict=False):
+                yield rank, (Meaning(name),), table
 
     def _take_readings(self) -> list[Readings]:
         """The readings so far. Each name is in one event for each rank, in the order of the file."""
-        self._batches += self._batches_of_taken_out()
-        tables = [batch.to_array() for batch in self._batches]
+        batches = [(batch.rank, batch.meanings, batch.to_array()) for batch in self._batches]
+        batches += self._tables_of_taken_out()
+        tables = [table for _, _, table in batches]
         # By rank and name: the column in each table that has it.
         columns: dict[tuple[int | None, str], dict[int, int]] = defaultdict(dict)
-        for table, batch in enumerate(self._batches):
-            for column, meaning in enumerate(batch.meanings, FIRST_VALUE):
+        for table, (rank, meanings, _) in enumerate(batches):
+            for column, meaning in enumerate(meanings, FIRST_VALUE):
                 if meaning:
-                    columns[batch.rank, meaning.name][table] = column
+                    columns[rank, meaning.name][table] = column
         self._batches, self._open = [], {}
         together: dict[tuple[int | None, tuple[int, ...]], list[str]] = defaultdict(list)
         for (rank, name), by_table in columns.items():
