@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -56,6 +56,11 @@ class Facts(Struct, frozen=True, kw_only=True):
     in_percent: frozenset[str] | None = None
     # Those that a Trainer's state holds.
     settings: dict[str, Any] | None = None
+
+
+def stated(record: Struct) -> dict[str, Any]:
+    """The fields that are set."""
+    return {name: value for name, value in structs.asdict(record).items() if value is not None}
 
 
 class RankSeen(Struct, frozen=True):

@@ -5,9 +5,9 @@ from bisect import bisect
 from collections.abc import Iterator
 
 from dmon.model.attempt import Attempt
-from dmon.model.reading.parsed_log import ParsedLog, stated
+from dmon.model.reading.parsed_log import ParsedLog
 from parsers import names
-from parsers.events import STEP, Exit, Facts
+from parsers.events import STEP, Exit, Facts, stated
 
 
 def attempts_in(

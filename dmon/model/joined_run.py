@@ -9,10 +9,10 @@ from dmon.discovery.files import RunFiles
 from dmon.model.attempt import Attempt
 from dmon.model.attempt_matching import history_before, match_attempts
 from dmon.model.reading.log_file import ReadMode
-from dmon.model.reading.parsed_log import stated
 from dmon.model.run import Run
 from dmon.model.source_merging import SourceMatch, merge_sources
 from parsers.detect import ReadOptions
+from parsers.events import stated
 
 # What a job takes from the one before it, and from its other sources, if its own log does not say.
 _OF_A_CHAIN = ("total_steps", "total_is_doubtful", "settings")

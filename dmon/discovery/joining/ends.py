@@ -145,8 +145,7 @@ def _collected(found: list[events.Event]) -> FileEnds:
                     ends.facts, outcome=None if ends.has_failed else "finished"
                 )
         if isinstance(event, Facts):
-            stated = {name: each for name, each in msgspec.structs.asdict(event).items() if each is not None}
-            ends.facts = msgspec.structs.replace(ends.facts, **stated)
+            ends.facts = msgspec.structs.replace(ends.facts, **events.stated(event))
         elif isinstance(event, events.Start | events.Info) and event.total_steps:
             ends.facts = msgspec.structs.replace(ends.facts, total_steps=event.total_steps)
     ends.restarts = len(attempts) - 1

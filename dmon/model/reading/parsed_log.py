@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,7 +12,7 @@ from dmon.model.reading.gpu_track import GPU_TIME, GpuTrack
 from dmon.model.reading.rank_process import BEAT_TIME, RankProcess
 from dmon.model.reading.table import Table
 from parsers import events, names
-from parsers.events import LINE, STEP, TIME, Facts
+from parsers.events import LINE, STEP, TIME, Facts, stated
 
 # Ten times what a run that logs each layer's norms brings. Each metric costs time at every update.
 MAX_METRICS = 10_000
@@ -258,8 +257,3 @@ class ParsedLog:
             self.gpus[key] = GpuTrack(gpu, host, start.rank if start else None)
             self.layout += 1
         return self.gpus[key]
-
-
-def stated(facts: msgspec.Struct) -> dict[str, Any]:
-    """The fields that are set."""
-    return {name: value for name, value in msgspec.structs.asdict(facts).items() if value is not None}
