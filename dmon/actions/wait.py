@@ -60,7 +60,7 @@ def wait(
                 except (InputError, OSError) as error:
                     on_status(f"No stacks were taken. {error}")
                 return run
-            if run.remark and (run.state in _BETWEEN or run.concern == "no_steps"):
+            if run.remark and (run.state in _BETWEEN or run.concern in ("no_steps", "silent_ranks")):
                 statuses.report(run.remark)
         if time.monotonic() >= deadline:
             return None

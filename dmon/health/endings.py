@@ -89,8 +89,9 @@ def cause_of_end(at: RunAt) -> Diagnosis | None:
 def _from_errors(at: RunAt) -> Diagnosis | None:
     failure = evidence_from_harness(at)
     found = diagnose(failure, _last_step(at))
-    # The others may have trained on without a rank that exited with 0.
-    if found and found.rank is not None and error_before_clean_exit(at, found.rank):
+    # The others may have trained on without the rank, as after an exit with 0.
+    went_on = at.progress.timed and at.progress.time[-1] > at.first_failure_time + VANISHED_S
+    if found and found.rank is not None and (went_on or error_before_clean_exit(at, found.rank)):
         steps = at.recent(found.rank).get(Derived.STEP)
         found = diagnose(failure, f"step {int(steps[-1]):,}" if steps else None)
     return found and with_memory_finding(found, at, failure)

@@ -6,8 +6,8 @@ from typing import Literal
 from dmon.model.reading.memory import MemorySplit
 
 RunState = Literal["queued", "starting", "running", "hung", "finished", "failed", "stopped", "silent"]
-# Why a remark is a warning: the job works but has long ended no step, or it cannot write its log.
-Concern = Literal["no_steps", "disk_full"]
+# Why a remark is a warning: the job has long ended no step, some ranks log nothing, or the disk is full.
+Concern = Literal["no_steps", "silent_ranks", "disk_full"]
 MemoryReason = Literal[
     "model", "activations", "long_batch", "leak", "fragmentation", "neighbour", "shared_gpu", "outside_torch",
     "one_tensor", "loading", "limit", "unknown",

@@ -9,6 +9,7 @@ import numpy as np
 
 from dmon import words
 from dmon.health.hang.detect import HANG_FLOOR_S, HANG_STEPS
+from dmon.health.hang.status import last_record_time, next_record_due
 from dmon.health.results import Verdict
 from dmon.model.curve import finite_median
 from dmon.model.run_at import RunAt
@@ -40,6 +41,34 @@ def judge_unended_text(at: RunAt, hang_after: float | None) -> Verdict:
         remark = f"No step for {at_least}{words.duration(age_s)}, though other output goes on."
         return Verdict("running", remark=remark, concern="no_steps")
     return Verdict("running")
+
+
+def of_some_ranks(at: RunAt) -> Verdict | None:
+    """For a harness run in which some ranks have long logged nothing, although the others' steps go on."""
+    progress, logging = at.attempt_curve(), at.attempt.tables
+    if not progress.timed:
+        return None
+    since = float(progress.time[-1]) - HANG_FLOOR_S
+    # This spares a large job a look at each rank.
+    if progress.count[progress.time.searchsorted(since) :].max(initial=0) >= len(logging):
+        return None
+    silent = [
+        proc
+        for proc in at.alive
+        if proc.rank in logging and next_record_due(at, proc) + at.unread_s(proc) < since
+    ]
+    if not silent:
+        return None
+    hosts = {proc.host for proc in silent}
+    who = words.ranks_phrase(proc.rank for proc in silent) + (
+        f" ({silent[0].host})" if len(hosts) == 1 else ""
+    )
+    silent_s = (at.now or since) - max(last_record_time(at, proc) for proc in silent)
+    remark = (
+        f"{words.sentence(who)} {'has' if len(silent) == 1 else 'have'} logged nothing for "
+        f"{words.duration(silent_s)}, while the others train on. Check the processes, and their log folder."
+    )
+    return Verdict("running", None, {proc.rank: "silent" for proc in silent}, remark, "silent_ranks")
 
 
 def step_age_s(at: RunAt) -> float | None:

@@ -55,6 +55,8 @@ def _judge_harness(at: RunAt, hang_after: float | None) -> Verdict:
     verdict = judge_alive(at, hang_after)
     if verdict.state == "starting":
         verdict = replace(verdict, remark=startup.remark(at))
+    if verdict == Verdict("running"):
+        verdict = silence.of_some_ranks(at) or verdict
     ended = at.procs.keys() - {proc.rank for proc in at.alive}
     return replace(verdict, rank_states={**dict.fromkeys(ended, "finished"), **verdict.rank_states})
 

@@ -105,7 +105,7 @@ class OpenRun:
             step=at.step,
             step_unit=run.facts.step_unit or "step",
             total_steps=at.total_steps,
-            eta_s=pace.eta_s(at) if verdict.state == "running" and not verdict.concern else None,
+            eta_s=pace.eta_s(at) if verdict.state == "running" and verdict.concern != "no_steps" else None,
             started=started,
             quiet_s=at.quiet_s,
             step_age_s=step_age_s(at),

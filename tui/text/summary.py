@@ -49,15 +49,16 @@ def verdict_of(run: Snapshot) -> tuple[Severity, str]:
             return "warning", f"{text} {run.abandoned}{_history(run)}"
         hotspot = f" {run.hotspot}" if run.hotspot and run.state == "finished" else ""
         return "success" if run.state == "finished" else "error", text + hotspot + _history(run)
-    if run.concern and run.remark:
-        return "warning", run.remark
+    # The alerts of an attempt that has just failed are no longer the news.
+    if run.remark and (run.concern == "no_steps" or run.state == "starting"):
+        return "warning" if run.concern else "information", run.remark
     newest_first = reversed(run.open_alerts)
     if alerts := sorted(newest_first, key=lambda alert: (*_ALERT_PRIORITY, alert.kind).index(alert.kind)):
         more = f" (and {words.counted(len(alerts) - 1, 'more alert')})" if len(alerts) > 1 else ""
         return "error" if alerts[0].kind == "nan_loss" else "warning", alerts[0].message + more
     if run.remark or run.state != "running":
         attempt = " in this attempt" if run.attempts > 1 else ""
-        return "information", run.remark or f"Starting: no step yet{attempt}."
+        return "warning" if run.concern else "information", run.remark or f"Starting: no step yet{attempt}."
     if run.hotspot:
         return "warning", f"{run.hotspot} {_last_step(run)}{_history(run)}"
     severity = "success" if run.can_show["hangs"] else "information"

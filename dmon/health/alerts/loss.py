@@ -10,6 +10,7 @@ from dmon.health.alerts.blocks import BLOCK, LASTING_READINGS
 from dmon.health.alerts.nan_lead_up import lead_up
 from dmon.health.results import Alert
 from dmon.model.attempt import Attempt
+from dmon.model.curve import Curve, Floats
 from dmon.model.run import Run
 from parsers import names
 from parsers.events import NonFinite
@@ -52,9 +53,12 @@ def _first_rank(attempt: Attempt, step: int, reporting: int) -> int | None:
     if len(bad) != 1 or reporting > 1:
         return bad[0] if len(bad) == 1 else None
     # With `--log-every`, each rank still logs its first NaN. So one that has passed this step had none in it.
-    others = (rank for rank in attempt.tables_by_rank(names.LOSS) if rank != bad[0])
-    has_passed = any(attempt.rank_curve(rank, names.LOSS).step[-1] > step for rank in others)
-    return bad[0] if has_passed and _record(attempt, bad[0], step) else None
+    return bad[0] if _others_have_passed(attempt, bad[0], step) and _record(attempt, bad[0], step) else None
+
+
+def _others_have_passed(attempt: Attempt, rank: int, step: float) -> bool:
+    others = (other for other in attempt.tables_by_rank(names.LOSS) if other != rank)
+    return any(attempt.rank_curve(other, names.LOSS).step[-1] > step for other in others)
 
 
 def _record(attempt: Attempt, rank: int, step: int) -> NonFinite | None:
@@ -86,6 +90,11 @@ def nan_in_checkpoint(run: Run, attempt: Attempt, from_step: float) -> Iterator[
             yield Alert("nan_loss", None, save.step, save.step, end_step, message)
 
 
+def _usual_count(loss: Curve) -> Floats:
+    """For each block, the most ranks that reported a step of the block before."""
+    return blocks.quantiles(blocks.windows_before(loss.count, BLOCK)[::BLOCK], 1)
+
+
 def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
     whole = attempt.curve(names.LOSS)
     loss = blocks.from_step(whole, from_step, blocks.LOOKBACK + JUMP_BLOCKS * BLOCK)
@@ -93,6 +102,11 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
         return
     values = np.where(np.isfinite(loss.mean), loss.mean, np.nan)
     usual = blocks.quantiles(blocks.windows_before(values, BLOCK)[::BLOCK], 0.5)
+    # Only some ranks may have reported a step: the newest one, or the spike that a thinned log keeps. The
+    # others are taken to be at the usual level, so that one rank's loss does not pass for the job's.
+    share = loss.count / np.repeat(_usual_count(loss), BLOCK)[: len(values)]
+    partial = np.flatnonzero(share < 1)
+    values[partial] -= (1 - share[partial]) * (values[partial] - usual[partial // BLOCK])
     rises = np.diff(values, prepend=np.nan)
     changes = blocks.windows_before(np.abs(rises), JITTER_READINGS)[::BLOCK]
     jitter = SPIKE_JITTERS * blocks.quantiles(changes, JITTER_QUANTILE)
@@ -119,11 +133,14 @@ def loss_spike(run: Run, attempt: Attempt, from_step: float) -> Iterator[Alert]:
             continue
         back = values[row : row + LASTING_READINGS + 1] <= level + rise / 2
         length, lasting = blocks.end_of_change(back, LASTING_READINGS)
-        alone = loss.count[row] > 1 and loss[row : row + 1].mean_of_others[0] <= level + rise / 2
+        if loss.count[row] > 1:
+            alone = loss[row : row + 1].mean_of_others[0] <= level + rise / 2
+        else:
+            alone = share[row] < 1 and _others_have_passed(attempt, int(loss.high_rank[row]), loss.step[row])
         rank = int(loss.high_rank[row]) if alone else None
         where = "" if rank is None else f", on {run.describe_rank(rank)} alone"
         step, end_step = int(loss.step[row]), blocks.step_at(loss, None if length is None else row + length)
-        message = f"The loss jumped from {level:.4g} to {values[row]:.4g} at step {step:,}{where}."
+        message = f"The loss jumped from {level:.4g} to {loss.mean[row]:.4g} at step {step:,}{where}."
         yield Alert("loss_spike", rank, step, int(loss.step[seen]), end_step, message, lasting=lasting)
         # Two blocks later the usual level is the new one, and a further jump is measured from that.
         clear_from = row + min(length or math.inf, 2 * BLOCK)

@@ -77,3 +77,51 @@ def test_a_full_log_disk_is_named_and_no_rank_is_blamed(tmp_path, monkeypatch, f
     monkeypatch.setattr(os, "statvfs", lambda path: disk)
     run = snapshot(tmp_path)
     assert (run.state, run.concern) == (("silent", "disk_full") if is_named else ("hung", None))
+
+
+def cut_after(path, lines):
+    path.write_text("".join(path.read_text().splitlines(True)[:lines]))
+
+
+@pytest.mark.parametrize(("steps", "is_told"), [(150, False), (400, True)])
+def test_a_rank_that_logs_nothing_while_the_others_train_on_is_no_all_clear(tmp_path, steps, is_told):
+    write_run(tmp_path, 4, steps, end=None)
+    cut_after(tmp_path / "rank2.jsonl", 101)
+    run = snapshot(tmp_path)
+    severity, text = verdict_of(run)
+    assert (run.state, severity == "warning", run.ranks[2].state == "silent") == ("running", is_told, is_told)
+    assert text.startswith("Rank 2 (node01) has logged nothing for 5 min") == is_told
+
+
+def test_a_rank_that_has_finished_or_still_beats_is_not_silent(tmp_path):
+    last = write_run(tmp_path, 3, 400, end=None)
+    for rank, after in (
+        (1, record("end", last - 299, status="finished")),
+        (2, record("beat", last, step=100)),
+    ):
+        cut_after(tmp_path / f"rank{rank}.jsonl", 101)
+        append(tmp_path / f"rank{rank}.jsonl", after)
+    assert snapshot(tmp_path).concern is None
+
+
+def test_a_failure_comes_before_the_alerts_of_its_attempt_while_the_job_restarts(tmp_path):
+    last = write_run(
+        tmp_path,
+        2,
+        200,
+        end=None,
+        may_restart=True,
+        change=lambda _, step: {"loss": 9} if step > 190 else None,
+    )
+    error = {"type": "KeyError", "message": "'x'", "traceback": "KeyError: 'x'\n"}
+    append(tmp_path / "rank1.jsonl", record("end", last, status="failed", error=error))
+    run = snapshot(tmp_path)
+    assert run.open_alerts and verdict_of(run)[1].startswith("Restarting. After step 200, rank 1")
+
+
+def test_a_failure_keeps_its_step_while_the_others_train_on(tmp_path):
+    last = write_run(tmp_path, 2, 200, end=None)
+    cut_after(tmp_path / "rank1.jsonl", 51)
+    error = {"type": "KeyError", "message": "'x'", "traceback": "KeyError: 'x'\n"}
+    append(tmp_path / "rank1.jsonl", record("end", last - 150, status="failed", error=error))
+    assert "step 50" in snapshot(tmp_path).diagnosis.message

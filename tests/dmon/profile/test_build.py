@@ -74,7 +74,7 @@ def test_old_records_are_joined_and_no_time_is_lost(tmp_path, monkeypatch):
     exact = profile_of(tmp_path)
     monkeypatch.setattr(profile_track, "JOB_RECORDS", 2)
     joined = profile_of(tmp_path)
-    assert len(observe(tmp_path).run.attempts[0].procs[0].profile.records) <= profile_track.MIN_RECORDS
+    assert len(observe(tmp_path).run.attempts[0].procs[0].profile.records) <= profile_track.RANK_RECORDS
     assert joined.phases == pytest.approx(exact.phases)
     assert [line.share for line in joined.lines] == pytest.approx([line.share for line in exact.lines])
     assert (joined.periods[40].step_s, joined.periods[120].step_s) == pytest.approx((1, 2))

@@ -154,10 +154,13 @@ def test_a_script_that_trains_on_in_that_line_is_not_left_traced(train):
     assert train(source, ranks=1, plain=True).code == 0
 
 
-def test_ctrl_c_stops_spawned_ranks_although_torch_lets_them_exit_with_0(train):
-    job = spawning(train, end="import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)")
+def test_ctrl_c_stops_spawned_ranks_although_torch_may_let_them_exit_with_0(train):
+    # Newer versions of torch raise the interrupt in the parent, which then ends the other rank with SIGTERM.
+    interrupt = "import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)"
+    job = spawning(train, end=interrupt, check=False)
     ends = [end for rank in (0, 1) for end in job.records(rank, "end")]
-    assert [(end["status"], end["signal"]) for end in ends] == [("stopped", "SIGINT")] * 2
+    assert [end["status"] for end in ends] == ["stopped"] * 2
+    assert "SIGINT" in [end["signal"] for end in ends]
 
 
 def test_a_log_folder_that_cannot_be_made_costs_one_warning(train):

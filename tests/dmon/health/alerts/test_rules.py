@@ -192,3 +192,15 @@ def test_a_jump_that_stays_is_raised_however_many_spikes_came_before(tmp_path):
     write_run(tmp_path, 1, 600, change=lambda _, step: {"loss": 7 if step % 100 == 0 or step > 450 else 2})
     assert [step for _, _, step, _ in alerts(tmp_path, at=469)] == [100, 200, 300]
     assert alerts(tmp_path)[3:] == [("loss_spike", None, 451, None)]
+
+
+@pytest.mark.parametrize(("step", "rank"), [(200, 3), (301, None)], ids=["thinned", "newest"])
+@pytest.mark.parametrize("loss", [4, 40])
+def test_a_step_that_one_rank_of_eight_has_reported_is_a_spike_only_if_the_mean_would_be(
+    tmp_path, step, rank, loss
+):
+    write_run(tmp_path, 8, 301, end=None, change=lambda r, s: {"loss": loss} if (r, s) == (3, step) else None)
+    for path in set(tmp_path.iterdir()) - {tmp_path / "rank3.jsonl"}:
+        lines = path.read_text().splitlines(True)
+        path.write_text("".join(lines[:step] + lines[step + 1 :]))
+    assert [alert[:3] for alert in alerts(tmp_path)] == [("loss_spike", rank, step)] * (loss == 40)
