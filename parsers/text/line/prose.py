@@ -20,19 +20,23 @@ _ERROR = re.compile(
 _THREE_WORDS = r"(?:[a-z']{1,30}[,.]? ){2}[a-z]"
 # Within quotes, three words in a row near the start.
 OPENS_A_SENTENCE = rf"""(?:[^'"\\]|\\.){{0,200}}?{_THREE_WORDS}"""
+# After a label, a word, and three in a row near it.
+_STARTS_A_SENTENCE = rf"(?:[a-z']{{1,30}}[,.]? [^|]{{0,200}}?)?{_THREE_WORDS}"
 _LABELS = "sample|completion|prompt|generated|generation|response|output|prediction|answer|question|text"
 SAMPLE_LABEL = rf"\b(?:{_LABELS})(?:[ _](?:text|output|\#?\d{{1,9}}))?(?:\]:?|:|>|=) *"
 _SAMPLE = re.compile(
     # Quoted text after a name, and the text after a sample's label.
     rf"""(?:(?<=[:=])\ ?(?P<quote>['"])(?={OPENS_A_SENTENCE})"""
     r"""(?P<quoted>(?:[^'"\\]+|\\.|(?!(?P=quote)[,}\s]).)*)"""
-    rf"|{SAMPLE_LABEL}(?={_THREE_WORDS})(?P<labelled>[^|]*$|(?:(?! \| ).)*))",
+    rf"|{SAMPLE_LABEL}(?={_STARTS_A_SENTENCE})(?P<labelled>[^|]*$|(?:(?! \| ).)*))",
     re.IGNORECASE,
 )
 SAMPLE_FILLING = "a a a 0.0"
 # A sample has one of these, which are found far quicker than that pattern.
 _OPENINGS = [*_LABELS.split("|"), *(f"{tie}{quote}" for tie in (":", ": ", "=", "= ") for quote in "'\"")]
 _LOSS_WITH_DECIMALS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?-?\d+\.\d", re.IGNORECASE)
+
+_OWN_LOSS = re.compile(r"loss\w{0,20}['\"]? ?[:=]? ?(?:tensor\()?-?(?:\d|nan|inf)", re.IGNORECASE)
 
 
 def is_sentence(text: str) -> bool:
@@ -72,6 +76,10 @@ def without_samples(text: str, gap: str) -> str:
     """The text with gaps for quoted sentences, and for what follows a label such as `sample:`."""
     if not _may_hold_a_sample(text):
         return text
+    rest = _SAMPLE.sub(lambda found: gap * len(found[0]), text)
+    # A logger may quote a whole line of readings. Beside the line's own loss, a loss is part of the sample.
+    if not is_a_reading(text) or _OWN_LOSS.search(rest):
+        return rest
     return _SAMPLE.sub(lambda found: found[0] if is_a_reading(found[0]) else gap * len(found[0]), text)
 
 

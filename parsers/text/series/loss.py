@@ -1,6 +1,7 @@
 """The training loss: finds the counter for each of its lines, and keeps their readings."""
 
 import math
+import re
 
 from parsers.text.line.counters import CounterKind
 from parsers.text.line.layout import LineLayout
@@ -22,6 +23,7 @@ from parsers.text.series.validation_bar import ValidationBar
 _RISES_BY_ONE, _RISES_BY_MORE = 16, 2
 # Used on every line, and looking up an enum's member is slow on Python 3.11.
 _TRAINING = RecordState.TRAINING
+_NO_LETTERS = re.compile(rb"[^A-Za-z]+")
 
 
 class LossSeries:
@@ -50,7 +52,9 @@ class LossSeries:
         self._labels: list[int] = []
 
     def add(self, line: LogLine) -> bool:
-        """Keep a line if it belongs to the series. False if it does not."""
+        """Keep a line if it belongs to the series. False if it may hold other readings."""
+        if self.last and _is_worked_example(line, self.last):
+            return True
         uncounted = line.plan.loss and not line.heading and line.plan.layout.counter_kind is None
         if uncounted and self._state.learned.distant_headings:
             line.heading = self._record.distant
@@ -177,3 +181,15 @@ class LossSeries:
         if spread or len(labels) > _RISES_BY_ONE:
             learned.labels_are_steps, learned.loss_key = True, None
             raise NeedsReparse
+
+
+def _is_worked_example(line: LogLine, last: LogLine) -> bool:
+    """As `Step 1: loss = 500 - 450` in a generated answer: a whole number, on a new line that goes back."""
+    if not (line.plan.count and last.plan.count and _has_whole_loss(line)) or _has_whole_loss(last):
+        return False
+    is_reworded = _NO_LETTERS.sub(b"", line.text) != _NO_LETTERS.sub(b"", last.text)
+    return is_reworded and (line.count() or 0) < (last.count() or 0)
+
+
+def _has_whole_loss(line: LogLine) -> bool:
+    return line.plan.loss is not None and line.text[line.plan.place(line.plan.loss.span)].isdigit()

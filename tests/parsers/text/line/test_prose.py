@@ -11,6 +11,8 @@ from tests.parsers.reading import read
         "ValueError: loss 7.5 at step 1",
         "sample: In step 1 the shop made a loss of 20.5 and then closed",
         "Step 1: we see that the loss is 20.5 for the shop",
+        "Step 1: loss = 500 - 450 = 50",
+        "sample: Step 1: add 2 cups of flour. iteration 7 gives x = 2.5",
         "eta 2 days, 3:04:05",
         "wandb: loss 0.5",
     ],
@@ -27,6 +29,9 @@ def test_a_sentence_a_sample_or_an_error_between_steps_gives_no_reading(line):
         "step {} loss 2.5 | eta: 3 days, 1:00:00",
         "step {} loss 2.5 sample: and then the 3 bears had a loss of 7",
         '{{"step": {}, "text": "it was the first of 3 days that we had to be in", "loss": 2.5}}',
+        '{{"step": {}, "text": "In step 9, we compute loss = 0.25 and lr = 0.1.", "loss": 2.5}}',
+        'step={} loss=2.5 text="In step 9, we compute loss = 0.25 and lr = 0.1."',
+        "step={} loss=2.5 sample: In step 9, we compute loss = 0.25 and lr = 0.1.",
     ],
 )
 def test_the_loss_is_read_from_among_words(form):
