@@ -34,12 +34,14 @@ PATTERNS = {
 }
 _SEARCHES = [(hint, re.compile(pattern.encode()).search) for hint, pattern in PATTERNS.items()]
 _ANY = re.compile("|".join(PATTERNS.values()).encode())
-# As in `5/9` or `5th epoch`, in `step 5` or `it=5`, and in `images_sec`.
+_LONG_COUNTER = rb"step|iter|epoch|batch|update"
+_SHORT_COUNTER = rb"(?:itr?|upd|e|epo?|round)(?:_?(?:n[a-z]{1,5}|id|idx|index|count))?(?![a-z])"
 _COUNTER_OR_RATE = re.compile(
-    rb"""0(?:\]?\ *(?:/|of\ )|,\ +0+\]|[a-z]{0,2}.?(?:step|it\b|iter|epoch|batch|update))
-    |(?:(?:step|iter|epoch|batch|update)[\w/.-]{0,80}(?:\ \w{1,40})?
-       |(?<![a-z])(?:itr?|upd|e|epo?|round)(?:_?(?:n[a-z]{1,5}|id|idx|index|count))?)\W{0,80}0
-    |(?:_|per)s(?:ec|econd|ecs)?(?![a-z])""",
+    rb"""0\]?\ *(?:/|of\ )|0,\ +0+\]                                    # `5/9`, `[1, 50]`
+    |0[a-z]{0,2}.?(?:%b|%b)                                             # `5th epoch`
+    |(?:(?:%b)[\w/.-]{0,80}(?:\ \w{1,40})?|(?<![a-z])%b)\W{0,80}0       # `step 5`, `it=5`
+    |(?:_|per)s(?:ec|econd|ecs)?(?![a-z])                               # `images_sec`"""
+    % ((_LONG_COUNTER, _SHORT_COUNTER) * 2),
     re.VERBOSE,
 )
 _SIGNS = (string.punctuation + string.digits).encode() + bytes(range(32))
