@@ -7,7 +7,6 @@ from parsers.text.line.prose import OPENS_A_SENTENCE, SAMPLE_FILLING, is_a_readi
 _DECIMALS = rb"\.\d*(?:e[-+]\d+)?"
 # The end of a float, two or more further ones, and the padding before the end of the list or of its line.
 _FLOATS = re.compile(rb"(%b)((?: *, *-?\d+%b| +-?\d+%b){2,})( *(?=\]|,?$))?" % ((_DECIMALS,) * 3))
-_TWO_FLOATS = re.compile(rb"%b[, ]+-?\d+\." % _DECIMALS)
 _JSON_SAMPLE = re.compile(rf'(": ?")(?={OPENS_A_SENTENCE})[^"\\]*(?:\\.[^"\\]*)*(?="[,}}])'.encode(), re.I)
 
 
@@ -22,9 +21,9 @@ def whole_line(text: bytes) -> bytes:
     return whole_line(text.whole) if isinstance(text, AlikeLine) else text
 
 
-def has_floats(line: bytes) -> bool:
-    """A quick test for two floats in a row."""
-    return bool(_TWO_FLOATS.search(line))
+def has_floats(shape: bytes) -> bool:
+    """A quick test for three floats in a row, in a line whose digits are all 0."""
+    return shape.count(b"0.") >= 3 and shape.translate(None, b"0e+-, ").find(b"...") >= 0
 
 
 def with_lists_alike(line: bytes) -> bytes:

@@ -151,11 +151,11 @@ class PlanCache:
 
     def made_alike(self, line: bytes, shape: bytes) -> AlikeLine | None:
         """The line with its lists of floats and its JSON samples replaced. None if it has neither."""
-        is_json = self.dialect.json_lines
-        if not (is_json or (has_floats(shape) and not is_paragraph(shape))) or self.may_be_row(shape):
+        is_json, has_list = self.dialect.json_lines, has_floats(shape)
+        if not (is_json or (has_list and not is_paragraph(shape))) or self.may_be_row(shape):
             return None
         text = with_short_samples(line) if is_json else line
-        text = with_lists_alike(text) if not is_json or has_floats(text) else text
+        text = with_lists_alike(text) if has_list else text
         # A null loss is told by comparing its line with the last, as both were printed.
         if text == line or text.find(b"null") >= 0 or (is_json and _is_damaged_json(line.decode("latin-1"))):
             return None
