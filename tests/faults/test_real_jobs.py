@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import time
@@ -104,14 +105,14 @@ def test_a_collective_that_times_out_blames_the_rank_that_never_came(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "rank", "why"), [("slow-loader", 0, "data loader"), ("slow-compute", 2, "compute is slow")]
-)
-def test_a_straggler_is_told_within_100_steps(tmp_path, fault, rank, why):
+@pytest.mark.parametrize(("fault", "rank"), [("slow-loader", 0), ("slow-compute", 2)])
+def test_a_straggler_is_told_within_100_steps(tmp_path, fault, rank):
+    # On CPUs the example's compute is a sleep outside the model, which the profile may name in its place.
+    why = "data loader" if fault == "slow-loader" else r"compute is slow|in step \(faults\.py"
     run(tmp_path, *faulty(fault, rank, "--at", 30, "--steps", 130, "--seconds", 0.08, "--step-seconds", 0.02))
     (alert,) = (alert for alert in look(tmp_path).alerts if alert.kind == "straggler")
     assert alert.rank == rank
-    assert why in alert.message
+    assert re.search(why, alert.message)
     assert 10 <= alert.step <= 50
 
 

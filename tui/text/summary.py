@@ -141,7 +141,7 @@ def _last_step(run: Snapshot) -> str:
     if run.step_age_s is None:
         # A replay has no time since the last write.
         return (
-            f"{step} was followed by other output {_ago(run.quiet_s)}."
+            f"{step} is logged, and the last output came {_ago(run.quiet_s)}."
             if run.quiet_s
             else f"{step} is logged."
         )

@@ -66,7 +66,7 @@ def test_a_healthy_headline_says_when_the_last_step_came_and_what_the_log_can_sh
     assert (severity, text[:21]) == ("information", "Step 9 came 8 s ago. ")
     assert "but not hangs" in text
     (tmp_path / "job.out").write_text(STEPS + "saving\n" * 5)
-    assert "followed by other output 8 s ago" in verdict_of(snapshot(tmp_path / "job.out", later_s=8))[1]
+    assert "the last output came 8 s ago" in verdict_of(snapshot(tmp_path / "job.out", later_s=8))[1]
 
 
 @pytest.mark.parametrize(("flag", "is_named"), [(0, True), (os.ST_RDONLY, False)])
