@@ -12,7 +12,7 @@ import psutil
 from benchmarks.event_files import event_file
 from benchmarks.figures import at_most, note
 from benchmarks.made_up import loss_at
-from benchmarks.programs import DMON, PATIENCE_S, Cost, on_screen, run_to_end
+from benchmarks.programs import DMON, PATIENCE_S, Cost, on_screen
 
 SCALARS, SPIKES = 8, 20
 TENSORBOARD = Path(sys.executable).with_name("tensorboard")
@@ -26,9 +26,10 @@ def measure(scratch: Path, scale: float) -> None:
     data = event_file(steps, SCALARS, lambda step: 9 if step % apart == apart // 2 else loss_at(step))
     (scratch / "events.out.tfevents.1750000000.host").write_bytes(data)
     note(f"{steps:,} steps x {SCALARS} scalars, {len(data) / 1e6:.0f} MB")
-    ours, spikes = in_dmon(scratch)
-    run_to_end(TENSORBOARD, "--version")  # Compiles it.
-    one, theirs = in_tensorboard(scratch, steps)
+    # The first run of each compiles the modules that it imports late.
+    for _ in range(2):
+        ours, spikes = in_dmon(scratch)
+        one, theirs = in_tensorboard(scratch, steps)
     note(f"dmon {ours}; TensorBoard {theirs} ({one} once it has served the loss alone)")
     at_most("CPU time against TensorBoard", ours.cpu_s / theirs.cpu_s, 0.15, "x")
     at_most("memory against TensorBoard", ours.peak_mb / theirs.peak_mb, 0.15, "x")
