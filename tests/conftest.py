@@ -1,6 +1,7 @@
-"""Tests that are marked `slow` run only with --all, and no test leaves variables to the next."""
+"""Tests that are marked `slow` run only with --all, and every test starts from the same process state."""
 
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -11,6 +12,13 @@ def own_environment():
     """Importing DeepSpeed or Lightning sets variables that change how torch counts GPUs in later jobs."""
     with mock.patch.dict(os.environ):
         yield
+
+
+def pytest_configure():
+    """`nohup` and a script's `&` ignore these signals. A child inherits that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):

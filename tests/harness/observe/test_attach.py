@@ -156,7 +156,7 @@ def test_a_script_that_trains_on_in_that_line_is_not_left_traced(train):
 
 def test_ctrl_c_stops_spawned_ranks_although_torch_may_let_them_exit_with_0(train):
     # Newer versions of torch raise the interrupt in the parent, which then ends the other rank with SIGTERM.
-    interrupt = "import signal as s; s.signal(2, s.default_int_handler); s.raise_signal(2)"
+    interrupt = "import signal; signal.raise_signal(signal.SIGINT)"
     job = spawning(train, end=interrupt, check=False)
     ends = [end for rank in (0, 1) for end in job.records(rank, "end")]
     assert [end["status"] for end in ends] == ["stopped"] * 2
