@@ -113,7 +113,17 @@ def test_autocast_gives_the_precision(compiled):
     model = torch.compile(Gpt(), backend="aot_eager") if compiled else Gpt()
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(ids())
-    assert counted(model, loss) == {"flops_per_token": GPT_FLOPS, "flops_scope": "rank", "precision": "bf16"}
+    is_hidden = compiled and not hasattr(torch._C._autograd.SavedTensor, "data")
+    known = {"flops_per_token": GPT_FLOPS, "flops_scope": "rank", "precision": "bf16"}
+    assert counted(model, loss) == ({} if is_hidden else known)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_whose_saved_tensors_are_packed_is_not_called_fp32():
+    model = torch.compile(Gpt(), backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.save_on_cpu():
+        loss = model(ids())
+    assert counted(model, loss) == {}
 
 
 def test_the_weights_type_and_tf32_give_the_precision():

@@ -37,6 +37,8 @@ class Graph:
     # Some of its products cannot be seen, so that `flops` is of no use.
     is_opaque: bool = False
     dtypes: set[torch.dtype] = field(default_factory=set)
+    # A compiled function's saved tensors cannot be seen: hooks have packed them, or torch is too old.
+    hides_dtypes: bool = False
     devices: set[torch.device] = field(default_factory=set)
 
 
@@ -51,8 +53,9 @@ def _add(graph: Graph, node: Any) -> None:
     name, results = node.name(), node._input_metadata
     # A compiled function may give nothing but a 32-bit loss. What it keeps for its backward pass tells more.
     kept = [getattr(each, "data", None) for each in node._raw_saved_tensors] if "Compiled" in name else []
-    described = [*results, *(each for each in kept if isinstance(each, Tensor))]
-    graph.dtypes.update(each.dtype for each in described if each.dtype.is_floating_point)
+    seen = [each for each in kept if isinstance(each, Tensor)]
+    graph.hides_dtypes |= bool(kept and not seen)
+    graph.dtypes.update(each.dtype for each in (*results, *seen) if each.dtype.is_floating_point)
     graph.devices.update(each.device for each in results if hasattr(each, "device"))
     if any(each.is_nested_tensor for each in results):
         graph.is_opaque = True

@@ -45,6 +45,7 @@ def count(graph: from_graph.Graph, model: nn.Module, tokens: int, length: int | 
         flops = from_weights.per_token(model, length)
         # An autocast region leaves the loss and the norms in 32 bits, and all large products in 16.
         dtype = min(graph.dtypes, key=lambda each: each.itemsize, default=torch.float64)
+        flops = None if graph.hides_dtypes and dtype == torch.float32 else flops
     else:
         frozen = sum(each.size for each in from_weights.matrices(model) if not each.is_trained)
         assumed = 2 * max(frozen - graph.frozen_weights, 0)
