@@ -1,5 +1,7 @@
 """Which phase the time of less plain loops belongs to."""
 
+from importlib import import_module
+
 import pytest
 
 from tests.logs import profile_of
@@ -150,5 +152,7 @@ for rows in range(2, 7):
 """
     found = profile(train, loop)
     (again,) = found.recompiled
-    assert (again.function, again.times) == ("loss_of", 5) and "size mismatch" in again.reason
+    assert (again.function, again.times) == ("loss_of", 5)
+    has_reasons = hasattr(import_module("torch._dynamo.utils").CompilationMetrics, "recompile_reason")
+    assert "size mismatch" in again.reason if has_reasons else again.reason is None
     assert found.first_compile_s > 0 and found.phases["compile"] > 0.3
