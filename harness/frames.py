@@ -10,15 +10,18 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
 from pathlib import Path
-from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 # This file must stay in the package's top folder.
 _HARNESS = str(Path(__file__).parent) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The innermost frames say where a rank is, and deep recursion must not swell every record.
 MAX_FRAMES = 60
+Call = tuple[CodeType, int, int]  # A frame's code, line and instruction.
 
 
 def is_harness(filename: str) -> bool:
@@ -51,16 +54,30 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def main_stack() -> list[FrameType]:
-    """Innermost first. No variable here holds a frame, since that cycle would keep the callers alive."""
-    tops = (top for ident, top in sys._current_frames().items() if ident == threading.main_thread().ident)
-    return [frame for top in tops for frame, _ in walk_stack(top)]
+def frames_of(thread: int | None) -> Iterator[FrameType]:
+    """Innermost first, as they stand when the first is taken. A background thread uses `stack_of`."""
+    top = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    return takewhile(bool, accumulate(chain[Any](top, repeat("f_back")), getattr))
+
+
+def stack_of(thread: int | None) -> list[Call]:
+    """Innermost first. It is read within one native call, so the thread cannot run while its frames are held.
+
+    A held frame keeps its variables alive: a loader's iterator would end late, and on this rank alone.
+    """
+    # One flat list, since a tuple for each frame could start a garbage collection, which can release the GIL.
+    flat = list(chain.from_iterable(map(attrgetter("f_code", "f_lineno", "f_lasti"), frames_of(thread))))
+    return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+
+
+def all_calls() -> Iterator[Call]:
+    threads = list(chain.from_iterable(starmap(sys._current_frames, [()])))
+    return chain.from_iterable(map(stack_of, threads))
 
 
 def main_stack_text() -> str:
-    return format_stack(
-        (f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in main_stack()[:MAX_FRAMES]
-    )
+    stack = stack_of(threading.main_thread().ident)[:MAX_FRAMES]
+    return format_stack((code.co_filename, line, code.co_name) for code, line, _ in stack)
 
 
 def callers_in(module: str) -> Iterator[FrameType]:

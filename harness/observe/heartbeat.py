@@ -1,10 +1,8 @@
 """The `beat` records: what a rank is doing, and whether it makes progress."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable
-from traceback import walk_stack
 
 from dmon.probes import host
 from dmon.probes.activity import ActivityProbe
@@ -59,7 +57,7 @@ class HeartbeatProbe:
 
     def _phase(self) -> str:
         # Any thread, since a backward graph is compiled on autograd's.
-        files = {f.f_code.co_filename for top in sys._current_frames().values() for f, _ in walk_stack(top)}
+        files = {code.co_filename for code, _, _ in frames.all_calls()}
         return "compile" if any(name.endswith(COMPILERS) for name in files) else self._recorder.progress.phase
 
     def _has_moved(self, phase: str) -> bool:
@@ -68,7 +66,7 @@ class HeartbeatProbe:
         if steps := work[0] - self._work[0]:
             self._step_s = (now - self._step_ended_at) / steps if self._work[0] else 0.0
             self._step_ended_at, self._written_by_step = now, self._written
-        files = [frame.f_code.co_filename for frame in frames.main_stack()]
+        files = [code.co_filename for code, _, _ in frames.stack_of(threading.main_thread().ident)]
         if not (any(saver in file for file in files for saver in SAVERS) or phase == "checkpoint"):
             self._pause_ends = 0.0
         elif written > self._written or (phase == "checkpoint" and not self._pause_ends):

@@ -33,7 +33,7 @@ class ExitProbe:
     @probe("exit")
     def install(self) -> None:
         self._listen()
-        self._outermost = frames.main_stack()[-1]
+        self._outermost = list(frames.frames_of(threading.main_thread().ident))[-1]
         atexit.register(unless_forked(self._at_exit))
         for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
             if hasattr(owner, name):
@@ -45,7 +45,7 @@ class ExitProbe:
     @probe("exit")
     def watch_callers(self) -> None:
         """Patching misses `raise SystemExit(main())`, and a `sys.exit(main())` that is already under way."""
-        for callee, caller in pairwise(frames.main_stack()):
+        for callee, caller in pairwise(frames.frames_of(threading.main_thread().ident)):
             line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
             if re.search(r"\b(exit|SystemExit)\(", line):
                 from harness.observe import exit_tracing

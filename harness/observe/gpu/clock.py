@@ -6,14 +6,12 @@ GPU is doing. Events are reused, since destroying one can wait for the driver.
 """
 
 import math
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
-from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -198,8 +196,8 @@ def _wait_for(mark: Mark | None) -> float | None:
 def _stack_to_script(thread: int) -> Stack:
     """Innermost first, and up to the script's innermost frame."""
     stack = []
-    for frame, line in walk_stack(sys._current_frames().get(thread)):
-        stack.append((frame.f_code.co_filename, line, frame.f_code.co_name))
-        if frames.is_script(frame.f_code.co_filename):
+    for code, line, _ in frames.stack_of(thread):
+        stack.append((code.co_filename, line, code.co_name))
+        if frames.is_script(code.co_filename):
             break
     return stack

@@ -8,7 +8,7 @@ import linecache
 import re
 from collections import defaultdict
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from dmon.probes.synchronising import MAY_WAIT
@@ -63,20 +63,18 @@ class Place(NamedTuple):
     innermost: tuple[CodeType, int] | None
 
 
-def place_of(frame: FrameType | None, top: str, is_late: bool) -> Place:
+def place_of(stack: list[frames.Call], top: str, is_late: bool) -> Place:
     """The search for the user's line ends at a frame of the file `top`."""
-    called, innermost = set[str](), (frame.f_code, frame.f_lineno) if frame else None
-    is_late = is_late and frame is not None and _is_just_entered(frame)
-    while frame is not None and not (top and frame.f_code.co_filename.endswith(top)):
-        code = frame.f_code
+    called, innermost = set[str](), stack[0][:2] if stack else None
+    is_late = is_late and bool(stack) and _is_just_entered(stack[0])
+    for code, line, _ in stack:
+        if top and code.co_filename.endswith(top):
+            break
         # A comprehension is part of the function around it.
         if frames.is_script(code.co_filename) and code.co_name not in COMPREHENSIONS:
-            source = Source(
-                code.co_filename, frame.f_lineno or 0, code.co_name, False, is_late and len(called) <= 1
-            )
+            source = Source(code.co_filename, line or 0, code.co_name, False, is_late and len(called) <= 1)
             return Place(source, called, innermost)
         called.add(code.co_name)
-        frame = frame.f_back
     return Place(None, called, innermost)
 
 
@@ -87,8 +85,9 @@ def sample_of(place: Place, seconds: float, gpu_is_busy: bool | None) -> Sample:
     return Sample(place.source, seconds, awaits_workers, gpu_is_busy, awaits_gpu, in_torch_nn, saves)
 
 
-def _is_just_entered(frame: FrameType) -> bool:
-    return frame.f_lasti < 0 or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RESUME"
+def _is_just_entered(call: frames.Call) -> bool:
+    code, _, instruction = call
+    return instruction < 0 or dis.opname[code.co_code[instruction]] == "RESUME"
 
 
 @lru_cache(maxsize=4096)

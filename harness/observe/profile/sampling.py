@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import clock_gettime, perf_counter, sleep, thread_time
 
+from harness import frames
 from harness.observe.profile.lines import Place, place_of
 from harness.patching import around, probe
 
@@ -80,8 +81,7 @@ class Sampler:
             due = max(start + jitter.random() * PERIOD_S, perf_counter())
             sleep(max(due - perf_counter(), 0))
             late_s = perf_counter() - due
-            # No variable holds a frame, which would keep its tensors alive.
-            place = place_of(sys._current_frames().get(self._watched()), self._top, late_s > LATE_S)
+            place = place_of(frames.stack_of(self._watched()), self._top, late_s > LATE_S)
             # Native code that keeps the GIL delays the sample, and has then had all the time since.
             seconds = PERIOD_S * (1 + late_s // PERIOD_S)
             self._keep(place, seconds)

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from harness.imports import when_imported
-from harness.observe import saves
+from harness.observe import safetensors_saves
 from harness.observe.recorder import Recorder
 from harness.observe.trackers import script_log
 from harness.patching import probe
@@ -33,5 +33,5 @@ def watch(recorder: Recorder, find_total: bool, awaited: set[str], first: str) -
 
     awaited.clear()
     when_imported({name: partial(probe(tool)(install), tool) for tool in TOOLS for name in TOOLS[tool]})
-    when_imported({"safetensors.torch": partial(saves.watch_safetensors, recorder)})
+    when_imported({"safetensors.torch": partial(safetensors_saves.install, recorder)})
     return None if first in sys.modules else importlib.util.find_spec(first)

@@ -100,3 +100,22 @@ def test_a_record_lists_the_largest_lines_once_and_masks_their_secrets(tmp_path)
     assert [line[0] for line in first["lines"]] == [*range(16), None]
     assert sum(line[2] for line in first["lines"]) == pytest.approx(3995, abs=8)
     assert second == {"lines": first["lines"], "sources": None} and len(json.dumps(second)) < 400
+
+
+def test_threads_that_read_the_stack_never_keep_a_variable_alive(train):
+    """An iterator that outlived its function on one rank would put the ranks out of step."""
+    loop = """
+import weakref
+from harness.observe import heartbeat
+from harness.observe.profile import sampling
+sampling.PERIOD_S, sampling.MAX_CPU_SHARE, heartbeat.TICK_S = 1e-4, 1.0, 1e-3
+def use(value):
+    time.sleep(0)
+    return weakref.ref(value)
+kept = 0
+while samples() < 2000:
+    step()
+    kept += sum(use(set())() is not None for _ in range(200))
+report(kept=kept)
+"""
+    assert train(TRAIN + loop, ranks=1).result() == {"kept": 0}
