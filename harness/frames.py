@@ -60,14 +60,14 @@ def frames_of(thread: int | None) -> Iterator[FrameType]:
     return takewhile(bool, accumulate(chain[Any](top, repeat("f_back")), getattr))
 
 
-def stack_of(thread: int | None) -> list[Call]:
-    """Innermost first. It is read within one native call, so the thread cannot run while its frames are held.
+def stack_of(thread: int | None) -> Iterator[Call]:
+    """Innermost first. Taking the first reads all in one native call, during which the thread cannot run.
 
     A held frame keeps its variables alive: a loader's iterator would end late, and on this rank alone.
     """
     # One flat list, since a tuple for each frame could start a garbage collection, which can release the GIL.
-    flat = list(chain.from_iterable(map(attrgetter("f_code", "f_lineno", "f_lasti"), frames_of(thread))))
-    return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+    flat = chain.from_iterable(map(attrgetter("f_code", "f_lineno", "f_lasti"), frames_of(thread)))
+    return zip(*[chain[Any].from_iterable(map(list, [flat]))] * 3, strict=True)
 
 
 def all_calls() -> Iterator[Call]:
@@ -76,7 +76,7 @@ def all_calls() -> Iterator[Call]:
 
 
 def main_stack_text() -> str:
-    stack = stack_of(threading.main_thread().ident)[:MAX_FRAMES]
+    stack = list(stack_of(threading.main_thread().ident))[:MAX_FRAMES]
     return format_stack((code.co_filename, line, code.co_name) for code, line, _ in stack)
 
 

@@ -79,9 +79,11 @@ class Sampler:
         while start < began + BURST_S and not self._stopped.is_set():
             # At a fixed period, a step of just that length would always be seen at the same line.
             due = max(start + jitter.random() * PERIOD_S, perf_counter())
+            # Prepared before the sleep, since code that ran after it could lose the GIL again.
+            stack = frames.stack_of(self._watched())
             sleep(max(due - perf_counter(), 0))
             late_s = perf_counter() - due
-            place = place_of(frames.stack_of(self._watched()), self._top, late_s > LATE_S)
+            place = place_of(list(stack), self._top, late_s > LATE_S)
             # Native code that keeps the GIL delays the sample, and has then had all the time since.
             seconds = PERIOD_S * (1 + late_s // PERIOD_S)
             self._keep(place, seconds)
