@@ -71,8 +71,8 @@ def stack_of(thread: int | None) -> Iterator[Call]:
 
 
 def all_calls() -> Iterator[Call]:
-    threads = list(chain.from_iterable(starmap(sys._current_frames, [()])))
-    return chain.from_iterable(map(stack_of, threads))
+    """Of every thread. They are listed in one native call too, since that call holds their frames."""
+    return chain.from_iterable(map(stack_of, list(chain.from_iterable(starmap(sys._current_frames, [()])))))
 
 
 def main_stack_text() -> str:

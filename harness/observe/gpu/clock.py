@@ -195,8 +195,10 @@ def _wait_for(mark: Mark | None) -> float | None:
 
 def _stack_to_script(thread: int) -> Stack:
     """Innermost first, and up to the script's innermost frame."""
+    # A thread may hold its own frames, and so need not read the rest of a deep stack at each wait.
+    own = ((frame.f_code, frame.f_lineno, frame.f_lasti) for frame in frames.frames_of(thread))
     stack = []
-    for code, line, _ in frames.stack_of(thread):
+    for code, line, _ in own if thread == threading.get_ident() else frames.stack_of(thread):
         stack.append((code.co_filename, line, code.co_name))
         if frames.is_script(code.co_filename):
             break
