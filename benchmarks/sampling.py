@@ -58,7 +58,7 @@ def cost(work: Callable[[], object], pairs: int = PAIRS, turn_s: float = TURN_S)
     ratios = []
     for _ in range(pairs):
         alone = rate(work, turn_s)
-        sampler = Sampler(lambda: threading.main_thread().ident or 0, lambda place, seconds: None)
+        sampler = Sampler(lambda: threading.main_thread().ident or 0, lambda *sample: None)
         ratios.append(alone / rate(work, turn_s))
         sampler.stop()
     return median(ratios)
@@ -68,7 +68,7 @@ def shares() -> tuple[float, float]:
     """Of Python that runs for 0.5 ms between two matrix products: the true share, and the sampled one."""
     seen, matrix, spent = Counter[bool](), torch.ones(300, 300), 0.0
 
-    def keep(place: Place, seconds: float) -> None:
+    def keep(place: Place, *_: object) -> None:
         seen[place.source is not None and place.source.function == "python"] += 1
 
     sampler, began = Sampler(lambda: threading.main_thread().ident or 0, keep), time.perf_counter()

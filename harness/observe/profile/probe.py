@@ -88,7 +88,8 @@ class ProfileProbe:
         if is_first := not before.steps:
             self._began = end.time
             sampling.hide_low_interval()
-            self._recorder.before_end.append(sampling.Sampler(lambda: self._progress.thread, self._keep).stop)
+            sampler = sampling.Sampler(lambda: self._progress.thread, self._keep, gpu_is_busy=self._is_busy)
+            self._recorder.before_end.append(sampler.stop)
         longest_s = min(LONGEST_S * self._recorder.log.every, LONGEST_THINNED_S)
         self._due = end.time + min(max(SHARE_OF_RUN * (end.time - self._began), SHORTEST_S), longest_s)
         self._logged, seen = end, self._workers.take()
@@ -120,10 +121,12 @@ class ProfileProbe:
         if self._last is not self._logged and has_finished:
             self._write(self._recorder.log.write_now)
 
-    def _keep(self, place: Place, seconds: float) -> None:
-        sample = lines.sample_of(place, seconds, self.gpu.is_busy() if self.gpu else None)
+    def _is_busy(self) -> bool | None:
+        return self.gpu.is_busy() if self.gpu else None
+
+    def _keep(self, place: Place, seconds: float, gpu_is_busy: bool | None) -> None:
         if len(self._unmarked) < MAX_SAMPLES:
-            self._unmarked.append(sample)
+            self._unmarked.append(lines.sample_of(place, seconds, gpu_is_busy))
         self._workers.receive()
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from time import clock_gettime, perf_counter, sleep, thread_time
 
 from harness import frames
-from harness.observe.profile.lines import Place, place_of
+from harness.observe.profile.lines import Place, Source, place_of
 from harness.patching import around, probe
 
 OFF_VARIABLE = "DMON_NO_SAMPLING"
@@ -35,11 +35,16 @@ _usual_interval = _get_interval()
 
 
 class Sampler:
-    """A thread that calls `keep` with where the watched thread is, and the seconds that this stands for."""
+    """A thread that calls `keep` with where the watched thread is, the seconds, and if the GPU is busy."""
 
     def __init__(
-        self, thread: Callable[[], int], keep: Callable[[Place, float], object], top: str = ""
+        self,
+        thread: Callable[[], int],
+        keep: Callable[[Place, float, bool | None], object],
+        top: str = "",
+        gpu_is_busy: Callable[[], bool | None] = lambda: None,
     ) -> None:
+        self._gpu_is_busy, self._was_busy_at = gpu_is_busy, dict[Source | None, bool | None]()
         self._watched, self._keep, self._top, self._stopped = thread, keep, top, threading.Event()
         self._thread = threading.Thread(target=self._run, name="harness-sampler", daemon=True)
         if not os.environ.get(OFF_VARIABLE):
@@ -83,10 +88,14 @@ class Sampler:
             stack = frames.stack_of(self._watched())
             sleep(max(due - perf_counter(), 0))
             late_s = perf_counter() - due
-            place = place_of(list(stack), self._top, late_s > LATE_S)
+            calls, is_busy, answered = list(stack), self._gpu_is_busy(), perf_counter()
+            place = place_of(calls, self._top, late_s > LATE_S)
+            # Asking gives up the GIL. A late answer is of later code, so this line's last prompt one counts.
+            if answered - due - late_s < LATE_S:
+                self._was_busy_at[place.source] = is_busy
             # Native code that keeps the GIL delays the sample, and has then had all the time since.
             seconds = PERIOD_S * (1 + late_s // PERIOD_S)
-            self._keep(place, seconds)
+            self._keep(place, seconds, self._was_busy_at.get(place.source, is_busy))
             start += seconds
 
     def _others_cpu_s(self) -> dict[int, float]:

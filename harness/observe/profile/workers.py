@@ -62,7 +62,7 @@ class WorkerLines:
         is_worker, self._forks_worker = self._forks_worker, False
         if is_worker:
             thread, trains = threading.get_ident(), torch.is_grad_enabled()
-            Sampler(lambda: thread, lambda place, _: self._send(place, trains), top=FETCHER)
+            Sampler(lambda: thread, lambda place, *_: self._send(place, trains), top=FETCHER)
 
     def _send(self, place: Place, trains: bool) -> None:
         # Outside a fetch, the search has gone past the fork, to the line at which the rank made it.

@@ -46,6 +46,24 @@ report(share=spent[0] / sum(spent))
     )
 
 
+@pytest.mark.parametrize(("late_every", "expected"), [(2, False), (1, True)])
+def test_a_late_answer_of_the_gpu_counts_only_if_the_line_has_had_no_prompt_one(train, late_every, expected):
+    """On busy cores the script runs on while the GPU is asked, and may have launched kernels by then."""
+    source = f"""
+from harness.observe.profile.sampling import Sampler
+turns, kept, thread = __import__("itertools").count(), [], __import__("threading").get_ident()
+def is_busy():
+    if is_late := next(turns) % {late_every} == 0:
+        time.sleep(0.005)
+    return is_late
+sampler = Sampler(lambda: thread, lambda place, seconds, busy: kept.append(busy), gpu_is_busy=is_busy)
+while len(kept) < 30: time.sleep(0.1)
+sampler.stop()
+report(kept=kept[20:30])
+"""
+    assert train(source, ranks=1).result()["kept"] == [expected] * 10
+
+
 def test_the_script_and_its_children_keep_their_switch_interval_and_random_state(train):
     loop = """
 sys.setswitchinterval(0.003)
