@@ -63,6 +63,8 @@ def test_nobody_is_named_where_ranks_move_or_all_stand_at_one_line(train, fault)
 def test_a_rank_in_disk_wait_is_named_and_does_not_hold_dmon_up(train):
     with hanging(train, "disk") as run:
         wait_until(lambda: psutil.Process(run.pids[1]).status() == psutil.STATUS_DISK_SLEEP)
+        # The rank can also wait for a busy disk on its way there.
+        settled("--pid", run.warm.pid)
         text = installed("stacks", "--pid", run.warm.pid).out
         os.close(os.open(run.folder / "fifo", os.O_WRONLY))
     assert "is in disk wait in open_dead_file (train.py:" in text.partition("\n")[0], text
