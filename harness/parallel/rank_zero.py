@@ -143,7 +143,8 @@ class RankZero:
         return original(*args, **kwargs)
 
     def _watch_data_sets(self) -> None:
-        inherited = Dataset.__init_subclass__.__func__  # type: ignore[attr-defined]
+        def inherited(kind: Any, /, **kwargs: Any) -> None:
+            super(Dataset, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
 
         def init_subclass(kind: Any, /, **kwargs: Any) -> None:
             inherited(kind, **kwargs)

@@ -24,6 +24,20 @@ def test_a_data_set_that_downloads_itself_does_so_on_one_rank(train):
     assert (run.folder / "downloads").read_text() == "0\n0\n"
 
 
+def test_a_data_sets_other_base_still_hears_of_its_subclasses(train):
+    run = train("""
+        from typing import Generic, TypeVar
+        T, registry = TypeVar("T"), []
+        class Registered(Generic[T]):
+            def __init_subclass__(cls, name):
+                super().__init_subclass__()
+                registry.append(name)
+        class Digits(torch.utils.data.Dataset[T], Registered[T], name="digits"): pass
+        report(registry=registry)
+    """)
+    assert run.result()["registry"] == ["digits"]
+
+
 def test_a_download_by_hand_is_fetched_and_unpacked_once(train, tmp_path):
     (tmp_path / "words.txt").write_text("some words")
     archive = tmp_path / "words.zip"
