@@ -9,8 +9,8 @@ from torch import Tensor
 TOKEN_TYPES = (torch.int64, torch.int32)
 # Of a list in a batch, so that looking into it costs the same for any size of batch.
 SAMPLED_ENTRIES = 16
-# By type of device: starts a tensor's copy to the host. The log's thread reads any other's with `.item()`.
-copiers: dict[str, Callable[[Tensor], object]] = {}
+# Starts a tensor's copy to the host. Else the log's thread calls `.item()`, which can break a CUDA capture.
+copiers: dict[str, Callable[[Tensor], object]] = {"cuda": lambda _: None}
 
 
 def find(batch: Any) -> list[Tensor]:

@@ -12,6 +12,8 @@ harness.attach(name="run")
 {BEFORE_CAPTURE}
 with torch.cuda.graph(graph):
     step()
+    # Long enough for the log's thread to write the earlier steps, which must not break the capture.
+    time.sleep(2 * harness.jsonl.writer.WRITE_EVERY_S)
 graph.replay()
 torch.cuda.synchronize()
 error_of(lambda: torch.empty(2**40, device="cuda"))
