@@ -17,12 +17,9 @@ def find(batch: Any) -> list[Tensor]:
     """The tensors in any nest of lists and mappings, with `input_ids` first."""
     if isinstance(batch, Tensor):
         return [] if batch.is_nested else [batch]
-    found: list[Tensor] = []
     is_list = isinstance(batch, (tuple, list))
     parts = (batch.get("input_ids"), *batch.values()) if not is_list and isinstance(batch, Mapping) else ()
-    for part in batch[:SAMPLED_ENTRIES] if is_list else parts:
-        found += find(part)
-    return found
+    return [tensor for part in (batch[:SAMPLED_ENTRIES] if is_list else parts) for tensor in find(part)]
 
 
 def parameters_of(owner: Any) -> Iterator[Tensor]:

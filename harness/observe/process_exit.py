@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from harness import frames
@@ -36,8 +36,7 @@ class ExitProbe:
         self._outermost = list(frames.frames_of(threading.main_thread().ident))[-1]
         atexit.register(unless_forked(self._at_exit))
         for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
-            if hasattr(owner, name):
-                around(owner, name)(self._exit)
+            around(owner, name)(self._exit)
         before_os_exit(self._end)
         around(traceback, "print_exc")(self._print_exc)
         self.watch_callers()
@@ -67,6 +66,8 @@ class ExitProbe:
 
     def _at_exit(self) -> None:
         """The code stays unknown if a SystemExit was raised unseen, since Python tells it to nobody."""
+        if any("/multiprocessing/" in frame.f_code.co_filename for frame in islice(frames.callers(), 1)):
+            return  # From Python 3.12.4, a forked child runs this before the `os._exit` that has its code.
         frame, uncaught = self._outermost, getattr(sys, "last_value", None)
         if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
             self._code = 0

@@ -57,6 +57,13 @@ def test_a_spawned_ranks_exception_is_logged_and_its_terminated_peer_is_stopped(
     assert (stopped["status"], stopped["signal"]) == ("stopped", "SIGTERM")
 
 
+def test_a_forked_rank_that_runs_its_exit_handlers_first_still_ends_with_its_code(train):
+    """As it does by itself from Python 3.12.4 on."""
+    end = "import atexit, multiprocessing.util as util; util._flush_std_streams = atexit._run_exitfuncs"
+    (record,) = spawning(train, end=end).records(0, "end")
+    assert (record["status"], record["exit_code"]) == ("finished", 0)
+
+
 def test_the_rank_comes_from_the_environment_and_a_second_call_changes_nothing(train):
     source = "import harness; harness.attach(name='run'); harness.attach(name='other'); fit(mlp(), [(X, Y)])"
     job = train(source, plain=True)
