@@ -10,6 +10,7 @@ import time
 import zlib
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 from parsers.events import Unreadable
 
@@ -24,6 +25,8 @@ MAX_HOLES = 16
 # Logs shrink 10 to 50 times. Repeated lines shrink far more, so this many bytes and lines are always read.
 MAX_GZIP_RATIO = 100
 MIN_GZIP_BYTES, MIN_GZIP_LINES = 64 << 20, 1_000_000
+# What gzip has read ahead counts as unpacked, and hides the ratio. From Python 3.12 it asks for 128 KiB.
+GZIP_READ_BYTES = 8 << 10
 
 # A preview reads a file's start, where the job prints its settings, and its last few hundred lines.
 FIRST_BYTES, LAST_BYTES = 16 << 10, 64 << 10
@@ -103,7 +106,8 @@ class GzipFile(PlainFile):
         status = self.path.stat()
         if self._stream is None:
             self._file = os.fdopen(open_regular(self.path), "rb")
-            self._stream = gzip.GzipFile(fileobj=self._file)
+            packed = SimpleNamespace(read=lambda size: self._file.read(min(size, GZIP_READ_BYTES)))
+            self._stream = gzip.GzipFile(fileobj=packed, mode="rb")
             self.size, self.modified = status.st_size, status.st_mtime
         elif (status.st_size, status.st_mtime) != (self.size, self.modified):
             self._file.close()
