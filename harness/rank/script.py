@@ -12,7 +12,9 @@ from zipfile import is_zipfile
 def run(command: list[str], is_module: bool) -> None:
     """The script's module stays in `sys.modules`, where pickle and spawned workers look for it."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(main).update(__annotations__={})
     sys.argv = list(command)
     path = Path(command[0]).absolute()
     # `runpy._run_module_as_main` is what `python -m` calls; the public functions swap the module back out.
