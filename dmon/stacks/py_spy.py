@@ -22,6 +22,8 @@ LOOKS_PER_S = 50
 # The innermost frames say where a rank is, and deep recursion must not swell a node's answer.
 MAX_FRAMES = 200
 FORBIDDEN = "ptrace is forbidden"
+# Python 3.13 and later call a constructor through a frame with this file name, which tracebacks leave out.
+_INTERPRETER_FILE = "__init__"
 
 
 class Unreadable(Exception):
@@ -86,7 +88,7 @@ def of_thread(threads: dict[str, list[Stack]], thread_id: int) -> list[Stack]:
 
 
 def _stack(frames: Iterable[tuple[str, int, str]]) -> Stack:
-    shown = (Frame(*frame) for frame in frames if not is_harness(frame[0]))
+    shown = (Frame(*frame) for frame in frames if frame[0] != _INTERPRETER_FILE and not is_harness(frame[0]))
     return tuple(shown)[:MAX_FRAMES]
 
 

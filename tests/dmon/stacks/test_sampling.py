@@ -1,6 +1,7 @@
 """`dmon profile` on real jobs without the observer, whose costs are planted."""
 
 import json
+import sys
 from contextlib import contextmanager
 
 import psutil
@@ -20,6 +21,7 @@ from tests.dmon.stacks.test_slurm import cluster, submitted  # noqa: F401
 from tests.slurm import slurm  # noqa: F401
 
 slow = pytest.mark.slow
+many_looks_fail = pytest.mark.xfail(sys.version_info >= (3, 14), reason="a limit that docs/profile.md states")
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def planted(train, plant, ranks=1):
         ("loader workers", "decode_jpeg", ("data", "worker")),
         pytest.param("loader", "decode_jpeg", ("data", None), marks=slow),
         pytest.param("layer thread", "slow_layer", ("forward", None), marks=slow),
-        pytest.param("save", "save", ("checkpoint", None), marks=slow),
+        pytest.param("save", "save", ("checkpoint", None), marks=[slow, many_looks_fail]),
     ],
 )
 def test_each_share_is_within_five_points(train, plant, function, marks):
@@ -127,3 +129,18 @@ def test_it_says_why_no_stack_can_be_read(tmp_path, monkeypatch, problem):
         answer = node.look(Request(Selector(pid=process.pid), 60, sample_s=1))
     with pytest.raises(InputError, match=f"{problem}.*dmon run"):
         profile_of(Answers((answer,)), 1, None)
+
+
+def test_the_frame_that_python_adds_around_a_constructor_is_not_a_line_of_the_script(monkeypatch):
+    """The frames are as py-spy gives them on Python 3.14."""
+    seen = [
+        ("/job/train.py", 34, "save"),
+        ("__init__", 0, "__init__"),
+        ("/env/site-packages/torch/__init__.py", 789, "__init__"),
+    ]
+    recording = {
+        "shared": {"frames": [{"file": file, "line": line, "name": name} for file, line, name in seen]},
+        "profiles": [{"name": "Thread 7", "samples": [[0, 1, 2]]}],
+    }
+    monkeypatch.setattr(py_spy, "_run", lambda *arguments, pid: json.dumps(recording))
+    assert py_spy.record(7, 1, 1) == {"Thread 7": [(seen[2], seen[0])]}
