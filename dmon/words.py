@@ -70,13 +70,13 @@ def duration(seconds: float) -> str:
 
 def seconds(value: float) -> str:
     """A step's time or a part of it."""
-    if value < 1:
+    if round(value, 3) < 1:
         return f"{value * 1000:.{int(value < 0.01)}f} ms"
     return f"{value:,.0f} s" if 100 <= value < 1e9 else f"{value:.3g} s"
 
 
 def size(count: float) -> str:
-    if math.isfinite(count) and count < 2**30:
+    if math.isfinite(count) and round(count / 2**20) < 2**10:
         return f"{count / 2**20:.0f} MiB"
     return f"{count / 2**30:,.1f} GiB"
 
