@@ -73,7 +73,7 @@ def test_without_ptrace_the_idle_gpu_shows_the_process(train, gpus):
     report = report_on(train, gpus, {"MODE": "ddp", "FAULT": "data"}, program=("-c", WITHOUT_PTRACE))
     idle, busy = (group["processes"][0] for group in report["groups"])
     assert "leaving its GPU idle" in report["message"] and report["suspect"], report
-    assert idle["gpu_util_pct"] < 1 < 95 < busy["gpu_util_pct"] and idle["wchan"]
+    assert idle["gpu_util_pct"] < 1 and busy["gpu_util_pct"] >= 95 and idle["wchan"]
 
 
 @pytest.mark.slow
